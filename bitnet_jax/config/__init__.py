@@ -1,0 +1,35 @@
+"""Typed, frozen configuration. Importing it loads no JAX."""
+
+from bitnet_jax.config.data import DataConfig, TokenizerConfig
+from bitnet_jax.config.loading import checked, dump_config, flatten, load_config, parse_config, presets
+from bitnet_jax.config.schema import (
+    CheckpointConfig,
+    Config,
+    DistributedConfig,
+    EvalConfig,
+    MeshConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RunConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "DistributedConfig",
+    "EvalConfig",
+    "MeshConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "RunConfig",
+    "TokenizerConfig",
+    "TrainConfig",
+    "checked",
+    "dump_config",
+    "flatten",
+    "load_config",
+    "parse_config",
+    "presets",
+]

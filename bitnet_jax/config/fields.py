@@ -1,0 +1,120 @@
+"""Typed settings: declaring one, and converting a YAML or Python value to its type."""
+
+import dataclasses
+import difflib
+import math
+import operator
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from bitnet_jax.errors import InputError
+
+T = TypeVar("T")
+
+NULL_WORDS = ("", "~", "null", "Null", "NULL")
+_BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+class Unquoted(str):
+    """A YAML scalar as it was typed. The setting's type decides what it means, so `3e-4` and `off` are never misread."""
+
+
+def setting(default: T, *, escapes: bool = False, **bounds: float) -> T:
+    """A field with bounds (`at_least`, `above`, `at_most`, `below`). `escapes` reads an unquoted \\n or \\t as such."""
+    return dataclasses.field(default=default, metadata={"bounds": bounds, "escapes": escapes})
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows an unknown name."""
+    choices = list(choices)
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"The choices are: {', '.join(choices)}."
+
+
+def is_null(value: object) -> bool:
+    return value is None or (isinstance(value, Unquoted) and value in NULL_WORDS)
+
+
+def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """Make the dataclass `cls` from `values`, checking every name, type and range."""
+    hints = typing.get_type_hints(cls)
+    fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, cls))}
+    converted = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in fields:
+            raise InputError(f"Unknown config key {key}. {nearest(key, (prefix + known for known in fields))}")
+        metadata = fields[name].metadata
+        if metadata.get("escapes") and isinstance(value, Unquoted):
+            value = Unquoted(value.replace("\\n", "\n").replace("\\t", "\t"))
+        converted[name] = result = convert(value, hints[name], key)
+        for bound, limit in metadata.get("bounds", {}).items():
+            if result is not None and not _BOUNDS[bound](result, limit):
+                raise InputError(f"{key} must be {bound.replace('_', ' ')} {limit}, not {result}.")
+    for name, field in fields.items():
+        if name not in converted and field.default is field.default_factory is dataclasses.MISSING:
+            raise InputError(f"{prefix}{name} is missing. Add it.")
+    return cls(**converted)
+
+
+def convert(value: Any, hint: Any, key: str) -> Any:
+    """`value` as the type `hint`. Of a union of a scalar and a dataclass, a mapping takes the dataclass."""
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        if type(None) in options and is_null(value):
+            return None
+        options = tuple(option for option in options if option is not type(None))
+        fitting = [option for option in options if dataclasses.is_dataclass(option) == isinstance(value, Mapping)]
+        return convert(value, (fitting or options)[0], key)
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [] if is_null(value) else [value]
+        return tuple(convert(item, options[0], f"{key}[{index}]") for index, item in enumerate(items))
+    if origin is Literal:
+        return _choice(value, options, key)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if not isinstance(value, Mapping):
+            raise InputError(f"{key} must hold keys and values, not {value!r}.")
+        return build(hint, value, f"{key}.")
+    result = None if is_null(value) else _scalar(value, hint)
+    if result is None:
+        advice = " Put it in quotes." if hint is str and isinstance(value, list | Mapping) else ""
+        raise InputError(
+            f"{key} must be {_TYPE_NAMES[hint]}, not {'empty' if is_null(value) else repr(value)}.{advice}"
+        )
+    return result
+
+
+def _choice(value: Any, options: tuple[str, ...], key: str) -> str:
+    if value in options:
+        return str(value)
+    # A choice such as model.remat also reads as a switch.
+    switch = _scalar(value, bool)
+    if switch is not None and {"none", "full"} <= set(options):
+        return "full" if switch else "none"
+    raise InputError(f"{key} must be one of {', '.join(options)}, not {value!r}.")
+
+
+def _scalar(value: Any, kind: type) -> Any:
+    """`value` as `kind`, or None if it isn't one."""
+    if kind is str:
+        return str(value) if isinstance(value, str | os.PathLike) else None
+    if kind is bool:
+        return value if isinstance(value, bool) else _BOOLEAN_WORDS.get(str(value).lower())
+    if isinstance(value, bool):
+        return None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if not math.isfinite(number):
+        return None
+    if kind is float:
+        return number
+    if not number.is_integer():
+        return None
+    return int(value) if str(value).isdigit() else int(number)

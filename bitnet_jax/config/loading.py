@@ -1,0 +1,149 @@
+"""From a file or preset, its `extends` chain and overrides to a checked Config, and back to YAML."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bitnet_jax.config.fields import Unquoted, build, convert, is_null, nearest
+from bitnet_jax.config.schema import Config, check_config
+from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file
+from bitnet_jax.errors import InputError, check_format_version
+
+FORMAT_VERSION = 1
+
+_SECTIONS: dict[str, Any] = typing.get_type_hints(Config)
+_KEY_TYPES = {
+    f"{section}.{name}": hint for section, cls in _SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
+}
+_RIVAL_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+Assignment = tuple[str, Any]
+
+
+def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """Read a YAML file or a preset by name, then apply `key=value` overrides in order."""
+    path = _locate(os.fspath(source), Path())
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    typed = [assignment for override in overrides for assignment in _parse_override(override)]
+    return _assemble([("run.dir", f"runs/{path.stem}"), *_read_chain(path, ()), *typed])
+
+
+def parse_config(text: str, origin: str) -> Config:
+    """Read back what `dump_config` wrote."""
+    return _assemble(_assignments(_without_version(parse_yaml(text, origin), origin), origin))
+
+
+def dump_config(config: Config) -> str:
+    content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=False, width=1 << 20)
+
+
+def checked(config: Config) -> Config:
+    """Put a Config that was built in Python through the checks that a file gets."""
+    if not isinstance(config, Config):
+        raise InputError(f"Expected a Config, not {type(config).__name__}. Make one with bitnet_jax.load_config.")
+    return _assemble(flatten(config).items())
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """Every setting by its dotted key."""
+    sections = dataclasses.asdict(config)
+    return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _locate(source: str, base: Path) -> Path:
+    path = base / Path(source).expanduser()
+    if path.is_file():
+        return path
+    known = presets()
+    if source in known:
+        return known[source]
+    if (path / "config.yaml").is_file():
+        raise InputError(f"{path} is a folder. Pass its config: {path / 'config.yaml'}")
+    raise InputError(f"{path} is neither a config file nor a preset. {nearest(Path(source).stem, known)}")
+
+
+def _read_chain(path: Path, children: tuple[Path, ...]) -> Iterator[Assignment]:
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself, directly or through another file. Break the loop.")
+    content = _without_version(read_yaml_file(path), str(path))
+    parent = convert(content.pop("extends", None), str | None, f"{path}: extends")
+    if parent is not None:
+        yield from _read_chain(_locate(parent, path.parent), (*children, path.resolve()))
+    yield from _assignments(content, str(path))
+
+
+def _without_version(content: Any, origin: str) -> dict[str, Any]:
+    if is_null(content):
+        return {}
+    if not isinstance(content, dict):
+        raise InputError(f"{origin} must hold sections such as `model:`, each with its keys indented below it.")
+    version = convert(content.pop("format_version", FORMAT_VERSION), int, "format_version")
+    check_format_version(version, FORMAT_VERSION, origin)
+    return content
+
+
+def _assignments(content: Mapping[str, Any], origin: str) -> list[Assignment]:
+    found: dict[str, Any] = {}
+    for name, value in content.items():
+        if name not in _SECTIONS:
+            pairs = [(name, value)]
+        elif isinstance(value, Mapping) or is_null(value):
+            pairs = [(f"{name}.{key}", item) for key, item in ({} if is_null(value) else value).items()]
+        else:
+            raise InputError(f"{origin}: {name} is a section, so it must hold keys and values, not {value!r}.")
+        for key, item in pairs:
+            if key not in _KEY_TYPES:
+                raise InputError(f"Unknown config key {key} in {origin}. {_nearest_key(key)}")
+            if key in found:
+                raise InputError(f"{origin}: duplicate key {key}. Keep one.")
+            found[key] = item
+    return list(found.items())
+
+
+def _nearest_key(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    elsewhere = [known for known in _KEY_TYPES if known.endswith(f".{name}")]
+    if elsewhere:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    if section in _SECTIONS:
+        return nearest(key, (known for known in _KEY_TYPES if known.startswith(f"{section}.")))
+    return nearest(key, _KEY_TYPES) if section else nearest(key, [*_SECTIONS, "extends"])
+
+
+def _parse_override(override: str) -> list[Assignment]:
+    key, equals, text = override.partition("=")
+    key, origin = key.strip(), f"the override {override!r}"
+    if not equals:
+        raise InputError(f"An override has the form section.key=value, with no spaces; got {override!r}.")
+    hint = _KEY_TYPES.get(key)
+    # YAML would cut text at ` #`, and read `---` or `{a} {b}` as syntax.
+    syntax = ("'", '"') if hint in (str, str | None) else ("'", '"', "[", "{")
+    value = parse_yaml(text, origin) if text.lstrip().startswith(syntax) else Unquoted(text)
+    return _assignments({key: value}, origin)
+
+
+def _assemble(assignments: Iterable[Assignment]) -> Config:
+    values: dict[str, Any] = {}
+    for key, value in assignments:
+        values[key] = value
+        if key in _RIVAL_KEYS and not is_null(value):
+            values[_RIVAL_KEYS[key]] = None
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    config = build(Config, sections)
+    check_config(config)
+    return config

@@ -1,0 +1,167 @@
+"""Every setting, with its type, default and range. docs/config.md says what each one does."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bitnet_jax.config.data import DataConfig, TokenizerConfig, check_data
+from bitnet_jax.config.fields import setting
+from bitnet_jax.errors import InputError
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str = "runs/default"
+    seed: int = setting(0, at_least=0, below=2**31)
+    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    lock: Literal["auto", "lease"] = "auto"
+    take_over: bool = False
+    sample_prompt: str = setting("", escapes=True)
+    sample_tokens: int = setting(120, at_least=0)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    width: int = setting(256, at_least=2)
+    layers: int = setting(4, at_least=1)
+    heads: int = setting(4, at_least=1)
+    kv_heads: int | None = setting(None, at_least=1)
+    ffn: int = setting(768, at_least=1)
+    context: int = setting(256, at_least=2)
+    activation: Literal["silu", "relu2"] = "silu"
+    weights: Literal["ternary", "float"] = "ternary"
+    tie_head: bool = True
+    dropout: float = setting(0.0, at_least=0, below=1)
+    matmul: Literal["auto", "int8", "fake"] = "auto"
+    remat: Literal["none", "full", "matmuls"] = "none"
+    rope_base: float = setting(10_000.0, above=1)
+    norm_eps: float = setting(1e-5, above=0)
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def kv_head_count(self) -> int:
+        return self.kv_heads or self.heads
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = setting(1000, at_least=1, below=2**31)
+    epochs: float | None = setting(None, above=0)
+    batch_size: int = setting(16, at_least=1)
+    accumulate: int = setting(1, at_least=1)
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    log_every: int = setting(10, at_least=1)
+    data_wait_warning_ms: float = setting(1000.0, above=0)
+    max_bad_steps: int = setting(25, at_least=1)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "muon"] = "adamw"
+    lr: float = setting(3e-3, above=0)
+    warmup_steps: int | None = setting(None, at_least=0)
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    final_lr_fraction: float = setting(0.02, at_least=0, at_most=1)
+    weight_decay: float = setting(0.1, at_least=0)
+    clip: float | None = setting(1.0, at_least=0)
+    beta1: float = setting(0.9, at_least=0, below=1)
+    beta2: float = setting(0.95, at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int | None = setting(250, at_least=0)
+    patience: int | None = setting(None, at_least=1)
+    min_delta: float = setting(0.0, at_least=0)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: int | None = setting(None, at_least=0)
+    every_epochs: float | None = setting(None, at_least=0)
+    every_minutes: float | None = setting(10.0, at_least=0)
+    keep: int = setting(2, at_least=1)
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    """Devices along each axis. One axis may be -1: all the devices that the others leave."""
+
+    data: int = setting(-1, at_least=-1)
+    fsdp: int = setting(1, at_least=-1)
+    tensor: int = setting(1, at_least=-1)
+
+
+@dataclass(frozen=True)
+class DistributedConfig:
+    mode: Literal["auto", "on", "off"] = "auto"
+    coordinator: str | None = None
+    processes: int | None = setting(None, at_least=1)
+    process_id: int | None = setting(None, at_least=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    run: RunConfig = RunConfig()
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    mesh: MeshConfig = MeshConfig()
+    distributed: DistributedConfig = DistributedConfig()
+
+
+def check_config(config: Config) -> None:
+    """Refuse settings that are each valid but contradict one another."""
+    _check_model(config.model)
+    check_data(config.tokenizer, config.data)
+    _check_distributed(config.distributed)
+    train = config.train
+    if not config.run.dir:
+        raise InputError("run.dir is empty. Name a folder for the run.")
+    if train.steps is None and train.epochs is None:
+        raise InputError("The run has no length. Set train.steps or train.epochs.")
+    if train.batch_size % train.accumulate:
+        raise InputError(
+            f"train.accumulate ({train.accumulate}) must divide train.batch_size ({train.batch_size}), "
+            "which counts the sequences of a whole update."
+        )
+    for axis, size in vars(config.mesh).items():
+        if size == 0:
+            raise InputError(f"mesh.{axis} must be at least 1, or -1 for all the remaining devices, not 0.")
+    if config.mesh.fsdp == config.mesh.tensor == -1:
+        raise InputError("mesh.fsdp and mesh.tensor can't both be -1. Give one of them a size.")
+
+
+def _check_model(model: ModelConfig) -> None:
+    if model.width % model.heads or model.head_dim % 2:
+        fitting = [str(heads) for heads in range(1, min(model.width, 128) + 1) if model.width % (2 * heads) == 0]
+        raise InputError(
+            f"model.heads ({model.heads}) must divide model.width ({model.width}) into heads of even size. "
+            + (f"Use one of {', '.join(fitting)}." if fitting else "Use an even width.")
+        )
+    if model.heads % model.kv_head_count:
+        raise InputError(f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads}).")
+    if model.weights == "float" and model.matmul != "auto":
+        raise InputError(
+            f"model.matmul={model.matmul} needs ternary weights. With model.weights=float, leave it at auto."
+        )
+
+
+def _check_distributed(hosts: DistributedConfig) -> None:
+    explicit = (hosts.coordinator, hosts.processes, hosts.process_id)
+    if explicit == (None, None, None):
+        return
+    if hosts.mode == "off":
+        raise InputError("distributed.mode=off contradicts the other distributed keys. Remove one or the others.")
+    if hosts.coordinator is None or hosts.processes is None or hosts.process_id is None:
+        raise InputError("Set distributed.coordinator, distributed.processes and distributed.process_id together.")
+    if not hosts.coordinator.rpartition(":")[2].isdigit():
+        raise InputError(f"distributed.coordinator must be HOST:PORT, not {hosts.coordinator!r}.")
+    if hosts.process_id >= hosts.processes:
+        raise InputError(f"distributed.process_id counts from 0, so it must be below {hosts.processes}.")
