@@ -1,6 +1,6 @@
 """Typed, frozen configuration. Importing it loads no JAX."""
 
-from bitnet_jax.config.data import DataConfig, TokenizerConfig
+from bitnet_jax.config.data import DataConfig, SourceConfig, TokenizerConfig
 from bitnet_jax.config.loading import checked, dump_config, flatten, load_config, parse_config, presets
 from bitnet_jax.config.schema import (
     CheckpointConfig,
@@ -24,6 +24,7 @@ __all__ = [
     "ModelConfig",
     "OptimizerConfig",
     "RunConfig",
+    "SourceConfig",
     "TokenizerConfig",
     "TrainConfig",
     "checked",

@@ -1,0 +1,88 @@
+"""A prepared corpus: its tokenizer and its token streams."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    train: dict[str, TokenStream]
+    weights: tuple[float, ...] | None
+    """One for each training stream, or None to draw from each in proportion to its size."""
+    validation: dict[str, TokenStream]
+    skipped_records: int
+    folder: Path
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(map(len, self.train.values()))
+
+    @property
+    def validation_tokens(self) -> int:
+        return sum(map(len, self.validation.values()))
+
+    @property
+    def fingerprint(self) -> dict[str, str | int]:
+        """Equal exactly when the training ids, the mixture's weights and the validation ids are."""
+        return {
+            "train_tokens": self.train_tokens,
+            "tokens_sha256": _joint_sha256(self.train.values()),
+            "weights": "by size" if self.weights is None else ":".join(map(str, whole_ratio(self.weights))),
+            "validation_tokens": self.validation_tokens,
+            "validation_sha256": _joint_sha256(self.validation.values()),
+        }
+
+    def samples_per_epoch(self, context: int) -> int:
+        """How many windows cover the training text once."""
+        return sum(window_count(stream, context) for stream in self.train.values())
+
+    def summary(self) -> dict[str, Any]:
+        streams = [*self.train.values(), *self.validation.values()]
+        text_tokens = sum(stream.tokens - stream.documents for stream in streams)
+        shares = self.weights or [len(stream) for stream in self.train.values()]
+        return {
+            "documents": sum(stream.documents for stream in streams) - self.split_documents,
+            "train_tokens": self.train_tokens,
+            "validation_tokens": self.validation_tokens,
+            "vocab_size": self.tokenizer.vocab_size,
+            "bytes_per_token": sum(stream.text_bytes for stream in streams) / text_tokens,
+            "tokens_sha256": self.fingerprint["tokens_sha256"],
+            "skipped_records": self.skipped_records,
+            "cache": str(self.folder),
+            "train": {
+                name: {"documents": stream.documents, "tokens": len(stream), "share": share / sum(shares)}
+                for (name, stream), share in zip(self.train.items(), shares, strict=True)
+            },
+            "validation": {
+                name: {"documents": stream.documents, "tokens": len(stream)} for name, stream in self.validation.items()
+            },
+        }
+
+    split_documents: int = 0
+    """How many documents have their head in training and their tail in validation."""
+
+
+def window_count(stream: TokenStream, context: int) -> int:
+    return -(-len(stream) // context)
+
+
+def whole_ratio(weights: Iterable[float]) -> list[int]:
+    """The smallest whole numbers in the ratio of `weights` as they were typed: 0.75 and 0.25 give 3 and 1."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    scale = math.lcm(*(weight.denominator for weight in exact))
+    whole = [int(weight * scale) for weight in exact]
+    return [weight // math.gcd(*whole) for weight in whole]
+
+
+def _joint_sha256(streams: Iterable[TokenStream]) -> str:
+    digests = [stream.sha256 for stream in streams]
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -1,0 +1,99 @@
+"""Spooled text -> a token stream, on every core, in bounded memory, and from where a killed build stopped."""
+
+import collections
+import contextlib
+import logging
+import os
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bitnet_jax.data.holdout import Span
+from bitnet_jax.data.progress import byte_progress
+from bitnet_jax.data.spool import Spool
+from bitnet_jax.data.storage import read_record, write_record
+from bitnet_jax.data.streams import StreamWriter, TokenStream
+from bitnet_jax.data.tokenizers.base import Passage, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+BLOCK_BYTES = 1 << 20
+SAVE_EVERY_TOKENS = 1 << 22
+_MAX_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Block:
+    passages: list[Passage]
+    text_bytes: int
+    stop: int
+    """The offset in the spool at which the next block takes over."""
+
+
+def encode_spans(
+    spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, folder: Path, max_tokens: int | None = None
+) -> TokenStream:
+    """Write the documents at `spans` to a stream in `folder`, up to `max_tokens`."""
+    state_path = folder.with_name(f"{folder.name}.json")
+    state = read_record(state_path) or {"offset": 0, "tokens": 0, "documents": 0, "text_bytes": 0}
+    if state["tokens"]:
+        logger.info(f"Resuming the token cache of {spool.source.label} after {state['tokens']:,} tokens.")
+    writer = StreamWriter(folder, tokenizer.vocab_size, kept=state["tokens"])
+    encoded = _encode_in_order(_blocks(spool, spans, tokenizer, state["offset"]), tokenizer)
+    with byte_progress("Encoding", spool.size) as report, contextlib.closing(encoded):
+        for block, ids in encoded:
+            text_bytes = block.text_bytes
+            if max_tokens is not None and writer.tokens + len(ids) > max_tokens:
+                ids = ids[: max_tokens - writer.tokens]
+                text_bytes = int(tokenizer.byte_lengths()[ids].sum())
+            writer.append(ids)
+            state["documents"] += int(np.count_nonzero(ids == tokenizer.eos_id))
+            state["text_bytes"] += text_bytes
+            if writer.tokens == max_tokens:
+                break
+            if writer.unflushed >= SAVE_EVERY_TOKENS:
+                writer.flush()
+                write_record(state_path, state | {"offset": block.stop, "tokens": writer.tokens})
+            report(block.stop)
+    return writer.finish(state["documents"], state["text_bytes"])
+
+
+def _blocks(spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, offset: int) -> Iterator[Block]:
+    step = max(BLOCK_BYTES, 4 * tokenizer.longest_segment + 4)  # enough characters to hold a cut
+    passages, size, stop = [], 0, 0
+    for start, stop in spans:
+        position = max(start, offset)
+        while position < stop:
+            end = stop if stop - position <= step else spool.boundary(position + step)
+            text = spool.read(position, end).decode()
+            if end < stop:
+                cut = tokenizer.cuts(text)[-1]
+                text, end = text[:cut], end - len(text[cut:].encode())
+            passages.append(Passage(text, position == start))
+            size += end - position
+            position = end
+            if size >= BLOCK_BYTES // 2:
+                yield Block(passages, size, position)
+                passages, size = [], 0
+    if passages:
+        yield Block(passages, size, stop)
+
+
+def _encode_in_order(blocks: Iterable[Block], tokenizer: Tokenizer) -> Generator[tuple[Block, np.ndarray], None, None]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(cores, _MAX_THREADS)
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="encode")
+    running: collections.deque[tuple[Block, Future[np.ndarray]]] = collections.deque()
+    try:
+        for block in blocks:
+            running.append((block, pool.submit(tokenizer.encode_passages, block.passages)))
+            if len(running) > 2 * threads:
+                oldest, ids = running.popleft()
+                yield oldest, ids.result()
+        for block, ids in running:
+            yield block, ids.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,120 @@
+"""A source's documents as plain UTF-8 on disk, for as long as the cache is being built.
+
+Whatever the format, each file is then fetched and parsed once. Holding out, sampling, encoding and resuming all work
+on byte offsets.
+"""
+
+import logging
+import os
+import struct
+import zlib
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from bitnet_jax.data.progress import byte_progress
+from bitnet_jax.data.reading import Tally, read_documents
+from bitnet_jax.data.sources import Source
+from bitnet_jax.data.storage import read_record, write_record
+from bitnet_jax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+ENTRY = np.dtype([("start", "<i8"), ("stop", "<i8"), ("checksum", "<u4")])
+_PACK_ENTRY = struct.Struct("<qqI").pack
+_ENTRIES_AT_ONCE = 1 << 16
+_SAVE_EVERY_BYTES = 32 << 20
+
+
+class Spool:
+    """Reads `source` on demand, and goes on from the last file that an earlier spool in `folder` had finished."""
+
+    def __init__(self, source: Source, folder: Path) -> None:
+        self.source = source
+        self._state_path = folder / "state.json"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._text = (folder / "text").open("a+b", buffering=1 << 20)
+        self._index = (folder / "index").open("a+b")
+        state = read_record(self._state_path)
+        if not state or self._text.tell() < state["size"] or self._index.tell() < state["documents"] * ENTRY.itemsize:
+            state = {"files": 0, "size": 0, "documents": 0, "skipped": 0}
+        self.size: int = state["size"]
+        self.tally = Tally(skipped=state["skipped"])
+        self._files_done: int = state["files"]
+        self._documents: int = state["documents"]
+        self._text.truncate(self.size)
+        self._index.truncate(self._documents * ENTRY.itemsize)
+        self._reading = self._copy_documents()
+
+    def fill(self, limit: int | None) -> None:
+        """Read until the spool holds more than `limit` bytes, or all of the source."""
+        if limit is None or self.size <= limit:
+            sizes = [file.size for file in self.source.files]
+            total = limit or (None if None in sizes else sum(size or 0 for size in sizes))
+            before = sum(size or 0 for size in sizes[: self._files_done]) - self.tally.file_bytes
+            with byte_progress("Reading", total) as report:
+                due = 0
+                for _ in self._reading:
+                    if limit is not None and self.size > limit:
+                        break
+                    if self.size >= due:
+                        due = self.size + (1 << 20)
+                        report(self.size if limit else before + self.tally.file_bytes)
+        self._text.flush()
+        self._index.flush()
+        if not self.size:
+            skipped = f" All {self.tally.skipped:,} records were skipped as bad." if self.tally.skipped else ""
+            raise InputError(f"There is no text in {self.source.label}.{skipped} Name files that hold some.")
+
+    def read(self, start: int, stop: int) -> bytes:
+        return os.pread(self._text.fileno(), stop - start, start)
+
+    def boundary(self, offset: int) -> int:
+        """The first offset from `offset` on that is between two characters."""
+        ahead = self.read(offset, offset + 3)
+        return offset + next((skip for skip, byte in enumerate(ahead) if byte & 0xC0 != 0x80), len(ahead))
+
+    def entries(self, limit: int) -> Iterator[np.ndarray]:
+        """The documents in the first `limit` bytes, some thousands at a time. The last is cut off at the limit."""
+        stop, step = 0, _ENTRIES_AT_ONCE * ENTRY.itemsize
+        for offset in range(0, self._documents * ENTRY.itemsize, step):
+            entries = np.frombuffer(os.pread(self._index.fileno(), step, offset), ENTRY)
+            whole = entries[entries["stop"] <= limit]
+            if len(whole):
+                stop = int(whole["stop"][-1])
+                yield whole
+        if stop < limit:
+            yield np.array([(stop, limit, 0)], ENTRY)
+
+    def close(self) -> None:
+        self._reading.close()
+        with self._text, self._index:
+            pass
+
+    def _copy_documents(self) -> Generator[None, None, None]:
+        saved = self.size
+        for file in self.source.files[self._files_done :]:
+            start, checksum = self.size, 0
+            for content, ends_document in read_documents(file, self.source.options, self.tally):
+                self._text.write(content)
+                self.size += len(content)
+                checksum = zlib.crc32(content, checksum)
+                if ends_document and self.size > start:
+                    self._index.write(_PACK_ENTRY(start, self.size, checksum))
+                    self._documents += 1
+                    start, checksum = self.size, 0
+                yield
+            file.check_unchanged()
+            self._files_done += 1
+            if self.size - saved >= _SAVE_EVERY_BYTES:
+                saved = self.size
+                self._save()
+        self._save()
+
+    def _save(self) -> None:
+        for handle in (self._text, self._index):
+            handle.flush()
+            os.fsync(handle.fileno())
+        state = {"files": self._files_done, "size": self.size, "documents": self._documents}
+        write_record(self._state_path, state | {"skipped": self.tally.skipped})

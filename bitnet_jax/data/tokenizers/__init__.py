@@ -1,0 +1,6 @@
+"""Tokenizers: byte-level BPE, bytes, characters, and other people's."""
+
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer, planned_vocab_size, tokenizer_from_files
+
+__all__ = ["Tokenizer", "fixed_tokenizer", "planned_vocab_size", "tokenizer_from_files"]

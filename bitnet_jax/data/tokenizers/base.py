@@ -1,0 +1,119 @@
+"""What every tokenizer offers, and the one rule by which long text is cut into segments."""
+
+import abc
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitnet_jax.errors import InputError
+
+FORMAT_VERSION = 1
+DESCRIPTION_FILE = "bitnet_tokenizer.json"
+END_OF_TEXT = "<|endoftext|>"
+
+
+class Passage(NamedTuple):
+    """A document, or a part of one that starts and ends at the tokenizer's cuts."""
+
+    text: str
+    starts_document: bool
+
+
+class Tokenizer(abc.ABC):
+    """Text to ids and back. Instances are safe to share between threads."""
+
+    kind: str
+    vocab_size: int
+    eos_id: int
+    longest_segment = 4096
+    """The most characters that are encoded in one go, which keeps the time linear in the text."""
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no special tokens. Text that spells a special token stays text."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The text has a lone surrogate, U+{ord(text[error.start]):04X}, at position {error.start}. "
+                "It was decoded with the wrong encoding, or cut inside a character."
+            ) from error
+        return self.encode_passages([Passage(text, True)])[1:].tolist()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. Special tokens give nothing, and a character that is cut short gives U+FFFD."""
+        ids = [int(token) for token in ids]
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise InputError(f"Token id {token} is outside the vocabulary, which has {self.vocab_size} tokens.")
+        return self._decode(ids)
+
+    def byte_lengths(self) -> np.ndarray:
+        """How many UTF-8 bytes each token stands for; 0 for special ones."""
+        return np.array([len(spelling) for spelling in self.token_bytes], np.int32)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name, content in sorted(self.to_files().items()):
+            digest.update(f"{name}\0{len(content)}\0".encode() + content)
+        return digest.hexdigest()
+
+    @abc.abstractmethod
+    def to_files(self) -> dict[str, bytes]:
+        """All that `tokenizer_from_files` needs, by file name."""
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        """The bytes that each token stands for; none for special ones."""
+        return self._spell_tokens()
+
+    def cuts(self, text: str) -> list[int]:
+        """Where `text` is cut: at the last safe place within reach, or at the end of the reach if there is none.
+
+        A cut depends only on the text from the cut before to just past the reach. So a reader that holds only a part
+        of a document finds the same cuts as one that holds it all.
+        """
+        found, start = [], 0
+        while len(text) - start > self.longest_segment:
+            reach = start + self.longest_segment
+            start = self._last_safe_cut(text, start, reach) or reach
+            found.append(start)
+        return found
+
+    def encode_passages(self, passages: Sequence[Passage]) -> np.ndarray:
+        """The packed ids of `passages`, with the end-of-text token before each that starts a document."""
+        segments = []
+        for passage in passages:
+            if len(passage.text) <= self.longest_segment:
+                segments.append(passage)
+                continue
+            text, starts_document = passage
+            for start, stop in itertools.pairwise([0, *self.cuts(text), len(text)]):
+                segments.append(Passage(text[start:stop], starts_document and start == 0))
+        end_of_text = np.array([self.eos_id], np.int32)
+        parts = [end_of_text[:0]]
+        for segment, ids in zip(segments, self._encode_segments(segments), strict=True):
+            parts += (end_of_text, ids) if segment.starts_document else (ids,)
+        return np.concatenate(parts, dtype=np.int32)
+
+    def _last_safe_cut(self, text: str, start: int, reach: int) -> int | None:
+        """The last position in (start, reach] that no token can span. It may look at `text[reach]`, but no further."""
+        return reach
+
+    @abc.abstractmethod
+    def _encode_segments(self, segments: Sequence[Passage]) -> Sequence[np.ndarray]: ...
+
+    @abc.abstractmethod
+    def _spell_tokens(self) -> list[bytes]: ...
+
+    def _decode(self, ids: list[int]) -> str:
+        return b"".join(map(self.token_bytes.__getitem__, ids)).decode(errors="replace")
+
+    def _description(self, **details: Any) -> dict[str, bytes]:
+        content = {"format_version": FORMAT_VERSION, "kind": self.kind, **details}
+        return {DESCRIPTION_FILE: json.dumps(content, indent=1).encode() + b"\n"}
