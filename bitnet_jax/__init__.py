@@ -1,3 +1,40 @@
-"""Train ternary (BitNet b1.58) language models in JAX."""
+"""Train ternary (BitNet b1.58) language models in JAX.
+
+The names below load on first use, so importing the package is quick and starts no JAX back end.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from bitnet_jax.config import Config, load_config
+from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
+
+if TYPE_CHECKING:
+    from bitnet_jax.inference import LanguageModel, load
+    from bitnet_jax.training.result import RunResult
+    from bitnet_jax.training.run import train
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "BitnetError",
+    "Config",
+    "InputError",
+    "LanguageModel",
+    "OutOfMemoryError",
+    "RunResult",
+    "StorageError",
+    "load",
+    "load_config",
+    "train",
+]
+
+_HOMES = {"LanguageModel": "inference", "load": "inference", "RunResult": "training.result", "train": "training.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in ("data", "model", "quant"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Typed, frozen configuration. Importing it loads no JAX."""
 
 from bitnet_jax.config.data import DataConfig, SourceConfig, TokenizerConfig
-from bitnet_jax.config.loading import checked, dump_config, flatten, load_config, parse_config, presets
+from bitnet_jax.config.loading import checked, dump_config, flatten, load_config, override, parse_config, presets
 from bitnet_jax.config.schema import (
     CheckpointConfig,
     Config,
@@ -31,6 +31,7 @@ __all__ = [
     "dump_config",
     "flatten",
     "load_config",
+    "override",
     "parse_config",
     "presets",
 ]

@@ -28,9 +28,12 @@ Assignment = tuple[str, Any]
 def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file or a preset by name, then apply `key=value` overrides in order."""
     path = _locate(os.fspath(source), Path())
-    overrides = [overrides] if isinstance(overrides, str) else overrides
-    typed = [assignment for override in overrides for assignment in _parse_override(override)]
-    return _assemble([("run.dir", f"runs/{path.stem}"), *_read_chain(path, ()), *typed])
+    return _assemble([("run.dir", f"runs/{path.stem}"), *_read_chain(path, ()), *_parse_overrides(overrides)])
+
+
+def override(config: Config, overrides: Iterable[str]) -> Config:
+    """A copy of `config` with `key=value` overrides applied."""
+    return _assemble([*flatten(config).items(), *_parse_overrides(overrides)])
 
 
 def parse_config(text: str, origin: str) -> Config:
@@ -120,6 +123,11 @@ def _nearest_key(key: str) -> str:
     if section in _SECTIONS:
         return nearest(key, (known for known in _KEY_TYPES if known.startswith(f"{section}.")))
     return nearest(key, _KEY_TYPES) if section else nearest(key, [*_SECTIONS, "extends"])
+
+
+def _parse_overrides(overrides: Iterable[str]) -> list[Assignment]:
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    return [assignment for text in overrides for assignment in _parse_override(text)]
 
 
 def _parse_override(override: str) -> list[Assignment]:

@@ -55,6 +55,7 @@ class TrainConfig:
     log_every: int = setting(10, at_least=1)
     data_wait_warning_ms: float = setting(1000.0, above=0)
     max_bad_steps: int = setting(25, at_least=1)
+    deterministic: bool = True
 
 
 @dataclass(frozen=True)

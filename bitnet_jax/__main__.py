@@ -1,0 +1,3 @@
+from bitnet_jax.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""The `bitnet-jax` command: its arguments and exit statuses. The work is in commands.py."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+from bitnet_jax import __version__, commands
+from bitnet_jax.config import presets
+from bitnet_jax.errors import BitnetError
+from bitnet_jax.reporting.console import console_logging
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="bitnet-jax", description="Train and use ternary language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: commands.Command, summary: str) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(action=action)
+        return subparser
+
+    train = command("train", commands.train, "Train a model, or resume its run.")
+    prepare = command("prepare", commands.prepare, "Build the tokenizer and the token cache.")
+    doctor = command("doctor", commands.doctor, "Check this machine, or whether a config fits in memory.")
+    evaluate = command("eval", commands.evaluate, "Measure a model's loss on text files.")
+    generate = command("generate", commands.generate, "Continue a prompt.")
+
+    for subparser in (train, prepare, doctor):
+        choices = f"a YAML file, or a preset: {', '.join(presets())}"
+        subparser.add_argument("--config", required=subparser is not doctor, metavar="FILE_OR_PRESET", help=choices)
+        subparser.add_argument("overrides", nargs="*", metavar="key=value", help="such as optimizer.lr=3e-4")
+    doctor.add_argument("--topology", help="compile the config for a TPU slice, such as v5e:4x4, without having one")
+
+    for subparser in (evaluate, generate):
+        subparser.add_argument("model", metavar="MODEL", help="a run folder")
+        subparser.add_argument("--checkpoint", default="best", help="best (the default), last or a step")
+        subparser.add_argument("--precision", default="auto", help="auto (the default), float32, bfloat16 or float16")
+    evaluate.add_argument("files", nargs="+", metavar="FILE", help="files, folders or globs")
+    evaluate.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="data.KEY=VALUE",
+        help="read the files differently from the training data, such as data.text_key=body",
+    )
+    generate.add_argument("--prompt", default="", help="the text to continue; by default a new document")
+    generate.add_argument("--max-new-tokens", type=int, default=100, metavar="N", help="default: 100")
+    generate.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default: 1")
+    generate.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    generate.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
+    generate.add_argument("--seed", type=int, metavar="S", help="makes the text repeatable")
+
+    for subparser in (prepare, doctor, evaluate):
+        subparser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = build_parser()
+    # argparse takes only one stretch of positionals, but overrides may stand on both sides of a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    collected = getattr(arguments, "overrides", getattr(arguments, "files", None))
+    if rest and (collected is None or any(word.startswith("-") for word in rest)):
+        advice = ". A setting is written without dashes, as in train.steps=100" if "overrides" in arguments else ""
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{advice}")
+    if collected is not None:
+        collected.extend(rest)
+    return arguments
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    """Carry out a command, and return its exit status."""
+    arguments = parse(argv)
+    try:
+        with console_logging():
+            return arguments.action(arguments)
+    except BitnetError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    # Unwinding, rather than dying, releases the run's lease and removes temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status = run(argv)
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    jax = sys.modules.get("jax")
+    if status == 1 and jax is not None and jax.distributed.is_initialized():
+        # A normal exit would wait minutes for hosts that are waiting for this one.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -1,0 +1,112 @@
+"""What each command does and prints. JAX is imported late, so that a mistake in a config is reported at once."""
+
+import json
+import math
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import bitnet_jax
+from bitnet_jax import data
+from bitnet_jax.config import Config, load_config, override
+from bitnet_jax.errors import InputError
+from bitnet_jax.reporting.console import format_bytes
+
+Command = Callable[[Namespace], int]
+
+_READING_KEYS = (
+    "format",
+    "text_key",
+    "separator",
+    "delimiter",
+    "encoding",
+    "keep_line_ends",
+    "skip_bad_records",
+    "max_record_bytes",
+    "cache_dir",
+)
+
+
+def train(arguments: Namespace) -> int:
+    config = load_config(arguments.config, arguments.overrides)
+    data.check_sources(config.data)
+    result = bitnet_jax.train(config)
+    from bitnet_jax.training.hosts import is_primary
+
+    if result.status == "diverged":
+        return 1
+    if is_primary():
+        print(
+            f"Run {result.status.replace('_', ' ')} at step {result.step}: {result.run_dir}\n"
+            f"Best validation, at step {result.best_step}: loss {result.best_val_loss:.4f}, "
+            f"{result.best_val_bits_per_byte:.4f} bits per byte."
+        )
+        if result.sample is not None:
+            print(f"\nSample:\n{_printable(result.sample)}")
+    return 0
+
+
+def prepare(arguments: Namespace) -> int:
+    config = load_config(arguments.config, arguments.overrides)
+    data.check_sources(config.data)
+    _print_report(data.prepare(config.data, config.tokenizer).summary(), arguments.json)
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    if arguments.config is None and (arguments.overrides or arguments.topology):
+        raise InputError("Overrides and --topology apply to a config. Add --config FILE_OR_PRESET.")
+    config = None if arguments.config is None else load_config(arguments.config, arguments.overrides)
+    from bitnet_jax.training.doctor import examine_config, examine_machine
+
+    report = examine_machine() if config is None else examine_config(config, arguments.topology)
+    if not arguments.json and "all_gathers" in report:
+        gathers = report.pop("all_gathers")
+        report["all_gathers"] = ", ".join(f"{gather['dtype']}{list(gather['shape'])}" for gather in gathers) or "none"
+    _print_report(report, arguments.json)
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    for setting in arguments.set:
+        if not setting.startswith("data.") or setting.partition("=")[0].removeprefix("data.") not in _READING_KEYS:
+            keys = ", ".join(f"data.{key}" for key in _READING_KEYS)
+            raise InputError(f"--set changes how the files are read, so it takes one of {keys}; got {setting!r}.")
+    model = bitnet_jax.load(arguments.model, arguments.checkpoint, arguments.precision)
+    score = model.evaluate(arguments.files, override(Config(data=model.reading), arguments.set).data)
+    report = {name: getattr(score, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
+    finite = {name: value if math.isfinite(value) else None for name, value in report.items()}
+    _print_report({**finite, "bytes": score.text_bytes}, arguments.json)
+    return 0
+
+
+def generate(arguments: Namespace) -> int:
+    model = bitnet_jax.load(arguments.model, arguments.checkpoint, arguments.precision)
+    options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
+    print(model.generate(arguments.prompt, **options))
+    return 0
+
+
+def _printable(text: str) -> str:
+    """A barely trained model writes control characters, which would garble the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t\u3000" else "\ufffd" for char in text)
+
+
+def _print_report(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    width = max(map(len, report))
+    for key, value in report.items():
+        is_size = isinstance(value, int) and key.endswith(("bytes_per_device", "limit_bytes"))
+        print(f"{key.replace('_', ' '):<{width}}  {format_bytes(value) if is_size else _readable(value)}")
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key.replace('_', ' ')} {_readable(item)}" for key, item in value.items())
+    if value is None or isinstance(value, bool):
+        return {None: "unknown", True: "yes", False: "no"}[value]
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,114 @@
+"""Writing and reading a checkpoint's arrays with Orbax.
+
+There are two items, "weights" and "trainer" (all else that a resume needs), so that a model loads without its
+optimizer. Each is a flat dict by dotted path, which doesn't depend on any library's container classes.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from bitnet_jax.errors import StorageError
+from bitnet_jax.runs.manifest import Shelf
+from bitnet_jax.runs.storage import Location, reporting_write_errors
+
+ITEMS = ("weights", "trainer")
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _handler() -> ocp.CompositeCheckpointHandler:
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for item in ITEMS:
+        # Trained floats barely compress, and trying would take the CPU from training.
+        handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+        registry.add(item, ocp.args.PyTreeSave, handler)
+        registry.add(item, ocp.args.PyTreeRestore, handler)
+    return ocp.CompositeCheckpointHandler(handler_registry=registry)
+
+
+def restore(folder: Location, **targets: Any) -> dict[str, Any]:
+    """Read items shaped like `targets`: onto their shardings, whatever mesh saved them, or as NumPy without any."""
+
+    def how(leaf: jax.ShapeDtypeStruct) -> ocp.RestoreArgs:
+        if leaf.sharding is None:
+            return ocp.RestoreArgs(restore_type=np.ndarray)
+        return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
+
+    flat = {item: by_path(target) for item, target in targets.items()}
+    request = {item: ocp.args.PyTreeRestore(leaves, jax.tree.map(how, leaves)) for item, leaves in flat.items()}
+    with ocp.Checkpointer(_handler()) as reader:
+        stored = reader.restore(folder.url, args=ocp.args.Composite(**request))
+    return {
+        item: jax.tree.unflatten(jax.tree.structure(target), [stored[item][path] for path in flat[item]])
+        for item, target in targets.items()
+    }
+
+
+class CheckpointWriter:
+    """Saves in the background, one checkpoint at a time. Every host calls it; the first keeps the shelf."""
+
+    def __init__(self, shelf: Shelf, keep: int, latest_step: int | None, before_commit: Callable[[], None]) -> None:
+        self.latest_step = latest_step
+        self._shelf, self._keep, self._before_commit = shelf, keep, before_commit
+        self._keeps_shelf = jax.process_index() == 0
+        self._orbax = ocp.AsyncCheckpointer(_handler())
+        self._committer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(self, progress: dict[str, Any], **items: Any) -> None:
+        """Return once the arrays have left the device, so that the next step may overwrite them."""
+        self.wait()
+        step = progress["step"]
+        folder = self._shelf.folder(step)
+        if step == self.latest_step:
+            if self._keeps_shelf:
+                self._before_commit()
+                self._shelf.amend(step, progress)
+            return
+        with reporting_write_errors(folder):
+            if self._keeps_shelf:
+                self._shelf.begin(step)
+            request = {item: ocp.args.PyTreeSave(by_path(tree)) for item, tree in items.items()}
+            self._orbax.save(folder.url, args=ocp.args.Composite(**request))
+        self.latest_step = step
+        self._pending = self._committer.submit(self._commit, step, progress)
+
+    def check(self) -> None:
+        """Raise if a background save has failed."""
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def close(self) -> None:
+        """Let a save in flight finish: it is good even if the run is ending in an error."""
+        self._committer.shutdown()
+        with suppress(Exception):  # Whatever failed has been reported by `wait`, or is the error in flight.
+            self._orbax.close()
+
+    def _commit(self, step: int, progress: dict[str, Any]) -> None:
+        try:
+            with reporting_write_errors(self._shelf.folder(step)):
+                self._orbax.wait_until_finished()
+                if self._keeps_shelf:
+                    self._before_commit()
+                    self._shelf.seal(step, progress)
+                    self._shelf.prune(self._keep)
+        except StorageError:
+            if self._keeps_shelf:
+                with suppress(OSError):  # Give a full disk its space back.
+                    self._shelf.discard_unfinished()
+            raise

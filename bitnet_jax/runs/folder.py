@@ -1,0 +1,111 @@
+"""The run folder: what identifies a run, its config, its tokenizer and its summary."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from bitnet_jax.config import Config, DistributedConfig, dump_config, parse_config
+from bitnet_jax.data import Tokenizer, tokenizer_from_files
+from bitnet_jax.errors import InputError
+from bitnet_jax.runs.lock import LEASE_FILE
+from bitnet_jax.runs.storage import TEMPORARY_SUFFIX, Location
+
+# The version of the folder's layout, run.json, summary.json and the rows of metrics.jsonl.
+FORMAT_VERSION = 1
+
+_IGNORED_ENTRIES = {LEASE_FILE, ".DS_Store", ".ipynb_checkpoints", "lost+found"}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """run.json: what a resume checks or carries over, beyond the config."""
+
+    data: dict[str, Any]
+    tokenizer: str
+    total_steps: int
+    hardware: str
+    precision: str
+    matmul: str
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Location
+
+    @property
+    def checkpoints(self) -> Location:
+        return self.root / "checkpoints"
+
+    @property
+    def metrics(self) -> Location:
+        return self.root / "metrics.jsonl"
+
+    def is_run(self) -> bool:
+        return (self.root / "run.json").exists()
+
+    def refuse_foreign_content(self) -> None:
+        if self.root.local and self.root.exists() and not self.root.local.is_dir():
+            raise InputError(f"run.dir is {self.root}, which is a file. Name a new or empty folder.")
+        if self.is_run():
+            self.read_record()
+            return
+        foreign = [name for name in self.root.names() if name not in _IGNORED_ENTRIES and not _is_temporary(name)]
+        if foreign:
+            raise InputError(
+                f"{self.root} is not a run folder (it has no run.json), and it holds {', '.join(foreign[:3])}. "
+                "Nothing was changed. Set run.dir to a new or empty folder."
+            )
+
+    def has_progress(self) -> bool:
+        """False for a run that failed before it produced anything, which may start again with any config."""
+        if not self.is_run():
+            return False
+        return bool(self.checkpoints.names() or (self.metrics.exists() and self.metrics.read()))
+
+    def start(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
+        # run.json comes first: it marks the folder as ours whenever the process dies.
+        self.update(record, config)
+        (self.root / "tokenizer").remove()
+        for name, content in tokenizer.to_files().items():
+            (self.root / "tokenizer" / name).write(content)
+
+    def update(self, record: RunRecord, config: Config) -> None:
+        (self.root / "run.json").write_json(dataclasses.asdict(record), FORMAT_VERSION)
+        # These describe one launch: repeating the run must not wait for its hosts or seize a lease.
+        run = dataclasses.replace(config.run, take_over=False)
+        repeatable = dataclasses.replace(config, run=run, distributed=DistributedConfig())
+        (self.root / "config.yaml").write(dump_config(repeatable).encode())
+        (self.root / "summary.json").remove()
+        for name in filter(_is_temporary, self.root.names()):
+            (self.root / name).remove()
+
+    def read_record(self) -> RunRecord:
+        try:
+            return RunRecord(**(self.root / "run.json").read_json(FORMAT_VERSION))
+        except TypeError as error:
+            raise InputError(f"{self.root / 'run.json'} is damaged or not a run's. Use another run.dir.") from error
+
+    def read_config(self) -> Config:
+        file = self.root / "config.yaml"
+        if not file.exists():
+            raise InputError(f"{file} is missing. Restore it from a copy of the run.")
+        return parse_config(file.read().decode("utf-8-sig", errors="replace"), file.url)
+
+    def read_tokenizer(self) -> Tokenizer:
+        folder = self.root / "tokenizer"
+        tokenizer = tokenizer_from_files({name: (folder / name).read() for name in folder.files()}, folder.url)
+        if tokenizer.fingerprint != self.read_record().tokenizer:
+            raise InputError(f"{folder} is not the tokenizer that this run was trained with. Restore it from a copy.")
+        return tokenizer
+
+    def read_summary(self) -> dict[str, Any] | None:
+        file = self.root / "summary.json"
+        return file.read_json(FORMAT_VERSION) if file.exists() else None
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        (self.root / "summary.json").write_json(summary, FORMAT_VERSION)
+
+
+def _is_temporary(name: str) -> bool:
+    ours = (".run.json.", ".config.yaml.", ".summary.json.", ".metrics.jsonl.", f".{LEASE_FILE}.")
+    return name.startswith(ours) and name.endswith(TEMPORARY_SUFFIX)

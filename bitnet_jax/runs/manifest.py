@@ -1,0 +1,144 @@
+"""Which checkpoints are whole.
+
+A checkpoint is a folder named after its step. Its manifest.json holds the size and CRC-32 of every other file, and
+the run's progress. While the folder is being written or deleted, a marker `STEP.partial` lies beside it: that tells
+an interrupted save, which is normal, from damage, which is worth a warning.
+"""
+
+import json
+import logging
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from bitnet_jax.errors import check_format_version
+from bitnet_jax.runs.storage import Location
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "manifest.json"
+_MARKER = ".partial"
+_READ_BYTES = 8 << 20
+
+
+class DamagedCheckpointError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The `checkpoints/` folder. Only one host changes it."""
+
+    root: Location
+
+    def folder(self, step: int) -> Location:
+        return self.root / str(step)
+
+    def steps(self) -> list[int]:
+        """The checkpoints that were finished, newest first."""
+        names = self.root.names()
+        return sorted((int(name) for name in names if name.isdecimal() and name + _MARKER not in names), reverse=True)
+
+    def begin(self, step: int) -> None:
+        self._marker(step).write(b"")
+
+    def seal(self, step: int, progress: dict[str, Any]) -> None:
+        folder = self.folder(step)
+        self._write_manifest(step, {name: _measure(folder / name) for name in folder.files()}, progress)
+        self._marker(step).remove()
+
+    def amend(self, step: int, progress: dict[str, Any]) -> None:
+        """Record more progress at the same step, such as an evaluation that an interrupt had put off."""
+        self._write_manifest(step, self._read_manifest(step)["files"], progress)
+
+    def progress(self, step: int) -> dict[str, Any]:
+        return self._read_manifest(step)["progress"]
+
+    def verify(self, step: int, prefix: str = "") -> dict[str, Any]:
+        """Check every file whose path starts with `prefix`, and return the progress."""
+        manifest = self._read_manifest(step)
+        for name, expected in manifest["files"].items():
+            try:
+                found = _measure(self.folder(step) / name) if name.startswith(prefix) else expected
+            except FileNotFoundError:
+                raise DamagedCheckpointError(f"{name} is missing") from None
+            if found["bytes"] != expected["bytes"]:
+                raise DamagedCheckpointError(f"{name} has {found['bytes']} bytes instead of {expected['bytes']}")
+            if found != expected:
+                raise DamagedCheckpointError(f"{name} doesn't match its checksum")
+        return manifest["progress"]
+
+    def newest_whole(self) -> dict[str, Any] | None:
+        """The progress of the newest checkpoint that verifies. Damaged ones above it are set aside, never deleted."""
+        self.discard_unfinished()
+        for step in self.steps():
+            try:
+                return self.verify(step)
+            except DamagedCheckpointError as damage:
+                names = (f"{step}.damaged{f'-{n}' if n else ''}" for n in range(1 << 30))
+                aside = next(self.root / name for name in names if not (self.root / name).exists())
+                self.folder(step).move_folder(aside)
+                fallback = "Using the one before" if self.steps() else "There is no earlier one, so the run starts over"
+                log.warning(
+                    "Checkpoint %d is damaged (%s), and was set aside as %s. %s.", step, damage, aside, fallback
+                )
+        return None
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest few, and the best model of each, since a resume may fall back on any of them."""
+        steps = self.steps()
+        wanted = set(steps[:keep])
+        for step in steps[:keep]:
+            try:
+                wanted.add(self.progress(step)["best_step"])
+            except DamagedCheckpointError:
+                wanted.update(steps[: keep + 1])
+        for step in set(steps) - wanted:
+            self.begin(step)
+        self.discard_unfinished()
+
+    def discard_unfinished(self) -> None:
+        names = self.root.names()
+        for step in (name.removesuffix(_MARKER) for name in names if name.endswith(_MARKER)):
+            for name in names:
+                if name == step or name.startswith(f"{step}.orbax"):
+                    (self.root / name).remove()
+            (self.root / f"{step}{_MARKER}").remove()
+
+    def _marker(self, step: int) -> Location:
+        return self.root / f"{step}{_MARKER}"
+
+    def _write_manifest(self, step: int, files: dict[str, Any], progress: dict[str, Any]) -> None:
+        content = {"progress": progress, "files": files}
+        checksum = _checksum({"format_version": FORMAT_VERSION, **content})
+        (self.folder(step) / _MANIFEST).write_json({"crc32": checksum, **content}, FORMAT_VERSION)
+
+    def _read_manifest(self, step: int) -> dict[str, Any]:
+        file = self.folder(step) / _MANIFEST
+        try:
+            manifest = json.loads(file.read())
+            intact = manifest.pop("crc32") == _checksum(manifest)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{_MANIFEST} is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise DamagedCheckpointError(f"{_MANIFEST} doesn't match its checksum")
+        check_format_version(manifest.get("format_version"), FORMAT_VERSION, file.url)
+        if manifest["progress"]["step"] != step:
+            raise DamagedCheckpointError(f"it holds step {manifest['progress']['step']}")
+        return manifest
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _measure(file: Location) -> dict[str, int]:
+    size = checksum = 0
+    with file.open() as stream:
+        while block := stream.read(_READ_BYTES):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return {"bytes": size, "crc32": checksum}

@@ -1,0 +1,100 @@
+"""metrics.jsonl: appended to while training, and cut back to the checkpoint's rows on a resume."""
+
+import json
+import logging
+import math
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from bitnet_jax.runs.storage import Location, reporting_write_errors
+
+log = logging.getLogger(__name__)
+
+UPLOAD_SECONDS = 30.0
+
+Row = dict[str, Any]
+
+
+def open_metrics(file: Location, *, step: int, rows: int) -> "LocalMetrics | BucketMetrics":
+    """Keep the `rows` rows that the checkpoint at `step` had seen. What came after it will be written again."""
+    lines = file.read().splitlines()[:rows] if file.exists() else []
+    kept = [line + b"\n" for line in lines if _step_of(line) <= step]
+    if len(kept) < rows:
+        log.warning("%s lacks %d of the rows that were written before this checkpoint.", file, rows - len(kept))
+    file.write(b"".join(kept))
+    return LocalMetrics(file, len(kept)) if file.local else BucketMetrics(file, kept)
+
+
+def _step_of(line: bytes) -> float:
+    with suppress(ValueError, KeyError, TypeError):
+        return float(json.loads(line)["step"])
+    return math.inf
+
+
+def _encode(row: Row) -> bytes:
+    """JSON has no NaN or infinity, so they become null."""
+    valid = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
+    }
+    return json.dumps(valid).encode() + b"\n"
+
+
+class LocalMetrics:
+    def __init__(self, file: Location, rows: int) -> None:
+        self._location, self.rows = file, rows
+        self._descriptor = os.open(file.url, os.O_WRONLY | os.O_APPEND)
+
+    def append(self, row: Row) -> None:
+        line, size = _encode(row), os.fstat(self._descriptor).st_size
+        with reporting_write_errors(self._location):
+            try:
+                while line:
+                    line = line[os.write(self._descriptor, line) :]
+            except OSError:
+                os.ftruncate(self._descriptor, size)  # A full disk must not leave half a row.
+                raise
+        self.rows += 1
+
+    def sync(self) -> None:
+        """Make the rows so far durable. Safe to call from another thread."""
+        with reporting_write_errors(self._location):
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class BucketMetrics:
+    """An object can't be appended to, so the whole file is uploaded now and then, off the training thread."""
+
+    def __init__(self, file: Location, lines: list[bytes]) -> None:
+        self._file, self._lines = file, lines
+        self._uploader = ThreadPoolExecutor(1, "metrics")
+        self._uploaded_at = time.monotonic()
+
+    @property
+    def rows(self) -> int:
+        return len(self._lines)
+
+    def append(self, row: Row) -> None:
+        self._lines.append(_encode(row))
+        if time.monotonic() - self._uploaded_at > UPLOAD_SECONDS:
+            self._upload().add_done_callback(_warn_of_failure)
+
+    def sync(self) -> None:
+        self._upload().result()
+
+    def close(self) -> None:
+        self._uploader.shutdown()
+
+    def _upload(self) -> Future[None]:
+        self._uploaded_at = time.monotonic()
+        return self._uploader.submit(lambda: self._file.write(b"".join(self._lines)))
+
+
+def _warn_of_failure(upload: Future[None]) -> None:
+    if upload.exception():
+        log.warning("Couldn't upload the metrics; trying again shortly. %s", upload.exception())

@@ -1,0 +1,1 @@
+"""Training. `run.py` sets a run up, `loop.py` drives it, and `step.py` is what the device executes."""

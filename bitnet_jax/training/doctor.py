@@ -1,0 +1,134 @@
+"""`bitnet-jax doctor`: what this machine does, and whether a config fits it or a TPU slice."""
+
+import importlib.util
+import math
+import os
+import re
+import time
+from collections import Counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitnet_jax.config import Config, ModelConfig, TrainConfig
+from bitnet_jax.data import planned_vocab_size
+from bitnet_jax.errors import InputError
+from bitnet_jax.hardware import Device, choose_compute, describe_devices, find_devices
+from bitnet_jax.training import inspection
+from bitnet_jax.training.program import Program
+from bitnet_jax.training.result import versions
+from bitnet_jax.training.sharding import make_mesh
+
+Report = dict[str, Any]
+
+_MATMUL_SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
+_MATMUL_REPEATS = 5
+_TPU_FAMILIES = {"v5e": "v5litepod"}
+
+
+def examine_machine() -> Report:
+    """Run one real step of a small model on every device, and time a matmul in each precision."""
+    devices = find_devices("auto")
+    config = Config(model=ModelConfig(layers=2, context=64), train=TrainConfig(batch_size=2 * len(devices)))
+    program = _program(config, devices)
+    shape = len(program.local_rows()), config.model.context + 1
+    batch = program.put_batch(np.random.default_rng(0).integers(program.vocab_size, size=shape, dtype=np.int32))
+    state, metrics = program.compile_step()(program.new_state(), batch)
+    arrays = {"parameters": state.params, "optimizer_state": state.optimizer, "batch": batch}
+    return {
+        **_describe(program),
+        "step_loss": float(metrics.loss),
+        "placement": {name: describe_devices(inspection.devices_of(tree)) for name, tree in arrays.items()},
+        "matmul_gops": matmul_rates(program.mesh.local_devices[0]),
+        "versions": versions(),
+    }
+
+
+def examine_config(config: Config, topology: str | None = None) -> Report:
+    """Compile the config's step for this machine, or for a TPU slice. Allocates nothing and reads no data."""
+    devices = tpu_devices(topology) if topology else find_devices(config.run.device)
+    program = _program(config, devices)
+    state = program.abstract_state
+    limit = inspection.memory_limit(devices[0], sharing=program.mesh.size)
+    needed: int | None
+    gathers: Counter[tuple[str, tuple[int, ...]]] = Counter()
+    try:
+        compiled = program.compile_step()
+        needed, gathers = inspection.step_bytes(compiled), Counter(inspection.all_gathers(compiled))
+        fits = None if limit is None else needed <= limit
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):  # The TPU compiler refuses a program that doesn't fit.
+            raise
+        used = re.search(r"(?:Used|required for HLO temporaries \() ?([\d.]+)G", str(error))
+        needed, fits = math.ceil(float(used[1]) * 2**30) if used else None, False
+    return {
+        **_describe(program),
+        "parameters": program.parameter_count,
+        "vocab_size": program.vocab_size,
+        "parameter_bytes_per_device": inspection.bytes_per_device(state.params),
+        "optimizer_bytes_per_device": inspection.bytes_per_device(state.optimizer),
+        "bytes_per_device": needed,
+        "memory_limit_bytes": limit,
+        "fits": fits,
+        "all_gathers": [{"dtype": dtype, "shape": shape, "count": n} for (dtype, shape), n in sorted(gathers.items())],
+        "versions": versions(),
+    }
+
+
+def tpu_devices(topology: str) -> list[Device]:
+    """Devices to compile for, of a slice such as v5e:4x4, on a machine that has no TPU."""
+    parts = re.fullmatch(r"(v\d+[a-z]?):(\d+(?:x\d+){1,2})", topology)
+    if parts is None:
+        raise InputError(f"A TPU topology is a generation and a shape, such as v5e:4x4 or v4:2x2x2, not {topology!r}.")
+    if importlib.util.find_spec("libtpu") is None:
+        raise InputError(
+            'Compiling for a TPU needs its compiler. Run, in an environment of its own: pip install "jax[tpu]"'
+        )
+    from jax.experimental import topologies
+
+    # Without these, libtpu looks for a real TPU and asks a cloud metadata server about it.
+    os.environ["TPU_SKIP_MDS_QUERY"] = "true"
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", f"{_TPU_FAMILIES.get(parts[1], parts[1])}-4")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        return list(topologies.get_topology_desc(platform="tpu", topology_name=topology).devices)
+    except RuntimeError as error:
+        raise InputError(f"libtpu can't describe {topology} ({str(error).splitlines()[0]}). Try v5e:4x4.") from error
+
+
+def matmul_rates(device: Device) -> dict[str, float]:
+    """Billions of operations a second on one device: the best of a few square matmuls."""
+    side, rates = _MATMUL_SIDE[device.platform], {}
+    values = np.random.default_rng(0).integers(-1, 2, (side, side), np.int8)
+    for dtype in ("float32", "bfloat16", "float16", "int8"):
+        result = jnp.int32 if dtype == "int8" else jnp.float32
+        multiply = jax.jit(lambda a, b, result=result: jnp.matmul(a, b, preferred_element_type=result))
+        matrix = jax.device_put(values, device).astype(dtype)
+        multiply(matrix, matrix).block_until_ready()
+        times = []
+        for _ in range(_MATMUL_REPEATS):
+            start = time.perf_counter()
+            multiply(matrix, matrix).block_until_ready()
+            times.append(time.perf_counter() - start)
+        rates[dtype] = round(2 * side**3 / min(times) / 1e9, 1)
+    return rates
+
+
+def _program(config: Config, devices: list[Device]) -> Program:
+    compute = choose_compute(config.model, config.train.precision, devices[0])
+    steps = config.train.steps or 1  # The length shapes the schedule, not the memory.
+    return Program(config, planned_vocab_size(config.tokenizer), steps, make_mesh(config, devices), compute)
+
+
+def _describe(program: Program) -> Report:
+    devices = list(program.mesh.devices.flat)
+    return {
+        "platform": devices[0].platform,
+        "devices": describe_devices(devices),
+        "mesh": dict(program.mesh.shape),
+        "precision": program.compute.precision,
+        "matmul": program.compute.matmul,
+    }

@@ -1,0 +1,76 @@
+"""Facts read from live arrays and compiled programs, rather than from the config that asked for them."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bitnet_jax.hardware import Device
+
+_TPU_MEMORY_GIB = {"TPU v2": 8, "TPU v3": 16, "TPU v4": 32, "TPU v5 lite": 16, "TPU v5": 95, "TPU v6 lite": 32}
+
+
+def devices_of(tree: Any) -> list[Device]:
+    found = {device for leaf in jax.tree.leaves(tree) for device in leaf.sharding.device_set}
+    return sorted(found, key=lambda device: device.id)
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def matmul_types(jaxpr: Any) -> dict[str, int]:
+    """How many matmuls of each operand type a traced function holds. A loop's body counts once."""
+    dots = (equation for equation in _equations(jaxpr) if equation.primitive.name == "dot_general")
+    return dict(Counter(str(dot.invars[0].aval.dtype) for dot in dots).most_common())
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from _equations(inner)
+
+
+def all_gathers(compiled: jax.stages.Compiled) -> list[tuple[str, tuple[int, ...]]]:
+    """The element type and gathered shape of each all-gather in a compiled program, such as ("s8", (512, 1536))."""
+    found = []
+    for result, suffix in re.findall(r"= (.*?) all-gather(-start)?\(", compiled.as_text() or ""):
+        arrays = re.findall(r"([a-z]+\d+)\[([\d,]+)\]", result)
+        # An asynchronous gather lists its operands, then its results.
+        for dtype, shape in arrays[len(arrays) // 2 :] if suffix else arrays:
+            found.append((dtype, tuple(map(int, shape.split(",")))))
+    return found
+
+
+def step_bytes(compiled: jax.stages.Compiled) -> int:
+    """The memory that a compiled step needs on each device, state included."""
+    memory: Any = compiled.memory_analysis()
+    live = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return live + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+
+
+def memory_limit(device: Device, sharing: int = 1) -> int | None:
+    """The most that one device can hold. `sharing` CPU devices split the host's memory."""
+    if device.platform == "cpu":
+        return _host_memory() // sharing
+    with suppress(Exception):  # A device that exists only to compile for has no statistics.
+        return int(device.memory_stats()["bytes_limit"])
+    gibibytes = _TPU_MEMORY_GIB.get(device.device_kind)
+    return gibibytes and gibibytes << 30
+
+
+def _host_memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container_limit).read_text()))
+    return min(limits)

@@ -1,0 +1,189 @@
+"""The training loop. Metrics are read a step late, so the device always has its next step queued."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from bitnet_jax.data import Corpus
+from bitnet_jax.inference.scoring import Score
+from bitnet_jax.runs.checkpoints import CheckpointWriter
+from bitnet_jax.runs.lock import Lock
+from bitnet_jax.runs.metrics_log import Row
+from bitnet_jax.training.feed import Feed
+from bitnet_jax.training.hosts import Vote
+from bitnet_jax.training.program import Program
+from bitnet_jax.training.progress import Interval, Progress, take_training_row
+from bitnet_jax.training.signals import StopRequest
+from bitnet_jax.training.step import StepMetrics, TrainState
+from bitnet_jax.training.validation import validate, validation_row
+
+log = logging.getLogger(__name__)
+
+Status = Literal["completed", "early_stopped", "interrupted", "diverged"]
+
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+@dataclass
+class Loop:
+    program: Program
+    corpus: Corpus
+    step_function: Callable[[TrainState, jax.Array], tuple[TrainState, StepMetrics]]
+    state: TrainState
+    progress: Progress
+    feed: Feed
+    checkpoints: CheckpointWriter
+    lock: Lock
+    stop_request: StopRequest
+    report: Callable[[Row], None]
+    after_first_step: Callable[[TrainState, jax.Array], None]
+
+    stop_signal: int = 0
+    _broken: bool = False
+    _save_due: bool = False
+    _running: tuple[StepMetrics, float] | None = None
+    _interval: Interval = field(default_factory=Interval)
+
+    def __post_init__(self) -> None:
+        self.config, self.total_steps = self.program.config, self.program.total_steps
+        self._vote = Vote(self.program.mesh)
+        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
+
+    def run(self) -> Status:
+        first_step = step = self.progress.step
+        self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
+        while (status := self._status()) is None:
+            batch, data_wait = self.feed.take(self._running)
+            self.state, metrics = self.step_function(self.state, batch)
+            step += 1
+            self._finish_running_step()
+            self._running = metrics, data_wait
+            if step == first_step + 1:
+                self.after_first_step(self.state, batch)
+            self._poll()
+            self._save_due |= self._is_checkpoint_step(step)
+            self._pause_if_due(step)
+        self._finish_running_step()
+        self._log_training()
+        self.checkpoints.wait()
+        return status
+
+    def _status(self) -> Status | None:
+        progress = self.progress
+        if self._broken or progress.bad_streak >= self.config.train.max_bad_steps:
+            return "diverged"
+        if progress.stopped_early:
+            return "early_stopped"
+        if progress.evaluated_step == self.total_steps:
+            return "completed"
+        return "interrupted" if self.stop_signal else None
+
+    def _poll(self) -> bool:
+        """Agree with the other hosts on signals and the clock. Returns whether to stop."""
+        self.lock.check()
+        self.checkpoints.check()
+        minutes = self.config.checkpoint.every_minutes
+        overdue = bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
+        # The vote names the save that is overdue, since it may arrive just after a newer one.
+        signal, overdue_after = self._vote(self.stop_request.signal_number, self._saved_step + 1 if overdue else 0)
+        self.stop_signal = self.stop_signal or signal
+        self._save_due |= overdue_after == self._saved_step + 1
+        return bool(self.stop_signal)
+
+    def _is_checkpoint_step(self, step: int) -> bool:
+        every_steps, every_epochs = self.config.checkpoint.every_steps, self.config.checkpoint.every_epochs
+        if every_steps and step % every_steps == 0:
+            return True
+        if not every_epochs:
+            return False
+        samples, batch = (
+            every_epochs * self.corpus.samples_per_epoch(self.config.model.context),
+            self.config.train.batch_size,
+        )
+        return step * batch // samples > (step - 1) * batch // samples
+
+    def _pause_if_due(self, step: int) -> None:
+        """Evaluate and save, if it is time. Neither counts towards the step time."""
+        every, progress = self.config.eval.every, self.progress
+        evaluate = step > progress.evaluated_step and (step == self.total_steps or bool(every and step % every == 0))
+        if not (evaluate or self._save_due or self.stop_signal or self._running is None):
+            return
+        self._finish_running_step()
+        if evaluate and self._status() is None:
+            self._evaluate()
+        status = self._status()
+        # Routine saves wait out a bad streak, so that they don't push the last good checkpoint off the shelf.
+        routine = self._save_due and not progress.bad_streak
+        if status != "diverged" and (status or routine or (evaluate and progress.best_step == step)):
+            self._save()
+        self._clock = time.perf_counter()
+
+    def _finish_running_step(self) -> None:
+        if self._running is None:
+            return
+        (metrics, data_wait), self._running = jax.device_get(self._running), None
+        self._latest, now = metrics, time.perf_counter()
+        seconds, self._clock = now - self._clock, now
+        self.progress.add_step(metrics, seconds, self.program.vocab_size)
+        self._interval.step_times.append(seconds)
+        self._interval.data_waits.append(float(data_wait))
+        self.report({"step": self.progress.step})
+        if self.progress.step % self.config.train.log_every == 0 or self.progress.step == self.total_steps:
+            self._log_training(even_if_interrupted=True)
+
+    def _log_training(self, even_if_interrupted: bool = False) -> None:
+        # An interrupted interval is finished by the resume, which keeps the rows those of an unbroken run.
+        if not self._interval.step_times or (self._status() == "interrupted" and not even_if_interrupted):
+            return
+        train = self.config.train
+        row = take_training_row(
+            self.progress, self._interval, self._latest, train.batch_size * self.config.model.context
+        )
+        self._log(row)
+        if row["data_wait_max_ms"] > train.data_wait_warning_ms:
+            log.warning(
+                "The device waited %.2f ms for one batch (%.2f ms a step on average). Put data.cache_dir on a fast "
+                "local disk, not a network drive, and leave a CPU core free for the loader.",
+                row["data_wait_max_ms"],
+                row["data_wait_time_ms"],
+            )
+
+    def _log(self, row: Row) -> None:
+        self.report(row)
+        self.progress.metrics_rows += 1
+
+    def _evaluate(self) -> None:
+        scores = validate(self.program, self.corpus, self.state.params, self._poll)
+        if scores is None:
+            return
+        progress, total = self.progress, sum(scores.values(), Score())
+        self._log(validation_row(progress.step, total, scores))
+        if not math.isfinite(total.loss):
+            self._broken = True
+            return
+        progress.add_evaluation(total, self.config.eval)
+        patience = self.config.eval.patience
+        if patience and progress.evaluations_without_gain >= patience and progress.step < self.total_steps:
+            progress.stopped_early = True
+            self._log_training()
+
+    def _save(self) -> None:
+        if not _all_finite(self.state.params):
+            self._broken = True
+            return
+        self.lock.confirm()
+        state = self.state
+        self.checkpoints.save(
+            dataclasses.asdict(self.progress), weights=state.params, trainer=state._replace(params={})
+        )
+        self._saved_at, self._saved_step, self._save_due = time.monotonic(), self.progress.step, False

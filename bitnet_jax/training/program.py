@@ -1,0 +1,88 @@
+"""A config's model, state layout and jitted functions on a mesh. Making one allocates nothing."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from bitnet_jax.config import Config
+from bitnet_jax.model import Compute, Transformer
+from bitnet_jax.training.sharding import BATCH_AXES, MeshPlacement
+from bitnet_jax.training.step import TrainState, init_state, train_step
+
+
+@dataclass(frozen=True)
+class Program:
+    config: Config
+    vocab_size: int
+    total_steps: int
+    mesh: Mesh
+    compute: Compute
+
+    @cached_property
+    def placement(self) -> MeshPlacement:
+        return MeshPlacement(self.mesh)
+
+    @cached_property
+    def model(self) -> Transformer:
+        return Transformer(self.config.model, self.vocab_size, self.compute, self.placement)
+
+    @cached_property
+    def abstract_state(self) -> TrainState:
+        """The state's shapes, dtypes and shardings."""
+        shapes = jax.eval_shape(partial(init_state, self.config, self.model))
+        return jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            shapes,
+            self.placement.state_shardings(shapes),
+        )
+
+    @cached_property
+    def abstract_batch(self) -> jax.ShapeDtypeStruct:
+        shape = (self.config.train.accumulate, self.micro_batch_size, self.config.model.context + 1)
+        return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.placement.sharding(None, BATCH_AXES))
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.config.train.batch_size // self.config.train.accumulate
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
+
+    def local_rows(self) -> list[int]:
+        """The rows of a whole batch that this host reads."""
+        size, rows = self.micro_batch_size, self.placement.local_rows(self.micro_batch_size)
+        return [index * size + row for index in range(self.config.train.accumulate) for row in rows]
+
+    def put_batch(self, local_rows: np.ndarray) -> jax.Array:
+        batch = self.abstract_batch
+        local = local_rows.reshape(batch.shape[0], -1, batch.shape[2])
+        return jax.make_array_from_process_local_data(batch.sharding, local, batch.shape)
+
+    def new_state(self) -> TrainState:
+        """Created already sharded: no device ever holds the whole state."""
+        return jax.jit(partial(init_state, self.config, self.model), out_shardings=self._state_shardings)()
+
+    @cached_property
+    def traced_step(self) -> Any:
+        step = jax.jit(
+            partial(train_step, self.config, self.model, self.total_steps),
+            out_shardings=(self._state_shardings, self.placement.sharding()),
+            donate_argnums=0,
+        )
+        return step.trace(self.abstract_state, self.abstract_batch)
+
+    def compile_step(self) -> jax.stages.Compiled:
+        # Elsewhere XLA is deterministic without being asked.
+        on_gpu = self.mesh.devices.flat[0].platform == "gpu"
+        options = {"xla_gpu_deterministic_ops": True} if on_gpu and self.config.train.deterministic else None
+        return self.traced_step.lower().compile(options)
+
+    @property
+    def _state_shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)

@@ -1,0 +1,92 @@
+"""What the host knows about a run. It is saved with each checkpoint, so a resume logs and stops as if unbroken."""
+
+import math
+from dataclasses import dataclass, field
+
+from bitnet_jax.config import EvalConfig
+from bitnet_jax.inference.scoring import Score
+from bitnet_jax.runs.metrics_log import Row
+from bitnet_jax.training.step import StepMetrics
+
+# A finite loss this many times that of guessing at random is as dead as a NaN.
+BLOWN_UP_FACTOR = 10
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    metrics_rows: int = 0
+    skipped_updates: int = 0
+    bad_streak: int = 0
+
+    # Since the last row of metrics.
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    grad_norm: float | None = None
+
+    timed_steps: int = 0
+    timed_seconds: float = 0.0
+
+    evaluated_step: int = 0
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+    best_step: int | None = None
+    best_val_loss: float | None = None
+    best_val_bits_per_byte: float | None = None
+    loss_to_beat: float | None = None
+    evaluations_without_gain: int = 0
+    stopped_early: bool = False
+
+    def add_step(self, metrics: StepMetrics, seconds: float, vocab_size: int) -> None:
+        loss, applied = float(metrics.loss), bool(metrics.applied)
+        self.step += 1
+        self.timed_steps += 1
+        self.timed_seconds += seconds
+        self.skipped_updates += not applied
+        healthy = applied and loss < BLOWN_UP_FACTOR * math.log(vocab_size)
+        self.bad_streak = 0 if healthy else self.bad_streak + 1
+        if math.isfinite(loss):
+            self.loss_sum += loss
+            self.loss_count += 1
+        if applied:
+            self.grad_norm = float(metrics.grad_norm)
+
+    def add_evaluation(self, score: Score, config: EvalConfig) -> None:
+        """Any lower loss is the new best, but only a gain above `min_delta` renews the patience."""
+        self.evaluated_step, self.val_loss, self.val_bits_per_byte = self.step, score.loss, score.bits_per_byte
+        if self.best_val_loss is None or score.loss < self.best_val_loss:
+            self.best_step, self.best_val_loss, self.best_val_bits_per_byte = self.step, score.loss, score.bits_per_byte
+        if self.loss_to_beat is None or score.loss < self.loss_to_beat - config.min_delta:
+            self.loss_to_beat, self.evaluations_without_gain = score.loss, 0
+        else:
+            self.evaluations_without_gain += 1
+
+
+@dataclass
+class Interval:
+    """The timings, in seconds, of this process's steps since the last row."""
+
+    step_times: list[float] = field(default_factory=list)
+    data_waits: list[float] = field(default_factory=list)
+
+
+def take_training_row(progress: Progress, interval: Interval, latest: StepMetrics, tokens_per_step: int) -> Row:
+    """Summarize the steps since the last row, and begin the next interval."""
+    steps, seconds = len(interval.step_times), sum(interval.step_times)
+    row = {
+        "step": progress.step,
+        "loss": progress.loss_sum / progress.loss_count if progress.loss_count else math.nan,
+        "learning_rate": float(latest.learning_rate),
+        "grad_norm": math.nan if progress.grad_norm is None else progress.grad_norm,
+        "loss_scale": float(latest.loss_scale),
+        "skipped_updates": progress.skipped_updates,
+        "tokens_seen": progress.step * tokens_per_step,
+        "tokens_per_second": steps * tokens_per_step / seconds,
+        "step_time_ms": 1000 * seconds / steps,
+        "step_time_average_ms": 1000 * progress.timed_seconds / progress.timed_steps,
+        "data_wait_time_ms": 1000 * sum(interval.data_waits) / steps,
+        "data_wait_max_ms": 1000 * max(interval.data_waits),
+    }
+    progress.loss_sum, progress.loss_count, progress.grad_norm = 0.0, 0, None
+    interval.step_times, interval.data_waits = [], []
+    return row

@@ -1,0 +1,243 @@
+"""`train`: check the input, open or resume the run folder, run the loop and sum up."""
+
+import dataclasses
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from bitnet_jax.config import Config, checked
+from bitnet_jax.data import Corpus, check_sources, planned_vocab_size, prepare, training_batches
+from bitnet_jax.errors import InputError
+from bitnet_jax.hardware import choose_compute, device_name, explain_out_of_memory, find_devices
+from bitnet_jax.inference.loading import from_params
+from bitnet_jax.model import Compute, Tree
+from bitnet_jax.reporting.console import console_logging, show_progress
+from bitnet_jax.runs.checkpoints import CheckpointWriter, restore
+from bitnet_jax.runs.folder import RunFolder, RunRecord
+from bitnet_jax.runs.lock import Lock, lock_run
+from bitnet_jax.runs.manifest import Shelf
+from bitnet_jax.runs.metrics_log import Row, open_metrics
+from bitnet_jax.runs.storage import Location
+from bitnet_jax.training import hosts, inspection, resume, startup
+from bitnet_jax.training.feed import Feed
+from bitnet_jax.training.loop import Loop
+from bitnet_jax.training.program import Program
+from bitnet_jax.training.progress import Progress
+from bitnet_jax.training.result import RunResult, summarize
+from bitnet_jax.training.sharding import make_mesh
+from bitnet_jax.training.signals import deferring_signals
+from bitnet_jax.training.step import TrainState
+
+log = logging.getLogger(__name__)
+
+SAMPLE_TEMPERATURE = 0.7
+SAMPLE_TOP_K = 40
+
+
+def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> RunResult:
+    """Train until `config` is done, resuming if its run.dir already holds the run.
+
+    `on_metrics` receives each row of metrics.jsonl as it is written. After Ctrl-C or SIGTERM the run is saved, and
+    then KeyboardInterrupt or SystemExit(143) is raised, so that a script of many runs stops too.
+    """
+    config = checked(config)
+    check_sources(config.data)
+    folder = RunFolder(Location.of(config.run.dir))
+    hosts.join_hosts(config.distributed)
+    with console_logging():
+        mesh = make_mesh(config, find_devices(config.run.device))
+    hosts.check_joined()
+    with console_logging(quiet=not hosts.is_primary()), explain_out_of_memory(), ExitStack() as resources:
+        lock = hosts.on_every_host(partial(_claim, folder, config, resources))
+        resuming = hosts.from_primary(folder.has_progress)
+        program, corpus, record = _plan(config, mesh, folder, resuming)
+        batches = training_batches_at(program, corpus)
+        batches(0).close()  # Refuses a corpus that is too small before anything is written.
+
+        saved_progress, finished = hosts.from_primary(partial(_open, folder, config, corpus, record, resuming))
+        if finished:
+            log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
+            return RunResult.of(folder.root, finished)
+        return _run(program, corpus, folder, lock, Progress(**saved_progress), on_metrics, resources)
+
+
+def training_batches_at(program: Program, corpus: Corpus) -> Callable[[int], Any]:
+    config = program.config
+    return lambda step: training_batches(
+        corpus,
+        context=config.model.context,
+        batch_size=config.train.batch_size,
+        seed=config.run.seed,
+        start_step=step,
+        rows=program.local_rows(),
+    )
+
+
+def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
+    if not hosts.is_primary():
+        return Lock()
+    folder.refuse_foreign_content()
+    lock = lock_run(folder.root, force_lease=config.run.lock == "lease", take_over=config.run.take_over)
+    held = resources.enter_context(lock)
+    if folder.has_progress():
+        resume.check_settings(folder, config)
+    return held
+
+
+def _plan(config: Config, mesh: Mesh, folder: RunFolder, resuming: bool) -> tuple[Program, Corpus, RunRecord]:
+    device = mesh.local_devices[0]
+    saved = hosts.on_every_host(partial(_read_shared_record, folder)) if resuming else None
+    same_hardware = saved is not None and saved.hardware == device_name(device)
+    kept = Compute(saved.precision, saved.matmul) if saved and same_hardware else None
+    compute = choose_compute(config.model, config.train.precision, device, kept)
+
+    # Preparing the data can take hours, so a model that can't fit is refused first.
+    sketch = Program(config, planned_vocab_size(config.tokenizer), 1, mesh, compute)
+    startup.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
+
+    # A run keeps its own tokenizer: another SentencePiece release might train a different one.
+    own = folder.read_tokenizer() if resuming and config.tokenizer == folder.read_config().tokenizer else None
+    corpus = hosts.on_every_host(partial(prepare, config.data, config.tokenizer, own))
+    steps = startup.count_steps(config, corpus)
+    record = RunRecord(
+        corpus.fingerprint, corpus.tokenizer.fingerprint, steps, device_name(device), compute.precision, compute.matmul
+    )
+    hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
+    return Program(config, corpus.tokenizer.vocab_size, steps, mesh, compute), corpus, record
+
+
+def _read_shared_record(folder: RunFolder) -> RunRecord:
+    if not folder.is_run():
+        raise InputError(f"This host can't see the run in {folder.root}. Put run.dir on shared storage or in a bucket.")
+    return folder.read_record()
+
+
+def _check_same_data(ours: dict[str, Any], primary: dict[str, Any]) -> None:
+    if ours != primary:
+        raise InputError("This host's data differs from the first host's. Give every host the same files and config.")
+
+
+def _open(
+    folder: RunFolder, config: Config, corpus: Corpus, record: RunRecord, resuming: bool
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Ready the folder. Returns the progress to go on from, and the summary if there is nothing left to do."""
+    if not resuming:
+        folder.start(record, config, corpus.tokenizer)
+        return {}, None
+    resume.check_content(folder, config, record)
+    shelf = Shelf(folder.checkpoints)
+    progress = Progress(**(shelf.newest_whole() or {}))
+    resume.adapt(progress, folder.read_config(), folder.read_record().total_steps, config, record.total_steps)
+    summary = folder.read_summary()
+    done = progress.stopped_early or progress.evaluated_step == record.total_steps
+    if done and summary and summary["step"] == progress.step and summary["status"] in ("completed", "early_stopped"):
+        return {}, summary
+    if progress.step:
+        shelf.amend(progress.step, dataclasses.asdict(progress))
+    folder.update(record, config)
+    return dataclasses.asdict(progress), None
+
+
+def _run(
+    program: Program,
+    corpus: Corpus,
+    folder: RunFolder,
+    lock: Lock,
+    progress: Progress,
+    on_metrics: Callable[[Row], None] | None,
+    resources: ExitStack,
+) -> RunResult:
+    config, shelf = program.config, Shelf(folder.checkpoints)
+    hosts.on_every_host(partial(_read_shared_record, folder))
+    log.info("Run folder: %s", folder.root)
+    startup.announce(program, corpus, progress.step)
+    batches = resources.enter_context(closing(training_batches_at(program, corpus)(progress.step)))
+    feed = resources.enter_context(closing(Feed(map(program.put_batch, batches))))
+    step_function = program.compile_step()
+    startup.require_memory(inspection.step_bytes(step_function), program.mesh, "a step needs")
+    state = _restore_state(program, shelf.folder(progress.step)) if progress.step else program.new_state()
+
+    metrics = None
+    if hosts.is_primary():
+        metrics = resources.enter_context(
+            closing(open_metrics(folder.metrics, step=progress.step, rows=progress.metrics_rows))
+        )
+        progress.metrics_rows = metrics.rows
+
+    def secure_metrics() -> None:
+        lock.confirm()
+        if metrics is not None:
+            metrics.sync()
+
+    def report(row: Row) -> None:
+        show(row)
+        if metrics is not None and len(row) > 1:
+            metrics.append(row)
+            if on_metrics is not None:
+                on_metrics(row)
+
+    stop_request = resources.enter_context(deferring_signals())
+    writer = CheckpointWriter(shelf, config.checkpoint.keep, progress.step or None, secure_metrics)
+    prove = partial(startup.prove_device, program, inspection.matmul_types(program.traced_step.jaxpr))
+    loop = Loop(program, corpus, step_function, state, progress, feed, writer, lock, stop_request, report, prove)
+    del state
+    with closing(writer), show_progress(progress.step, program.total_steps) as show:
+        status = loop.run()
+
+    params = jax.tree.map(hosts.to_host, loop.state.params)
+    summary = summarize(status, program, progress, writer.latest_step, params)
+
+    def write_summary() -> None:
+        secure_metrics()
+        folder.write_summary(summary)
+
+    hosts.from_primary(write_summary)
+    stop_signal = loop.stop_signal or stop_request.signal_number
+    del loop  # Frees the device for the sample.
+    resources.close()
+    if stop_signal:
+        log.info("Stopped at step %d, and saved. Run the same command to go on.", progress.step)
+        raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
+    result = RunResult.of(folder.root, summary)
+    if status == "diverged":
+        log.warning(describe_divergence(result))
+        return result
+    return dataclasses.replace(result, sample=_sample(program, corpus, params))
+
+
+def _restore_state(program: Program, checkpoint: Location) -> TrainState:
+    target = program.abstract_state
+    stored = restore(checkpoint, weights=target.params, trainer=target._replace(params={}))
+    return stored["trainer"]._replace(params=stored["weights"])
+
+
+def describe_divergence(result: RunResult) -> str:
+    checkpoint = f"The last good checkpoint is at step {result.checkpoint_step}"
+    return (
+        f"The run diverged at step {result.step}: its loss keeps exploding or isn't finite ({result.skipped_updates} "
+        f"updates skipped). {checkpoint if result.checkpoint_step else 'No checkpoint had been saved'}. "
+        "Run the same command with a lower optimizer.lr to go on from there"
+        + (", or with train.precision=float32." if result.precision == "float16" else ".")
+    )
+
+
+def _sample(program: Program, corpus: Corpus, params: Tree) -> str | None:
+    run = program.config.run
+    if not (run.sample_tokens and hosts.is_primary()):
+        return None
+    model = from_params(program.config, params, corpus.tokenizer, program.mesh.local_devices[0])
+    prompt = run.sample_prompt
+    try:
+        corpus.tokenizer.encode(prompt)
+    except InputError as error:
+        log.warning("Sampling without run.sample_prompt. %s", error)
+        prompt = ""
+    return prompt + model.generate(
+        prompt, run.sample_tokens, SAMPLE_TEMPERATURE, top_k=SAMPLE_TOP_K, seed=run.seed, stop_at_eos=False
+    )

@@ -1,0 +1,70 @@
+"""The checks and notices between a config and its first step."""
+
+import logging
+import math
+
+import jax
+from jax.sharding import Mesh
+
+from bitnet_jax.config import Config
+from bitnet_jax.data import Corpus
+from bitnet_jax.errors import InputError
+from bitnet_jax.hardware import describe_devices
+from bitnet_jax.reporting.console import format_bytes
+from bitnet_jax.training import inspection
+from bitnet_jax.training.optimizers import warmup_steps
+from bitnet_jax.training.program import Program
+from bitnet_jax.training.step import TrainState
+
+log = logging.getLogger(__name__)
+
+
+def count_steps(config: Config, corpus: Corpus) -> int:
+    train = config.train
+    if train.epochs is None:
+        assert train.steps is not None
+        return train.steps
+    return math.ceil(train.epochs * corpus.samples_per_epoch(config.model.context) / train.batch_size)
+
+
+def require_memory(needed: int, mesh: Mesh, what: str) -> None:
+    """A host grants more memory than it has, and then the kernel kills the process with no message."""
+    limit = inspection.memory_limit(mesh.local_devices[0], sharing=len(mesh.local_devices))
+    if limit is not None and needed > limit:
+        raise MemoryError(f"{what} {format_bytes(needed)} on each device, and a device has {format_bytes(limit)}")
+
+
+def announce(program: Program, corpus: Corpus, first_step: int) -> None:
+    config, steps = program.config, program.total_steps
+    tokens_per_step = config.train.batch_size * config.model.context
+    held_out = sum(len(stream) for stream in corpus.validation.values())
+    log.info(
+        f"Model: {program.parameter_count:,} parameters, {config.model.weights} weights, vocabulary "
+        f"{program.vocab_size:,}. Data: {corpus.train_tokens:,} training and {held_out:,} validation tokens."
+    )
+    start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
+    log.info(f"{start}, {tokens_per_step:,} tokens each ({steps * tokens_per_step / corpus.train_tokens:.2f} epochs).")
+    if warmup_steps(config.optimizer, steps) >= steps:
+        log.warning("The run ends before optimizer.warmup_steps, so it never reaches optimizer.lr.")
+    # A forward pass costs about a third of a training step.
+    if config.eval.every and steps > config.eval.every and held_out > 3 * config.eval.every * tokens_per_step:
+        log.warning("Evaluation will take longer than training. Raise eval.every, or hold out less text.")
+
+
+def prove_device(program: Program, matmuls: dict[str, int], state: TrainState, batch: jax.Array) -> None:
+    """After a real step, say where its arrays are and what it multiplied."""
+    jax.block_until_ready(state)
+    devices, wanted = inspection.devices_of((state, batch)), program.config.run.device
+    if wanted != "auto" and {device.platform for device in devices} != {wanted}:
+        raise InputError(
+            f"run.device={wanted}, but the arrays are on {describe_devices(devices)}. Check JAX_PLATFORMS."
+        )
+    axes = ", ".join(f"{axis} {size}" for axis, size in program.mesh.shape.items())
+    log.info("Devices: %s%s.", describe_devices(devices), f", as a mesh of {axes}" if len(devices) > 1 else "")
+    log.info(
+        "Precision: %s, with %s master weights. Matmul path: %s (the step holds %s matmuls).",
+        program.compute.precision,
+        jax.tree.leaves(state.params)[0].dtype,
+        program.compute.matmul,
+        " and ".join(f"{count} {dtype}" for dtype, count in matmuls.items()),
+    )

@@ -1,0 +1,104 @@
+"""The training state, and the one function that advances it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from bitnet_jax.config import Config
+from bitnet_jax.model import Transformer, Tree, init_params, ternarize
+from bitnet_jax.model.loss import chunk_count, summed_loss
+from bitnet_jax.training.optimizers import OPTIMIZERS, make_schedule
+
+INITIAL_LOSS_SCALE = 2.0**16
+MAX_LOSS_SCALE = 2.0**24
+LOSS_SCALE_GROWTH_STEPS = 1000
+
+
+class LossScale(NamedTuple):
+    """Keeps float16 gradients from underflowing: halved on overflow, doubled after a clean stretch."""
+
+    value: jax.Array
+    clean_steps: jax.Array
+
+    def after(self, finite: jax.Array) -> "LossScale":
+        clean_steps = jnp.where(finite, self.clean_steps + 1, 0)
+        grow = clean_steps == LOSS_SCALE_GROWTH_STEPS
+        factor = jnp.where(finite, jnp.where(grow, 2.0, 1.0), 0.5)
+        return LossScale(jnp.clip(self.value * factor, 1.0, MAX_LOSS_SCALE), jnp.where(grow, 0, clean_steps))
+
+
+class TrainState(NamedTuple):
+    """There is no random state and no data position: both are functions of the seed and `step`."""
+
+    step: jax.Array
+    params: Tree
+    optimizer: Any
+    loss_scale: LossScale
+
+
+class StepMetrics(NamedTuple):
+    loss: jax.Array
+    grad_norm: jax.Array
+    learning_rate: jax.Array
+    loss_scale: jax.Array
+    applied: jax.Array
+
+
+def init_state(config: Config, model: Transformer) -> TrainState:
+    params = init_params(model, jax.random.key(config.run.seed))
+    optimizer = OPTIMIZERS[config.optimizer.name](config.optimizer, jnp.float32(0))
+    loss_scale = LossScale(jnp.float32(INITIAL_LOSS_SCALE), jnp.int32(0))
+    return TrainState(jnp.int32(0), params, optimizer.init(params), loss_scale)
+
+
+def loss_and_gradients(
+    model: Transformer, params: Tree, tokens_ABT: jax.Array, key: jax.Array, loss_scale: jax.Array | float = 1.0
+) -> tuple[jax.Array, Tree]:
+    """The mean loss and its float32 gradients, over A micro-batches of B rows of context + 1 tokens."""
+    micro_batches, rows, length = tokens_ABT[..., 1:].shape
+    chunks = chunk_count(rows // model.placement.batch_shards, length, model.vocab_size)
+    ternary = ternarize(params, model.config)
+
+    def scaled_loss(params: Tree, tokens_BT: jax.Array, key: jax.Array) -> jax.Array:
+        rngs = {"dropout": key} if model.config.dropout else {}
+        features: Any = model.apply(
+            {"params": params, "ternary": ternary}, tokens_BT[:, :-1], rngs=rngs, method="features"
+        )
+        return summed_loss(*features, tokens_BT[:, 1:], chunks) * (loss_scale / (micro_batches * rows * length))
+
+    def accumulate(totals: tuple[jax.Array, Tree], inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, totals, jax.value_and_grad(scaled_loss)(params, *inputs)), None
+
+    keys = jax.random.split(key, micro_batches)
+    if micro_batches == 1:  # Spares a second copy of the gradients.
+        totals = jax.value_and_grad(scaled_loss)(params, tokens_ABT[0], keys[0])
+    else:
+        totals, _ = jax.lax.scan(accumulate, (jnp.float32(0), optax.tree.zeros_like(params)), (tokens_ABT, keys))
+    return jax.tree.map(lambda total: total / loss_scale, totals)
+
+
+def train_step(
+    config: Config, model: Transformer, total_steps: int, state: TrainState, tokens_ABT: jax.Array
+) -> tuple[TrainState, StepMetrics]:
+    """One update. If the loss or a gradient isn't finite, the weights and the optimizer stay as they were."""
+    scaling = model.compute.precision == "float16"
+    loss_scale = state.loss_scale.value if scaling else jnp.float32(1)
+    key = jax.random.fold_in(jax.random.key(config.run.seed), state.step)
+    loss, grads = loss_and_gradients(model, state.params, tokens_ABT, key, loss_scale)
+
+    grad_norm = optax.tree.norm(grads)
+    finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+    if clip := config.optimizer.clip:
+        grads = optax.tree.scale(clip / jnp.maximum(grad_norm, clip), grads)
+
+    learning_rate = jnp.float32(make_schedule(config.optimizer, total_steps)(state.step))
+    optimizer = OPTIMIZERS[config.optimizer.name](config.optimizer, learning_rate)
+    updates, moments = optimizer.update(grads, state.optimizer, state.params)
+    updated = optax.apply_updates(state.params, updates), moments
+    params, moments = optax.tree.where(finite, updated, (state.params, state.optimizer))
+
+    next_scale = state.loss_scale.after(finite) if scaling else state.loss_scale
+    metrics = StepMetrics(loss, grad_norm, learning_rate, loss_scale, finite)
+    return TrainState(state.step + 1, params, moments, next_scale), metrics
