@@ -31,6 +31,7 @@ class SourceConfig:
     text_key: str | None = setting(None, escapes=True)
     separator: str | None = setting(None, escapes=True)
     delimiter: str | None = setting(None, escapes=True)
+    quotes: bool | None = None
     encoding: str | None = None
 
 
@@ -43,6 +44,7 @@ class DataConfig:
     text_key: str = setting("text", escapes=True)
     separator: str | None = setting(None, escapes=True)
     delimiter: str | None = setting(None, escapes=True)
+    quotes: bool | None = None
     encoding: str | None = None
     keep_line_ends: bool = False
     skip_bad_records: bool = False

@@ -21,6 +21,8 @@ class Corpus:
     validation: dict[str, TokenStream]
     skipped_records: int
     folder: Path
+    split_documents: int = 0
+    """How many documents have their head in training and their tail in validation."""
 
     @property
     def train_tokens(self) -> int:
@@ -66,9 +68,6 @@ class Corpus:
                 name: {"documents": stream.documents, "tokens": len(stream)} for name, stream in self.validation.items()
             },
         }
-
-    split_documents: int = 0
-    """How many documents have their head in training and their tail in validation."""
 
 
 def window_count(stream: TokenStream, context: int) -> int:

@@ -1,9 +1,32 @@
+"""A path, folder, glob or URL -> the files that it stands for, in a stable order."""
+
+import contextlib
 import dataclasses
-from pathlib import Path
+import difflib
+import glob
+import logging
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from bitnet_jax.data import builtin
-from bitnet_jax.errors import InputError
+from bitnet_jax.data import builtin, remote
+from bitnet_jax.errors import BitnetError, InputError
+
+logger = logging.getLogger(__name__)
+
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".json": "json",
+    ".csv": "csv",
+}
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
+_HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
+_ABOUT_A_DATA_SET = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,26 +34,117 @@ class InputFile:
     path: str
     size: int | None
     stamp: str | None
-    changed_at: float
-    format: str = "text"
-    suffix: str = ""
+    """Changes when the content does. None if the server offers nothing of the kind."""
+    changed_at: float = 0.0
     is_local: bool = True
+    is_named: bool = True
+    """False for a file that a folder or a glob turned up, which is left out if it is binary."""
 
-    def open(self) -> BinaryIO:
-        return Path(self.path).open("rb")
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.path if self.is_local else remote.without_query(self.path)).name
+
+    @property
+    def format(self) -> str:
+        """What the name says the file holds."""
+        return _FORMATS.get(PurePosixPath(_COMPRESSION_SUFFIX.sub("", self.name.lower())).suffix, "text")
+
+    @contextlib.contextmanager
+    def open(self, *, seekable: bool = False) -> Iterator[BinaryIO]:
+        """The stored bytes. A failure to read them is reported as this file's, and not as the cache's."""
+        # Each remote file system has its own exceptions.
+        failure = OSError if self.is_local else Exception
+        try:
+            with Path(self.path).open("rb") if self.is_local else remote.open_url(self.path, seekable) as handle:
+                yield handle
+        except (BitnetError, MemoryError):
+            raise
+        except failure as error:
+            if not self.is_local:
+                raise remote.unreachable(self.path, error) from error
+            raise _unreadable(self.path, error) from error
 
     def check_unchanged(self) -> None:
-        if _local(Path(self.path)).stamp != self.stamp:
+        if self.is_local and _local_file(Path(self.path)).stamp != self.stamp:
             raise InputError(f"{self.path} changed while it was being read. Run again once it is complete.")
 
 
-def _local(path: Path) -> InputFile:
-    if not path.is_file():
-        raise InputError(f"{path} doesn't exist. Check the path.")
-    status = path.stat()
-    return InputFile(str(path), status.st_size, f"{status.st_size}/{status.st_ctime_ns}", status.st_ctime)
-
-
 def expand(pattern: str) -> list[InputFile]:
-    paths = builtin.builtin_paths(pattern) if pattern.startswith(builtin.PREFIX) else [Path(pattern)]
-    return [_local(path) for path in paths]
+    if pattern.startswith(builtin.PREFIX):
+        return [_local_file(path) for path in builtin.builtin_paths(pattern)]
+    pattern = pattern.removeprefix("file://")
+    try:
+        files = _remote_files(pattern) if remote.is_url(pattern) else _local_files(pattern)
+    except OSError as error:
+        raise _unreadable(error.filename or pattern, error) from error
+    if not files:
+        raise InputError(f"There are no files in {pattern}, hidden ones aside. Name a folder or a glob that has some.")
+    return _without_descriptions(sorted(files, key=lambda file: file.path.split("/")))
+
+
+def _local_files(pattern: str) -> list[InputFile]:
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (pathlib raises on a name such as ~draft.txt)
+    if path.is_dir():
+        found = list(_walk(path, frozenset()))
+    elif path.exists():  # before globbing, since a name may hold brackets
+        return [_local_file(path)]
+    elif glob.has_magic(pattern):
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        visible = [match for match in matches if match.name.startswith(".") or not _HIDDEN.fullmatch(match.name)]
+        found = [file for match in visible for file in (_walk(match, frozenset()) if match.is_dir() else [match])]
+        if not found:
+            raise InputError(f"No file matches {pattern}. Check the glob; it is relative to {Path.cwd()}.")
+    else:
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        close = difflib.get_close_matches(path.name, neighbours, n=1)
+        advice = f"Did you mean {path.with_name(close[0])}?" if close else f"Paths are relative to {Path.cwd()}."
+        raise InputError(f"{pattern} doesn't exist. {advice}")
+    return [dataclasses.replace(_local_file(file), is_named=False) for file in set(found)]
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:  # a link that leads back up
+        return
+    for path in folder.iterdir():
+        if _HIDDEN.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            yield from _walk(path, above | {real})
+        elif path.is_file():
+            yield path
+        else:
+            logger.warning(f"Leaving out {path}, which is a broken link or not a regular file.")
+
+
+def _local_file(path: Path) -> InputFile:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is a pipe or a device, which can't be read twice. Save its text to a file.")
+    stamp = f"{status.st_ino}/{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}"
+    return InputFile(str(path), status.st_size, stamp, status.st_ctime)
+
+
+def _remote_files(pattern: str) -> list[InputFile]:
+    return [
+        InputFile(found.url, found.size, found.stamp, is_local=False, is_named=not found.below)
+        for found in remote.list_url(pattern)
+        if not any(map(_HIDDEN.fullmatch, found.below))
+    ]
+
+
+def _without_descriptions(files: list[InputFile]) -> list[InputFile]:
+    """Beside a set of shards, a README describes the data and isn't part of it."""
+    described = [file for file in files if file.is_named or not _ABOUT_A_DATA_SET.fullmatch(file.name)]
+    if len(described) == len(files) or not any(file.format != "text" for file in described):
+        return files
+    left_out = ", ".join(sorted({file.name for file in set(files) - set(described)}))
+    logger.info(f"Leaving out the data set's {left_out}.")
+    return described
+
+
+def _unreadable(path: object, error: Exception) -> InputError:
+    return InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}. Check it and its permissions.")

@@ -22,7 +22,7 @@ SETTLING_SECONDS = 3
 
 def source_identity(source: Source, root: Path, *, in_part: bool) -> list[Any]:
     """Changes whenever the documents would. `in_part` says that the files may be too large to read to the end."""
-    kinds = key_of([(file.format, file.suffix) for file in source.files])
+    kinds = key_of([(file.format, file.is_named) for file in source.files])
     return [dataclasses.asdict(source.options), kinds, _content_key(source, root, in_part)]
 
 

@@ -49,6 +49,7 @@ def prepare(data: DataConfig, tokenizer_config: TokenizerConfig, tokenizer: Toke
     """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe."""
     check_data(tokenizer_config, data)
     plan = _make_plan(data, tokenizer_config)
+    _note_unused(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
     root = storage.cache_root(data.cache_dir)
     with storage.explained_disk_errors(root):
@@ -87,6 +88,15 @@ class _TemporaryFolder:
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="bitnet-jax-"))
         weakref.finalize(self, storage.remove, self.path)
+
+
+def _note_unused(data: DataConfig, config: TokenizerConfig) -> None:
+    """These aren't errors, since a preset's value can't be unset by the override that makes it idle."""
+    for key in ("vocab_size", "sample_bytes"):
+        if config.kind != "bpe" and getattr(config, key) != getattr(TokenizerConfig, key):
+            logger.warning(f"tokenizer.{key} is for bpe, and has no effect with tokenizer.kind={config.kind}.")
+    if data.validation and data.validation_fraction != DataConfig.validation_fraction:
+        logger.warning("data.validation_fraction has no effect, as data.validation names the validation text.")
 
 
 def _make_plan(data: DataConfig, tokenizer_config: TokenizerConfig) -> _Plan:
@@ -175,7 +185,7 @@ def _read_and_split(spool: Spool, limit: int | None, fraction: float) -> Holdout
 
 def _fill(spool: Spool, limit: int | None) -> int:
     """Read about `limit` bytes. What counts of them doesn't depend on how far the spool happens to have read."""
-    spool.fill(limit)
+    spool.fill(limit and limit + 3)  # past the next character, so that only the end of the source gives `spool.size`
     return spool.size if limit is None else spool.boundary(min(limit, spool.size))
 
 

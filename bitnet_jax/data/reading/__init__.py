@@ -1,23 +1,6 @@
-import dataclasses
-import io
-from collections.abc import Iterator
+"""A file -> its documents, whatever its format, compression and encoding."""
 
-from bitnet_jax.data.files import InputFile
+from bitnet_jax.data.reading.documents import read_documents
+from bitnet_jax.data.reading.options import ReadOptions, Tally
 
-
-@dataclasses.dataclass(frozen=True)
-class ReadOptions:
-    encoding: str | None
-
-
-@dataclasses.dataclass
-class Tally:
-    skipped: int = 0
-    file_bytes: int = 0
-
-
-def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[tuple[bytes, bool]]:
-    with io.TextIOWrapper(file.open(), options.encoding or "utf-8-sig") as text:
-        while block := text.read(1 << 20):
-            yield block.encode(), False
-    yield b"", True
+__all__ = ["ReadOptions", "Tally", "read_documents"]

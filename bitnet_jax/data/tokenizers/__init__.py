@@ -2,5 +2,6 @@
 
 from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.data.tokenizers.loading import fixed_tokenizer, planned_vocab_size, tokenizer_from_files
+from bitnet_jax.data.tokenizers.pretrained import PretrainedTokenizer
 
-__all__ = ["Tokenizer", "fixed_tokenizer", "planned_vocab_size", "tokenizer_from_files"]
+__all__ = ["PretrainedTokenizer", "Tokenizer", "fixed_tokenizer", "planned_vocab_size", "tokenizer_from_files"]

@@ -1,0 +1,64 @@
+"""Choosing the reader for a file."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from bitnet_jax.data.files import InputFile
+from bitnet_jax.data.reading import decoding
+from bitnet_jax.data.reading.compression import HEAD_BYTES, decompressed
+from bitnet_jax.data.reading.fields import record_documents
+from bitnet_jax.data.reading.json_records import json_records, starts_with_record
+from bitnet_jax.data.reading.options import Part, Reading, ReadOptions, Tally
+from bitnet_jax.data.reading.parquet import parquet_records
+from bitnet_jax.data.reading.plain import text_documents
+from bitnet_jax.data.reading.tables import table_records
+from bitnet_jax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[Part]:
+    """The text of `file` in parts of bounded size."""
+    reading, kind = Reading(file.path, options, tally), options.format_of(file)
+    if kind == "parquet":
+        reading = reading._replace(unit="row")
+        with file.open(seekable=True) as handle:
+            _refuse_pointer(file, handle.read(len(_LFS_POINTER)))
+            yield from record_documents(parquet_records(handle, file.size or 0, reading), reading)
+        return
+    with file.open() as handle, decompressed(handle, reading) as (head, stream):
+        _refuse_pointer(file, head)
+        if decoding.is_binary(head, options.encoding):
+            _leave_out(file, kind, head)
+            return
+        encoding = decoding.choose_encoding(head, reading)
+        start = head.decode(encoding, decoding.MARK_ERRORS)
+        if kind == "text" and options.format == "auto" and starts_with_record(start, options.text_key):
+            raise reading.error(1, "this looks like JSONL, but isn't named so. Set data.format to jsonl or to text.")
+        with contextlib.closing(decoding.text_stream(stream, encoding, options.keep_line_ends)) as text:
+            if kind == "text":
+                yield from text_documents(text, reading)
+            elif kind in ("csv", "tsv"):
+                whole_lines = start if len(head) < HEAD_BYTES else start[: max(map(start.rfind, "\r\n")) + 1] or start
+                yield from record_documents(table_records(text, whole_lines, kind, reading), reading)
+            else:
+                yield from record_documents(json_records(text, start, kind, reading), reading)
+
+
+def _refuse_pointer(file: InputFile, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise InputError(f"{file.path} is a Git LFS pointer, and not the data. Run: git lfs pull")
+
+
+def _leave_out(file: InputFile, kind: str, head: bytes) -> None:
+    if head.startswith(b"PAR1"):
+        raise InputError(f"{file.path} holds Parquet. Set data.format=parquet, and decompress it if it is compressed.")
+    if file.is_named or file.format != "text":
+        raise InputError(
+            f"{file.path} is a binary file, not {kind}. Unpack an archive, save a PDF, Word or Excel file as text or "
+            "CSV, or set data.encoding if it is UTF-16 with no byte-order mark."
+        )
+    logger.warning(f"Leaving out {file.path}, which is a binary file.")

@@ -1,0 +1,71 @@
+"""What every reader shares: its options, its counts, and what becomes of a bad record."""
+
+import dataclasses
+import logging
+from typing import NamedTuple
+
+from bitnet_jax.data.files import InputFile
+from bitnet_jax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_SKIPS_SHOWN = 5
+
+Part = tuple[bytes, bool]
+"""Some UTF-8 text, and whether it ends a document."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """The settings of the same names in `data`."""
+
+    format: str
+    text_key: str
+    separator: str | None
+    delimiter: str | None
+    quotes: bool | None
+    encoding: str | None
+    keep_line_ends: bool
+    skip_bad_records: bool
+    max_record_bytes: int
+
+    def format_of(self, file: InputFile) -> str:
+        return file.format if self.format == "auto" else self.format
+
+
+@dataclasses.dataclass
+class Tally:
+    skipped: int = 0
+    file_bytes: int = 0
+    """As stored, so before decompression."""
+
+
+class BadRecord(Exception):
+    """Says what is wrong with one record, and how to put it right."""
+
+
+class Reading(NamedTuple):
+    """One file as it is being read."""
+
+    path: str
+    options: ReadOptions
+    tally: Tally
+    unit: str = "line"
+
+    def error(self, place: int, problem: object) -> InputError:
+        return InputError(f"{self.path}, {self.unit} {place}: {problem}")
+
+    def reject(self, place: int, problem: object) -> None:
+        """Stop at a bad record, or count it if the user chose to go on."""
+        if not self.options.skip_bad_records:
+            raise self.error(place, f"{problem} To skip and count bad records, set data.skip_bad_records=true.")
+        self.tally.skipped += 1
+        if self.tally.skipped <= _SKIPS_SHOWN:
+            logger.warning(f"Skipping {self.error(place, problem)}")
+
+    @property
+    def too_large(self) -> str:
+        return (
+            f"the record is larger than data.max_record_bytes={self.options.max_record_bytes:,}. "
+            "Look for an unclosed quote or a wrong data.format, or raise the limit."
+        )

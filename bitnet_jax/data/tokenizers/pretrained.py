@@ -1,0 +1,206 @@
+"""Other people's tokenizers: a SentencePiece model or a tokenizer.json, with the files that go with it."""
+
+import abc
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bitnet_jax.data.tokenizers.base import Passage, Tokenizer
+from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK, load_sentencepiece, spell_pieces
+from bitnet_jax.errors import InputError, import_extra
+
+JSON_FILE = "tokenizer.json"
+CONFIG_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+TEMPLATE_FILE = "chat_template.jinja"
+
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Pre-tokenizers split before a single space between letters. For scripts without spaces, a line end between two.
+_SAFE_CUTS = (re.compile(r"(?s:.*)[^\W\d_]( )"), re.compile(r"(?s:.*)\S\n([^\W\d_])"))
+
+
+class PretrainedTokenizer(Tokenizer):
+    kind = "pretrained"
+    longest_segment = 1 << 14
+
+    special_tokens: dict[str, int]
+    """The id of each special token, by its spelling. `encode` never gives one of these for its spelling."""
+
+    def __init__(self, files: Mapping[str, bytes], eos_token: str | None) -> None:
+        self._files = dict(files)
+        self.settings: dict[str, Any] = {}
+        """The content of tokenizer_config.json, over that of special_tokens_map.json."""
+        for name in (SPECIAL_TOKENS_FILE, CONFIG_FILE):
+            self.settings |= json.loads(files.get(name, b"{}"))
+        own_end = self._load(files)
+        usual = (token for token in _USUAL_END_TOKENS if token in self.special_tokens)
+        self.eos_token = eos_token or self.named_token("eos_token") or own_end or next(usual, None)
+        if self.eos_token not in self.special_tokens:
+            problem = f"has no special token {self.eos_token}" if self.eos_token else "names no end-of-text token"
+            raise InputError(
+                f"The tokenizer {problem}. Set tokenizer.eos_token to one of its special tokens: "
+                f"{', '.join(list(self.special_tokens)[:20]) or 'it has none, so add one'}."
+            )
+        self.eos_id = self.special_tokens[self.eos_token]
+
+    def named_token(self, role: str) -> str | None:
+        """The spelling of the token that has a role such as `bos_token` or `pad_token`."""
+        token = self.settings.get(role)
+        return token["content"] if isinstance(token, dict) else token
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source. It is only kept here, never run."""
+        if TEMPLATE_FILE in self._files:
+            return self._files[TEMPLATE_FILE].decode("utf-8-sig")
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
+    def to_files(self) -> dict[str, bytes]:
+        return self._files | self._description(eos_token=self.eos_token)
+
+    @abc.abstractmethod
+    def _load(self, files: Mapping[str, bytes]) -> str | None:
+        """Set `vocab_size` and `special_tokens`. Returns the end-of-text token, if the model itself names one."""
+
+    def _last_safe_cut(self, text: str, start: int, reach: int) -> int | None:
+        match = next(filter(None, (pattern.match(text, start, reach + 1) for pattern in _SAFE_CUTS)), None)
+        return match.start(1) if match else None
+
+    def _encode_segments(self, segments: Sequence[Passage]) -> list[np.ndarray]:
+        # Many tokenizers put a space before their input. So a later segment is encoded after a word that then goes.
+        leads = ["" if starts else "a" if text.startswith(" ") else "a\n" for text, starts in segments]
+        encoded = self._encode_plain([lead + segment.text for lead, segment in zip(leads, segments, strict=True)])
+        for index, lead in enumerate(leads):
+            if lead:
+                lead_ids = self._lead_ids[lead]
+                is_apart = np.array_equal(encoded[index][: len(lead_ids)], lead_ids)
+                encoded[index] = encoded[index][len(lead_ids) :] if is_apart else self._encode_alone(segments[index])
+        return encoded
+
+    def _encode_alone(self, segment: Passage) -> np.ndarray:
+        return self._encode_plain([segment.text])[0]
+
+    @functools.cached_property
+    def _lead_ids(self) -> dict[str, np.ndarray]:
+        return {lead: self._encode_plain([lead])[0] for lead in ("a", "a\n")}
+
+    @abc.abstractmethod
+    def _encode_plain(self, texts: list[str]) -> list[np.ndarray]: ...
+
+
+class SentencePieceTokenizer(PretrainedTokenizer):
+    def _load(self, files: Mapping[str, bytes]) -> str | None:
+        self._processor = processor = load_sentencepiece(files[MODEL_FILE])
+        self.vocab_size = len(processor)
+        special = (token for token in range(len(processor)) if processor.is_control(token))
+        self.special_tokens = {processor.id_to_piece(token): token for token in special}
+        return processor.id_to_piece(processor.eos_id()) if processor.eos_id() >= 0 else None
+
+    def _encode_plain(self, texts: list[str]) -> list[np.ndarray]:
+        return self._processor.encode(texts, return_type="numpy", num_threads=1)
+
+    def _spell_tokens(self) -> list[bytes]:
+        return spell_pieces(self._processor)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._processor.decode(ids)
+
+
+class JsonTokenizer(PretrainedTokenizer):
+    """Through Hugging Face `tokenizers`, before and since its version 1.0."""
+
+    def _load(self, files: Mapping[str, bytes]) -> None:
+        library = import_extra("tokenizers", "hf", "A tokenizer.json")
+        self._layout = layout = json.loads(files[JSON_FILE])
+        # Each of these would drop text, pad it, or make the ids random.
+        usable = layout | {"truncation": None, "padding": None, "post_processor": None}
+        if layout["model"].get("dropout"):
+            usable["model"] = layout["model"] | {"dropout": None}
+        try:
+            backend = library.Tokenizer.from_str(json.dumps(usable))
+            if hasattr(backend, "compile"):
+                self._backend = backend.compile()
+                self._encode_batch = functools.partial(self._backend.encode_batch, encode_special_tokens=True)
+            else:
+                backend.encode_special_tokens = True
+                self._backend, self._encode_batch = backend, backend.encode_batch_fast
+        except Exception as error:  # before 1.0 the library raises nothing more specific
+            raise ValueError(str(error)) from error
+        self._vocabulary: dict[str, int] = self._backend.get_vocab()
+        self.vocab_size = max(self._vocabulary.values()) + 1
+        self._added = {token["content"]: token["special"] for token in layout.get("added_tokens") or ()}
+        self.special_tokens = {token: self._vocabulary[token] for token, special in self._added.items() if special}
+
+    def _encode_plain(self, texts: list[str]) -> list[np.ndarray]:
+        encoded = [np.array(found.ids, np.int32) for found in self._encode_batch(texts, add_special_tokens=False)]
+        return [self._as_text(ids) if self._is_reserved[ids].any() else ids for ids in encoded]
+
+    @functools.cached_property
+    def _is_reserved(self) -> np.ndarray:
+        model = self._layout["model"]
+        unknown = model.get("unk_id", self._vocabulary.get(model.get("unk_token")))
+        reserved = np.zeros(self.vocab_size, bool)
+        reserved[[token for token in self.special_tokens.values() if token != unknown]] = True
+        return reserved
+
+    def _as_text(self, ids: np.ndarray) -> np.ndarray:
+        """A Unigram or word model has its special tokens in its vocabulary too, and finds them whatever it is told."""
+        spelled = []
+        for token in ids.tolist():
+            if not self._is_reserved[token]:
+                spelled.append(token)
+                continue
+            for character in self._backend.id_to_token(token):
+                own = self._vocabulary.get(character)
+                spelled += self._encode_batch([character], add_special_tokens=False)[0].ids if own is None else [own]
+        return np.array(spelled, np.int32)
+
+    def _spell_tokens(self) -> list[bytes]:
+        model = self._layout["model"]
+        is_byte_level = '"ByteLevel"' in json.dumps([self._layout.get("decoder"), self._layout.get("pre_tokenizer")])
+        alphabet, inner, last = (
+            _byte_alphabet(),
+            model.get("continuing_subword_prefix"),
+            model.get("end_of_word_suffix"),
+        )
+
+        def spell(token: str) -> bytes:
+            if token in self._added:
+                return b"" if self._added[token] else token.encode()
+            if model.get("byte_fallback") and (match := _BYTE_PIECE.fullmatch(token)):
+                return bytes.fromhex(match[1])
+            if inner:
+                token = token[len(inner) :] if token.startswith(inner) else f" {token}"
+            if last and token.endswith(last):
+                token = f"{token[: -len(last)]} "
+            if is_byte_level:
+                return b"".join(alphabet.get(character) or character.encode() for character in token)
+            return token.replace(SPACE_MARK, " ").encode()
+
+        spellings = [b""] * self.vocab_size
+        for token, index in self._vocabulary.items():
+            spellings[index] = spell(token)
+        return spellings
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=True)
+
+
+def pretrained_from_files(files: Mapping[str, bytes], eos_token: str | None) -> PretrainedTokenizer:
+    return (JsonTokenizer if JSON_FILE in files else SentencePieceTokenizer)(files, eos_token)
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """GPT-2's stand-ins for bytes: a visible one is itself, and the others follow U+0100 in order."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [value for value in range(256) if value not in visible]
+    points = [*visible, *range(0x100, 0x100 + len(others))]
+    return {chr(point): bytes([value]) for point, value in zip(points, visible + others, strict=True)}
