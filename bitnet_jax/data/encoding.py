@@ -43,7 +43,8 @@ def encode_spans(
         logger.info(f"Resuming the token cache of {spool.source.label} after {state['tokens']:,} tokens.")
     writer = StreamWriter(folder, tokenizer.vocab_size, kept=state["tokens"])
     encoded = _encode_in_order(_blocks(spool, spans, tokenizer, state["offset"]), tokenizer)
-    with byte_progress("Encoding", spool.size) as report, contextlib.closing(encoded):
+    on_disk = dict(state)  # a flush behind, so that encoding needn't wait for the disk
+    with byte_progress("Encoding", spool.size) as report, contextlib.closing(encoded), contextlib.closing(writer):
         for block, ids in encoded:
             text_bytes = block.text_bytes
             if max_tokens is not None and writer.tokens + len(ids) > max_tokens:
@@ -55,8 +56,9 @@ def encode_spans(
             if writer.tokens == max_tokens:
                 break
             if writer.unflushed >= SAVE_EVERY_TOKENS:
-                writer.flush()
-                write_record(state_path, state | {"offset": block.stop, "tokens": writer.tokens})
+                writer.start_flush()
+                write_record(state_path, on_disk)
+                on_disk = state | {"offset": block.stop, "tokens": writer.tokens}
             report(block.stop)
     return writer.finish(state["documents"], state["text_bytes"])
 

@@ -72,6 +72,7 @@ class StreamWriter:
         self.dtype = "<u2" if vocab_size < 1 << 16 else "<u4"
         self.tokens = self._stored = kept
         self._pending: list[np.ndarray] = []
+        self._writing: Any = None
         self._digest = hashlib.sha256()
         for start in range(0, kept, CHUNK_TOKENS):
             self._digest.update(_read_ids(folder, self.dtype, start, min(start + CHUNK_TOKENS, kept)).astype("<u4"))
@@ -86,14 +87,22 @@ class StreamWriter:
     def unflushed(self) -> int:
         return self.tokens - self._stored
 
-    def flush(self) -> None:
-        """Return once every id so far is safely on disk."""
+    def start_flush(self) -> None:
+        """Start to write the ids so far. It returns once those of the flush before are safely on disk."""
+        self.close()
         if self.unflushed:
-            _wait(self._array[self._stored : self.tokens].write(np.concatenate(self._pending)), self.folder)
+            self._writing = self._array[self._stored : self.tokens].write(np.concatenate(self._pending))
         self._pending, self._stored = [], self.tokens
 
+    def close(self) -> None:
+        """Wait for the flush that is under way."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            _wait(writing, self.folder)
+
     def finish(self, documents: int, text_bytes: int) -> TokenStream:
-        self.flush()
+        self.start_flush()
+        self.close()
         _wait(self._array.resize(exclusive_max=[self.tokens], resize_metadata_only=True), self.folder)
         return TokenStream(self.folder, self.dtype, self.tokens, documents, text_bytes, self._digest.hexdigest())
 

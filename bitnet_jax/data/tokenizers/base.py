@@ -87,6 +87,14 @@ class Tokenizer(abc.ABC):
 
     def encode_passages(self, passages: Sequence[Passage]) -> np.ndarray:
         """The packed ids of `passages`, with the end-of-text token before each that starts a document."""
+        segments = self._segments(passages)
+        end_of_text = np.array([self.eos_id], np.int32)
+        parts = [end_of_text[:0]]
+        for segment, ids in zip(segments, self._encode_segments(segments), strict=True):
+            parts += (end_of_text, ids) if segment.starts_document else (ids,)
+        return np.concatenate(parts, dtype=np.int32)
+
+    def _segments(self, passages: Sequence[Passage]) -> list[Passage]:
         segments = []
         for passage in passages:
             if len(passage.text) <= self.longest_segment:
@@ -95,11 +103,7 @@ class Tokenizer(abc.ABC):
             text, starts_document = passage
             for start, stop in itertools.pairwise([0, *self.cuts(text), len(text)]):
                 segments.append(Passage(text[start:stop], starts_document and start == 0))
-        end_of_text = np.array([self.eos_id], np.int32)
-        parts = [end_of_text[:0]]
-        for segment, ids in zip(segments, self._encode_segments(segments), strict=True):
-            parts += (end_of_text, ids) if segment.starts_document else (ids,)
-        return np.concatenate(parts, dtype=np.int32)
+        return segments
 
     def _last_safe_cut(self, text: str, start: int, reach: int) -> int | None:
         """The last position in (start, reach] that no token can span. It may look at `text[reach]`, but no further."""

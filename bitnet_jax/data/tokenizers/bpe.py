@@ -1,15 +1,18 @@
 """SentencePiece BPE with byte fallback, set up to lose nothing."""
 
+import functools
 import io
 import itertools
 import logging
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bitnet_jax.data.tokenizers.base import END_OF_TEXT, Passage, Tokenizer
+from bitnet_jax.data.tokenizers.native import NativeEncoder, load_library
 from bitnet_jax.data.tokenizers.simple import code_points
 
 logger = logging.getLogger(__name__)
@@ -19,6 +22,8 @@ SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 _RESERVED_TOKENS = 258  # <unk>, end of text and the bytes
 _CHARACTER_COVERAGE = 0.9999
+_BULK_CHARACTERS = 1 << 17  # for less, as in a prompt, SentencePiece is done before the compiler would be
+_COMPILING = threading.Lock()
 
 
 class BpeTokenizer(Tokenizer):
@@ -35,6 +40,23 @@ class BpeTokenizer(Tokenizer):
 
     def to_files(self) -> dict[str, bytes]:
         return self._description() | {MODEL_FILE: self.model}
+
+    def encode_passages(self, passages: Sequence[Passage]) -> np.ndarray:
+        if sum(len(passage.text) for passage in passages) >= _BULK_CHARACTERS:
+            with _COMPILING:
+                native = self._native
+            if native is not None:
+                return native.encode(self._segments(passages))
+        return super().encode_passages(passages)
+
+    @functools.cached_property
+    def _native(self) -> NativeEncoder | None:
+        if (library := load_library()) is None:
+            return None
+        byte_ids = [self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        learned = sorted(set(range(self.vocab_size)) - set(byte_ids))
+        pieces = {self.token_bytes[token].decode(): token for token in learned if self.token_bytes[token]}
+        return NativeEncoder(library, pieces, byte_ids, self.eos_id)
 
     def _last_safe_cut(self, text: str, start: int, reach: int) -> int | None:
         # No merge can join two characters that are neighbours in no piece.

@@ -167,7 +167,7 @@ class JsonTokenizer(PretrainedTokenizer):
         model = self._layout["model"]
         is_byte_level = '"ByteLevel"' in json.dumps([self._layout.get("decoder"), self._layout.get("pre_tokenizer")])
         alphabet, inner, last = (
-            _byte_alphabet(),
+            byte_alphabet(),
             model.get("continuing_subword_prefix"),
             model.get("end_of_word_suffix"),
         )
@@ -198,7 +198,7 @@ def pretrained_from_files(files: Mapping[str, bytes], eos_token: str | None) -> 
     return (JsonTokenizer if JSON_FILE in files else SentencePieceTokenizer)(files, eos_token)
 
 
-def _byte_alphabet() -> dict[str, bytes]:
+def byte_alphabet() -> dict[str, bytes]:
     """GPT-2's stand-ins for bytes: a visible one is itself, and the others follow U+0100 in order."""
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [value for value in range(256) if value not in visible]

@@ -1,0 +1,94 @@
+"""The bulk BPE encoder of merge.c, compiled on first use."""
+
+import ctypes
+import functools
+import itertools
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bitnet_jax.data.tokenizers.base import Passage
+
+logger = logging.getLogger(__name__)
+
+# UTF-8 has neither byte.
+_DOCUMENT_START = b"\xff"
+_FORCED_CUT = b"\xfe"
+_CACHE_LINE = 64
+_OVERRUN = 16  # how far merge.c may read past the text, and write past the ids
+
+
+class _Vocabulary(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("breaks", "character_ids", "byte_ids", "merges")),
+        *((name, ctypes.c_int64) for name in ("merge_bits", "eos_id")),
+    )
+
+
+@functools.cache
+def load_library() -> ctypes.CDLL | None:
+    """Compiling takes a fraction of a second, so no binary is kept that could go stale or be swapped."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source, target = Path(__file__).with_name("merge.c"), Path(folder) / "merge.so"
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            command = [*compiler, "-std=c99", "-O2", "-shared", "-fPIC", str(source), "-o", str(target)]
+            subprocess.run(command, check=True, capture_output=True)
+            library = ctypes.CDLL(str(target))
+    except (OSError, subprocess.CalledProcessError) as error:
+        logger.warning(
+            f"Can't compile the fast BPE encoder ({error}). SentencePiece gives the same ids, about ten times slower. "
+            "For a large corpus, install a C compiler or name one in CC."
+        )
+        return None
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    library.add_merges.argtypes = (pointer, pointer, size)
+    library.encode.argtypes = (pointer, pointer, ctypes.c_char_p, size, pointer)
+    library.encode.restype = library.scratch_bytes.restype = size
+    return library
+
+
+class NativeEncoder:
+    def __init__(self, library: ctypes.CDLL, pieces: Mapping[str, int], byte_ids: Sequence[int], eos_id: int) -> None:
+        """`pieces` has the id of each learned token, by its text. A lower id merges first."""
+        breaks = np.ones((256, 256), np.uint8)
+        breaks[:, 0x80:0xC0] = 0  # inside a character
+        pairs = np.array([pair for text in map(str.encode, pieces) for pair in itertools.pairwise(text)], int)
+        breaks[tuple(pairs.reshape(-1, 2).T)] = 0
+        character_ids = np.zeros(sys.maxunicode + 1, np.int32)
+        merges = []
+        for piece, token in pieces.items():
+            if len(piece) == 1:
+                character_ids[ord(piece)] = token
+            halves = ((piece[:at], piece[at:]) for at in range(1, len(piece)))
+            merges += [(pieces[left], pieces[right], token) for left, right in halves if {left, right} <= pieces.keys()]
+        bits = len(merges).bit_length() + 2
+        self._tables = breaks, character_ids, np.array(byte_ids, np.int32), np.zeros((1 << bits, 3), np.int32)
+        self._vocabulary = _Vocabulary(*(table.ctypes.data for table in self._tables), bits, eos_id)
+        self._library, self._per_thread = library, threading.local()
+        listed = np.array(merges, np.int32)
+        library.add_merges(ctypes.byref(self._vocabulary), listed.ctypes.data, len(merges))
+
+    def encode(self, segments: Sequence[Passage]) -> np.ndarray:
+        """The packed ids. Other threads run meanwhile."""
+        parts = [
+            part for text, starts in segments for part in (_DOCUMENT_START if starts else _FORCED_CUT, text.encode())
+        ]
+        marked = b"".join([*parts, _FORCED_CUT * _OVERRUN])
+        if not hasattr(self._per_thread, "scratch"):
+            memory = np.zeros(self._library.scratch_bytes() + _CACHE_LINE, np.uint8)
+            self._per_thread.scratch = memory[-memory.ctypes.data % _CACHE_LINE :]
+        ids, scratch = np.empty(len(marked), np.int32), self._per_thread.scratch.ctypes.data
+        size = len(marked) - _OVERRUN
+        count = self._library.encode(ctypes.byref(self._vocabulary), scratch, marked, size, ids.ctypes.data)
+        if count < 0:
+            raise ValueError("a segment is longer than merge.c allows")
+        return ids[:count]
