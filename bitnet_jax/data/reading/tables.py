@@ -76,7 +76,7 @@ def _find_header(lines: list[str], kind: str, reading: Reading) -> _Header:
         dialect = {
             # One column needs no delimiter, and a spreadsheet that would use ; leaves its commas unquoted.
             "delimiter": delimiter if len(names) > 1 else _NO_DELIMITER,
-            "skipinitialspace": lines[number - 1].count(f"{delimiter} ") >= len(names) - 1 > 0,
+            "skipinitialspace": all(line.partition(delimiter)[2][:1] == " " for line in lines[number - 1 : number + 1]),
         }
         return _Header(number, names, {key: folded.index(fold(key)) for key in keys}, dialect)
     first_rows = [candidate for candidate in candidates if candidate[0] > bool(hint) and any(candidate[2])]
@@ -91,12 +91,16 @@ def _has_literal_quotes(lines: list[str], header: _Header, reading: Reading) -> 
     if header.dialect["delimiter"] != "\t" or any(row.count("\t") != len(header.names) - 1 for row in rows):
         return False
     try:
-        if sum(1 for _ in csv.reader(rows, strict=True, **header.dialect)) == len(rows):
+        parsed = list(csv.reader(rows, strict=True, **header.dialect))
+    except csv.Error as error:
+        if "end of data" in str(error):  # the cell may be closed further on
             return False
-    except csv.Error:
-        pass
-    logger.info(f"{reading.path} doesn't quote its cells, so its quotation marks are read as text.")
-    return True
+        logger.info(f"{reading.path} doesn't quote its cells, so its quotation marks are read as text.")
+        return True
+    if len(parsed) < len(rows) and not any('""' in row for row in rows):
+        problem = "quotes may join several lines into one cell, or be text. Set data.quotes to true or to false."
+        raise reading.error(header.line + 1 + next(at for at, row in enumerate(lines) if '"' in row), problem)
+    return False
 
 
 def _rows(text: TextIO, header: _Header, reading: Reading) -> Iterator[tuple[int, list[str]]]:

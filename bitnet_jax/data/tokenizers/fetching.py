@@ -39,7 +39,7 @@ def fetch_files(location: str) -> dict[str, bytes]:
     for model in _MODEL_NAMES:
         if (found := fetch(model)) is not None:
             return _fetch_all(_COMPANIONS, fetch) | {model if model == JSON_FILE else MODEL_FILE: found}
-    raise InputError(f"{location} has no {JSON_FILE} or {MODEL_FILE}. Set tokenizer.path to a model that has one.")
+    raise InputError(f"{location} has no {JSON_FILE} or {MODEL_FILE}. Check the name in tokenizer.path.")
 
 
 def _fetch_all(names: tuple[str, ...], fetch: _Fetch) -> dict[str, bytes]:
@@ -72,7 +72,8 @@ def _from_hub(model: str, revision: str | None) -> _Fetch:
             # Offline, a file counts as absent only if the client's cache remembers that it is.
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
             known = hub.try_to_load_from_cache(model, name, revision=revision) is not None if is_offline else True
-            if isinstance(error, errors.EntryNotFoundError) and known:
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)  # a mirror's bare 404
+            if isinstance(error, errors.EntryNotFoundError) and (known or status == 404):
                 return None
             raise InputError(
                 f"tokenizer.path={model} isn't a file or a folder, and the Hugging Face Hub didn't give its {name} "

@@ -1,0 +1,117 @@
+import hashlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorstore
+
+from bitnet_jax.config import DataConfig, TokenizerConfig
+from bitnet_jax.data import encode_files, identity, preparation
+from bitnet_jax.data.tokenizers.simple import ByteTokenizer
+from bitnet_jax.errors import InputError
+
+BUILD = """
+import os, signal, sys
+from bitnet_jax.config import DataConfig, TokenizerConfig
+from bitnet_jax.data import encoding, prepare
+encoding.BLOCK_BYTES = encoding.SAVE_EVERY_TOKENS = 300_000
+record = encoding.write_record
+def record_and_die(path, state):
+    record(path, state)
+    if state["tokens"]:
+        os.kill(os.getpid(), signal.SIGKILL)
+if sys.argv[3] == "die":
+    encoding.write_record = record_and_die
+data = DataConfig(train=(sys.argv[1],), validation_fraction=0.0, cache_dir=sys.argv[2])
+print(prepare(data, TokenizerConfig("byte")).fingerprint["tokens_sha256"])
+"""
+
+
+def start_build(path, fate):
+    command = [sys.executable, "-c", BUILD, str(path), str(path.parent / ".cache"), fate]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def byte_ids_sha256(path):
+    return hashlib.sha256(np.array([256, *path.read_bytes()], "<u4")).hexdigest()
+
+
+@pytest.mark.core
+def test_the_summary_and_the_stored_array(prepare, write):
+    path = write("a.txt", "héllo " * 100_000)
+    corpus = prepare(path)
+    summary = corpus.summary()
+    assert (summary["documents"], summary["train_tokens"], summary["bytes_per_token"]) == (1, 700_001, 1)
+    assert summary["tokens_sha256"] == byte_ids_sha256(path)
+    stored = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{corpus.train['all'].folder}/"}).result()
+    np.testing.assert_array_equal(stored.read().result(), [256, *path.read_bytes()])
+
+
+def test_the_same_content_is_built_once(prepare, write, monkeypatch):
+    first = prepare(write("a.txt", "some text"))
+    monkeypatch.setattr(preparation, "_build", None)
+    assert prepare(write("moved/b.txt", "some text")).folder == first.folder
+
+
+@pytest.mark.parametrize("always_hashed", [0, 1 << 20])
+def test_an_edit_that_keeps_size_and_date_is_seen(always_hashed, read, write, monkeypatch):
+    monkeypatch.setattr(identity, "ALWAYS_HASHED_BYTES", always_hashed)
+    path = write("a.txt", "first")
+    status = path.stat()
+    assert read(path) == ["first"]
+    path.write_text("other")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert read(path) == ["other"]
+
+
+def test_options_and_tokenizers_have_their_own_entries(prepare, write):
+    path = write("a.txt", "one|two\r\n" * 50)
+    variants = [{}, {"separator": "|"}, {"keep_line_ends": True}, {"max_tokens": 20}, {"validation_fraction": 0.5}]
+    variants += [{"tokenizer": TokenizerConfig(*settings)} for settings in (("char",), ("bpe", 268), ("bpe", 270))]
+    assert len({prepare(path, **variant).fingerprint["tokens_sha256"] for variant in variants}) == len(variants)
+
+
+def test_a_killed_build_resumes(prepare, write, prose, caplog):
+    path = write("a.txt", "\n".join(prose(5000)))
+    with start_build(path, "die") as build:
+        assert build.wait() == -signal.SIGKILL
+    with caplog.at_level(logging.INFO, "bitnet_jax"):
+        corpus = prepare(path)
+    assert "Resuming the token cache" in caplog.text
+    assert corpus.fingerprint["tokens_sha256"] == byte_ids_sha256(path)
+    np.testing.assert_array_equal(corpus.train["all"].read(1), list(path.read_bytes()))
+
+
+def test_builds_that_start_together_agree(prepare, write, prose):
+    path = write("a.txt", "\n".join(prose(5000)))
+    builds = [start_build(path, "live") for _ in range(3)]
+    assert {build.communicate()[0].strip() for build in builds} == {byte_ids_sha256(path)}
+    np.testing.assert_array_equal(prepare(path).train["all"].read(1), list(path.read_bytes()))
+
+
+def test_a_damaged_cache_is_built_again(prepare, read, write):
+    path = write("a.txt", "some text")
+    (prepare(path).train["all"].folder / "c" / "0").write_bytes(b"cut")
+    assert read(path) == ["some text"]
+
+
+def test_an_unusable_cache_folder(prepare, write):
+    path = write("a.txt", "some text")
+    with pytest.raises(InputError, match=r"data\.cache_dir"):
+        prepare(path, cache_dir=str(path))
+
+
+def test_max_tokens_gives_a_prefix_and_stops_reading(prepare, write):
+    text = "antidisestablishmentarianism " * 100_000  # more bytes to a token than is read at first
+    paths = write("a.txt", text), write("b.jsonl", "never read")
+    corpus = prepare(*paths, max_tokens=50_000, tokenizer=TokenizerConfig(vocab_size=400))
+    np.testing.assert_array_equal(corpus.train["all"].read(1), corpus.tokenizer.encode(text)[:49_999])
+
+
+def test_files_to_evaluate_take_the_training_options_that_suit_them(write):
+    stream = encode_files([str(write("a.txt", "ab"))], DataConfig(text_key="body", max_tokens=1), ByteTokenizer())
+    assert stream.read().tolist() == [256, *b"ab"]
