@@ -16,7 +16,7 @@ from bitnet_jax.data.progress import byte_progress
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.data.streams import StreamWriter, TokenStream
-from bitnet_jax.data.tokenizers.base import Passage, Tokenizer
+from bitnet_jax.data.tokenizers.base import Tokenizer, Utf8Passage
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _MAX_THREADS = 16
 
 @dataclass(frozen=True)
 class Block:
-    passages: list[Passage]
+    passages: list[Utf8Passage]
     text_bytes: int
     stop: int
     """The offset in the spool at which the next block takes over."""
@@ -70,11 +70,11 @@ def _blocks(spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, offset: i
         position = max(start, offset)
         while position < stop:
             end = stop if stop - position <= step else spool.boundary(position + step)
-            text = spool.read(position, end).decode()
+            content = spool.read(position, end)
             if end < stop:
-                cut = tokenizer.cuts(text)[-1]
-                text, end = text[:cut], end - len(text[cut:].encode())
-            passages.append(Passage(text, position == start))
+                text = content.decode()
+                end -= len(text[tokenizer.cuts(text)[-1] :].encode())
+            passages.append((content[: end - position], position == start))
             size += end - position
             position = end
             if size >= BLOCK_BYTES // 2:
@@ -91,7 +91,7 @@ def _encode_in_order(blocks: Iterable[Block], tokenizer: Tokenizer) -> Generator
     running: collections.deque[tuple[Block, Future[np.ndarray]]] = collections.deque()
     try:
         for block in blocks:
-            running.append((block, pool.submit(tokenizer.encode_passages, block.passages)))
+            running.append((block, pool.submit(tokenizer.encode_utf8, block.passages)))
             if len(running) > 2 * threads:
                 oldest, ids = running.popleft()
                 yield oldest, ids.result()

@@ -37,12 +37,12 @@ class Spool:
         self._text = (folder / "text").open("a+b", buffering=1 << 20)
         self._index = (folder / "index").open("a+b")
         state = read_record(self._state_path)
-        if not state or self._text.tell() < state["size"] or self._index.tell() < state["documents"] * ENTRY.itemsize:
+        if not state or not self._is_intact(state["size"], state["documents"]):
             state = {"files": 0, "size": 0, "documents": 0, "skipped": 0}
         self.size: int = state["size"]
         self.tally = Tally(skipped=state["skipped"])
         self._files_done: int = state["files"]
-        self._documents: int = state["documents"]
+        self._documents = state["documents"]
         self._text.truncate(self.size)
         self._index.truncate(self._documents * ENTRY.itemsize)
         self._reading = self._copy_documents()
@@ -92,6 +92,19 @@ class Spool:
         with self._text, self._index:
             pass
 
+    def _is_intact(self, size: int, documents: int) -> bool:
+        """A spool isn't synced, since most are gone before they reach the disk. So a power cut may have damaged it."""
+        self._documents, position = documents, 0
+        for entries in self.entries(size):
+            for start, stop, stored in entries.tolist():
+                checksum = 0
+                for offset in range(start, stop, 1 << 20):
+                    checksum = zlib.crc32(self.read(offset, min(offset + (1 << 20), stop)), checksum)
+                if start != position or checksum != stored:
+                    return False
+                position = stop
+        return self._text.tell() >= size and self._index.tell() >= documents * ENTRY.itemsize
+
     def _copy_documents(self) -> Generator[None, None, None]:
         saved = self.size
         for file in self.source.files[self._files_done :]:
@@ -113,8 +126,7 @@ class Spool:
         self._save()
 
     def _save(self) -> None:
-        for handle in (self._text, self._index):
-            handle.flush()
-            os.fsync(handle.fileno())
+        self._text.flush()
+        self._index.flush()
         state = {"files": self._files_done, "size": self.size, "documents": self._documents}
         write_record(self._state_path, state | {"skipped": self.tally.skipped})

@@ -86,6 +86,16 @@ def test_a_killed_build_resumes(prepare, write, prose, caplog):
     np.testing.assert_array_equal(corpus.train["all"].read(1), list(path.read_bytes()))
 
 
+def test_text_that_a_power_cut_damaged_is_read_again(prepare, write, prose, tmp_path):
+    path = write("a.txt", "\n".join(prose(5000)))
+    with start_build(path, "die") as build:
+        build.wait()
+    with next(tmp_path.glob(".cache/*/*/building/text-train-0/text")).open("r+b") as spool:
+        spool.seek(-4096, os.SEEK_END)
+        spool.write(bytes(4096))
+    assert prepare(path).fingerprint["tokens_sha256"] == byte_ids_sha256(path)
+
+
 def test_builds_that_start_together_agree(prepare, write, prose):
     path = write("a.txt", "\n".join(prose(5000)))
     builds = [start_build(path, "live") for _ in range(3)]

@@ -8,7 +8,6 @@ import sentencepiece
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data import encoding, tokenizer_from_files
 from bitnet_jax.data.tokenizers import bpe, native
-from bitnet_jax.data.tokenizers.base import Passage
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
 
@@ -43,18 +42,24 @@ def test_bulk_encoding_equals_sentencepiece_on_the_whole_text(seed, learned, pro
         pytest.skip("no C compiler")
     rng = random.Random(seed)
     text = "".join(part + awkward_text(rng, 30) for part in prose(400, seed)).replace("▁", "")
-    assert len(text) > bpe._BULK_CHARACTERS
+    assert len(text) > bpe._BULK_BYTES
     assert learned.encode(text) == sentencepiece.SentencePieceProcessor(model_proto=learned.model).encode(text)
+
+
+@pytest.mark.parametrize("run", [4095, 4096, 4097, 8193])
+def test_bulk_encoding_makes_the_same_forced_cuts(run, learned):
+    text = f"x\t{'a' * run}\ty"
+    assert learned.encode_utf8([(text.encode(), False)] * 40).tolist() == learned.encode(text) * 40
 
 
 def test_without_a_compiler_the_ids_are_the_same(learned, awkward_text, monkeypatch, caplog):
     rng = random.Random(2)
     texts = [awkward_text(rng, 40_000), "", "a" * 20_001, "吾輩は猫である" * 2000]
-    passages = [Passage(text, True) for text in texts]
-    compiled = learned.encode_passages(passages)
+    passages = [(text.encode(), True) for text in texts]
+    compiled = learned.encode_utf8(passages)
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(bpe, "load_library", native.load_library.__wrapped__)
-    np.testing.assert_array_equal(bpe.BpeTokenizer(learned.model).encode_passages(passages), compiled)
+    np.testing.assert_array_equal(bpe.BpeTokenizer(learned.model).encode_utf8(passages), compiled)
     assert "Can't compile" in caplog.text
 
 

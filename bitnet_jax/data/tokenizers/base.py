@@ -17,6 +17,10 @@ DESCRIPTION_FILE = "bitnet_tokenizer.json"
 END_OF_TEXT = "<|endoftext|>"
 
 
+Utf8Passage = tuple[bytes, bool]
+"""A `Passage` as it is stored."""
+
+
 class Passage(NamedTuple):
     """A document, or a part of one that starts and ends at the tokenizer's cuts."""
 
@@ -36,13 +40,13 @@ class Tokenizer(abc.ABC):
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens. Text that spells a special token stays text."""
         try:
-            text.encode()
+            content = text.encode()
         except UnicodeEncodeError as error:
             raise InputError(
                 f"The text has a lone surrogate, U+{ord(text[error.start]):04X}, at position {error.start}. "
                 "It was decoded with the wrong encoding, or cut inside a character."
             ) from error
-        return self.encode_passages([Passage(text, True)])[1:].tolist()
+        return self.encode_utf8([(content, True)])[1:].tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special tokens give nothing, and a character that is cut short gives U+FFFD."""
@@ -85,7 +89,7 @@ class Tokenizer(abc.ABC):
             found.append(start)
         return found
 
-    def encode_passages(self, passages: Sequence[Passage]) -> np.ndarray:
+    def encode_utf8(self, passages: Sequence[Utf8Passage]) -> np.ndarray:
         """The packed ids of `passages`, with the end-of-text token before each that starts a document."""
         segments = self._segments(passages)
         end_of_text = np.array([self.eos_id], np.int32)
@@ -94,13 +98,10 @@ class Tokenizer(abc.ABC):
             parts += (end_of_text, ids) if segment.starts_document else (ids,)
         return np.concatenate(parts, dtype=np.int32)
 
-    def _segments(self, passages: Sequence[Passage]) -> list[Passage]:
+    def _segments(self, passages: Sequence[Utf8Passage]) -> list[Passage]:
         segments = []
-        for passage in passages:
-            if len(passage.text) <= self.longest_segment:
-                segments.append(passage)
-                continue
-            text, starts_document = passage
+        for content, starts_document in passages:
+            text = content.decode()
             for start, stop in itertools.pairwise([0, *self.cuts(text), len(text)]):
                 segments.append(Passage(text[start:stop], starts_document and start == 0))
         return segments

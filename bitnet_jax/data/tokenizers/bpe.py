@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bitnet_jax.data.tokenizers.base import END_OF_TEXT, Passage, Tokenizer
+from bitnet_jax.data.tokenizers.base import END_OF_TEXT, Passage, Tokenizer, Utf8Passage
 from bitnet_jax.data.tokenizers.native import NativeEncoder, load_library
 from bitnet_jax.data.tokenizers.simple import code_points
 
@@ -22,7 +22,7 @@ SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 _RESERVED_TOKENS = 258  # <unk>, end of text and the bytes
 _CHARACTER_COVERAGE = 0.9999
-_BULK_CHARACTERS = 1 << 17  # for less, as in a prompt, SentencePiece is done before the compiler would be
+_BULK_BYTES = 1 << 17  # for less, as in a prompt, SentencePiece is done before the compiler would be
 _COMPILING = threading.Lock()
 
 
@@ -41,13 +41,19 @@ class BpeTokenizer(Tokenizer):
     def to_files(self) -> dict[str, bytes]:
         return self._description() | {MODEL_FILE: self.model}
 
-    def encode_passages(self, passages: Sequence[Passage]) -> np.ndarray:
-        if sum(len(passage.text) for passage in passages) >= _BULK_CHARACTERS:
-            with _COMPILING:
-                native = self._native
-            if native is not None:
-                return native.encode(self._segments(passages))
-        return super().encode_passages(passages)
+    def encode_utf8(self, passages: Sequence[Utf8Passage]) -> np.ndarray:
+        if sum(len(content) for content, _ in passages) < _BULK_BYTES:
+            return super().encode_utf8(passages)
+        with _COMPILING:
+            native = self._native
+        if native is None:
+            return super().encode_utf8(passages)
+        # If no word is longer than a segment then every cut is a safe one, and makes no difference.
+        ids = native.encode(passages)
+        if ids is None:
+            ids = native.encode([(text.encode(), starts) for text, starts in self._segments(passages)])
+        assert ids is not None
+        return ids
 
     @functools.cached_property
     def _native(self) -> NativeEncoder | None:

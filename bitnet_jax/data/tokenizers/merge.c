@@ -6,7 +6,8 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { DOCUMENT_START = 0xFF, FORCED_CUT = 0xFE, LONGEST_WORD = 4096, STRIDE = 512 };
+enum { DOCUMENT_START = 0xFF, FORCED_CUT = 0xFE, STRIDE = 512 };
+enum { LONGEST_WORD = 4096 };  // must equal Tokenizer.longest_segment
 enum { KEY_BYTES = 16, SLOT_IDS = 11, SLOT_BITS = 19 };  // a slot is one cache line
 #define NO_MERGE UINT64_MAX
 #define SCATTER 0x9E3779B97F4A7C15u

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitnet_jax.data.tokenizers.base import Passage
+from bitnet_jax.data.tokenizers.base import Utf8Passage
 
 logger = logging.getLogger(__name__)
 
@@ -77,11 +77,9 @@ class NativeEncoder:
         listed = np.array(merges, np.int32)
         library.add_merges(ctypes.byref(self._vocabulary), listed.ctypes.data, len(merges))
 
-    def encode(self, segments: Sequence[Passage]) -> np.ndarray:
-        """The packed ids. Other threads run meanwhile."""
-        parts = [
-            part for text, starts in segments for part in (_DOCUMENT_START if starts else _FORCED_CUT, text.encode())
-        ]
+    def encode(self, passages: Sequence[Utf8Passage]) -> np.ndarray | None:
+        """The packed ids, or None if a word is longer than a segment. Other threads run meanwhile."""
+        parts = [part for text, starts in passages for part in (_DOCUMENT_START if starts else _FORCED_CUT, text)]
         marked = b"".join([*parts, _FORCED_CUT * _OVERRUN])
         if not hasattr(self._per_thread, "scratch"):
             memory = np.zeros(self._library.scratch_bytes() + _CACHE_LINE, np.uint8)
@@ -89,6 +87,4 @@ class NativeEncoder:
         ids, scratch = np.empty(len(marked), np.int32), self._per_thread.scratch.ctypes.data
         size = len(marked) - _OVERRUN
         count = self._library.encode(ctypes.byref(self._vocabulary), scratch, marked, size, ids.ctypes.data)
-        if count < 0:
-            raise ValueError("a segment is longer than merge.c allows")
-        return ids[:count]
+        return None if count < 0 else ids[:count]
