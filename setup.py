@@ -1,6 +1,44 @@
-"""The package list, which pyproject.toml can't express: `configs/` ships as `bitnet_jax/presets/`."""
+"""What pyproject.toml can't express: `configs/` ships as `bitnet_jax/presets/`, and the native kernels' builds."""
 
-from setuptools import find_namespace_packages, setup
+import platform
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, find_namespace_packages, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("bitnet_jax/kernels/csrc")
+FLAGS = "-std=c++17 -O2 -g0 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fvisibility=hidden -pthread"
+AVX2 = "-mavx2 -mfma"
+AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni"
+X86 = {"avx512_bf16": f"{AVX512} -mavx512bf16", "avx512_vnni": AVX512, "avx2": AVX2}
+ARM = {"neon": "-march=armv8.2-a+dotprod"}
+
+
+class BuildKernels(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        # A universal2 Python would compile every variant for both of Apple's architectures.
+        if "universal" in sysconfig.get_platform():
+            extension.extra_compile_args += ["-arch", platform.machine()]
+            extension.extra_link_args += ["-arch", platform.machine()]
+        super().build_extension(extension)
+
+
+def kernel_libraries() -> list[Extension]:
+    """One for each instruction set. Each is optional: without a compiler the package runs on XLA's own code."""
+    variants = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {}) | {"portable": ""}
+    return [
+        Extension(
+            f"bitnet_jax.kernels._{name}",
+            sources=[str(SOURCES / "library.cc")],
+            depends=[str(path) for path in sorted(SOURCES.glob("*.h"))],
+            extra_compile_args=[*FLAGS.split(), *flags.split(), "-Wno-uninitialized", "-Wno-psabi"],
+            extra_link_args=["-pthread"],
+            optional=True,
+        )
+        for name, flags in variants.items()
+    ]
+
 
 code = find_namespace_packages(include=["bitnet_jax*", "experiments*"], exclude=["*.__pycache__", "*.egg-info"])
 presets = [f"bitnet_jax.presets.{name}" for name in find_namespace_packages("configs")]
@@ -8,5 +46,7 @@ presets = [f"bitnet_jax.presets.{name}" for name in find_namespace_packages("con
 setup(
     packages=[*code, "bitnet_jax.presets", *presets],
     package_dir={"bitnet_jax.presets": "configs"},
-    package_data={"": ["*.yaml", "py.typed"]},
+    package_data={"": ["*.yaml", "py.typed", "*.h", "*.cc"]},
+    ext_modules=kernel_libraries(),
+    cmdclass={"build_ext": BuildKernels},
 )

@@ -28,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = command("doctor", commands.doctor, "Check this machine, or whether a config fits in memory.")
     evaluate = command("eval", commands.evaluate, "Measure a model's loss on text files.")
     generate = command("generate", commands.generate, "Continue a prompt.")
+    chat = command("chat", commands.chat, "Talk with a model. An empty input (Ctrl-D) ends the conversation.")
 
     for subparser in (train, prepare, doctor):
         choices = f"a YAML file, or a preset: {', '.join(presets())}"
@@ -35,10 +36,11 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.add_argument("overrides", nargs="*", metavar="key=value", help="such as optimizer.lr=3e-4")
     doctor.add_argument("--topology", help="compile the config for a TPU slice, such as v5e:4x4, without having one")
 
-    for subparser in (evaluate, generate):
-        subparser.add_argument("model", metavar="MODEL", help="a run folder")
-        subparser.add_argument("--checkpoint", default="best", help="best (the default), last or a step")
-        subparser.add_argument("--precision", default="auto", help="auto (the default), float32, bfloat16 or float16")
+    for subparser in (evaluate, generate, chat):
+        _add_model(subparser)
+        subparser.add_argument("--precision", default="auto", help="float32 for no low-precision cache or head")
+        subparser.add_argument("--kv-cache", default="auto", help="int8, bfloat16 (the default) or float32")
+        subparser.add_argument("--head", default="auto", help="int8 (a ternary model's default), bfloat16 or float32")
     evaluate.add_argument("files", nargs="+", metavar="FILE", help="files, folders or globs")
     evaluate.add_argument(
         "--set",
@@ -48,15 +50,28 @@ def build_parser() -> argparse.ArgumentParser:
         help="read the files differently from the training data, such as data.text_key=body",
     )
     generate.add_argument("--prompt", default="", help="the text to continue; by default a new document")
-    generate.add_argument("--max-new-tokens", type=int, default=100, metavar="N", help="default: 100")
-    generate.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default: 1")
-    generate.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    generate.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
-    generate.add_argument("--seed", type=int, metavar="S", help="makes the text repeatable")
+    _add_sampling(generate, max_new_tokens=100, temperature=1.0)
+    chat.add_argument("--system", metavar="TEXT", help="a system message")
+    _add_sampling(chat, max_new_tokens=256, temperature=0.7)
 
     for subparser in (prepare, doctor, evaluate):
         subparser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, an export, a GGUF file or a Hugging Face name")
+    parser.add_argument("--checkpoint", default="best", help="of a run: best (the default), last or a step")
+
+
+def _add_sampling(parser: argparse.ArgumentParser, max_new_tokens: int, temperature: float) -> None:
+    default = "default: %(default)s"
+    parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help=default)
+    parser.add_argument("--temperature", type=float, default=temperature, metavar="T", help=f"0 is greedy; {default}")
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
+    parser.add_argument("--seed", type=int, metavar="S", help="makes the text repeatable")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before TEXT; may be repeated")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -85,9 +100,16 @@ def run(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
+def _report_unraisable(problem: "sys.UnraisableHookArgs") -> None:
+    # After one write of a save has failed and been reported, TensorStore's other writes end this way.
+    if str(problem.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(problem)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     # Unwinding, rather than dying, releases the run's lease and removes temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.unraisablehook = _report_unraisable
     try:
         status = run(argv)
     except Exception:

@@ -2,8 +2,9 @@
 
 import json
 import math
+import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import bitnet_jax
@@ -72,7 +73,7 @@ def evaluate(arguments: Namespace) -> int:
         if not setting.startswith("data.") or setting.partition("=")[0].removeprefix("data.") not in _READING_KEYS:
             keys = ", ".join(f"data.{key}" for key in _READING_KEYS)
             raise InputError(f"--set changes how the files are read, so it takes one of {keys}; got {setting!r}.")
-    model = bitnet_jax.load(arguments.model, arguments.checkpoint, arguments.precision)
+    model = _load(arguments)
     score = model.evaluate(arguments.files, override(Config(data=model.reading), arguments.set).data)
     report = {name: getattr(score, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
     finite = {name: value if math.isfinite(value) else None for name, value in report.items()}
@@ -81,10 +82,38 @@ def evaluate(arguments: Namespace) -> int:
 
 
 def generate(arguments: Namespace) -> int:
-    model = bitnet_jax.load(arguments.model, arguments.checkpoint, arguments.precision)
-    options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
-    print(model.generate(arguments.prompt, **options))
+    _print_as_written(_load(arguments).stream(arguments.prompt, **_sampling(arguments)))
     return 0
+
+
+def chat(arguments: Namespace) -> int:
+    from bitnet_jax.inference import Chat
+
+    conversation = Chat(_load(arguments), arguments.system)
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            return 0
+        if line.strip():
+            _print_as_written(conversation.reply(line.rstrip("\r\n"), **_sampling(arguments)))
+
+
+def _load(arguments: Namespace) -> "bitnet_jax.LanguageModel":
+    storage = {"kv_cache": arguments.kv_cache, "head": arguments.head}
+    return bitnet_jax.load(arguments.model, arguments.checkpoint, arguments.precision, **storage)
+
+
+def _sampling(arguments: Namespace) -> dict[str, Any]:
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _print_as_written(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(_printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print()
 
 
 def _printable(text: str) -> str:

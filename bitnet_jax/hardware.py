@@ -1,20 +1,16 @@
-"""Finding the devices, and what `auto` means on them."""
+"""Finding and describing the devices."""
 
 import logging
-import platform
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError, OutOfMemoryError
-from bitnet_jax.model import Compute
+from bitnet_jax.kernels.cpu import cpu_name
 
 log = logging.getLogger(__name__)
 
@@ -60,56 +56,14 @@ def unused_gpu_notice() -> str | None:
     )
 
 
-@cache
-def _cpu_info() -> dict[str, str]:
-    with suppress(OSError):
-        first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-        return {
-            key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.split("\n"))
-        }
-    return {}
-
-
 def device_name(device: Device) -> str:
     if device.platform == "cpu":
-        return _cpu_info().get("model name") or f"{platform.machine()} CPU"
+        return cpu_name()
     return str(device.device_kind)
 
 
 def describe_devices(devices: Sequence[Device]) -> str:
     return f"{len(devices)} x {devices[0].platform} ({device_name(devices[0])})"
-
-
-def choose_compute(model: ModelConfig, precision: str, device: Device, saved: Compute | None = None) -> Compute:
-    """Resolve `auto`: to a resumed run's `saved` choice, or else to what is fast on `device`."""
-    automatic = saved or fastest_compute(device)
-    matmul = automatic.matmul if model.matmul == "auto" else model.matmul
-    return Compute(
-        precision=automatic.precision if precision == "auto" else precision,
-        matmul="float" if model.weights == "float" else matmul,
-    )
-
-
-def fastest_compute(device: Device) -> Compute:
-    """By rule, not by timing: a noisy measurement would make two runs of one config differ."""
-    if device.platform == "tpu":
-        has_int8 = not device.device_kind.startswith(("TPU v2", "TPU v3"))
-        return Compute("bfloat16", "int8" if has_int8 else "fake")
-    if device.platform == "gpu":
-        try:
-            capability = float(device.compute_capability)
-        except (AttributeError, ValueError):  # Not NVIDIA's.
-            return Compute("bfloat16", "fake")
-        precision = "bfloat16" if capability >= 8 else "float16" if capability >= 7 else "float32"
-        return Compute(precision, "int8" if capability >= 7.5 else "fake")
-    return cpu_compute(set(_cpu_info().get("flags", "").split()), jax.__version_info__)
-
-
-def cpu_compute(flags: set[str], jax_version: tuple[int, ...]) -> Compute:
-    """XLA's CPU int8 and bfloat16 matmuls beat float32 only in recent releases, and only with these instructions."""
-    if jax_version >= (0, 10) and flags & {"avx512_bf16", "amx_bf16"}:
-        return Compute("bfloat16", "int8")
-    return Compute("float32", "int8" if jax_version >= (0, 12) and "avx512_vnni" in flags else "fake")
 
 
 @contextmanager

@@ -21,7 +21,7 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a finite nu
 
 
 class Unquoted(str):
-    """A YAML scalar as it was typed. The setting's type decides what it means, so `3e-4` and `off` are never misread."""
+    """A YAML scalar as it was typed. The setting's type decides what it means, so `3e-4` and `off` aren't misread."""
 
 
 def setting(default: T, *, escapes: bool = False, **bounds: float) -> T:

@@ -25,6 +25,12 @@ _RIVAL_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 Assignment = tuple[str, Any]
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        # Unquoted, a backslash would be read back as the start of an escape.
+        return super().represent_scalar(tag, value, '"' if "\\" in value else style)
+
+
 def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file or a preset by name, then apply `key=value` overrides in order."""
     path = _locate(os.fspath(source), Path())
@@ -43,7 +49,7 @@ def parse_config(text: str, origin: str) -> Config:
 
 def dump_config(config: Config) -> str:
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=False, width=1 << 20)
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=False, width=1 << 20)
 
 
 def checked(config: Config) -> Config:

@@ -15,8 +15,10 @@ class RunConfig:
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     lock: Literal["auto", "lease"] = "auto"
     take_over: bool = False
+    compile_cache: bool = True
     sample_prompt: str = setting("", escapes=True)
     sample_tokens: int = setting(120, at_least=0)
+    profile_steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,12 @@ class ModelConfig:
     weights: Literal["ternary", "float"] = "ternary"
     tie_head: bool = True
     dropout: float = setting(0.0, at_least=0, below=1)
-    matmul: Literal["auto", "int8", "fake"] = "auto"
+    sub_norms: bool = True
+    window: int | None = setting(None, at_least=1)
+    document_mask: bool = False
+    matmul: Literal["auto", "native", "int8", "fake", "float"] = "auto"
+    backward: Literal["auto", "float", "int8"] = "auto"
+    attention: Literal["auto", "native", "cudnn", "splash", "blockwise", "dense"] = "auto"
     remat: Literal["none", "full", "matmuls"] = "none"
     rope_base: float = setting(10_000.0, above=1)
     norm_eps: float = setting(1e-5, above=0)
@@ -125,6 +132,9 @@ def check_config(config: Config) -> None:
     train = config.train
     if not config.run.dir:
         raise InputError("run.dir is empty. Name a folder for the run.")
+    steps = config.run.profile_steps
+    if steps and not (len(steps) == 2 and 1 <= steps[0] <= steps[1]):
+        raise InputError(f"run.profile_steps takes a first and a last step, such as [10,12], not {list(steps)}.")
     if train.steps is None and train.epochs is None:
         raise InputError("The run has no length. Set train.steps or train.epochs.")
     if train.batch_size % train.accumulate:
@@ -148,10 +158,10 @@ def _check_model(model: ModelConfig) -> None:
         )
     if model.heads % model.kv_head_count:
         raise InputError(f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads}).")
-    if model.weights == "float" and model.matmul != "auto":
-        raise InputError(
-            f"model.matmul={model.matmul} needs ternary weights. With model.weights=float, leave it at auto."
-        )
+    if model.matmul not in ("auto", "native") and (model.matmul == "float") != (model.weights == "float"):
+        raise InputError(f"model.matmul={model.matmul} doesn't suit model.weights={model.weights}. Leave it at auto.")
+    if model.backward == "int8" and (model.weights == "float" or model.matmul == "fake"):
+        raise InputError("model.backward=int8 needs ternary weights on an integer matmul path. Leave it at auto.")
 
 
 def _check_distributed(hosts: DistributedConfig) -> None:

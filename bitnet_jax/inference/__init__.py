@@ -1,7 +1,8 @@
 """Using a trained model."""
 
+from bitnet_jax.inference.chat import Chat
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.inference.loading import load
 from bitnet_jax.inference.scoring import Score
 
-__all__ = ["LanguageModel", "Score", "load"]
+__all__ = ["Chat", "LanguageModel", "Score", "load"]

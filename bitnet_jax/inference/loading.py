@@ -1,96 +1,91 @@
-"""From a run folder, or from master weights in memory, to a LanguageModel."""
+"""From a stored model to one that is packed on a device."""
 
-import dataclasses
-import logging
 import os
-from functools import partial
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from bitnet_jax.config import Config
-from bitnet_jax.data import Tokenizer
+from bitnet_jax.automatic import choose_for_inference
 from bitnet_jax.errors import InputError
-from bitnet_jax.hardware import Device, choose_compute, explain_out_of_memory
+from bitnet_jax.formats import StoredModel, open_model
+from bitnet_jax.formats.stored import Projection, norm_sizes, projection_shapes
+from bitnet_jax.hardware import Device, explain_out_of_memory
+from bitnet_jax.inference.decoder import Decoder, Weights
 from bitnet_jax.inference.language_model import LanguageModel
-from bitnet_jax.model import Transformer, Tree, init_params
-from bitnet_jax.quant import quantize_weights
-from bitnet_jax.runs.checkpoints import restore
-from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.manifest import DamagedCheckpointError, Shelf
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.model import Tree
+from bitnet_jax.quant import Dense, Packed, pack
+from bitnet_jax.quant.quantizers import MIN_SCALE
 
-log = logging.getLogger(__name__)
-
-PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+STORAGE_TYPES = ("auto", "int8", "bfloat16", "float32")
+_TABLE_ROWS = 1024
 
 
-def load(model: str | os.PathLike[str], checkpoint: str | int = "best", precision: str = "auto") -> LanguageModel:
-    """Open a run folder at its "best" or "last" checkpoint, or at a step that it has kept."""
-    if precision not in PRECISIONS:
-        raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
-    folder = RunFolder(Location.of(model))
-    if not folder.is_run():
-        problem = "has no run.json" if folder.root.exists() else "doesn't exist"
-        raise InputError(f"{model} {problem}. Name the folder of a run, as in its run.dir.")
-    config, tokenizer = folder.read_config(), folder.read_tokenizer()
-    shelf = Shelf(folder.checkpoints)
-    step = _find_step(shelf, checkpoint)
-    shapes = jax.eval_shape(partial(init_params, Transformer(config.model, tokenizer.vocab_size)), jax.random.key(0))
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
-    with explain_out_of_memory("Load the model on a machine with more."):
-        params = restore(shelf.folder(step), weights=shapes)["weights"]
-        if jax.tree.map(lambda leaf: leaf.shape, params) != jax.tree.map(lambda leaf: leaf.shape, shapes):
-            raise InputError(
-                f"The model section of {folder.root / 'config.yaml'} doesn't fit the weights. Undo its edit."
-            )
-        return from_params(config, params, tokenizer, jax.local_devices()[0], precision)
-
-
-def from_params(
-    config: Config, params: Tree, tokenizer: Tokenizer, device: Device, precision: str = "auto"
+def load(
+    model: str | os.PathLike[str],
+    checkpoint: str | int = "best",
+    precision: str = "auto",
+    *,
+    kv_cache: str = "auto",
+    head: str = "auto",
 ) -> LanguageModel:
-    """Put master weights on `device`, keeping only the int8 codes of each ternary projection."""
-    shape = dataclasses.replace(config.model, matmul="auto", remat="none")
-    if precision == "auto" and device.platform == "cpu":
-        precision = "float32"  # XLA's CPU code gains nothing from bfloat16 a token at a time.
-    blocks, ternary = dict(params["blocks"]), {}
-    for name, layer in params["blocks"].items():
-        if shape.weights == "ternary" and "kernel" in layer:
-            ternary[name] = {"kernel": jax.jit(quantize_weights)(jax.device_put(blocks.pop(name)["kernel"], device))}
-    variables = {"params": jax.device_put({**params, "blocks": blocks}, device), "ternary": {"blocks": ternary}}
-    module = Transformer(shape, tokenizer.vocab_size, choose_compute(shape, precision, device))
-    return LanguageModel(module, variables, tokenizer, config.data)
+    """Open a run folder (at its "best" or "last" checkpoint, or a step), an export or a Hugging Face model.
+
+    By default the KV cache is bfloat16 and a ternary model's head is int8. `precision="float32"` keeps both, and
+    all arithmetic but the ternary matmuls, in float32. `kv_cache` and `head` set one of them.
+    """
+    for name, value, choices in (
+        ("precision", precision, ("auto", "float32")),
+        ("kv_cache", kv_cache, STORAGE_TYPES),
+        ("head", head, STORAGE_TYPES),
+    ):
+        if value not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    with explain_out_of_memory("Load the model on a machine with more."):
+        return pack_model(open_model(model, checkpoint), jax.local_devices()[0], precision, kv_cache, head)
 
 
-def _find_step(shelf: Shelf, checkpoint: str | int) -> int:
-    """Never changes the folder, which a live run may be using."""
-    steps = shelf.steps()
-    if not steps:
-        raise InputError(f"{shelf.root} holds no checkpoint yet. Let the run go on until it has saved one.")
-    if checkpoint == "last":
-        return _newest_intact(shelf, steps, verify_weights=True)
-    if checkpoint == "best":
-        best = shelf.progress(_newest_intact(shelf, steps, verify_weights=False))["best_step"]
-        if best is None:
-            log.warning("The run has not been evaluated yet, so its last checkpoint stands in for the best.")
-            return _find_step(shelf, "last")
-        checkpoint = best
-    elif not str(checkpoint).isdecimal() or int(checkpoint) not in steps:
-        raise InputError(f"checkpoint must be best, last or one of the steps {sorted(steps)}, not {checkpoint!r}.")
-    try:
-        shelf.verify(int(checkpoint), "weights/")
-    except DamagedCheckpointError as damage:
-        raise InputError(
-            f"{shelf.folder(int(checkpoint))} is damaged ({damage}). Ask for another: last, or one of {sorted(steps)}."
-        ) from None
-    return int(checkpoint)
+def pack_model(
+    stored: StoredModel, device: Device, precision: str = "auto", kv_cache: str = "auto", head: str = "auto"
+) -> LanguageModel:
+    config = stored.config
+    float_type = "float32" if precision == "float32" else "bfloat16"
+    if head == "auto":
+        head = "int8" if precision == "auto" and config.weights == "ternary" else float_type
+
+    def layer(index: int) -> Tree:
+        gains = {name: {"gain": stored.gain(index, name)} for name in norm_sizes(config)}
+        matrices = {
+            name: {"kernel": _ready(stored.projection(index, name), float_type)} for name in projection_shapes(config)
+        }
+        return jax.device_put({"params": gains, "quantized": matrices}, device)
+
+    # The tables come first: each briefly exists twice, and the layers aren't in memory yet.
+    embedding = jax.block_until_ready(jax.device_put(_table(stored, "embedding", head), device))
+    untied = None if config.tie_head else jax.block_until_ready(jax.device_put(_table(stored, "head", head), device))
+    final_gain = jax.device_put(stored.gain(None, "final_norm"), device)
+    weights = Weights(embedding, [layer(index) for index in range(config.layers)], final_gain, untied)
+    compute = choose_for_inference(config, precision, device)
+    decoder = Decoder(config, compute, float_type if kv_cache == "auto" else kv_cache)
+    return LanguageModel(decoder, weights, stored.tokenizer, stored.conventions, stored.reading)
 
 
-def _newest_intact(shelf: Shelf, steps: list[int], verify_weights: bool) -> int:
-    for step in steps:
-        try:
-            shelf.verify(step, "weights/") if verify_weights else shelf.progress(step)
-            return step
-        except DamagedCheckpointError as damage:
-            log.warning("Checkpoint %d is damaged (%s), so it is passed over.", step, damage)
-    raise InputError(f"Every checkpoint in {shelf.root} is damaged. Restore the folder from a copy.")
+def _ready(projection: Projection, float_type: str) -> Packed | Dense:
+    if projection.ternary is not None:
+        return pack(projection.ternary)
+    assert projection.latent is not None
+    values_OI = np.ascontiguousarray(projection.latent.T, jnp.dtype(float_type))
+    return Dense(values_OI, np.ones(len(values_OI), np.float32))  # type: ignore[arg-type]
+
+
+def _table(stored: StoredModel, name: str, dtype: str) -> Dense:
+    values = np.empty((stored.vocab_size, stored.config.width), jnp.dtype(dtype))
+    scales = np.ones(stored.vocab_size, np.float32)
+    for start in range(0, stored.vocab_size, _TABLE_ROWS):
+        rows = slice(start, min(start + _TABLE_ROWS, stored.vocab_size))
+        floats = stored.table(name, rows)
+        if dtype == "int8":
+            scales[rows] = np.maximum(np.abs(floats).max(axis=1), MIN_SCALE) / 127
+            floats = np.rint(floats / scales[rows, None])
+        values[rows] = floats
+    return Dense(values, scales)  # type: ignore[arg-type]

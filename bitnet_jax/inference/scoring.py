@@ -46,7 +46,7 @@ def _batch_sums(
     targets_BT = tokens_BT[:, 1:]
     chunks = chunk_count(len(targets_BT) // model.placement.batch_shards, targets_BT.shape[1], model.vocab_size)
     features: Any = model.apply(variables, tokens_BT[:, :-1], method="features")
-    nats_BT = jnp.where(real_BT, token_losses(features[0], features[1], targets_BT, chunks), 0)
+    nats_BT = jnp.where(real_BT, token_losses(features[0], features[1], targets_BT, chunks, model.compute.native), 0)
     bytes_BT = jnp.where(real_BT, byte_lengths_V[targets_BT], 0)
     return nats_BT.sum(), real_BT.sum(), jnp.where(bytes_BT > 0, nats_BT, 0).sum(), bytes_BT.sum()
 
@@ -54,7 +54,8 @@ def _batch_sums(
 def score(model: Transformer, variables: Tree, byte_lengths: np.ndarray, batches: Iterable[tuple[Any, Any]]) -> Score:
     """Score batches of (tokens, mask of real targets). Sums are read a batch late, so the device stays busy."""
     byte_lengths = np.asarray(byte_lengths, np.int32)
-    total, in_flight = Score(), ()
+    total = Score()
+    in_flight: tuple[jax.Array, ...] = ()
     for tokens, real in batches:
         finished, in_flight = in_flight, _batch_sums(model, variables, byte_lengths, tokens, real)
         total += Score(*(value.item() for value in finished))

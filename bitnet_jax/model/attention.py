@@ -1,44 +1,96 @@
-"""Rotary positions, the KV cache, and causal grouped-query attention.
+"""Causal grouped-query attention, and its back ends.
 
 Axes: B batch, T queries, S keys, H heads, K KV heads, G heads in a group, E a head's size.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.kernels import attention as kernels
+from bitnet_jax.model.blockwise import blockwise_attention
+from bitnet_jax.model.compute import Compute, Placement
+from bitnet_jax.model.positions import Positions, rotate
 
-class KVCache(NamedTuple):
-    """Position p lives in slot p. A whole model's cache has a leading axis of layers."""
-
-    keys_BSKE: jax.Array
-    values_BSKE: jax.Array
-
-    def write(self, k_BTKE: jax.Array, v_BTKE: jax.Array, start: jax.Array) -> "KVCache":
-        keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), start, axis=1)
-            for old, new in zip(self, (k_BTKE, v_BTKE), strict=True)
-        )
-        return KVCache(keys, values)
+SPLASH_BLOCKS = (512, 256, 128)
 
 
-def rotate(x_BTHE: jax.Array, positions_T: jax.Array, base: float) -> jax.Array:
-    """RoPE, pairing dimension i with i + E / 2 as transformers does."""
-    half = x_BTHE.shape[-1] // 2
-    angles = positions_T[:, None, None] * base ** (-jnp.arange(half, dtype=jnp.float32) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x_BTHE.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHE.dtype)
+def attend(
+    config: ModelConfig, compute: Compute, placement: Placement, qkv: list[jax.Array], positions: Positions
+) -> jax.Array:
+    """Attention within whole sequences that start at position 0. It applies RoPE."""
+    if compute.attention == "native":
+        assert compute.kernels
+        rotation = [positions.cos_BTE[0], positions.sin_BTE[0]]
+        return kernels.attention(compute.kernels, qkv, rotation, positions.first_visible_BT)
+    q, k, v = rotate(qkv[0], positions), rotate(qkv[1], positions), qkv[2]
+    first_visible_BT = jnp.broadcast_to(positions.first_visible_BT, q.shape[:2])
+    if compute.attention == "dense":
+        return dense_attention(q, k, v, first_visible_BT)
+    flash: dict[str, Callable[..., jax.Array]] = {
+        "blockwise": blockwise_attention,
+        "cudnn": partial(cudnn_attention, window=config.window),
+        "splash": partial(splash_attention, window=config.window, documents=config.document_mask),
+    }
+    return placement.on_each_shard(flash[compute.attention])(q, k, v, first_visible_BT)
 
 
-def attend(q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, positions_T: jax.Array) -> jax.Array:
-    """Each query sees the keys up to its own position. Scores and softmax are float32."""
+def masked_attention(q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, visible_BTS: jax.Array) -> jax.Array:
+    """Scores and softmax are float32."""
     batch, length, _, size = q_BTHE.shape
     dtype = q_BTHE.dtype
     q_BTKGE = q_BTHE.reshape(batch, length, k_BSKE.shape[2], -1, size)
     scores = jnp.einsum("btkge,bske->bkgts", q_BTKGE, k_BSKE.astype(dtype), preferred_element_type=jnp.float32)
-    visible_TS = jnp.arange(k_BSKE.shape[1]) <= positions_T[:, None]
-    shares = jax.nn.softmax(jnp.where(visible_TS, scores * size**-0.5, -jnp.inf)).astype(dtype)
+    shares = jax.nn.softmax(jnp.where(visible_BTS[:, None, None], scores * size**-0.5, -1e30)).astype(dtype)
     out = jnp.einsum("bkgts,bske->btkge", shares, v_BSKE.astype(dtype), preferred_element_type=jnp.float32)
     return out.reshape(q_BTHE.shape).astype(dtype)
+
+
+def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, first_visible_BT: jax.Array) -> jax.Array:
+    """The reference. It holds every score, so its memory grows with the square of the context."""
+    index = jnp.arange(q.shape[1])
+    return masked_attention(q, k, v, (index <= index[:, None]) & (index >= first_visible_BT[..., None]))
+
+
+def cudnn_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    first_visible_BT: jax.Array,
+    window: int | None,
+    implementation: str = "cudnn",
+) -> jax.Array:
+    """It knows windows, but not documents. A window's bounds are inclusive."""
+    bounds = (window - 1, 0) if window else None
+    options: dict = {"is_causal": True, "local_window_size": bounds, "implementation": implementation}
+    return jax.nn.dot_product_attention(q, k, v, **options)
+
+
+def splash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    first_visible_BT: jax.Array,
+    window: int | None,
+    documents: bool,
+    interpret: bool = False,
+) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, length, heads, size = q.shape
+    shape = (length, length)
+    mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
+    block = next(block for block in SPLASH_BLOCKS if length % block == 0)
+    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    blocks = splash.BlockSizes(**{f"block_{name}": block for name in names})  # type: ignore[arg-type]
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads), block_sizes=blocks, interpret=interpret
+    )
+    # A token that sees only itself opens a document.
+    segments_BT = jnp.cumsum(first_visible_BT == jnp.arange(length), axis=1)
+    segments = splash.SegmentIds(segments_BT, segments_BT) if documents else None
+    scaled = (q.astype(jnp.float32) * size**-0.5).astype(q.dtype)
+    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (scaled, k, v)), segments).swapaxes(1, 2)

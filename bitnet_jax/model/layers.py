@@ -3,20 +3,18 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from bitnet_jax.quant import ternary_matmul
+from bitnet_jax.quant import Dense, Packed, Quantized, ternary_matmul
 
 INIT_STD = 0.02
-PROJECTION = "projection"
 
 
 class BitLinear(nn.Module):
     """A bias-free linear layer with ternary weights and int8 activations: a stand-in for `nn.Dense`.
 
-    `matmul` is "int8", "fake", or "float" for no quantization. If the collection "ternary" holds this layer's
-    `kernel` already quantized, that is used, and the float parameter is needed only for gradients.
+    `matmul` is a path of `quant.ternary_matmul`, or "float" for no quantization. If the collection "quantized" holds
+    this layer's `kernel` ready for use, that is used, and the float parameter is needed only for gradients.
     """
 
     features: int
@@ -25,17 +23,21 @@ class BitLinear(nn.Module):
     kernel_init: nn.initializers.Initializer = nn.initializers.normal(INIT_STD)
 
     @nn.compact
+    def weights(self, inputs: int) -> tuple[jax.Array | None, Quantized | Packed | Dense | None]:
+        """The float parameter and its ready form. At least one is there."""
+        ready: Quantized | Packed | Dense | None = self.get_variable("quantized", "kernel")
+        if ready is not None and not self.has_variable("params", "kernel"):
+            return None, ready
+        return self.param("kernel", self.kernel_init, (inputs, self.features), jnp.float32), ready
+
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.astype(self.dtype)
-        weights = self.get_variable("ternary", "kernel")
-        kernel = None
-        if weights is None or self.has_variable("params", "kernel"):
-            kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features), jnp.float32)
+        kernel, ready = self.weights(x.shape[-1])
+        if isinstance(ready, Dense):
+            return ready.multiply(x).astype(self.dtype)
         if self.matmul == "float" and kernel is not None:
-            y = jnp.matmul(x, kernel.astype(self.dtype), preferred_element_type=jnp.float32).astype(self.dtype)
-        else:
-            y = ternary_matmul(x, kernel, weights, self.matmul)
-        return checkpoint_name(y, PROJECTION)
+            return jnp.matmul(x, kernel.astype(self.dtype), preferred_element_type=jnp.float32).astype(self.dtype)
+        return ternary_matmul(x, kernel, ready.unpack(x.shape[-1]) if isinstance(ready, Packed) else ready, self.matmul)
 
 
 class RMSNorm(nn.Module):
@@ -44,7 +46,9 @@ class RMSNorm(nn.Module):
     eps: float = 1e-5
 
     @nn.compact
+    def weights(self, width: int) -> jax.Array:
+        return self.param("gain", nn.initializers.ones, (width,), jnp.float32)
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        gain = self.param("gain", nn.initializers.ones, (x.shape[-1],), jnp.float32)
         x = x.astype(jnp.float32)
-        return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + self.eps) * gain
+        return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + self.eps) * self.weights(x.shape[-1])

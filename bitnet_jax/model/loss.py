@@ -1,9 +1,12 @@
 """The head and the cross-entropy, a stretch of the sequence at a time: whole logits would dwarf the model."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from bitnet_jax.kernels import passes
 
 MAX_LOGITS_PER_DEVICE = 1 << 25
 
@@ -19,25 +22,35 @@ def chunk_count(rows_per_device: int, length: int, vocab_size: int) -> int:
     return next((n for n in divisors if rows_per_device * length // n * vocab_size <= MAX_LOGITS_PER_DEVICE), length)
 
 
-def token_losses(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array, chunks: int = 1) -> jax.Array:
-    """Each target's negative log-likelihood, in nats."""
+def token_losses(
+    hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array, chunks: int = 1, native: str | None = None
+) -> jax.Array:
+    """Each target's negative log-likelihood, in nats. `native` names the kernels to use instead of XLA's code."""
+    if native:
+        return passes.head_losses(native, hidden_BTD, head_VD, targets_BT)[0]
     pieces = _split(hidden_BTD, chunks), _split(targets_BT, chunks)
-    return _join(jax.lax.map(lambda piece: _losses(piece[0], head_VD, piece[1]), pieces))
+    return _join(jax.lax.map(lambda piece: cross_entropy(project(piece[0], head_VD), piece[1]), pieces))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def summed_loss(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array, chunks: int = 1) -> jax.Array:
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def summed_loss(
+    hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array, chunks: int = 1, native: str | None = None
+) -> jax.Array:
     """The sum of `token_losses`. Its gradients are taken while each stretch's logits exist, so none is recomputed."""
-    return token_losses(hidden_BTD, head_VD, targets_BT, chunks).sum()
+    return token_losses(hidden_BTD, head_VD, targets_BT, chunks, native).sum()
 
 
 def _summed_forward(
-    hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array, chunks: int
+    hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array, chunks: int, native: str | None
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    def add_stretch(d_head: jax.Array, piece: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    if native:
+        losses, d_hidden, d_head = passes.head_losses(native, hidden_BTD, head_VD, targets_BT, gradients=True)
+        return losses.sum(), (d_hidden, d_head)
+
+    def add_stretch(d_head: jax.Array, piece: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         hidden, targets = piece
         logits = project(hidden, head_VD)
-        loss, d_logits = jax.value_and_grad(lambda logits: _cross_entropy(logits, targets).sum())(logits)
+        loss, d_logits = jax.value_and_grad(lambda logits: cross_entropy(logits, targets).sum())(logits)
         d_logits, head = d_logits.astype(hidden.dtype), head_VD.astype(hidden.dtype)
         d_hidden = jnp.einsum("btv,vd->btd", d_logits, head, preferred_element_type=jnp.float32)
         d_head += jnp.einsum("btv,btd->vd", d_logits, hidden, preferred_element_type=jnp.float32)
@@ -49,7 +62,7 @@ def _summed_forward(
 
 
 def _summed_backward(
-    chunks: int, gradients: tuple[jax.Array, jax.Array], scale: jax.Array
+    chunks: int, native: str | None, gradients: tuple[jax.Array, jax.Array], scale: jax.Array
 ) -> tuple[jax.Array, jax.Array, None]:
     d_hidden, d_head = gradients
     return (d_hidden * scale).astype(d_hidden.dtype), d_head * scale, None
@@ -58,11 +71,7 @@ def _summed_backward(
 summed_loss.defvjp(_summed_forward, _summed_backward)
 
 
-def _losses(hidden: jax.Array, head_VD: jax.Array, targets: jax.Array) -> jax.Array:
-    return _cross_entropy(project(hidden, head_VD), targets)
-
-
-def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     # A masked sum, not a gather: its gradient needs no scatter, and it shards over the vocabulary.
     is_target = targets[..., None] == jnp.arange(logits.shape[-1])
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(-1)

@@ -10,36 +10,18 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model.attention import KVCache
-from bitnet_jax.model.block import Block, Compute
-from bitnet_jax.model.layers import INIT_STD, PROJECTION, RMSNorm
+from bitnet_jax.kernels import passes
+from bitnet_jax.model.block import PROJECTION, Block
+from bitnet_jax.model.compute import Compute, Placement, Tree
+from bitnet_jax.model.layers import INIT_STD, RMSNorm
 from bitnet_jax.model.loss import project
-from bitnet_jax.quant import quantize_weights
-
-Tree = dict[str, Any]
+from bitnet_jax.model.positions import document_starts, locate
+from bitnet_jax.quant import Quantized, quantize_weights
 
 REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
     "matmuls": jax.checkpoint_policies.save_only_these_names(PROJECTION),
 }
-
-
-class Placement:
-    """Where a mesh steers the compiler. This base class, for one device, changes nothing."""
-
-    @property
-    def batch_shards(self) -> int:
-        return 1
-
-    def activations(self, x_BTD: jax.Array) -> jax.Array:
-        return x_BTD
-
-    def layer(self, ternary: Tree) -> Tree:
-        """One layer's quantized weights, about to be used."""
-        return ternary
-
-    def head(self, head_VD: jax.Array) -> jax.Array:
-        return head_VD
 
 
 class Transformer(nn.Module):
@@ -49,6 +31,8 @@ class Transformer(nn.Module):
     vocab_size: int
     compute: Compute = Compute()
     placement: Placement = Placement()
+    eos_id: int = 0
+    """The token that opens a document, for `config.document_mask`."""
 
     def setup(self) -> None:
         table = (nn.initializers.normal(INIT_STD), (self.vocab_size, self.config.width), jnp.float32)
@@ -62,43 +46,28 @@ class Transformer(nn.Module):
 
     def features(self, tokens_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The last hidden states and the head, for a loss that never holds all the logits."""
-        hidden_BTD, _ = self._run(tokens_BT, jnp.arange(tokens_BT.shape[1]), None)
-        return hidden_BTD, self.placement.head(self.head)
-
-    def decode(
-        self, tokens_BT: jax.Array, start: jax.Array, count: jax.Array, cache: KVCache
-    ) -> tuple[jax.Array, KVCache]:
-        """Append `count` tokens (the rest is padding) at position `start`; return the next token's logits."""
-        hidden_BTD, cache = self._run(tokens_BT, start + jnp.arange(tokens_BT.shape[1]), cache)
-        return project(hidden_BTD[:, count - 1], self.head), cache
-
-    @nn.nowrap
-    def empty_cache(self, batch: int) -> KVCache:
-        config = self.config
-        shape = (config.layers, batch, config.context, config.kv_head_count, config.head_dim)
-        return KVCache(jnp.zeros(shape, self.compute.precision), jnp.zeros(shape, self.compute.precision))
-
-    def _run(self, tokens_BT: jax.Array, positions_T: jax.Array, cache: KVCache | None) -> tuple[jax.Array, Any]:
         config, placement = self.config, self.placement
-        block = Block(config, self.compute, parent=None)
+        block = Block(config, self.compute, placement, parent=None)
+        starts = document_starts(tokens_BT, self.eos_id) if config.document_mask else 0
+        positions = locate(config, jnp.arange(tokens_BT.shape[1])[None], starts)
 
-        def run_block(x_BTD: jax.Array, layer: tuple[Tree, Tree, Tree, KVCache | None]) -> Any:
-            params, ternary, rngs, layer_cache = layer
-            variables = {"params": params, "ternary": placement.layer(ternary)}
-            x_BTD, layer_cache = block.apply(variables, x_BTD, positions_T, layer_cache, rngs=rngs)
-            return placement.activations(x_BTD), layer_cache
+        def run_block(x_BTD: jax.Array, layer: tuple[Tree, Tree, Tree]) -> tuple[jax.Array, None]:
+            params, quantized, rngs = layer
+            variables = {"params": params, "quantized": placement.layer(quantized)}
+            outputs: Any = block.apply(variables, x_BTD, positions, rngs=rngs)
+            return placement.activations(outputs[0]), None
 
         if config.remat != "none":
             run_block = jax.checkpoint(run_block, policy=REMAT_POLICIES[config.remat], prevent_cse=False)
         rngs = {"dropout": jax.random.split(self.make_rng("dropout"), config.layers)} if self.has_rng("dropout") else {}
-        layers = (self.blocks.value, self.get_variable("ternary", "blocks", {}), rngs, cache)
-        x_BTD, cache = jax.lax.scan(run_block, placement.activations(self.embedding[tokens_BT]), layers)
-        return self.final_norm(x_BTD).astype(self.compute.precision), cache
+        layers: Any = (self.blocks.value, self.get_variable("quantized", "blocks", {}), rngs)
+        x_BTD, _ = jax.lax.scan(run_block, placement.activations(self.embedding[tokens_BT]), layers)
+        return self.final_norm(x_BTD).astype(self.compute.precision), placement.head(self.head)
 
     @nn.nowrap
     def _init_blocks(self) -> Tree:
         block = Block(self.config, parent=None)
-        inputs = jnp.zeros((1, 1, self.config.width)), jnp.arange(1)
+        inputs = jnp.zeros((1, 1, self.config.width)), locate(self.config, jnp.zeros((1, 1), jnp.int32))
         keys = jax.random.split(self.make_rng("params"), self.config.layers)
         return jax.vmap(lambda key: block.init(key, *inputs)["params"])(keys)
 
@@ -108,9 +77,14 @@ def init_params(model: Transformer, key: jax.Array) -> Tree:
     return dict(unplaced.init(key, jnp.zeros((1, 1), jnp.int32))["params"])
 
 
-def ternarize(params: Tree, config: ModelConfig) -> Tree:
-    """The "ternary" collection: every projection quantized once, for any number of forward passes."""
-    if config.weights == "float":
+def ternarize(params: Tree, model: Transformer) -> Tree:
+    """The "quantized" collection: every projection quantized once, for any number of forward passes."""
+    if model.config.weights == "float":
         return {}
+
+    def quantize(kernel: jax.Array) -> Quantized:
+        native = model.compute.native
+        return Quantized(*passes.ternarize(native, kernel)) if native else quantize_weights(kernel)
+
     kernels = {name: layer["kernel"] for name, layer in params["blocks"].items() if "kernel" in layer}
-    return {"blocks": {name: {"kernel": quantize_weights(kernel)} for name, kernel in kernels.items()}}
+    return {"blocks": {name: {"kernel": quantize(kernel)} for name, kernel in kernels.items()}}

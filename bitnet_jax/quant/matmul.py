@@ -5,11 +5,17 @@ receives the gradient. The result has the dtype of `x`, which is also the precis
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from bitnet_jax.quant.quantizers import Quantized, quantize_activations, quantize_weights, straight_through
+
+GROUP_TOKENS = 256
+MIN_GRADIENT = 1e-30
+
+Matmul = Callable[[jax.Array, jax.Array, Quantized], jax.Array]
 
 
 def fake_matmul(x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized) -> jax.Array:
@@ -17,12 +23,6 @@ def fake_matmul(x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized) -> ja
     rounded_TI = straight_through(x_TI, quantize_activations(x_TI).dequantize().astype(x_TI.dtype))
     rounded_IO = straight_through(kernel_IO, weights.dequantize().astype(x_TI.dtype))
     return jnp.matmul(rounded_TI, rounded_IO, preferred_element_type=jnp.float32).astype(x_TI.dtype)
-
-
-@jax.custom_vjp
-def int8_matmul(x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized) -> jax.Array:
-    """int8 x int8 -> int32, keeping only int8 codes and scales for the backward pass."""
-    return _int8_forward(x_TI, kernel_IO, weights)[0]
 
 
 def _int8_forward(
@@ -36,14 +36,45 @@ def _int8_forward(
 def _int8_backward(residuals: tuple[Quantized, Quantized], dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     tokens, weights = residuals
     dtype = dy_TO.dtype
-    dx_TI = jnp.einsum("to,io->ti", dy_TO, weights.codes.astype(dtype), preferred_element_type=jnp.float32)
+    # One scale for the matrix applies afterwards, which keeps small float16 gradients from underflowing.
+    before, after = (1.0, weights.scale) if weights.scale.size == 1 else (weights.scale, 1.0)
+    scaled_TO = (dy_TO * before).astype(dtype)
+    dx_TI = jnp.einsum("to,io->ti", scaled_TO, weights.codes.astype(dtype), preferred_element_type=jnp.float32)
     dw_IO = jnp.einsum("ti,to->io", tokens.dequantize().astype(dtype), dy_TO, preferred_element_type=jnp.float32)
-    return (dx_TI * weights.scale).astype(dtype), dw_IO, None
+    return (dx_TI * after).astype(dtype), dw_IO, None
 
 
-int8_matmul.defvjp(_int8_forward, _int8_backward)
+def _all_int8_backward(residuals: tuple[Quantized, Quantized], dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    """Rounds the output's gradient twice: with a scale for each token, and for each column of a group of tokens."""
+    tokens, weights = residuals
+    by_token = quantize_activations(dy_TO * weights.scale, min_peak=MIN_GRADIENT)
+    dx_TI = jnp.einsum("to,io->ti", by_token.codes, weights.codes, preferred_element_type=jnp.int32) * by_token.scale
 
-MATMULS: dict[str, Callable[[jax.Array, jax.Array, Quantized], jax.Array]] = {"int8": int8_matmul, "fake": fake_matmul}
+    def add_group(dw_IO: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        by_column = quantize_activations(group[1].T, min_peak=MIN_GRADIENT)
+        sums_IO = jnp.einsum("ti,ot->io", group[0], by_column.codes, preferred_element_type=jnp.int32)
+        return dw_IO + sums_IO * by_column.scale.T, None
+
+    def grouped(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, ((0, -len(x) % GROUP_TOKENS), (0, 0))).reshape(-1, GROUP_TOKENS, x.shape[1])
+
+    groups = grouped(tokens.codes), grouped(dy_TO * tokens.scale)
+    dw_IO, _ = jax.lax.scan(add_group, jnp.zeros(weights.codes.shape, jnp.float32), groups)
+    return dx_TI.astype(dy_TO.dtype), dw_IO, None
+
+
+def _int8_matmul(backward: Callable[..., Any]) -> Matmul:
+    """int8 x int8 -> int32, keeping only int8 codes and scales for the backward pass."""
+    matmul = jax.custom_vjp(lambda x_TI, kernel_IO, weights: _int8_forward(x_TI, kernel_IO, weights)[0])
+    matmul.defvjp(_int8_forward, backward)
+    return matmul
+
+
+MATMULS: dict[str, Matmul] = {
+    "fake": fake_matmul,
+    "int8": _int8_matmul(_int8_backward),
+    "all_int8": _int8_matmul(_all_int8_backward),
+}
 
 
 def ternary_matmul(

@@ -1,6 +1,6 @@
 """BitNet b1.58's two quantizers, and the straight-through estimator that trains through them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,10 @@ def quantize_weights(w_IO: jax.Array) -> Quantized:
     return Quantized(jnp.clip(jnp.round(w_IO / scale), -1, 1).astype(jnp.int8), scale)
 
 
-def quantize_activations(x_TI: jax.Array) -> Quantized:
+def quantize_activations(x_TI: jax.Array, min_peak: float = MIN_SCALE) -> Quantized:
     """int8 codes with one absmax scale for each token."""
     x_TI = jax.lax.stop_gradient(x_TI).astype(jnp.float32)
-    peak = jnp.maximum(jnp.max(jnp.abs(x_TI), axis=-1, keepdims=True), MIN_SCALE)
+    peak = jnp.maximum(jnp.max(jnp.abs(x_TI), axis=-1, keepdims=True), min_peak)
     # Multiplying by 127 / peak, not dividing by its inverse, rounds as transformers does.
     return Quantized(jnp.clip(jnp.round(x_TI * (127 / peak)), -128, 127).astype(jnp.int8), peak / 127)
 
@@ -44,5 +44,5 @@ def straight_through(latent: jax.Array, quantized: jax.Array) -> jax.Array:
 
 
 @straight_through.defjvp
-def _straight_through_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return primals[1], tangents[0].astype(primals[1].dtype)

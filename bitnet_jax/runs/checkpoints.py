@@ -4,9 +4,11 @@ There are two items, "weights" and "trainer" (all else that a resume needs), so 
 optimizer. Each is a flat dict by dotted path, which doesn't depend on any library's container classes.
 """
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -36,6 +38,17 @@ def _handler() -> ocp.CompositeCheckpointHandler:
     return ocp.CompositeCheckpointHandler(handler_registry=registry)
 
 
+@contextmanager
+def _plainly_named(folder: Location) -> Iterator[Location]:
+    """Orbax reads *, ? and [ in a path as a pattern, and then saves an unreadable checkpoint without a word."""
+    if not set(folder.url) & set("*?["):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        Path(links, "checkpoints").symlink_to(folder.url)
+        yield Location(f"{links}/checkpoints")
+
+
 def restore(folder: Location, **targets: Any) -> dict[str, Any]:
     """Read items shaped like `targets`: onto their shardings, whatever mesh saved them, or as NumPy without any."""
 
@@ -46,8 +59,8 @@ def restore(folder: Location, **targets: Any) -> dict[str, Any]:
 
     flat = {item: by_path(target) for item, target in targets.items()}
     request = {item: ocp.args.PyTreeRestore(leaves, jax.tree.map(how, leaves)) for item, leaves in flat.items()}
-    with ocp.Checkpointer(_handler()) as reader:
-        stored = reader.restore(folder.url, args=ocp.args.Composite(**request))
+    with ocp.Checkpointer(_handler()) as reader, _plainly_named(folder) as source:
+        stored = reader.restore(source.url, args=ocp.args.Composite(**request))
     return {
         item: jax.tree.unflatten(jax.tree.structure(target), [stored[item][path] for path in flat[item]])
         for item, target in targets.items()
@@ -64,6 +77,8 @@ class CheckpointWriter:
         self._orbax = ocp.AsyncCheckpointer(_handler())
         self._committer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._links = ExitStack()
+        self._root = self._links.enter_context(_plainly_named(shelf.root))
 
     def save(self, progress: dict[str, Any], **items: Any) -> None:
         """Return once the arrays have left the device, so that the next step may overwrite them."""
@@ -79,7 +94,7 @@ class CheckpointWriter:
             if self._keeps_shelf:
                 self._shelf.begin(step)
             request = {item: ocp.args.PyTreeSave(by_path(tree)) for item, tree in items.items()}
-            self._orbax.save(folder.url, args=ocp.args.Composite(**request))
+            self._orbax.save(Shelf(self._root).folder(step).url, args=ocp.args.Composite(**request))
         self.latest_step = step
         self._pending = self._committer.submit(self._commit, step, progress)
 
@@ -98,6 +113,7 @@ class CheckpointWriter:
         self._committer.shutdown()
         with suppress(Exception):  # Whatever failed has been reported by `wait`, or is the error in flight.
             self._orbax.close()
+        self._links.close()
 
     def _commit(self, step: int, progress: dict[str, Any]) -> None:
         try:

@@ -24,8 +24,7 @@ class RunRecord:
     tokenizer: str
     total_steps: int
     hardware: str
-    precision: str
-    matmul: str
+    compute: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Location:
     def of(path: str | os.PathLike[str]) -> "Location":
         text = os.fspath(path)
         if text.startswith("gs://"):
+            if set(text) & set("*?[#"):
+                raise InputError(f"A run's name in a bucket can't hold *, ?, [ or #, as {text} does. Choose another.")
             return Location(text.rstrip("/"))
         if "://" in text:
             raise InputError(f"A run can't live at {text}. Use a local folder, a mounted drive or a gs:// URL.")

@@ -1,5 +1,6 @@
 """`bitnet-jax doctor`: what this machine does, and whether a config fits it or a TPU slice."""
 
+import dataclasses
 import importlib.util
 import math
 import os
@@ -13,13 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig
-from bitnet_jax.data import planned_vocab_size
 from bitnet_jax.errors import InputError
-from bitnet_jax.hardware import Device, choose_compute, describe_devices, find_devices
+from bitnet_jax.hardware import Device, describe_devices, find_devices
 from bitnet_jax.training import inspection
 from bitnet_jax.training.program import Program
 from bitnet_jax.training.result import versions
-from bitnet_jax.training.sharding import make_mesh
 
 Report = dict[str, Any]
 
@@ -32,7 +31,7 @@ def examine_machine() -> Report:
     """Run one real step of a small model on every device, and time a matmul in each precision."""
     devices = find_devices("auto")
     config = Config(model=ModelConfig(layers=2, context=64), train=TrainConfig(batch_size=2 * len(devices)))
-    program = _program(config, devices)
+    program = Program.planned(config, devices)
     shape = len(program.local_rows()), config.model.context + 1
     batch = program.put_batch(np.random.default_rng(0).integers(program.vocab_size, size=shape, dtype=np.int32))
     state, metrics = program.compile_step()(program.new_state(), batch)
@@ -49,7 +48,7 @@ def examine_machine() -> Report:
 def examine_config(config: Config, topology: str | None = None) -> Report:
     """Compile the config's step for this machine, or for a TPU slice. Allocates nothing and reads no data."""
     devices = tpu_devices(topology) if topology else find_devices(config.run.device)
-    program = _program(config, devices)
+    program = Program.planned(config, devices)
     state = program.abstract_state
     limit = inspection.memory_limit(devices[0], sharing=program.mesh.size)
     needed: int | None
@@ -117,18 +116,11 @@ def matmul_rates(device: Device) -> dict[str, float]:
     return rates
 
 
-def _program(config: Config, devices: list[Device]) -> Program:
-    compute = choose_compute(config.model, config.train.precision, devices[0])
-    steps = config.train.steps or 1  # The length shapes the schedule, not the memory.
-    return Program(config, planned_vocab_size(config.tokenizer), steps, make_mesh(config, devices), compute)
-
-
 def _describe(program: Program) -> Report:
     devices = list(program.mesh.devices.flat)
     return {
         "platform": devices[0].platform,
         "devices": describe_devices(devices),
         "mesh": dict(program.mesh.shape),
-        "precision": program.compute.precision,
-        "matmul": program.compute.matmul,
+        **dataclasses.asdict(program.compute),
     }

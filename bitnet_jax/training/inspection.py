@@ -27,8 +27,14 @@ def bytes_per_device(tree: Any) -> int:
 
 def matmul_types(jaxpr: Any) -> dict[str, int]:
     """How many matmuls of each operand type a traced function holds. A loop's body counts once."""
-    dots = (equation for equation in _equations(jaxpr) if equation.primitive.name == "dot_general")
-    return dict(Counter(str(dot.invars[0].aval.dtype) for dot in dots).most_common())
+    found: Counter[str] = Counter()
+    for equation in _equations(jaxpr):
+        types = [str(operand.aval.dtype) for operand in equation.invars]
+        if equation.primitive.name == "dot_general":
+            found[types[0]] += 1
+        elif re.fullmatch("bitnet_projection_(?!backward).*", equation.params.get("target_name", "")):
+            found["native int8" if "int8" in types else "native float"] += len(equation.outvars)
+    return dict(found.most_common())
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

@@ -26,6 +26,8 @@ from bitnet_jax.training.validation import validate, validation_row
 
 log = logging.getLogger(__name__)
 
+MAX_FINAL_BAD_STEPS = 5
+
 Status = Literal["completed", "early_stopped", "interrupted", "diverged"]
 
 
@@ -53,6 +55,7 @@ class Loop:
     _save_due: bool = False
     _running: tuple[StepMetrics, float] | None = None
     _interval: Interval = field(default_factory=Interval)
+    _clock: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
         self.config, self.total_steps = self.program.config, self.program.total_steps
@@ -79,8 +82,10 @@ class Loop:
         return status
 
     def _status(self) -> Status | None:
-        progress = self.progress
-        if self._broken or progress.bad_streak >= self.config.train.max_bad_steps:
+        progress, limit = self.progress, self.config.train.max_bad_steps
+        if progress.step == self.total_steps:  # No later step can end the streak.
+            limit = min(limit, MAX_FINAL_BAD_STEPS)
+        if self._broken or progress.bad_streak >= limit:
             return "diverged"
         if progress.stopped_early:
             return "early_stopped"

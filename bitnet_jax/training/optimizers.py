@@ -9,6 +9,7 @@ from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.model import Tree
 
 MAX_DEFAULT_WARMUP = 2000
+ADAM_EPS = 1e-8
 
 
 def warmup_steps(config: OptimizerConfig, total_steps: int) -> int:
@@ -28,11 +29,14 @@ def make_schedule(config: OptimizerConfig, total_steps: int) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1)), decay], [warmup])
 
 
-def adamw(config: OptimizerConfig, learning_rate: jax.Array) -> optax.GradientTransformation:
-    def all_but_norms(params: Tree) -> Tree:
-        return jax.tree.map_with_path(lambda path, _: path[-1].key != "gain", params)
+def all_but_norms(params: Tree) -> Tree:
+    return jax.tree.map_with_path(lambda path, _: path[-1].key != "gain", params)
 
-    return optax.adamw(learning_rate, config.beta1, config.beta2, weight_decay=config.weight_decay, mask=all_but_norms)
+
+def adamw(config: OptimizerConfig, learning_rate: jax.Array) -> optax.GradientTransformation:
+    return optax.adamw(
+        learning_rate, config.beta1, config.beta2, ADAM_EPS, weight_decay=config.weight_decay, mask=all_but_norms
+    )
 
 
 def muon(config: OptimizerConfig, learning_rate: jax.Array) -> optax.GradientTransformation:

@@ -1,5 +1,6 @@
 """A config's model, state layout and jitted functions on a mesh. Making one allocates nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import Config
+from bitnet_jax.data import planned_vocab_size
+from bitnet_jax.hardware import Device
 from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.training.sharding import BATCH_AXES, MeshPlacement
+from bitnet_jax.training.sharding import BATCH_AXES, MeshPlacement, make_mesh
 from bitnet_jax.training.step import TrainState, init_state, train_step
 
 
@@ -22,6 +26,14 @@ class Program:
     total_steps: int
     mesh: Mesh
     compute: Compute
+    eos_id: int = 0
+
+    @staticmethod
+    def planned(config: Config, devices: Sequence[Device]) -> "Program":
+        """Without reading the data, so its vocabulary and length are those that the config asks for."""
+        mesh = make_mesh(config, devices)
+        compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat))
+        return Program(config, planned_vocab_size(config.tokenizer), config.train.steps or 1, mesh, compute)
 
     @cached_property
     def placement(self) -> MeshPlacement:
@@ -29,7 +41,7 @@ class Program:
 
     @cached_property
     def model(self) -> Transformer:
-        return Transformer(self.config.model, self.vocab_size, self.compute, self.placement)
+        return Transformer(self.config.model, self.vocab_size, self.compute, self.placement, self.eos_id)
 
     @cached_property
     def abstract_state(self) -> TrainState:

@@ -41,6 +41,9 @@ class RunResult:
     weights_sha256: str
     precision: str
     matmul: str
+    backward: str
+    attention: str
+    kernels: str | None
     mesh: dict[str, int]
     devices: list[str]
     versions: dict[str, str]

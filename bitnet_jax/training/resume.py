@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # The data section is absent: it is compared by the tokens that it yields, so a corpus may move.
 _FIXED = ("model.", "tokenizer.", "optimizer.", "run.seed", "train.batch_size")
-_FREE = ("model.matmul", "model.remat", "tokenizer.path")
+_FREE = ("model.matmul", "model.backward", "model.attention", "model.remat", "tokenizer.path")
 _PER_LAUNCH = ("run.dir", "run.take_over", "distributed.")
 
 

@@ -3,19 +3,23 @@
 import dataclasses
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
+from bitnet_jax.automatic import choose_compute
+from bitnet_jax.compile_cache import caching_compiles
 from bitnet_jax.config import Config, checked
 from bitnet_jax.data import Corpus, check_sources, planned_vocab_size, prepare, training_batches
 from bitnet_jax.errors import InputError
-from bitnet_jax.hardware import choose_compute, device_name, explain_out_of_memory, find_devices
-from bitnet_jax.inference.loading import from_params
+from bitnet_jax.formats.run_folder import from_params
+from bitnet_jax.hardware import device_name, explain_out_of_memory, find_devices
+from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.model import Compute, Tree
 from bitnet_jax.reporting.console import console_logging, show_progress
 from bitnet_jax.runs.checkpoints import CheckpointWriter, restore
@@ -54,11 +58,11 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         mesh = make_mesh(config, find_devices(config.run.device))
     hosts.check_joined()
     with console_logging(quiet=not hosts.is_primary()), explain_out_of_memory(), ExitStack() as resources:
+        resources.enter_context(caching_compiles(config.run.compile_cache))
         lock = hosts.on_every_host(partial(_claim, folder, config, resources))
         resuming = hosts.from_primary(folder.has_progress)
         program, corpus, record = _plan(config, mesh, folder, resuming)
-        batches = training_batches_at(program, corpus)
-        batches(0).close()  # Refuses a corpus that is too small before anything is written.
+        _batches(program, corpus, 0).close()  # Refuses a corpus that is too small before anything is written.
 
         saved_progress, finished = hosts.from_primary(partial(_open, folder, config, corpus, record, resuming))
         if finished:
@@ -67,9 +71,9 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         return _run(program, corpus, folder, lock, Progress(**saved_progress), on_metrics, resources)
 
 
-def training_batches_at(program: Program, corpus: Corpus) -> Callable[[int], Any]:
+def _batches(program: Program, corpus: Corpus, step: int) -> Generator[np.ndarray, None, None]:
     config = program.config
-    return lambda step: training_batches(
+    return training_batches(
         corpus,
         context=config.model.context,
         batch_size=config.train.batch_size,
@@ -94,8 +98,8 @@ def _plan(config: Config, mesh: Mesh, folder: RunFolder, resuming: bool) -> tupl
     device = mesh.local_devices[0]
     saved = hosts.on_every_host(partial(_read_shared_record, folder)) if resuming else None
     same_hardware = saved is not None and saved.hardware == device_name(device)
-    kept = Compute(saved.precision, saved.matmul) if saved and same_hardware else None
-    compute = choose_compute(config.model, config.train.precision, device, kept)
+    kept = Compute(**saved.compute) if saved and same_hardware else None
+    compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat), kept)
 
     # Preparing the data can take hours, so a model that can't fit is refused first.
     sketch = Program(config, planned_vocab_size(config.tokenizer), 1, mesh, compute)
@@ -106,10 +110,10 @@ def _plan(config: Config, mesh: Mesh, folder: RunFolder, resuming: bool) -> tupl
     corpus = hosts.on_every_host(partial(prepare, config.data, config.tokenizer, own))
     steps = startup.count_steps(config, corpus)
     record = RunRecord(
-        corpus.fingerprint, corpus.tokenizer.fingerprint, steps, device_name(device), compute.precision, compute.matmul
+        corpus.fingerprint, corpus.tokenizer.fingerprint, steps, device_name(device), dataclasses.asdict(compute)
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
-    return Program(config, corpus.tokenizer.vocab_size, steps, mesh, compute), corpus, record
+    return Program(config, corpus.tokenizer.vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id), corpus, record
 
 
 def _read_shared_record(folder: RunFolder) -> RunRecord:
@@ -157,7 +161,7 @@ def _run(
     hosts.on_every_host(partial(_read_shared_record, folder))
     log.info("Run folder: %s", folder.root)
     startup.announce(program, corpus, progress.step)
-    batches = resources.enter_context(closing(training_batches_at(program, corpus)(progress.step)))
+    batches = resources.enter_context(closing(_batches(program, corpus, progress.step)))
     feed = resources.enter_context(closing(Feed(map(program.put_batch, batches))))
     step_function = program.compile_step()
     startup.require_memory(inspection.step_bytes(step_function), program.mesh, "a step needs")
@@ -208,7 +212,8 @@ def _run(
     if status == "diverged":
         log.warning(describe_divergence(result))
         return result
-    return dataclasses.replace(result, sample=_sample(program, corpus, params))
+    with caching_compiles(config.run.compile_cache):
+        return dataclasses.replace(result, sample=_sample(program, corpus, params))
 
 
 def _restore_state(program: Program, checkpoint: Location) -> TrainState:
@@ -219,10 +224,11 @@ def _restore_state(program: Program, checkpoint: Location) -> TrainState:
 
 def describe_divergence(result: RunResult) -> str:
     checkpoint = f"The last good checkpoint is at step {result.checkpoint_step}"
+    outcome = "go on from there" if result.checkpoint_step else "start over"
     return (
         f"The run diverged at step {result.step}: its loss keeps exploding or isn't finite ({result.skipped_updates} "
         f"updates skipped). {checkpoint if result.checkpoint_step else 'No checkpoint had been saved'}. "
-        "Run the same command with a lower optimizer.lr to go on from there"
+        f"Run the same command with a lower optimizer.lr to {outcome}"
         + (", or with train.precision=float32." if result.precision == "float16" else ".")
     )
 
@@ -231,7 +237,7 @@ def _sample(program: Program, corpus: Corpus, params: Tree) -> str | None:
     run = program.config.run
     if not (run.sample_tokens and hosts.is_primary()):
         return None
-    model = from_params(program.config, params, corpus.tokenizer, program.mesh.local_devices[0])
+    model = pack_model(from_params(run.dir, program.config, params, corpus.tokenizer), program.mesh.local_devices[0])
     prompt = run.sample_prompt
     try:
         corpus.tokenizer.encode(prompt)

@@ -1,11 +1,12 @@
 """The device mesh, and where each array lives on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -96,7 +97,7 @@ class MeshPlacement(Placement):
     def activations(self, x_BTD: jax.Array) -> jax.Array:
         return self._constrain(x_BTD, BATCH_AXES)
 
-    def layer(self, ternary: Tree) -> Tree:
+    def layer(self, quantized: Tree) -> Tree:
         """FSDP's gather, of int8 codes that were rounded where they lie with the whole matrix's scale."""
 
         def gather(name: str, weights: Quantized) -> Quantized:
@@ -104,10 +105,23 @@ class MeshPlacement(Placement):
             codes = self._constrain(weights.codes, *_matrix_axes(name, "fsdp"))
             return Quantized(self._constrain(codes, *_matrix_axes(name, None)), weights.scale)
 
-        return {name: {"kernel": gather(name, layer["kernel"])} for name, layer in ternary.items()}
+        return {name: {"kernel": gather(name, layer["kernel"])} for name, layer in quantized.items()}
 
     def head(self, head_VD: jax.Array) -> jax.Array:
         return self._constrain(head_VD, self._vocab_axis(head_VD.shape[0]))
+
+    def on_each_shard(self, attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        if self.mesh.size == 1:
+            return attend
+        heads = P(BATCH_AXES, None, "tensor")
+        specs: Any = {"in_specs": (heads, heads, heads, P(BATCH_AXES)), "out_specs": heads}
+        sharded = jax.shard_map(attend, mesh=self.mesh, check_vma=False, **specs)
+
+        def with_whole_heads(q: jax.Array, k: jax.Array, v: jax.Array, first_visible: jax.Array) -> jax.Array:
+            copies = math.lcm(k.shape[2], self.mesh.shape["tensor"]) // k.shape[2]
+            return sharded(q, jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2), first_visible)
+
+        return with_whole_heads
 
     def _vocab_axis(self, vocab_size: int) -> str | None:
         return None if vocab_size % self.mesh.shape["tensor"] else "tensor"

@@ -10,6 +10,7 @@ from bitnet_jax.config import Config
 from bitnet_jax.data import Corpus
 from bitnet_jax.errors import InputError
 from bitnet_jax.hardware import describe_devices
+from bitnet_jax.kernels import thread_count
 from bitnet_jax.reporting.console import format_bytes
 from bitnet_jax.training import inspection
 from bitnet_jax.training.optimizers import warmup_steps
@@ -61,10 +62,11 @@ def prove_device(program: Program, matmuls: dict[str, int], state: TrainState, b
         )
     axes = ", ".join(f"{axis} {size}" for axis, size in program.mesh.shape.items())
     log.info("Devices: %s%s.", describe_devices(devices), f", as a mesh of {axes}" if len(devices) > 1 else "")
+    compute, held = program.compute, " and ".join(f"{count} {dtype}" for dtype, count in matmuls.items())
+    log.info("Precision: %s, with %s master weights.", compute.precision, jax.tree.leaves(state.params)[0].dtype)
+    backward = compute.precision if compute.backward == "float" else compute.backward
     log.info(
-        "Precision: %s, with %s master weights. Matmul path: %s (the step holds %s matmuls).",
-        program.compute.precision,
-        jax.tree.leaves(state.params)[0].dtype,
-        program.compute.matmul,
-        " and ".join(f"{count} {dtype}" for dtype, count in matmuls.items()),
+        "Matmul path: %s (the step holds %s matmuls), with the backward pass in %s.", compute.matmul, held, backward
     )
+    kernels = f" Native kernels: {compute.kernels}, on {thread_count()} threads." if compute.kernels else ""
+    log.info("Attention: %s.%s", compute.attention, kernels)

@@ -10,6 +10,7 @@ from bitnet_jax.config import Config
 from bitnet_jax.model import Transformer, Tree, init_params, ternarize
 from bitnet_jax.model.loss import chunk_count, summed_loss
 from bitnet_jax.training.optimizers import OPTIMIZERS, make_schedule
+from bitnet_jax.training.update import Update, apply_update, gradient_norm
 
 INITIAL_LOSS_SCALE = 2.0**16
 MAX_LOSS_SCALE = 2.0**24
@@ -59,14 +60,15 @@ def loss_and_gradients(
     """The mean loss and its float32 gradients, over A micro-batches of B rows of context + 1 tokens."""
     micro_batches, rows, length = tokens_ABT[..., 1:].shape
     chunks = chunk_count(rows // model.placement.batch_shards, length, model.vocab_size)
-    ternary = ternarize(params, model.config)
+    quantized = ternarize(params, model)
 
     def scaled_loss(params: Tree, tokens_BT: jax.Array, key: jax.Array) -> jax.Array:
         rngs = {"dropout": key} if model.config.dropout else {}
         features: Any = model.apply(
-            {"params": params, "ternary": ternary}, tokens_BT[:, :-1], rngs=rngs, method="features"
+            {"params": params, "quantized": quantized}, tokens_BT[:, :-1], rngs=rngs, method="features"
         )
-        return summed_loss(*features, tokens_BT[:, 1:], chunks) * (loss_scale / (micro_batches * rows * length))
+        loss = summed_loss(*features, tokens_BT[:, 1:], chunks, model.compute.native)
+        return loss * (loss_scale / (micro_batches * rows * length))
 
     def accumulate(totals: tuple[jax.Array, Tree], inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, totals, jax.value_and_grad(scaled_loss)(params, *inputs)), None
@@ -88,16 +90,13 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(config.run.seed), state.step)
     loss, grads = loss_and_gradients(model, state.params, tokens_ABT, key, loss_scale)
 
-    grad_norm = optax.tree.norm(grads)
+    grad_norm = gradient_norm(grads, model.compute.native)
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-    if clip := config.optimizer.clip:
-        grads = optax.tree.scale(clip / jnp.maximum(grad_norm, clip), grads)
-
+    clip = config.optimizer.clip
+    shrink = clip / jnp.maximum(grad_norm, clip) if clip else jnp.float32(1)
     learning_rate = jnp.float32(make_schedule(config.optimizer, total_steps)(state.step))
-    optimizer = OPTIMIZERS[config.optimizer.name](config.optimizer, learning_rate)
-    updates, moments = optimizer.update(grads, state.optimizer, state.params)
-    updated = optax.apply_updates(state.params, updates), moments
-    params, moments = optax.tree.where(finite, updated, (state.params, state.optimizer))
+    update = Update(grads, shrink, learning_rate, finite)
+    params, moments = apply_update(config.optimizer, update, state.params, state.optimizer, model.compute.native)
 
     next_scale = state.loss_scale.after(finite) if scaling else state.loss_scale
     metrics = StepMetrics(loss, grad_norm, learning_rate, loss_scale, finite)

@@ -20,7 +20,7 @@ def validate(
     program: Program, corpus: Corpus, params: Tree, should_stop: Callable[[], bool]
 ) -> dict[str, Score] | None:
     """A score for each source, or None if `should_stop` cut the evaluation short."""
-    variables = {"params": params, "ternary": _ternarize(params, program.config.model)}
+    variables = {"params": params, "quantized": _ternarize(params, program.model)}
     scores = {}
     for name, stream in corpus.validation.items():
         batches = itertools.takewhile(lambda _: not should_stop(), _device_batches(program, stream))

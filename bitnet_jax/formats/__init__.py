@@ -1,0 +1,6 @@
+"""Models in and out: run folders, transformers' folders and GGUF files."""
+
+from bitnet_jax.formats.opening import open_model
+from bitnet_jax.formats.stored import StoredModel
+
+__all__ = ["StoredModel", "open_model"]

@@ -1,0 +1,90 @@
+"""A run's checkpoint, or master weights in memory, as a StoredModel."""
+
+import dataclasses
+import logging
+from functools import partial
+
+import jax
+import numpy as np
+
+from bitnet_jax.config import Config
+from bitnet_jax.data import Tokenizer
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats.stored import Projection, StoredModel
+from bitnet_jax.model import Transformer, Tree, init_params
+from bitnet_jax.quant import quantize_weights
+from bitnet_jax.runs.checkpoints import restore
+from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.manifest import DamagedCheckpointError, Shelf
+
+log = logging.getLogger(__name__)
+
+_quantize = jax.jit(quantize_weights)
+
+
+def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
+    """`checkpoint` is "best", "last", or a step that the run has kept."""
+    config, tokenizer = folder.read_config(), folder.read_tokenizer()
+    shelf = Shelf(folder.checkpoints)
+    step = _find_step(shelf, checkpoint)
+    shapes = jax.eval_shape(partial(init_params, Transformer(config.model, tokenizer.vocab_size)), jax.random.key(0))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+    params = restore(shelf.folder(step), weights=shapes)["weights"]
+    if jax.tree.map(lambda leaf: leaf.shape, params) != jax.tree.map(lambda leaf: leaf.shape, shapes):
+        raise InputError(f"The model section of {folder.root / 'config.yaml'} doesn't fit the weights. Undo its edit.")
+    return from_params(str(folder.root), config, params, tokenizer)
+
+
+def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer) -> StoredModel:
+    def gain(layer: int | None, name: str) -> np.ndarray:
+        return params[name]["gain"] if layer is None else params["blocks"][name]["gain"][layer]
+
+    def projection(layer: int, name: str) -> Projection:
+        latent = params["blocks"][name]["kernel"][layer]
+        return Projection(latent, jax.device_get(_quantize(latent)) if config.model.weights == "ternary" else None)
+
+    model = dataclasses.replace(config.model, matmul="auto", backward="auto", attention="auto", remat="none")
+    return StoredModel(
+        origin,
+        model,
+        len(params["embedding"]),
+        tokenizer,
+        lambda name, rows: params[name][rows],
+        gain,
+        projection,
+        reading=config.data,
+    )
+
+
+def _find_step(shelf: Shelf, checkpoint: str | int) -> int:
+    """Never changes the folder, which a live run may be using."""
+    steps = shelf.steps()
+    if not steps:
+        raise InputError(f"{shelf.root} holds no checkpoint yet. Let the run go on until it has saved one.")
+    if checkpoint == "last":
+        return _newest_intact(shelf, steps, verify_weights=True)
+    if checkpoint == "best":
+        best = shelf.progress(_newest_intact(shelf, steps, verify_weights=False))["best_step"]
+        if best is None:
+            log.warning("The run has not been evaluated yet, so its last checkpoint stands in for the best.")
+            return _find_step(shelf, "last")
+        checkpoint = best
+    elif not str(checkpoint).isdecimal() or int(checkpoint) not in steps:
+        raise InputError(f"checkpoint must be best, last or one of the steps {sorted(steps)}, not {checkpoint!r}.")
+    try:
+        shelf.verify(int(checkpoint), "weights/")
+    except DamagedCheckpointError as damage:
+        raise InputError(
+            f"{shelf.folder(int(checkpoint))} is damaged ({damage}). Ask for another: last, or one of {sorted(steps)}."
+        ) from None
+    return int(checkpoint)
+
+
+def _newest_intact(shelf: Shelf, steps: list[int], verify_weights: bool) -> int:
+    for step in steps:
+        try:
+            shelf.verify(step, "weights/") if verify_weights else shelf.progress(step)
+            return step
+        except DamagedCheckpointError as damage:
+            log.warning("Checkpoint %d is damaged (%s), so it is passed over.", step, damage)
+    raise InputError(f"Every checkpoint in {shelf.root} is damaged. Restore the folder from a copy.")

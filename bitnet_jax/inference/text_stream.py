@@ -1,0 +1,31 @@
+"""Generated tokens to text, piece by piece."""
+
+import codecs
+from collections.abc import Sequence
+
+from bitnet_jax.errors import InputError
+
+
+class TextStream:
+    """Holds back a character until it is whole, and any text that may turn out to begin a stop string."""
+
+    def __init__(self, stop: str | Sequence[str] = ()) -> None:
+        self._stop = [stop] if isinstance(stop, str) else list(stop)
+        if "" in self._stop:
+            raise InputError("A stop string is empty. Give it some text, or leave it out.")
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token_bytes: bytes, final: bool = False) -> str:
+        """The text that is now certain. A stop string and all that follows it are left out."""
+        if self.stopped:
+            return ""
+        text = self._held + self._decoder.decode(token_bytes, final)
+        if found := [text.index(stop) for stop in self._stop if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
+        certain = len(text) if final else next(doubtful, len(text))
+        self._held = text[certain:]
+        return text[:certain]

@@ -1,0 +1,31 @@
+// The shared library's exports. It is built once for each instruction set, and Python loads the best that runs.
+#include "attention_backward.h"
+#include "cached_attention.h"
+#include "head.h"
+#include "packed.h"
+#include "projection.h"
+#include "update.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+#define KERNEL(name)                                                   \
+  EXPORT void* bitnet_##name(xla_abi::Frame* frame) {                  \
+    return handle(frame, [](Call& call) {                              \
+      std::lock_guard<std::mutex> turn(Pool::instance().one_kernel);   \
+      name(call);                                                      \
+    });                                                                \
+  }
+
+KERNEL(projection)
+KERNEL(projection_backward)
+KERNEL(attention)
+KERNEL(attention_backward)
+KERNEL(head_losses)
+KERNEL(ternarize)
+KERNEL(sum_of_squares)
+KERNEL(adamw)
+KERNEL(packed_projection)
+KERNEL(dense_matmul)
+KERNEL(cached_attention)
+
+EXPORT void bitnet_set_threads(long threads) { Pool::instance().threads = threads; }

@@ -1,0 +1,235 @@
+// Training's projections: a prologue, then up to three matrices that share its output.
+//
+// The backward pass redoes the prologue, so nothing but the inputs is kept for it.
+#pragma once
+
+#include <vector>
+
+#include "gemm.h"
+#include "prologue.h"
+
+constexpr long kTaskTokens = 64;
+constexpr long kScaleTokens = 256;  // An int8 weight gradient has one scale for each column of this many tokens.
+
+// Ternary codes with a scale for each column, or floats with an empty scale.
+struct Weights {
+  Matrix values;
+  Row scale;
+  long outputs() const { return values.columns(); }
+};
+
+inline std::vector<Weights> read_weights(Call& call) {
+  std::vector<Weights> all(static_cast<size_t>(call.attribute("matrices")));
+  for (Weights& weights : all) weights.values = call.input(), weights.scale = Matrix(call.input()).first;
+  return all;
+}
+
+template <class Kind>
+void project_forward(const Prologue& prologue, const std::vector<Weights>& weights, const std::vector<Matrix>& outputs) {
+  const long width = prologue.width();
+  Workspace shared = Workspace::of_call();
+  std::vector<Panels<Kind>> panels;
+  for (const Weights& matrix : weights) {
+    panels.emplace_back(shared, width, matrix.outputs());
+    pack(panels.back(), matrix.values);
+  }
+  parallel_ranges(prologue.tokens(), kTaskTokens, [&](long begin, long end) {
+    Workspace space = Workspace::of_task();
+    const Rows<Kind> left(space, kTaskTokens, width);
+    float* values = space.take<float>(width);
+    float scales[kTaskTokens];
+    for (long row = 0; row < end - begin; ++row) {
+      const Token token = prologue.run(begin + row, values, values);
+      const float factor = Kind::kInteger ? token.to_codes() : 1;
+      FOR_VECTORS(at, width) left.put(row, at, load<Floats>(values + at) * factor);
+      scales[row] = token.scale();
+    }
+    for (size_t index = 0; index < weights.size(); ++index) {
+      const Matrix y = outputs[index];
+      const Row scale = weights[index].scale;
+      multiply(left, {0, end - begin}, panels[index], {0, y.columns()}, {0, width}, 0, [&](long row, long at, Floats sums) {
+        y[begin + row].set(at, Kind::kInteger ? sums * (scale.get(at) * scales[row]) : sums);
+      });
+    }
+  });
+}
+
+// Inputs: the prologue's, then values and scale for each matrix. Outputs: one for each matrix.
+inline void projection(Call& call) {
+  const Prologue prologue(call);
+  const std::vector<Weights> weights = read_weights(call);
+  std::vector<Matrix> outputs;
+  while (call.has_output()) outputs.emplace_back(call.output());
+  if (weights[0].scale.length) return project_forward<Ternary>(prologue, weights, outputs);
+  with_float_kind(outputs[0].first.dtype, [&](auto kind) { project_forward<decltype(kind)>(prologue, weights, outputs); });
+}
+
+struct ProjectionGradients {
+  std::vector<Matrix> d_outputs, d_weights;
+  Matrix d_x, d_up;
+  Row d_gain;
+};
+
+// `InputKind` multiplies output gradients by weights; `WeightKind` multiplies inputs by output gradients.
+template <class InputKind, class WeightKind> class ProjectionBackward {
+ public:
+  ProjectionBackward(const Prologue& prologue, const std::vector<Weights>& weights, const ProjectionGradients& gradients)
+      : prologue_(prologue), weights_(weights), gradients_(gradients), tokens_(prologue.tokens()),
+        width_(prologue.width()), ternary_(weights[0].scale.length), shared_(Workspace::of_call()),
+        inputs_(shared_, tokens_, width_), token_scales_(shared_.take<float>(round_up(tokens_, kTaskTokens))),
+        d_gain_parts_(shared_, ceil_div(tokens_, kTaskTokens), width_) {}
+
+  void run() {
+    for (const Weights& matrix : weights_) {
+      transposed_.emplace_back(shared_, matrix.outputs(), width_);
+      pack_transposed(transposed_.back(), matrix.values);
+    }
+    parallel_ranges(tokens_, kTaskTokens, [this](long begin, long end) { input_gradients({begin, end}); });
+    FOR_VECTORS(at, gradients_.d_gain.length) {
+      Floats sum{};
+      for (long part = 0; part < ceil_div(tokens_, kTaskTokens); ++part) sum += d_gain_parts_.get(part, at);
+      gradients_.d_gain.set(at, sum);
+    }
+
+    struct Patch { size_t matrix; Span rows, columns; };
+    std::vector<Patch> patches;
+    const long height = round_up(ceil_div(width_, ceil_div(width_, kPatchRows)), kPanel);
+    for (size_t matrix = 0; matrix < gradients_.d_weights.size(); ++matrix) {
+      const long outputs = weights_[matrix].outputs();
+      for (long column = 0; column < outputs; column += kPatchColumns) {
+        for (long row = 0; row < width_; row += height) {
+          patches.push_back({matrix, {row, std::min(row + height, width_)}, {column, std::min(column + kPatchColumns, outputs)}});
+        }
+      }
+    }
+    parallel_for(patches.size(), [&](long index) {
+      weight_gradient(patches[index].matrix, patches[index].rows, patches[index].columns);
+    });
+  }
+
+ private:
+  static constexpr long kPatchRows = 640, kPatchColumns = 128;
+
+  // The gradient of the prologue's output, and on through the prologue. Also lays out these tokens' inputs.
+  void input_gradients(Span tokens) const {
+    Workspace space = Workspace::of_task();
+    const Block d_normed(space, kTaskTokens, width_), raw(space, 1, width_), normed(space, WeightKind::kGroup, width_);
+    for (size_t matrix = 0; matrix < weights_.size(); ++matrix) add_through_matrix(matrix, tokens, space, d_normed);
+
+    float* d_gain = d_gain_parts_[tokens.begin / kTaskTokens];
+    std::fill_n(d_gain, d_gain_parts_.stride, 0.f);
+    for (long first = tokens.begin; first < tokens.end; first += WeightKind::kGroup) {
+      float factors[WeightKind::kGroup];
+      for (long index = 0; index < WeightKind::kGroup; ++index) {
+        const long token = first + index;
+        const Token stats = prologue_.run(token, raw[0], normed[index]);
+        factors[index] = stats.to_codes(), token_scales_[token] = ternary_ ? stats.scale() : 1;
+        if (token >= tokens.end) continue;
+        prologue_.run_backward(token, stats, raw[0], d_normed[token - tokens.begin], d_gain, gradients_.d_x[token],
+                               gradients_.d_up[token]);
+      }
+      const bool ternary = ternary_;
+      const long width = width_;
+      inputs_.template fill<true>(first, first + 1, width, [&](long token, long at) {
+        const Floats values = at < width ? normed.get(token - first, at) : Floats{};
+        if (WeightKind::kInteger) return values * factors[token - first];
+        return ternary ? to_floats(round_to_ints(values * factors[token - first])) : values;
+      });
+    }
+  }
+
+  void add_through_matrix(size_t matrix, Span tokens, Workspace space, Block d_normed) const {
+    const long outputs = weights_[matrix].outputs();
+    const Row scale = weights_[matrix].scale;
+    const Rows<InputKind> left(space, kTaskTokens, outputs);
+    float* values = space.take<float>(outputs);
+    float scales[kTaskTokens];
+    for (long row = 0; row < tokens.size(); ++row) {
+      const Row d_y = gradients_.d_outputs[matrix][tokens.begin + row];
+      if constexpr (InputKind::kInteger) {
+        Ints peaks = (Ints)splat(kMinGradient);
+        FOR_VECTORS(at, outputs) {
+          const Floats scaled = d_y.get(at) * scale.get(at);
+          store(values + at, scaled);
+          peaks = maximum(peaks, magnitude_bits(scaled));
+        }
+        const float peak = peak_of(peaks);
+        FOR_VECTORS(at, outputs) left.put(row, at, load<Floats>(values + at) * (127 / peak));
+        scales[row] = peak / 127;
+      } else {
+        FOR_VECTORS(at, outputs) left.put(row, at, scale.length ? d_y.get(at) * scale.get(at) : d_y.get(at));
+      }
+    }
+    for_runs<InputKind>(outputs, [&](Span run) {
+      const bool overwrite = matrix == 0 && run.begin == 0;
+      multiply(left, {0, tokens.size()}, transposed_[matrix], {0, width_}, run, run.begin, [&](long row, long at, Floats sums) {
+        d_normed.add(row, at, InputKind::kInteger ? sums * scales[row] : sums, overwrite);
+      });
+    });
+  }
+
+  void weight_gradient(size_t matrix, Span rows, Span columns) const {
+    Workspace space = Workspace::of_task();
+    const Block sums(space, rows.size(), kPatchColumns), scaled(space, kScaleTokens, kPatchColumns);
+    const Panels<WeightKind> right(space, kScaleTokens, kPatchColumns);
+    const Matrix d_y = gradients_.d_outputs[matrix];
+    constexpr long kVectors = kPatchColumns / kLanes;
+    for (long first = 0; first < tokens_; first += kScaleTokens) {
+      const long count = round_up(std::min(kScaleTokens, tokens_ - first), WeightKind::kGroup);
+      Ints peaks[kVectors];
+      std::fill_n(peaks, kVectors, (Ints)splat(kMinGradient));
+      for (long token = 0; token < count; ++token) {
+        const Row source = d_y[first + token], ahead = d_y[first + token + 16].part(columns.begin, 0);
+        const float token_scale = token_scales_[first + token];
+        UNROLL for (long v = 0; v < kVectors; ++v) {
+          __builtin_prefetch(ahead.part(v * kLanes, 0).data);
+          const Floats values = source.get(columns.begin + v * kLanes) * token_scale;
+          scaled.set(token, v * kLanes, values);
+          if (WeightKind::kInteger) peaks[v] = maximum(peaks[v], magnitude_bits(values));
+        }
+      }
+      Floats to_codes[kVectors], scales[kVectors];
+      for (long v = 0; v < kVectors; ++v) to_codes[v] = 127 / (Floats)peaks[v], scales[v] = (Floats)peaks[v] / 127;
+      right.fill(0, count, columns.size(), [&](long token, long at) {
+        return WeightKind::kInteger ? scaled.get(token, at) * to_codes[at / kLanes] : scaled.get(token, at);
+      });
+      multiply(inputs_, rows, right, {0, columns.size()}, {first, first + count}, 0, [&](long row, long at, Floats products) {
+        sums.add(row - rows.begin, at, WeightKind::kInteger ? products * scales[at / kLanes] : products, first == 0);
+      });
+    }
+    for (long row = rows.begin; row < rows.end; ++row) {
+      const Row into = gradients_.d_weights[matrix][row];
+      FOR_VECTORS(at, columns.size()) into.set(columns.begin + at, sums.get(row - rows.begin, at));
+    }
+  }
+
+  static constexpr float kMinGradient = 1e-30f;
+
+  const Prologue& prologue_;
+  const std::vector<Weights>& weights_;
+  const ProjectionGradients& gradients_;
+  const long tokens_, width_;
+  const bool ternary_;
+  Workspace shared_;
+  const Panels<WeightKind> inputs_;
+  float* const token_scales_;
+  const Block d_gain_parts_;
+  std::vector<Panels<InputKind>> transposed_;
+};
+
+// Inputs: those of `projection`, then each output's gradient. Outputs: the gradients of x (and up), the gain, and
+// each matrix, unless the weights are frozen.
+inline void projection_backward(Call& call) {
+  const Prologue prologue(call);
+  const std::vector<Weights> weights = read_weights(call);
+  ProjectionGradients gradients;
+  for (size_t index = 0; index < weights.size(); ++index) gradients.d_outputs.emplace_back(call.input());
+  gradients.d_x = call.output();
+  if (prologue.gate != kNoGate) gradients.d_up = call.output();
+  gradients.d_gain = Matrix(call.output()).first;
+  while (call.has_output()) gradients.d_weights.emplace_back(call.output());
+  if (call.attribute("integer")) return ProjectionBackward<Ternary, Int8>(prologue, weights, gradients).run();
+  with_float_kind(gradients.d_outputs[0].first.dtype, [&](auto kind) {
+    ProjectionBackward<decltype(kind), decltype(kind)>(prologue, weights, gradients).run();
+  });
+}

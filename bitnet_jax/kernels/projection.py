@@ -1,0 +1,94 @@
+"""A gate, a norm and up to three matmuls in one kernel. Twin: the unfused half of `Block._project`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitnet_jax.kernels.library import call, like
+
+GATES = {None: 0, "silu": 1, "relu2": 2}
+
+Arrays = Sequence[jax.Array]
+Codes = Sequence[tuple[jax.Array, jax.Array]]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """With a `gate` the inputs are (gate, up), and otherwise (x,). They are float32 or bfloat16."""
+
+    variant: str
+    eps: float
+    gate: str | None = None
+    dtype: str = "float32"
+    int8_backward: bool = False
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        return {"eps": self.eps, "gate": GATES[self.gate]}
+
+
+def no_gain() -> jax.Array:
+    """Stands for the gain where there is no norm."""
+    return jnp.zeros(0, jnp.float32)
+
+
+def per_output(scale: jax.Array, outputs: int) -> jax.Array:
+    return jnp.broadcast_to(scale.reshape(-1).astype(jnp.float32), (outputs,))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def project(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes) -> list[jax.Array]:
+    """Multiplies by the (codes, scale) pairs, or by the float32 `kernels` if there are none.
+
+    The kernels receive the gradients. Frozen codes come without them.
+    """
+    weights = _weights(kernels, codes)
+    outputs = [like((*inputs[0].shape[:-1], matrix.shape[1]), fusion.dtype) for matrix in weights[::2]]
+    operands = [*inputs, gain, *weights]
+    return call(fusion.variant, "projection", operands, outputs, fusion.attributes | {"matrices": len(outputs)})
+
+
+def _weights(kernels: Arrays, codes: Codes) -> list[jax.Array]:
+    pairs = [(values, per_output(scale, values.shape[1])) for values, scale in codes]
+    return [array for pair in pairs or [(kernel, no_gain()) for kernel in kernels] for array in pair]
+
+
+def _forward(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes) -> tuple[Any, Any]:
+    trained = [None] * len(kernels)  # Keeps their number without keeping ternary layers' float weights alive.
+    return project(fusion, inputs, gain, kernels, codes), (inputs, gain, _weights(kernels, codes), trained)
+
+
+def _backward(fusion: Fusion, residuals: Any, d_outputs: Arrays) -> tuple[Any, ...]:
+    inputs, gain, weights, trained = residuals
+    matrices = weights[::2]
+    gradients = call(
+        fusion.variant,
+        "projection_backward",
+        [*inputs, gain, *weights, *d_outputs],
+        [*inputs, gain, *(like(matrix.shape) for matrix in matrices if trained)],
+        fusion.attributes
+        | {"matrices": len(matrices), "integer": fusion.int8_backward and matrices[0].dtype == jnp.int8},
+    )
+    return gradients[: len(inputs)], gradients[len(inputs)], gradients[len(inputs) + 1 :], None
+
+
+project.defvjp(_forward, _backward)
+
+
+def project_packed(
+    fusion: Fusion, inputs: Arrays, gain: jax.Array, packed: Sequence[tuple[jax.Array, jax.Array]]
+) -> list[jax.Array]:
+    """Like `project`, for (words, a scale for each output) at two bits a weight. It has no gradient."""
+    outputs = [like((*inputs[0].shape[:-1], len(scale))) for _, scale in packed]
+    operands = [*inputs, gain, *(array for pair in packed for array in pair)]
+    return call(fusion.variant, "packed_projection", operands, outputs, fusion.attributes)
+
+
+def dense_matmul(variant: str, x: jax.Array, values_OI: jax.Array, scale_O: jax.Array) -> jax.Array:
+    """Twin: `quant.Dense.multiply`."""
+    operands = [x.astype(jnp.float32), values_OI, scale_O]
+    return call(variant, "dense_matmul", operands, [like((*x.shape[:-1], len(values_OI)))])[0]

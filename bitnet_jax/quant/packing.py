@@ -1,0 +1,57 @@
+"""Weights as inference holds them: ternary ones at two bits, the others a row for each output."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitnet_jax.quant.quantizers import Quantized
+
+PANEL_OUTPUTS = 32
+WORD_INPUTS = 16
+# Where a word holds each of its inputs: one shift and one mask give four neighbours, a byte each.
+_SHIFTS = np.array([2 * (index // 4) + 8 * (index % 4) for index in range(WORD_INPUTS)], np.uint32)
+
+
+class Packed(NamedTuple):
+    """uint32 words [outputs / 32, inputs / 16, 32] of code + 1, padded with code 0, and a scale for each output."""
+
+    words: jax.Array
+    scale_O: jax.Array
+
+    def unpack(self, inputs: int) -> Quantized:
+        fields = (self.words[:, :, None, :] >> _SHIFTS[:, None]) & 3
+        codes_IO = fields.astype(jnp.int8).transpose(1, 2, 0, 3).reshape(self.words.shape[1] * WORD_INPUTS, -1) - 1
+        return Quantized(codes_IO[:inputs, : len(self.scale_O)], self.scale_O[None])
+
+
+def pack(weights: Quantized) -> Packed:
+    """Runs in NumPy, so that loading a model compiles nothing."""
+    inputs, outputs = weights.codes.shape
+    padded = np.ones((inputs + -inputs % WORD_INPUTS, outputs + -outputs % PANEL_OUTPUTS), np.uint8)
+    np.add(weights.codes, 1, out=padded[:inputs, :outputs], casting="unsafe")
+    planes = padded.reshape(-1, 4, 4, padded.shape[1])
+    joined = planes[:, 0] | planes[:, 1] << 2 | planes[:, 2] << 4 | planes[:, 3] << 6
+    words = sum(joined[:, byte].astype(np.uint32) << 8 * byte for byte in range(4))
+    panels: Any = np.ascontiguousarray(np.reshape(words, (len(planes), -1, PANEL_OUTPUTS)).swapaxes(0, 1))
+    scale: Any = np.broadcast_to(np.asarray(weights.scale, np.float32).reshape(-1), outputs).copy()
+    return Packed(panels, scale)
+
+
+class Dense(NamedTuple):
+    """float32, bfloat16 or int8 values [outputs, inputs], with a scale for each output."""
+
+    values_OI: jax.Array
+    scale_O: jax.Array
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        values = self.values_OI
+        if values.dtype == jnp.bfloat16:  # XLA's CPU code would widen the whole table first.
+            picked = jax.lax.bitcast_convert_type(values, jnp.uint16)[indices]
+            return jax.lax.bitcast_convert_type(picked, jnp.bfloat16) * self.scale_O[indices, None]
+        return values[indices] * self.scale_O[indices, None]
+
+    def multiply(self, x: jax.Array) -> jax.Array:
+        values_OI = self.values_OI.astype(x.dtype)
+        return jnp.einsum("...i,oi->...o", x, values_OI, preferred_element_type=jnp.float32) * self.scale_O

@@ -1,0 +1,23 @@
+# SmolLM2-135M's shape, on 2.6B tokens of FineWeb-Edu. It needs the extras hf and parquet.
+model:
+  width: 576
+  layers: 30
+  heads: 9
+  kv_heads: 3
+  ffn: 1536
+  context: 1024
+tokenizer:
+  vocab_size: 49152
+  sample_bytes: 200000000
+data:
+  train: hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT
+  validation_fraction: 0.001
+  max_tokens: 2700000000
+train:
+  steps: 10000
+  batch_size: 256
+  accumulate: 16
+optimizer:
+  lr: 3e-3
+eval:
+  every: 500

@@ -1,0 +1,24 @@
+# nanoGPT's CPU budget on Tiny Shakespeare: characters, 0.8M parameters, 2,000 steps of 12 x 64, the last 10% held out.
+run:
+  sample_prompt: "ROMEO:\n"
+  sample_tokens: 300
+model:
+  width: 128
+  layers: 4
+  heads: 4
+  ffn: 336
+  context: 64
+tokenizer:
+  kind: char
+data:
+  train: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
+  validation_fraction: 0.1
+train:
+  steps: 2000
+  batch_size: 12
+  log_every: 100
+optimizer:
+  name: muon
+  lr: 0.01
+eval:
+  every: 500

@@ -1,0 +1,46 @@
+import os
+
+# Before JAX loads. Tests run on the CPU unless the environment asks for something else.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import pytest
+
+from tests.support import sample_text, tiny_overrides
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """One token and compilation cache for all the tests and workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BITNET_JAX_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(sample_text(seed=0), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def tiny(text_file, tmp_path):
+    """Makes the config of a run that takes a moment, in this test's folder."""
+    import bitnet_jax
+
+    def make(*overrides, name="run"):
+        return bitnet_jax.load_config("quickstart", [*tiny_overrides(text_file, tmp_path / name), *overrides])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def finished_run(text_file, tmp_path_factory):
+    """The result of the unchanged tiny run. Copy its folder before changing it."""
+    import bitnet_jax
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    return bitnet_jax.train(bitnet_jax.load_config("quickstart", tiny_overrides(text_file, folder)))

@@ -1,0 +1,128 @@
+import dataclasses
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bitnet_jax import load_config
+from bitnet_jax.config import OptimizerConfig, presets
+from bitnet_jax.training.optimizers import adamw, make_schedule
+from bitnet_jax.training.program import Program
+from bitnet_jax.training.step import LOSS_SCALE_GROWTH_STEPS, LossScale, loss_and_gradients
+from tests.reference import relative_error
+
+pytestmark = pytest.mark.core
+
+ROWS = np.random.default_rng(0).integers(64, size=(4, 17), dtype=np.int32)
+
+
+def program_of(config, vocab_size=64):
+    return dataclasses.replace(Program.planned(config, jax.devices()), vocab_size=vocab_size)
+
+
+def gradients(config):
+    program = program_of(config)
+    compute = jax.jit(loss_and_gradients, static_argnums=0)
+    return compute(program.model, program.new_state().params, program.put_batch(ROWS), jax.random.key(0))
+
+
+def assert_close(found, expected, bound):
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, found, expected))) < bound
+
+
+@pytest.mark.parametrize("change", ["model.remat=full", "model.remat=matmuls", "train.accumulate=4"])
+def test_remat_and_accumulation_change_no_result(tiny, change):
+    assert_close(gradients(tiny(change)), gradients(tiny()), 1e-5)
+
+
+def test_remat_repeats_the_same_dropout(tiny):
+    assert_close(gradients(tiny("model.dropout=0.3", "model.remat=full")), gradients(tiny("model.dropout=0.3")), 1e-5)
+
+
+def test_the_integer_model_matches_the_fake_quantized_one(tiny):
+    assert_close(gradients(tiny("model.matmul=int8")), gradients(tiny("model.matmul=fake")), 1e-3)
+
+
+@pytest.mark.parametrize(("matmul", "has_integer_dots"), [("int8", True), ("fake", False)])
+def test_the_compiled_step_holds_int8_dots(tiny, matmul, has_integer_dots):
+    program = program_of(tiny(f"model.matmul={matmul}"))
+    lowered = program.traced_step.lower().as_text()
+    assert bool(re.search(r"dot_general.*xi8>, tensor<\S*xi8>\) -> tensor<\S*xi32>", lowered)) == has_integer_dots
+    assert (
+        bool(re.search(r"s32\[[\d,]+\]\S* (dot|convolution)\(", program.compile_step().as_text())) == has_integer_dots
+    )
+
+
+def test_the_step_donates_its_state(tiny):
+    program = program_of(tiny())
+    state = program.new_state()
+    program.compile_step()(state, program.put_batch(ROWS))
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.params))
+
+
+def test_float16_survives_an_overflow(tiny):
+    program = program_of(tiny("train.precision=float16"))
+    step, state, batch = program.compile_step(), program.new_state(), program.put_batch(ROWS)
+    state = state._replace(loss_scale=jax.tree.map(lambda value: value * 256, state.loss_scale))
+    before = jax.tree.map(np.array, (state.params, state.optimizer))
+    state, first = step(state, batch)
+    assert not first.applied and state.loss_scale.value == first.loss_scale / 2
+    jax.tree.map(np.testing.assert_array_equal, (state.params, state.optimizer), before)
+    for _ in range(40):
+        state, last = step(state, batch)
+    assert last.applied and last.loss < first.loss - 0.5
+    assert {leaf.dtype for leaf in jax.tree.leaves(state.params)} == {jnp.dtype("float32")}
+
+
+def test_the_loss_scale_grows_after_a_clean_stretch():
+    scale = LossScale(jnp.float32(8), jnp.int32(LOSS_SCALE_GROWTH_STEPS - 2)).after(jnp.bool(True))
+    assert (scale.value, scale.after(jnp.bool(True)).value) == (8, 16)
+
+
+def test_updates_match_clipped_adamw_in_numpy(tiny):
+    config = tiny(
+        "optimizer.clip=0.1", "optimizer.schedule=constant", "optimizer.warmup_steps=0", "model.weights=float"
+    )
+    program = program_of(config)
+    step, state, batch = program.compile_step(), program.new_state(), program.put_batch(ROWS)
+    differentiate = jax.jit(loss_and_gradients, static_argnums=0)
+    decays = [path[-1].key != "gain" for path, _ in jax.tree.leaves_with_path(state.params)]
+    first, second = [0] * len(decays), [0] * len(decays)
+    for count in (1, 2, 3):
+        params = [np.array(leaf, np.float64) for leaf in jax.tree.leaves(state.params)]
+        grads = jax.tree.leaves(jax.device_get(differentiate(program.model, state.params, batch, jax.random.key(0))[1]))
+        norm = math.sqrt(sum((grad.astype(np.float64) ** 2).sum() for grad in grads))
+        state, metrics = step(state, batch)
+        assert norm > 0.1 and metrics.grad_norm == pytest.approx(norm, rel=1e-5)
+        for index, found in enumerate(jax.tree.leaves(state.params)):
+            grad = grads[index] * 0.1 / norm
+            first[index], second[index] = 0.9 * first[index] + 0.1 * grad, 0.95 * second[index] + 0.05 * grad**2
+            direction = first[index] / (1 - 0.9**count) / (np.sqrt(second[index] / (1 - 0.95**count)) + 1e-8)
+            expected = -3e-3 * (direction + config.optimizer.weight_decay * decays[index] * params[index])
+            assert relative_error(np.asarray(found) - params[index], expected) < 1e-3
+
+
+def test_norms_do_not_decay():
+    params = {"norm": {"gain": jnp.ones(2)}, "up": {"kernel": jnp.ones((2, 2))}}
+    optimizer = adamw(OptimizerConfig(), jnp.float32(1))
+    updates, _ = optimizer.update(jax.tree.map(jnp.zeros_like, params), optimizer.init(params), params)
+    assert not updates["norm"]["gain"].any()
+    np.testing.assert_allclose(updates["up"]["kernel"], -0.1)
+
+
+def test_the_rate_warms_up_and_follows_a_cosine():
+    rate = make_schedule(OptimizerConfig(lr=1, warmup_steps=9, final_lr_fraction=0), 109)
+    np.testing.assert_allclose([rate(step) for step in (0, 9, 34, 59, 109)], [0.1, 1, 0.853553, 0.5, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_traces_one_step(name):
+    config = load_config(name, ["mesh.data=1", "mesh.fsdp=1"])
+    program = program_of(config, 65 if config.tokenizer.kind == "char" else config.tokenizer.vocab_size)
+    assert program.traced_step.out_info[1].loss.shape == ()
+    sizes = {"shakespeare_cpu": 0.8e6, "shakespeare_gpu": 10.65e6, "bitnet_135m": 135e6, "bitnet_2b4t": 2.41e9}
+    if name in sizes:
+        assert program.parameter_count == pytest.approx(sizes[name], rel=0.012)
