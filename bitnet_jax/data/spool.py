@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 ENTRY = np.dtype([("start", "<i8"), ("stop", "<i8"), ("checksum", "<u4")])
 _PACK_ENTRY = struct.Struct("<qqI").pack
-_ENTRIES_AT_ONCE = 1 << 16
+_ENTRIES_AT_ONCE = 1 << 14
 _SAVE_EVERY_BYTES = 32 << 20
 
 

@@ -1,41 +1,33 @@
 """Plain text: one document, or many with a separator between them. It streams, however long a line is."""
 
+import codecs
 import logging
 from collections.abc import Iterator
-from typing import TextIO
+from typing import BinaryIO
 
-from bitnet_jax.data.reading.decoding import explain_surrogate
+from bitnet_jax.data.reading.decoding import MARK_ERRORS, explain_surrogate
 from bitnet_jax.data.reading.options import Part, Reading
 from bitnet_jax.data.tokenizers.base import END_OF_TEXT
 
 logger = logging.getLogger(__name__)
 
-BLOCK_CHARACTERS = 1 << 18
+BLOCK_BYTES = 1 << 18
+_SURROGATE_LEAD = b"\xed"  # in UTF-8, the mark of a bad byte starts with it, and little else does
 
-_Stretch = tuple[str, bool]
 
-
-def text_documents(text: TextIO, reading: Reading) -> Iterator[Part]:
+def text_documents(stream: BinaryIO, encoding: str, reading: Reading) -> Iterator[Part]:
     options = reading.options
-    separator = options.separator
-    if separator and not options.keep_line_ends:
-        separator = separator.replace("\r\n", "\n").replace("\r", "\n")
-    stretches = _split(text, separator, reading) if separator else _whole(text, reading)
-    line, separator_lines = 1, (separator or "").count("\n")
+    separator, blocks = (options.separator or "").encode(), _utf8_blocks(stream, encoding)
+    if not options.keep_line_ends:
+        separator, blocks = _with_lf(separator), _lf_blocks(blocks)
+    line, separator_lines = 1, separator.count(b"\n")
     # A document that may yet be skipped is held back, up to the size of a record.
     held: list[bytes] = []
     size, is_bad, line_ends = 0, False, b""
-    for stretch, ends in stretches:
-        try:
-            content = stretch.encode()
-        except UnicodeEncodeError as error:
-            place, problem = line + stretch.count("\n", 0, error.start), explain_surrogate(error, reading)
-            if size > options.max_record_bytes:
-                raise reading.error(place, problem) from None
-            if not is_bad:
-                reading.reject(place, problem)
-            content, is_bad = b"", True
-        line += stretch.count("\n") + ends * separator_lines
+    for content, ends in _split(blocks, separator, reading) if separator else _whole(blocks, reading):
+        if _SURROGATE_LEAD in content and not is_bad:
+            is_bad = _check_bytes(content, line, size, reading)
+        line += content.count(b"\n") + ends * separator_lines
         if separator:  # the line ends around a separator belong to it
             padded = line_ends + content if size else content.lstrip(b"\r\n")
             content = padded.rstrip(b"\r\n")
@@ -50,29 +42,74 @@ def text_documents(text: TextIO, reading: Reading) -> Iterator[Part]:
             held, size, is_bad, line_ends = [], 0, False, b""
 
 
-def _whole(text: TextIO, reading: Reading) -> Iterator[_Stretch]:
-    is_first = True
-    while block := text.read(BLOCK_CHARACTERS):
-        if is_first and block.count(END_OF_TEXT) > 1:
+def _check_bytes(content: bytes, line: int, size_before: int, reading: Reading) -> bool:
+    """Whether the document is to be skipped for a bad byte in this part of it."""
+    text = content.decode(errors="surrogatepass")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        place, problem = line + text.count("\n", 0, error.start), explain_surrogate(error, reading)
+        if size_before > reading.options.max_record_bytes:
+            raise reading.error(place, problem) from None
+        reading.reject(place, problem)
+        return True
+    return False
+
+
+def _utf8_blocks(stream: BinaryIO, encoding: str) -> Iterator[bytes]:
+    """Whole characters, with bad bytes marked. Valid UTF-8 is passed on as it came, which saves encoding it again."""
+    decoder = codecs.getincrementaldecoder(encoding)(MARK_ERRORS)
+    is_last = False
+    while not is_last:
+        block = stream.read(BLOCK_BYTES)
+        is_last = not block
+        if encoding == "utf-8" and not decoder.getstate()[0] and _is_utf8(block):
+            yield block
+        else:
+            yield decoder.decode(block, is_last).encode(errors="surrogatepass")
+
+
+def _is_utf8(block: bytes) -> bool:
+    try:
+        return block.isascii() or bool(block.decode())
+    except UnicodeDecodeError:
+        return False
+
+
+def _with_lf(content: bytes) -> bytes:
+    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in content else content
+
+
+def _lf_blocks(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    after_cr = False
+    for block in filter(None, blocks):
+        yield _with_lf(block.removeprefix(b"\n") if after_cr else block)
+        after_cr = block.endswith(b"\r")
+
+
+def _whole(blocks: Iterator[bytes], reading: Reading) -> Iterator[Part]:
+    for index, block in enumerate(blocks):
+        if index == 0 and block.count(END_OF_TEXT.encode()) > 1:
             logger.warning(
                 f"{reading.path} has {END_OF_TEXT} in it, which is read as text. "
                 f"If it separates documents, set data.separator='{END_OF_TEXT}'."
             )
-        is_first = False
         yield block, False
-    yield "", True
+    yield b"", True
 
 
-def _split(text: TextIO, separator: str, reading: Reading) -> Iterator[_Stretch]:
-    rest, blocks, is_found = "", 0, False
-    while block := text.read(BLOCK_CHARACTERS):
+def _split(blocks: Iterator[bytes], separator: bytes, reading: Reading) -> Iterator[Part]:
+    rest, is_empty, is_found = b"", True, False
+    for block in filter(None, blocks):
         *ended, rest = (rest + block).split(separator)
-        blocks, is_found = blocks + 1, is_found or bool(ended)
-        for stretch in ended:
-            yield stretch, True
-        settled = max(len(rest) - len(separator) + 1, 0)  # what follows may be the start of a separator
+        is_empty, is_found = False, is_found or bool(ended)
+        for content in ended:
+            yield content, True
+        settled = max(len(rest) - len(separator), 0)  # what follows may be the start of a separator
+        while settled and rest[settled] & 0xC0 == 0x80:  # inside a character
+            settled -= 1
         yield rest[:settled], False
         rest = rest[settled:]
-    if blocks and not is_found:
-        logger.warning(f"{reading.path} doesn't have the separator {separator!r}, so it is one document.")
+    if not (is_empty or is_found):
+        logger.warning(f"{reading.path} doesn't have the separator {separator.decode()!r}, so it is one document.")
     yield rest, True

@@ -24,7 +24,7 @@ typedef struct {
   int64_t merge_bits, eos_id;
 } Vocabulary;
 
-typedef struct {  // one for each thread, zeroed at first
+typedef struct {  // for one thread at a time, zeroed at first
   Slot slots[1 << SLOT_BITS];
   uint64_t tree[2 * LONGEST_WORD];
   int32_t ids[LONGEST_WORD], offsets[LONGEST_WORD + 1], next[LONGEST_WORD], previous[LONGEST_WORD + 1];

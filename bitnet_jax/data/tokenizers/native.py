@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -73,7 +72,8 @@ class NativeEncoder:
         bits = len(merges).bit_length() + 2
         self._tables = breaks, character_ids, np.array(byte_ids, np.int32), np.zeros((1 << bits, 3), np.int32)
         self._vocabulary = _Vocabulary(*(table.ctypes.data for table in self._tables), bits, eos_id)
-        self._library, self._per_thread = library, threading.local()
+        self._library = library
+        self._idle_scratch: list[np.ndarray] = []  # each holds the words that it has seen
         listed = np.array(merges, np.int32)
         library.add_merges(ctypes.byref(self._vocabulary), listed.ctypes.data, len(merges))
 
@@ -81,10 +81,12 @@ class NativeEncoder:
         """The packed ids, or None if a word is longer than a segment. Other threads run meanwhile."""
         parts = [part for text, starts in passages for part in (_DOCUMENT_START if starts else _FORCED_CUT, text)]
         marked = b"".join([*parts, _FORCED_CUT * _OVERRUN])
-        if not hasattr(self._per_thread, "scratch"):
+        try:
+            scratch = self._idle_scratch.pop()
+        except IndexError:
             memory = np.zeros(self._library.scratch_bytes() + _CACHE_LINE, np.uint8)
-            self._per_thread.scratch = memory[-memory.ctypes.data % _CACHE_LINE :]
-        ids, scratch = np.empty(len(marked), np.int32), self._per_thread.scratch.ctypes.data
-        size = len(marked) - _OVERRUN
-        count = self._library.encode(ctypes.byref(self._vocabulary), scratch, marked, size, ids.ctypes.data)
+            scratch = memory[-memory.ctypes.data % _CACHE_LINE :]
+        ids, size = np.empty(len(marked), np.int32), len(marked) - _OVERRUN
+        count = self._library.encode(ctypes.byref(self._vocabulary), scratch.ctypes.data, marked, size, ids.ctypes.data)
+        self._idle_scratch.append(scratch)
         return None if count < 0 else ids[:count]
