@@ -10,6 +10,7 @@ from bitnet_jax.config import Config, load_config
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
 
 if TYPE_CHECKING:
+    from bitnet_jax.formats import export
     from bitnet_jax.inference import LanguageModel, load
     from bitnet_jax.training.result import RunResult
     from bitnet_jax.training.run import train
@@ -24,12 +25,19 @@ __all__ = [
     "OutOfMemoryError",
     "RunResult",
     "StorageError",
+    "export",
     "load",
     "load_config",
     "train",
 ]
 
-_HOMES = {"LanguageModel": "inference", "load": "inference", "RunResult": "training.result", "train": "training.run"}
+_HOMES = {
+    "LanguageModel": "inference",
+    "export": "formats",
+    "load": "inference",
+    "RunResult": "training.result",
+    "train": "training.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from bitnet_jax import __version__, commands
 from bitnet_jax.config import presets
+from bitnet_jax.config.schema import EXPORT_FORMATS
 from bitnet_jax.errors import BitnetError
 from bitnet_jax.reporting.console import console_logging
 
@@ -29,6 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("eval", commands.evaluate, "Measure a model's loss on text files.")
     generate = command("generate", commands.generate, "Continue a prompt.")
     chat = command("chat", commands.chat, "Talk with a model. An empty input (Ctrl-D) ends the conversation.")
+    export = command("export", commands.export, "Write a model for transformers or llama.cpp.")
 
     for subparser in (train, prepare, doctor):
         choices = f"a YAML file, or a preset: {', '.join(presets())}"
@@ -53,6 +55,13 @@ def build_parser() -> argparse.ArgumentParser:
     _add_sampling(generate, max_new_tokens=100, temperature=1.0)
     chat.add_argument("--system", metavar="TEXT", help="a system message")
     _add_sampling(chat, max_new_tokens=256, temperature=0.7)
+
+    _add_model(export)
+    formats = "hf is packed, hf-latent trains in transformers, and gguf is for llama.cpp"
+    export.add_argument("--format", required=True, choices=EXPORT_FORMATS, help=formats)
+    export.add_argument("--output", required=True, metavar="PATH", help="a folder, or a file for gguf")
+    export.add_argument("--ternary-type", metavar="TYPE", help="for gguf: TQ2_0 (the default) or the smaller TQ1_0")
+    export.add_argument("--embedding-type", metavar="TYPE", help="for gguf: F16 (the default), BF16, F32 or Q8_0")
 
     for subparser in (prepare, doctor, evaluate):
         subparser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -50,7 +50,13 @@ def train(arguments: Namespace) -> int:
 def prepare(arguments: Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
     data.check_sources(config.data)
-    _print_report(data.prepare(config.data, config.tokenizer).summary(), arguments.json)
+    tokenizer = None
+    if config.model.init_from:
+        from bitnet_jax.training.warm_start import resolve
+
+        start = resolve(config)
+        config, tokenizer = start.config, start.tokenizer
+    _print_report(data.prepare(config.data, config.tokenizer, tokenizer).summary(), arguments.json)
     return 0
 
 
@@ -98,6 +104,12 @@ def chat(arguments: Namespace) -> int:
             return 0
         if line.strip():
             _print_as_written(conversation.reply(line.rstrip("\r\n"), **_sampling(arguments)))
+
+
+def export(arguments: Namespace) -> int:
+    types = {"ternary_type": arguments.ternary_type, "embedding_type": arguments.embedding_type}
+    print(bitnet_jax.export(arguments.model, arguments.format, arguments.output, arguments.checkpoint, **types))
+    return 0
 
 
 def _load(arguments: Namespace) -> "bitnet_jax.LanguageModel":

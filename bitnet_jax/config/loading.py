@@ -16,13 +16,19 @@ from bitnet_jax.errors import InputError, check_format_version
 
 FORMAT_VERSION = 1
 
-_SECTIONS: dict[str, Any] = typing.get_type_hints(Config)
+_SECTIONS: dict[str, Any] = {name: cls for name, cls in typing.get_type_hints(Config).items() if name != "implied"}
 _KEY_TYPES = {
     f"{section}.{name}": hint for section, cls in _SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
 }
 _RIVAL_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 Assignment = tuple[str, Any]
+
+
+class _Implied(typing.NamedTuple):
+    """A value that the user didn't choose."""
+
+    value: Any
 
 
 class _Dumper(yaml.SafeDumper):
@@ -39,7 +45,7 @@ def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -
 
 def override(config: Config, overrides: Iterable[str]) -> Config:
     """A copy of `config` with `key=value` overrides applied."""
-    return _assemble([*flatten(config).items(), *_parse_overrides(overrides)])
+    return _assemble([*_assignments_of(config), *_parse_overrides(overrides)])
 
 
 def parse_config(text: str, origin: str) -> Config:
@@ -48,7 +54,10 @@ def parse_config(text: str, origin: str) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
+    content: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for key, value in (given_settings(config) if config.model.init_from else flatten(config)).items():
+        section, name = key.split(".")
+        content.setdefault(section, {})[name] = value
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=False, width=1 << 20)
 
 
@@ -56,13 +65,29 @@ def checked(config: Config) -> Config:
     """Put a Config that was built in Python through the checks that a file gets."""
     if not isinstance(config, Config):
         raise InputError(f"Expected a Config, not {type(config).__name__}. Make one with bitnet_jax.load_config.")
-    return _assemble(flatten(config).items())
+    return _assemble(_assignments_of(config))
 
 
 def flatten(config: Config) -> dict[str, Any]:
     """Every setting by its dotted key."""
-    sections = dataclasses.asdict(config)
+    sections = {section: dataclasses.asdict(getattr(config, section)) for section in _SECTIONS}
     return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+
+
+def given_settings(config: Config) -> dict[str, Any]:
+    """`flatten`, less the model's and the tokenizer's settings that only a default or a preset chose."""
+    implied = _implied_pairs(Config(), ()) if config.implied is None else config.implied
+    return {key: value for key, value in flatten(config).items() if (key, value) not in list(implied)}
+
+
+def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str, object]]:
+    keys = {key for key in _KEY_TYPES if key.startswith(("model.", "tokenizer."))} - {*chosen, "model.init_from"}
+    return frozenset((key, value) for key, value in flatten(config).items() if key in keys)
+
+
+def _assignments_of(config: Config) -> list[Assignment]:
+    given = given_settings(config)
+    return [(key, value if key in given else _Implied(value)) for key, value in flatten(config).items()]
 
 
 def presets() -> dict[str, Path]:
@@ -90,7 +115,8 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> Iterator[Assignment]:
     parent = convert(content.pop("extends", None), str | None, f"{path}: extends")
     if parent is not None:
         yield from _read_chain(_locate(parent, path.parent), (*children, path.resolve()))
-    yield from _assignments(content, str(path))
+    is_preset = path.resolve() in presets().values()
+    yield from ((key, _Implied(value) if is_preset else value) for key, value in _assignments(content, str(path)))
 
 
 def _without_version(content: Any, origin: str) -> dict[str, Any]:
@@ -150,8 +176,10 @@ def _parse_override(override: str) -> list[Assignment]:
 
 def _assemble(assignments: Iterable[Assignment]) -> Config:
     values: dict[str, Any] = {}
+    is_chosen: dict[str, bool] = {}
     for key, value in assignments:
-        values[key] = value
+        is_chosen[key] = not isinstance(value, _Implied)
+        values[key] = value = value if is_chosen[key] else value.value
         if key in _RIVAL_KEYS and not is_null(value):
             values[_RIVAL_KEYS[key]] = None
     sections: dict[str, dict[str, Any]] = {}
@@ -159,5 +187,6 @@ def _assemble(assignments: Iterable[Assignment]) -> Config:
         section, name = key.split(".")
         sections.setdefault(section, {})[name] = value
     config = build(Config, sections)
+    config = dataclasses.replace(config, implied=_implied_pairs(config, filter(is_chosen.get, is_chosen)))
     check_config(config)
     return config

@@ -1,11 +1,14 @@
 """Every setting, with its type, default and range. docs/config.md says what each one does."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from bitnet_jax.config.data import DataConfig, TokenizerConfig, check_data
 from bitnet_jax.config.fields import setting
 from bitnet_jax.errors import InputError
+
+ExportFormat = Literal["hf", "hf-latent", "gguf"]
+EXPORT_FORMATS = get_args(ExportFormat)
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class RunConfig:
     sample_prompt: str = setting("", escapes=True)
     sample_tokens: int = setting(120, at_least=0)
     profile_steps: tuple[int, ...] = ()
+    export: tuple[ExportFormat, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class ModelConfig:
     remat: Literal["none", "full", "matmuls"] = "none"
     rope_base: float = setting(10_000.0, above=1)
     norm_eps: float = setting(1e-5, above=0)
+    init_from: str | None = None
 
     @property
     def head_dim(self) -> int:
@@ -122,11 +127,17 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     mesh: MeshConfig = MeshConfig()
     distributed: DistributedConfig = DistributedConfig()
+    implied: frozenset[tuple[str, object]] | None = field(default=None, compare=False, repr=False)
+    """Not a setting: the model's and tokenizer's (key, value) pairs that only a default or a preset chose, so that
+    `model.init_from` may replace them. None stands for the defaults."""
 
 
 def check_config(config: Config) -> None:
     """Refuse settings that are each valid but contradict one another."""
-    _check_model(config.model)
+    if config.model.init_from == "":
+        raise InputError("model.init_from is empty. Name a model, or remove it.")
+    if config.model.init_from is None or not config.implied:  # Otherwise the shape isn't known yet.
+        check_model(config.model)
     check_data(config.tokenizer, config.data)
     _check_distributed(config.distributed)
     train = config.train
@@ -149,7 +160,7 @@ def check_config(config: Config) -> None:
         raise InputError("mesh.fsdp and mesh.tensor can't both be -1. Give one of them a size.")
 
 
-def _check_model(model: ModelConfig) -> None:
+def check_model(model: ModelConfig) -> None:
     if model.width % model.heads or model.head_dim % 2:
         fitting = [str(heads) for heads in range(1, min(model.width, 128) + 1) if model.width % (2 * heads) == 0]
         raise InputError(

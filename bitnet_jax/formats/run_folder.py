@@ -10,29 +10,30 @@ import numpy as np
 from bitnet_jax.config import Config
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.details import conventions_from_json
+from bitnet_jax.formats.latent import from_latent
 from bitnet_jax.formats.stored import Projection, StoredModel
 from bitnet_jax.model import Transformer, Tree, init_params
-from bitnet_jax.quant import quantize_weights
 from bitnet_jax.runs.checkpoints import restore
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import DamagedCheckpointError, Shelf
 
 log = logging.getLogger(__name__)
 
-_quantize = jax.jit(quantize_weights)
-
 
 def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
     """`checkpoint` is "best", "last", or a step that the run has kept."""
-    config, tokenizer = folder.read_config(), folder.read_tokenizer()
+    config, tokenizer, record = folder.read_config(), folder.read_tokenizer(), folder.read_record()
     shelf = Shelf(folder.checkpoints)
     step = _find_step(shelf, checkpoint)
-    shapes = jax.eval_shape(partial(init_params, Transformer(config.model, tokenizer.vocab_size)), jax.random.key(0))
+    model = Transformer(config.model, record.vocab_size or tokenizer.vocab_size)
+    shapes = jax.eval_shape(partial(init_params, model), jax.random.key(0))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
     params = restore(shelf.folder(step), weights=shapes)["weights"]
     if jax.tree.map(lambda leaf: leaf.shape, params) != jax.tree.map(lambda leaf: leaf.shape, shapes):
         raise InputError(f"The model section of {folder.root / 'config.yaml'} doesn't fit the weights. Undo its edit.")
-    return from_params(str(folder.root), config, params, tokenizer)
+    stored = from_params(str(folder.root), config, params, tokenizer)
+    return dataclasses.replace(stored, conventions=conventions_from_json(record.conventions or {}))
 
 
 def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer) -> StoredModel:
@@ -40,10 +41,11 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
         return params[name]["gain"] if layer is None else params["blocks"][name]["gain"][layer]
 
     def projection(layer: int, name: str) -> Projection:
-        latent = params["blocks"][name]["kernel"][layer]
-        return Projection(latent, jax.device_get(_quantize(latent)) if config.model.weights == "ternary" else None)
+        return from_latent(params["blocks"][name]["kernel"][layer], config.model.weights)
 
-    model = dataclasses.replace(config.model, matmul="auto", backward="auto", attention="auto", remat="none")
+    model = dataclasses.replace(
+        config.model, matmul="auto", backward="auto", attention="auto", remat="none", init_from=None
+    )
     return StoredModel(
         origin,
         model,

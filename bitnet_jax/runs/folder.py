@@ -25,6 +25,9 @@ class RunRecord:
     total_steps: int
     hardware: str
     compute: dict[str, Any]
+    vocab_size: int | None = None
+    """This and `conventions` come with model.init_from, whose embedding may have more rows than there are tokens."""
+    conventions: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class RunFolder:
     @property
     def metrics(self) -> Location:
         return self.root / "metrics.jsonl"
+
+    @property
+    def exports(self) -> Location:
+        return self.root / "exports"
 
     def is_run(self) -> bool:
         return (self.root / "run.json").exists()
@@ -72,7 +79,7 @@ class RunFolder:
         (self.root / "run.json").write_json(dataclasses.asdict(record), FORMAT_VERSION)
         # These describe one launch: repeating the run must not wait for its hosts or seize a lease.
         run = dataclasses.replace(config.run, take_over=False)
-        repeatable = dataclasses.replace(config, run=run, distributed=DistributedConfig())
+        repeatable = dataclasses.replace(config, run=run, distributed=DistributedConfig(), implied=frozenset())
         (self.root / "config.yaml").write(dump_config(repeatable).encode())
         (self.root / "summary.json").remove()
         for name in filter(_is_temporary, self.root.names()):

@@ -16,7 +16,7 @@ import numpy as np
 from bitnet_jax.config import Config, ModelConfig, TrainConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.hardware import Device, describe_devices, find_devices
-from bitnet_jax.training import inspection
+from bitnet_jax.training import exports, inspection, warm_start
 from bitnet_jax.training.program import Program
 from bitnet_jax.training.result import versions
 
@@ -48,7 +48,9 @@ def examine_machine() -> Report:
 def examine_config(config: Config, topology: str | None = None) -> Report:
     """Compile the config's step for this machine, or for a TPU slice. Allocates nothing and reads no data."""
     devices = tpu_devices(topology) if topology else find_devices(config.run.device)
-    program = Program.planned(config, devices)
+    start = warm_start.resolve(config)
+    exports.check(start.config, start.tokenizer)
+    program = Program.planned(start.config, devices, start.vocab_size)
     state = program.abstract_state
     limit = inspection.memory_limit(devices[0], sharing=program.mesh.size)
     needed: int | None

@@ -14,7 +14,7 @@ from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import Config
 from bitnet_jax.data import planned_vocab_size
 from bitnet_jax.hardware import Device
-from bitnet_jax.model import Compute, Transformer
+from bitnet_jax.model import Compute, Transformer, Tree
 from bitnet_jax.training.sharding import BATCH_AXES, MeshPlacement, make_mesh
 from bitnet_jax.training.step import TrainState, init_state, train_step
 
@@ -29,11 +29,13 @@ class Program:
     eos_id: int = 0
 
     @staticmethod
-    def planned(config: Config, devices: Sequence[Device]) -> "Program":
+    def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "Program":
         """Without reading the data, so its vocabulary and length are those that the config asks for."""
         mesh = make_mesh(config, devices)
         compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat))
-        return Program(config, planned_vocab_size(config.tokenizer), config.train.steps or 1, mesh, compute)
+        return Program(
+            config, vocab_size or planned_vocab_size(config.tokenizer), config.train.steps or 1, mesh, compute
+        )
 
     @cached_property
     def placement(self) -> MeshPlacement:
@@ -79,6 +81,12 @@ class Program:
     def new_state(self) -> TrainState:
         """Created already sharded: no device ever holds the whole state."""
         return jax.jit(partial(init_state, self.config, self.model), out_shardings=self._state_shardings)()
+
+    def state_around(self, params: Tree) -> TrainState:
+        """A new state with these weights. The random ones are never computed."""
+        shardings = self._state_shardings._replace(params={})
+        rest = jax.jit(lambda: init_state(self.config, self.model)._replace(params={}), out_shardings=shardings)()
+        return rest._replace(params=params)
 
     @cached_property
     def traced_step(self) -> Any:

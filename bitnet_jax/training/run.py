@@ -28,7 +28,7 @@ from bitnet_jax.runs.lock import Lock, lock_run
 from bitnet_jax.runs.manifest import Shelf
 from bitnet_jax.runs.metrics_log import Row, open_metrics
 from bitnet_jax.runs.storage import Location
-from bitnet_jax.training import hosts, inspection, resume, startup
+from bitnet_jax.training import exports, hosts, inspection, resume, startup, warm_start
 from bitnet_jax.training.feed import Feed
 from bitnet_jax.training.loop import Loop
 from bitnet_jax.training.program import Program
@@ -55,20 +55,25 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
     folder = RunFolder(Location.of(config.run.dir))
     hosts.join_hosts(config.distributed)
     with console_logging():
-        mesh = make_mesh(config, find_devices(config.run.device))
-    hosts.check_joined()
+        devices = find_devices(config.run.device)
+        hosts.check_joined()
+        resumed = folder if config.model.init_from and hosts.from_primary(folder.has_progress) else None
+        start = hosts.on_every_host(partial(warm_start.resolve, config, resumed))
+        config = start.config
+        mesh = make_mesh(config, devices)
     with console_logging(quiet=not hosts.is_primary()), explain_out_of_memory(), ExitStack() as resources:
         resources.enter_context(caching_compiles(config.run.compile_cache))
         lock = hosts.on_every_host(partial(_claim, folder, config, resources))
         resuming = hosts.from_primary(folder.has_progress)
-        program, corpus, record = _plan(config, mesh, folder, resuming)
+        program, corpus, record = _plan(start, mesh, folder, resuming)
         _batches(program, corpus, 0).close()  # Refuses a corpus that is too small before anything is written.
 
         saved_progress, finished = hosts.from_primary(partial(_open, folder, config, corpus, record, resuming))
         if finished:
             log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
+            exports.write(config, folder, finished["weights_sha256"])
             return RunResult.of(folder.root, finished)
-        return _run(program, corpus, folder, lock, Progress(**saved_progress), on_metrics, resources)
+        return _run(program, corpus, start, folder, lock, Progress(**saved_progress), on_metrics, resources)
 
 
 def _batches(program: Program, corpus: Corpus, step: int) -> Generator[np.ndarray, None, None]:
@@ -94,26 +99,35 @@ def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
     return held
 
 
-def _plan(config: Config, mesh: Mesh, folder: RunFolder, resuming: bool) -> tuple[Program, Corpus, RunRecord]:
-    device = mesh.local_devices[0]
+def _plan(start: warm_start.Start, mesh: Mesh, folder: RunFolder, resuming: bool) -> tuple[Program, Corpus, RunRecord]:
+    config, device = start.config, mesh.local_devices[0]
     saved = hosts.on_every_host(partial(_read_shared_record, folder)) if resuming else None
     same_hardware = saved is not None and saved.hardware == device_name(device)
     kept = Compute(**saved.compute) if saved and same_hardware else None
     compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat), kept)
 
-    # Preparing the data can take hours, so a model that can't fit is refused first.
-    sketch = Program(config, planned_vocab_size(config.tokenizer), 1, mesh, compute)
+    # Preparing the data can take hours, so a model that can't fit or be exported is refused first.
+    exports.check(config, start.tokenizer)
+    sketch = Program(config, start.vocab_size or planned_vocab_size(config.tokenizer), 1, mesh, compute)
     startup.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
 
     # A run keeps its own tokenizer: another SentencePiece release might train a different one.
     own = folder.read_tokenizer() if resuming and config.tokenizer == folder.read_config().tokenizer else None
-    corpus = hosts.on_every_host(partial(prepare, config.data, config.tokenizer, own))
+    corpus = hosts.on_every_host(partial(prepare, config.data, config.tokenizer, start.tokenizer or own))
+    exports.check(config, corpus.tokenizer)
     steps = startup.count_steps(config, corpus)
     record = RunRecord(
-        corpus.fingerprint, corpus.tokenizer.fingerprint, steps, device_name(device), dataclasses.asdict(compute)
+        corpus.fingerprint,
+        corpus.tokenizer.fingerprint,
+        steps,
+        device_name(device),
+        dataclasses.asdict(compute),
+        start.vocab_size,
+        start.conventions,
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
-    return Program(config, corpus.tokenizer.vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id), corpus, record
+    vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
+    return Program(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id), corpus, record
 
 
 def _read_shared_record(folder: RunFolder) -> RunRecord:
@@ -151,6 +165,7 @@ def _open(
 def _run(
     program: Program,
     corpus: Corpus,
+    start: warm_start.Start,
     folder: RunFolder,
     lock: Lock,
     progress: Progress,
@@ -165,7 +180,7 @@ def _run(
     feed = resources.enter_context(closing(Feed(map(program.put_batch, batches))))
     step_function = program.compile_step()
     startup.require_memory(inspection.step_bytes(step_function), program.mesh, "a step needs")
-    state = _restore_state(program, shelf.folder(progress.step)) if progress.step else program.new_state()
+    state = _restore_state(program, shelf.folder(progress.step)) if progress.step else _first_state(program, start)
 
     metrics = None
     if hosts.is_primary():
@@ -213,7 +228,15 @@ def _run(
         log.warning(describe_divergence(result))
         return result
     with caching_compiles(config.run.compile_cache):
+        exports.write(config, folder, result.weights_sha256)
         return dataclasses.replace(result, sample=_sample(program, corpus, params))
+
+
+def _first_state(program: Program, start: warm_start.Start) -> TrainState:
+    if program.config.model.init_from is None:
+        return program.new_state()
+    params = hosts.on_every_host(partial(warm_start.first_params, start, program.abstract_state.params))
+    return program.state_around(params)
 
 
 def _restore_state(program: Program, checkpoint: Location) -> TrainState:

@@ -1,0 +1,49 @@
+"""What an export records for bitnet_jax alone, in JSON: the things that its format has no place for."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from bitnet_jax.config import DataConfig
+from bitnet_jax.config.fields import build
+from bitnet_jax.errors import check_format_version
+from bitnet_jax.formats.stored import Conventions, StoredModel
+from bitnet_jax.formats.tensors import damaged
+
+FORMAT_VERSION = 1
+# Exports get published, so nothing that names a path is among them.
+_READING_KEYS = ("format", "text_key", "separator", "delimiter", "quotes", "encoding", "keep_line_ends")
+
+
+class Details(NamedTuple):
+    weights: str
+    document_mask: bool
+    reading: DataConfig
+    conventions: Conventions
+
+
+def describe(model: StoredModel) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "weights": model.config.weights,
+        "document_mask": model.config.document_mask,
+        "reading": {key: getattr(model.reading, key) for key in _READING_KEYS},
+        "conventions": conventions_to_json(model.conventions),
+    }
+
+
+def read_details(content: Mapping[str, Any], origin: str) -> Details:
+    check_format_version(content.get("format_version"), FORMAT_VERSION, origin)
+    try:
+        reading, conventions = build(DataConfig, content["reading"]), conventions_from_json(content["conventions"])
+        return Details(content["weights"], content["document_mask"], reading, conventions)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise damaged(origin, f"its description is incomplete ({error})") from error
+
+
+def conventions_to_json(conventions: Conventions) -> dict[str, Any]:
+    return dataclasses.asdict(conventions) | {"stop_ids": sorted(conventions.stop_ids)}
+
+
+def conventions_from_json(content: Mapping[str, Any]) -> Conventions:
+    return dataclasses.replace(Conventions(**content), stop_ids=frozenset(content.get("stop_ids", ())))

@@ -1,0 +1,93 @@
+"""`export`: check that the target runs the model, write it, read it back, and only then put it in place."""
+
+import logging
+import os
+from pathlib import Path
+
+from bitnet_jax.config.schema import EXPORT_FORMATS
+from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.formats.comparing import ROUNDING, first_difference
+from bitnet_jax.formats.destination import checked_destination, replacing
+from bitnet_jax.formats.gguf_blocks import TERNARY_TYPES
+from bitnet_jax.formats.gguf_writer import write_gguf_model
+from bitnet_jax.formats.hf_writer import write_transformers
+from bitnet_jax.formats.limits import check_exportable
+from bitnet_jax.formats.opening import open_model
+from bitnet_jax.formats.stored import StoredModel
+from bitnet_jax.hardware import explain_out_of_memory
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    model: str | os.PathLike[str] | StoredModel,
+    format: str,
+    output: str | os.PathLike[str],
+    checkpoint: str | int = "best",
+    *,
+    ternary_type: str | None = None,
+    embedding_type: str | None = None,
+) -> Path:
+    """Write a model as "hf" (packed), "hf-latent" (trainable in transformers) or "gguf", and return its path.
+
+    For GGUF, `ternary_type` is TQ2_0 (the default) or TQ1_0, and `embedding_type`, which an untied head shares, is
+    F16 (the default), BF16, F32 or Q8_0. A StoredModel is read a tensor at a time, twice: to write and to compare.
+    """
+    if format not in EXPORT_FORMATS:
+        raise InputError(f"format must be one of {', '.join(EXPORT_FORMATS)}, not {format!r}.")
+    ternary_type = _gguf_option("ternary", ternary_type, TERNARY_TYPES, format)
+    embedding_type = _gguf_option("embedding", embedding_type, tuple(ROUNDING), format)
+    path = checked_destination(output, is_folder=format != "gguf")
+    with explain_out_of_memory("Export the model on a machine with more."):
+        source = _source(model, checkpoint, path)
+        config = source.config
+        check_exportable(config, source.tokenizer, format)
+        if ternary_type and config.weights == "float":
+            raise InputError("A ternary type has no effect on a model with float weights. Leave it out.")
+        if embedding_type == "Q8_0" and config.width % 32:
+            raise InputError(f"Q8_0 needs a width that is a multiple of 32, not {config.width}. Use F16.")
+        if config.document_mask:
+            log.warning("Other programs have no model.document_mask, so give them one document at a time.")
+        if source.tokenizer.kind == "char":
+            outcome = "llama.cpp aborts on" if format == "gguf" else "transformers drops"
+            log.warning("%s any character that this char tokenizer doesn't know.", outcome)
+        with replacing(path) as partial:
+            if format == "gguf":
+                types = embedding_type or "F16", "F16"
+                write_gguf_model(source, partial, path.stem, ternary_type or "TQ2_0", types[0])
+            else:
+                types = "F32", "F32"
+                write_transformers(source, partial, packed=format == "hf" and config.weights == "ternary")
+            _verify(source, partial, *types)
+    return path
+
+
+def _gguf_option(name: str, value: str | None, choices: tuple[str, ...], format: str) -> str | None:
+    if value is None:
+        return None
+    if format != "gguf":
+        raise InputError(f"The {name} type is for gguf, and has no effect on {format}. Leave it out.")
+    if str(value).upper() not in choices:
+        raise InputError(f"The {name} type must be one of {', '.join(choices)}, not {value!r}.")
+    return value.upper()
+
+
+def _source(model: str | os.PathLike[str] | StoredModel, checkpoint: str | int, path: Path) -> StoredModel:
+    if isinstance(model, StoredModel):
+        if checkpoint != "best":
+            raise InputError("A StoredModel has no checkpoints to choose from. Leave out checkpoint.")
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"Expected a model's path or name, not {type(model).__name__}. Pass what `load` takes.")
+    if Path(model).expanduser().resolve() == path:
+        raise InputError(f"{path} is the model itself, and an export may hold less than it does. Name another path.")
+    return open_model(model, checkpoint)
+
+
+def _verify(source: StoredModel, partial: Path, table_type: str, weight_type: str) -> None:
+    try:
+        difference = first_difference(source, open_model(partial), table_type, weight_type)
+    except InputError as error:
+        raise BitnetError(f"The export can't be read back, so it was discarded. {error}") from error
+    if difference:
+        raise BitnetError(f"Read back, the export differs from its source in {difference}, so it was discarded.")

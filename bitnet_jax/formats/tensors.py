@@ -1,0 +1,129 @@
+"""Tensors in a file, read and written a piece at a time. No mmap: its pages would count as resident memory."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from bitnet_jax.errors import InputError
+
+PLAIN_TYPES: dict[str, np.dtype] = {
+    "F64": np.dtype("<f8"),
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(jnp.bfloat16),
+    "I8": np.dtype("i1"),
+    "U8": np.dtype("u1"),
+}
+_CHUNK_ROWS = 1024
+
+Chunks = Iterable[tuple[str, np.ndarray]]
+"""Each array goes after what the tensor of that name has been given so far."""
+
+
+class Layout(NamedTuple):
+    type: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+    stamp: tuple[int, int]
+
+    def raw(self, rows: slice = slice(None)) -> np.ndarray:
+        """uint8 [rows, bytes]. A vector is one row."""
+        count = math.prod(self.shape[:-1])
+        start, stop, _ = rows.indices(count)
+        content = np.empty((max(stop - start, 0), self.size // count), np.uint8)
+        with opened(self.path) as file:
+            file.seek(self.offset + start * content.shape[1])
+            if file.readinto(content) != content.size or stamp_of(self.path) != self.stamp:
+                raise InputError(f"{self.path} changed while it was being read. Try again once it is complete.")
+        return content
+
+    def floats(self, rows: slice = slice(None)) -> np.ndarray:
+        return self.finite(self.raw(rows).view(PLAIN_TYPES[self.type]).astype(np.float32, copy=False))
+
+    def finite(self, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise damaged(self.path, f"{self.name} holds NaN or infinity")
+        return values
+
+
+def damaged(path: Path | str, problem: str) -> InputError:
+    return InputError(f"{path} is cut off or damaged: {problem}. Download or export it again.")
+
+
+def unsupported(origin: Path | str, feature: str) -> InputError:
+    return InputError(f"{origin} uses {feature}, which bitnet_jax doesn't implement. Choose a model without it.")
+
+
+def stamp_of(path: Path) -> tuple[int, int]:
+    """The size, and the time of the last change."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}. Check that the model's files are all there.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with opened(path) as file:
+        try:
+            content = json.loads(file.read())
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} isn't valid JSON ({error}). Correct it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise damaged(path, "it holds no JSON object")
+    return content
+
+
+def json_bytes(content: Any) -> bytes:
+    return json.dumps(content, indent=1, ensure_ascii=False).encode() + b"\n"
+
+
+def row_ranges(rows: int) -> Iterator[slice]:
+    return (slice(start, min(start + _CHUNK_ROWS, rows)) for start in range(0, rows, _CHUNK_ROWS))
+
+
+def check_inventory(origin: str, found: Mapping[str, Tensor], expected: Mapping[str, tuple[int, ...]]) -> None:
+    """A tensor with no place in our model is a feature that would be dropped."""
+    for name, shape in expected.items():
+        if name not in found:
+            raise InputError(f"{origin} lacks the tensor {name}, which its settings call for. Get a complete copy.")
+        if found[name].shape != shape:
+            raise InputError(
+                f"{origin} is inconsistent: {name} has the shape {list(found[name].shape)}, and its settings call "
+                f"for {list(shape)}. Use the settings that came with these weights."
+            )
+    if extra := sorted(set(found) - set(expected)):
+        more = f" and {len(extra) - 1} more" if extra[1:] else ""
+        raise InputError(
+            f"{origin} holds the tensor {extra[0]}{more}, with no place in the model that its settings describe. "
+            "Either they came with other weights, or it needs a feature that bitnet_jax doesn't implement."
+        )
+
+
+def write_chunks(file: IO[bytes], offsets: Mapping[str, int], chunks: Chunks) -> None:
+    cursors = dict(offsets)
+    for name, array in chunks:
+        file.seek(cursors[name])
+        cursors[name] += file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

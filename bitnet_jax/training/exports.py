@@ -1,0 +1,66 @@
+"""`run.export`: checked before a run starts, and written into its folder when it has finished."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from bitnet_jax.config import Config
+from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats import StoredModel, export
+from bitnet_jax.formats.limits import check_exportable
+from bitnet_jax.formats.run_folder import open_run
+from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.storage import Location
+from bitnet_jax.training import hosts
+
+log = logging.getLogger(__name__)
+
+_RECORD_VERSION = 1
+
+
+def check(config: Config, tokenizer: Tokenizer | None) -> None:
+    if config.run.export:
+        tokenizer = tokenizer or fixed_tokenizer(config.tokenizer)
+    for format in config.run.export:
+        try:
+            check_exportable(config.model, tokenizer, format)
+        except InputError as error:
+            raise InputError(f"{error}\nChange that, or take {format} out of run.export.") from error
+
+
+def write(config: Config, folder: RunFolder, weights_sha256: str) -> None:
+    """Write those that are missing, or are from before the run was extended. Every host must call this."""
+    if not config.run.export:
+        return
+    record = folder.exports / "written.json"
+
+    def current() -> dict[str, str]:
+        return record.read_json(_RECORD_VERSION) if record.exists() else {}
+
+    def is_due(format: str) -> bool:
+        return current().get(format) != weights_sha256 or not _place(folder, format).exists()
+
+    due = hosts.from_primary(lambda: [format for format in dict.fromkeys(config.run.export) if is_due(format)])
+    model = open_run(folder, "best") if due else None  # Orbax restores on all the hosts or on none.
+    if model is not None and hosts.is_primary():
+        for format in due:
+            _export(model, format, _place(folder, format))
+            record.write_json(current() | {format: weights_sha256}, _RECORD_VERSION)
+            log.info("Exported the best checkpoint: %s", _place(folder, format))
+
+
+def _place(folder: RunFolder, format: str) -> Location:
+    return folder.exports / ("model.gguf" if format == "gguf" else format)
+
+
+def _export(model: StoredModel, format: str, place: Location) -> None:
+    if place.local:
+        export(model, format, place.local)
+        return
+    with tempfile.TemporaryDirectory() as work:
+        path = export(model, format, Path(work) / place.url.rpartition("/")[2])
+        place.remove()
+        for file in filter(Path.is_file, (path, *path.rglob("*"))):
+            (place if file == path else place / file.relative_to(path).as_posix()).write(file.read_bytes())

@@ -1,0 +1,78 @@
+"""Models and texts for the tests of export and import."""
+
+import dataclasses
+import functools
+import json
+import random
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.data.tokenizers.bpe import train_bpe
+from bitnet_jax.data.tokenizers.simple import ByteTokenizer
+from bitnet_jax.formats import StoredModel
+from bitnet_jax.formats.stored import Projection, norm_sizes, projection_shapes
+from bitnet_jax.quant import Quantized
+
+SMALL = ModelConfig(width=32, layers=2, heads=4, kv_heads=2, ffn=64, context=16)
+AWKWARD_TEXTS = [
+    "",
+    " ",
+    "  two  spaces ",
+    "\n\n\tx\r\n",
+    "naïve café 日本語 🙂",
+    "<0x41> 12345",
+    "it's , . n't",
+    " " * 37,
+]
+
+
+def python_source(*modules):
+    folder = Path(sysconfig.get_path("stdlib"))
+    return "".join((folder / f"{module}.py").read_text(encoding="utf-8") for module in modules)
+
+
+def probe_texts():
+    rng = random.Random(0)
+    noise = ["".join(rng.choices(" \n_-=#self(é.:'1", k=60)) for _ in range(200)]
+    return [*AWKWARD_TEXTS, python_source("textwrap")[:12_000], *noise]
+
+
+@functools.cache
+def bpe():
+    return train_bpe([python_source("argparse")], 600)
+
+
+def random_model(tokenizer=None, spare_rows=0, **settings):
+    """With its quantizer written out here, and gains that aren't 1."""
+    config, tokenizer = dataclasses.replace(SMALL, **settings), tokenizer or ByteTokenizer()
+    rng, rows = np.random.default_rng(0), tokenizer.vocab_size + spare_rows
+
+    def draw(*shape):
+        return rng.standard_normal(shape, np.float32) * np.float32(0.1)
+
+    def projection(shape):
+        latent = draw(*shape)
+        scale = np.abs(latent).mean(keepdims=True)
+        ternary = Quantized(np.clip(np.rint(latent / scale), -1, 1).astype(np.int8), scale)
+        return Projection(latent, ternary if config.weights == "ternary" else None)
+
+    layers = range(config.layers)
+    tables = {name: draw(rows, config.width) for name in ("embedding", "head")}
+    gains = {(layer, name): 1 + draw(size) for layer in layers for name, size in norm_sizes(config).items()}
+    gains[None, "final_norm"] = 1 + draw(config.width)
+    matrices = {
+        (layer, name): projection(shape) for layer in layers for name, shape in projection_shapes(config).items()
+    }
+    readers = (lambda name, rows: tables[name][rows], lambda *key: gains[key], lambda *key: matrices[key])
+    return StoredModel("a test", config, rows, tokenizer, *readers)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes))
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(np.asarray(found) - np.asarray(expected)) / np.linalg.norm(expected)

@@ -1,0 +1,351 @@
+"""Against the real transformers and llama.cpp. With -s, each test prints what it measured."""
+
+import copy
+import dataclasses
+import io
+import math
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import bitnet_jax
+from bitnet_jax.config import TokenizerConfig
+from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.data.tokenizers.simple import CharTokenizer
+from bitnet_jax.formats import export, gguf_tokenizer, open_model
+from bitnet_jax.formats.gguf_file import read_gguf
+from bitnet_jax.formats.latent import effective_weights
+from bitnet_jax.formats.stored import Projection
+from bitnet_jax.inference import Chat
+from bitnet_jax.inference.loading import pack_model
+from bitnet_jax.quant import Quantized, ternary_matmul
+from tests.formats.models import bpe, edit_json, probe_texts, python_source, random_model, relative_error
+
+pytestmark = pytest.mark.peer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT, TOKENS = 128, 10_240
+MODULES = {"query": "q", "key": "k", "value": "v", "output": "o", "gate": "gate", "up": "up", "down": "down"}
+RECIPES = {
+    "bitnet": "model.width=256 model.ffn=512",
+    "llama": "model.width=96 model.ffn=224 model.sub_norms=false model.tie_head=false model.rope_base=500",
+    "relu2": "model.width=64 model.ffn=132 model.activation=relu2 model.tie_head=false",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def programs():
+    """Imported here, so that the other tiers can collect this file without them."""
+    global llama_cpp, torch, transformers
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    import llama_cpp
+    import torch
+    import transformers
+
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, runs = tmp_path_factory.mktemp("trained"), {}
+    (folder / "text.txt").write_text(python_source("argparse", "inspect", "pydoc", "tarfile"), encoding="utf-8")
+    shared = f"""model.layers=2 model.heads=4 model.kv_heads=2 model.context={CONTEXT} tokenizer.vocab_size=600
+        train.steps=150 train.batch_size=4 mesh.data=1 run.sample_tokens=0 model.activation=silu"""
+
+    def run(name):
+        if name not in runs:
+            overrides = [
+                *f"{shared} {RECIPES[name]}".split(),
+                f"data.train={folder}/text.txt",
+                f"run.dir={folder / name}",
+            ]
+            runs[name] = bitnet_jax.train(bitnet_jax.load_config("quickstart", overrides)).run_dir
+        return runs[name]
+
+    return run
+
+
+def held_out(tokenizer, context=CONTEXT):
+    ids = [tokenizer.eos_id, *tokenizer.encode(python_source("difflib"))]
+    return np.array([ids[start : start + context + 1] for start in range(0, TOKENS, context)])
+
+
+def perplexity(logits_of, windows):
+    nats = [
+        torch.nn.functional.cross_entropy(torch.tensor(np.asarray(logits_of(row[:-1].tolist()))), torch.tensor(row[1:]))
+        for row in windows
+    ]
+    return math.exp(np.mean(nats, dtype=np.float64))
+
+
+def load_transformers(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def transformers_logits(model):
+    return lambda ids: model(torch.tensor([ids])).logits[0]
+
+
+def llama_logits(path):
+    model = llama_cpp.Llama(str(path), n_ctx=CONTEXT, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+
+    def logits(ids):
+        model.reset()
+        model.eval(ids)
+        return model.scores[: len(ids)].copy()
+
+    return logits
+
+
+def gap(label, found, expected):
+    print(f"\n{label}: perplexity {found:.4f} against {expected:.4f}, {abs(found / expected - 1):.5%} apart")
+    return abs(found / expected - 1)
+
+
+def worst_projection_error(stored, theirs, ids):
+    """Each of our projections on the very input that transformers' one was given."""
+    errors, hooks = [], []
+    for layer, block in enumerate(theirs.model.layers):
+        for name, short in MODULES.items():
+
+            def compare(_, inputs, output, projection=stored.projection(layer, name)):  # noqa: B008
+                x = inputs[0].numpy()
+                ours = (
+                    x @ projection.latent
+                    if projection.ternary is None
+                    else ternary_matmul(x, None, projection.ternary, "int8")
+                )
+                errors.append(relative_error(ours, output.numpy()))
+
+            module = getattr(block.mlp if name in ("gate", "up", "down") else block.self_attn, f"{short}_proj")
+            hooks.append(module.register_forward_hook(compare))
+    transformers_logits(theirs)(ids)
+    for hook in hooks:
+        hook.remove()
+    assert len(errors) == 7 * stored.config.layers
+    print(f"\nworst projection: {max(errors):.1e}")
+    return max(errors)
+
+
+def assert_agreement(label, ours, theirs, context=CONTEXT):
+    exact = bitnet_jax.load(ours, precision="float32")
+    windows = held_out(exact.tokenizer, context)
+    assert worst_projection_error(open_model(ours), theirs, windows[0, :-1].tolist()) < 1e-5
+    assert gap(label, perplexity(transformers_logits(theirs), windows), perplexity(exact.logits, windows)) < 1e-3
+
+
+@pytest.mark.parametrize("format", ["hf", "hf-latent"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_transformers_runs_our_export(trained, tmp_path, recipe, format):
+    folder = export(trained(recipe), format, tmp_path / "m")
+    assert_agreement(f"{recipe} as {format}", trained(recipe), load_transformers(folder))
+
+
+def test_the_model_card_runs_and_latent_weights_train(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(export(trained("relu2"), "hf-latent", tmp_path / "m"))
+    names = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", (tmp_path / "m" / "README.md").read_text())[1], names)
+    ours = bitnet_jax.load(".", precision="float32")
+    assert names["tokenizer"].decode(names["output"][0]).startswith("the" + ours.generate("the", 5, temperature=0))
+    with torch.enable_grad():
+        names["model"].train()(names["output"], labels=names["output"]).loss.backward()
+    assert all(parameter.grad.abs().sum() > 0 for parameter in names["model"].parameters())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [("bitnet", {}), ("bitnet", {"ternary_type": "TQ1_0", "embedding_type": "Q8_0"}), ("llama", {})],
+)
+def test_llama_cpp_runs_our_export(trained, tmp_path, recipe, options):
+    path, exact = (
+        export(trained(recipe), "gguf", tmp_path / "m.gguf", **options),
+        bitnet_jax.load(trained(recipe), precision="float32"),
+    )
+    windows = held_out(exact.tokenizer)
+    expected = perplexity(exact.logits, windows)
+    assert gap(f"llama.cpp, {recipe} {options}", perplexity(llama_logits(path), windows), expected) < 0.01
+    assert gap("our defaults, from that file", perplexity(bitnet_jax.load(path).logits, windows), expected) < 0.01
+    assert (
+        gap("our defaults, from the run", perplexity(bitnet_jax.load(trained(recipe)).logits, windows), expected) < 0.01
+    )
+
+
+def test_the_bounds_catch_a_planted_bug(trained, tmp_path):
+    stored = open_model(trained("bitnet"))
+    windows = held_out(stored.tokenizer)[:20]
+    expected = perplexity(bitnet_jax.load(trained("bitnet"), precision="float32").logits, windows)
+
+    def with_neighbours_paired(layer, name):
+        codes, scale = stored.projection(layer, name).ternary
+        if name in ("query", "key"):
+            codes = codes.reshape(len(codes), -1, 2, 32).swapaxes(2, 3).reshape(codes.shape)
+        return Projection(None, Quantized(codes, scale))
+
+    path = export(dataclasses.replace(stored, projection=with_neighbours_paired), "gguf", tmp_path / "m.gguf")
+    assert gap("a wrong RoPE layout", perplexity(llama_logits(path), windows), expected) > 0.01
+    edit_json(export(stored, "hf", tmp_path / "m") / "config.json", hidden_act="relu2")
+    wrong = transformers_logits(load_transformers(tmp_path / "m"))
+    assert gap("a wrong activation", perplexity(wrong, windows), expected) > 0.01
+
+
+@pytest.mark.parametrize("settings", [{"weights": "float"}, {"weights": "float", "sub_norms": False}])
+def test_float_exports_give_our_logits(tmp_path, settings):
+    model = random_model(spare_rows=3, **settings)
+    ids, expected = list(range(16)), pack_model(model, jax.devices()[0], "float32").logits(range(16))
+    assert (
+        relative_error(transformers_logits(load_transformers(export(model, "hf", tmp_path / "m")))(ids), expected)
+        < 1e-5
+    )
+    assert relative_error(llama_logits(export(model, "gguf", tmp_path / "m.gguf"))(ids), expected) < 5e-3
+
+
+def llama_style_sentencepiece(folder):
+    import sentencepiece
+
+    model, lines = io.BytesIO(), iter(python_source("argparse").splitlines())
+    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "byte_fallback": True}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=model, model_type="bpe", vocab_size=600, minloglevel=2, **options
+    )
+    (folder / "own.model").write_bytes(model.getvalue())
+    return str(folder / "own.model")
+
+
+def llama3_style_json(folder):
+    import tokenizers
+
+    tokenizer, splitters = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True)), tokenizers.pre_tokenizers
+    words = splitters.Split(tokenizers.Regex(gguf_tokenizer._LLAMA3_PATTERN), "isolated")
+    tokenizer.pre_tokenizer = splitters.Sequence([words, splitters.ByteLevel(add_prefix_space=False, use_regex=False)])
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=900, initial_alphabet=splitters.ByteLevel.alphabet(), special_tokens=["<|end_of_text|>"]
+    )
+    tokenizer.train_from_iterator([python_source("argparse")], trainer)
+    tokenizer.save(str(folder / "own.json"))
+    return str(folder / "own.json")
+
+
+def exported_json(tokenizer):
+    return lambda folder: str(export(random_model(tokenizer()), "hf", folder / "first") / "tokenizer.json")
+
+
+PRETRAINED = {
+    "smollm": lambda _: SMOLLM,
+    "gpt2": lambda _: "openai-community/gpt2",
+    "llama2": llama_style_sentencepiece,
+    "llama3": llama3_style_json,
+    "bpe again": exported_json(bpe),
+    "byte again": exported_json(lambda: None),
+}
+
+
+@pytest.mark.parametrize("kind", ["bpe", "byte", "char", *PRETRAINED])
+def test_both_programs_give_our_token_ids(tmp_path, kind):
+    texts = probe_texts()
+    if kind in PRETRAINED:
+        tokenizer = fixed_tokenizer(TokenizerConfig("pretrained", path=PRETRAINED[kind](tmp_path)))
+    else:
+        tokenizer = {"bpe": bpe(), "byte": None, "char": CharTokenizer("".join(sorted(set("".join(texts)))))}[kind]
+    model = random_model(tokenizer, spare_rows=5)
+    theirs = transformers.AutoTokenizer.from_pretrained(export(model, "hf", tmp_path / "m"))
+    path = export(model, "gguf", tmp_path / "m.gguf")
+    llama = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    from_standard_keys, _ = gguf_tokenizer.read_tokenizer(read_gguf(path)[0], "the file")
+    assert theirs.eos_token_id == llama.token_eos() == from_standard_keys.eos_id == model.tokenizer.eos_id
+    for text in texts:
+        ids = model.tokenizer.encode(text)
+        assert theirs(text)["input_ids"] == ids
+        assert llama.tokenize(text.encode()) == ids
+        assert from_standard_keys.encode(text) == ids
+        assert theirs.decode(ids) == text
+
+
+@pytest.mark.parametrize(
+    ("recipe", "linear_class", "mode"),
+    [
+        ("relu2", "autobitlinear", "offline"),
+        ("relu2", "autobitlinear", "online"),
+        ("relu2", "bitlinear", "offline"),
+        ("llama", "bitlinear", "offline"),
+        ("llama", None, None),
+    ],
+)
+def test_checkpoints_that_transformers_wrote(trained, tmp_path, recipe, linear_class, mode):
+    """Only the float weights are ours: transformers quantizes, packs, shards and saves them."""
+    from transformers.integrations.bitnet import pack_weights, replace_with_bitnet_linear
+
+    stored = open_model(trained(recipe))
+    matrix = effective_weights if linear_class is None else lambda projection: projection.latent
+    floats = dataclasses.replace(
+        stored,
+        config=dataclasses.replace(stored.config, weights="float"),
+        projection=lambda *key: Projection(matrix(stored.projection(*key)), None),
+    )
+    model = load_transformers(export(floats, "hf", tmp_path / "float"))
+    if linear_class:
+        state = copy.deepcopy(model.state_dict())
+        for name in [name for name in state if name.endswith("_proj.weight") and mode == "offline"]:
+            scale = state[name].abs().mean().reshape(1)
+            state[name] = pack_weights((state[name] / scale).round().clamp(-1, 1))
+            state[f"{name}_scale"] = 1 / scale if linear_class == "bitlinear" else scale
+        quantization = transformers.BitNetQuantConfig(linear_class=linear_class, quantization_mode=mode)
+        model.config.quantization_config = quantization
+        replace_with_bitnet_linear(model, ["lm_head"], quantization)
+    model.save_pretrained(tmp_path / "theirs", state_dict=state if linear_class else None, max_shard_size="200kB")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "float", add_bos_token=True, bos_token="<unk>")
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    assert (tmp_path / "theirs" / "model.safetensors.index.json").exists()
+    theirs = load_transformers(tmp_path / "theirs")
+    assert_agreement(f"{recipe}, {linear_class} {mode}", tmp_path / "theirs", theirs)
+
+    imported = open_model(tmp_path / "theirs")
+    ids = [imported.conventions.bos_id, *imported.tokenizer.encode("def main(")]
+    again = transformers.AutoTokenizer.from_pretrained(export(imported, "hf", tmp_path / "again"))
+    assert tokenizer("def main(")["input_ids"] == again("def main(")["input_ids"] == ids
+    theirs.save_pretrained(tmp_path / "saved again")
+    tokenizer.save_pretrained(tmp_path / "saved again")
+    first, second = (
+        effective_weights(model.projection(1, "up")) for model in (imported, open_model(tmp_path / "saved again"))
+    )
+    np.testing.assert_array_equal(first, second)
+
+
+def test_smollm_agrees_with_transformers():
+    assert_agreement("SmolLM2", SMOLLM, load_transformers(SMOLLM), context=256)
+
+
+def test_smollm_holds_a_conversation():
+    questions = ["My name is Ada. What is the capital of France?", "What is my name?"]
+    command = [sys.executable, "-m", "bitnet_jax", "chat", SMOLLM, "--temperature", "0", "--max-new-tokens", "24"]
+    answers = subprocess.run(command, input="\n".join(questions), capture_output=True, text=True, check=True).stdout
+    print(answers)
+    assert "Paris" in answers.splitlines()[0]
+    assert "Ada" in answers.splitlines()[-1]
+
+
+def test_smollm_is_prompted_as_transformers_prompts_it(tmp_path):
+    real = open_model(SMOLLM)
+    small = dataclasses.replace(random_model(real.tokenizer), conventions=real.conventions)
+    folder, path = export(small, "hf", tmp_path / "m"), export(small, "gguf", tmp_path / "m.gguf")
+    tokenizer, conventions = gguf_tokenizer.read_tokenizer(read_gguf(path)[0], "the file")
+    turns = [("user", " Hi, 世界!\n"), ("assistant", "Hello."), ("user", "What is 12 + 30?")]
+    for system in ([], [("system", "Be brief.")]):
+        messages = [{"role": role, "content": content} for role, content in system + turns]
+        expected, exported = (
+            transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
+            for name in (SMOLLM, folder)
+        )
+        assert exported["input_ids"] == expected["input_ids"]
+        for stored in (small, dataclasses.replace(small, tokenizer=tokenizer, conventions=conventions)):
+            assert Chat(pack_model(stored, jax.devices()[0])).encode(messages) == expected["input_ids"]
