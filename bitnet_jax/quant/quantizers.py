@@ -29,8 +29,8 @@ def quantize_activations(x_TI: jax.Array, min_peak: float = MIN_SCALE) -> Quanti
     """int8 codes with one absmax scale for each token."""
     x_TI = jax.lax.stop_gradient(x_TI).astype(jnp.float32)
     peak = jnp.maximum(jnp.max(jnp.abs(x_TI), axis=-1, keepdims=True), min_peak)
-    # Multiplying by 127 / peak, not dividing by its inverse, rounds as transformers does.
-    return Quantized(jnp.clip(jnp.round(x_TI * (127 / peak)), -128, 127).astype(jnp.int8), peak / 127)
+    # In this order it rounds as transformers does: PyTorch computes 127 / peak through the reciprocal.
+    return Quantized(jnp.clip(jnp.round(x_TI * (1 / peak * 127)), -128, 127).astype(jnp.int8), peak / 127)
 
 
 @jax.custom_jvp

@@ -11,7 +11,7 @@ struct Token {
   float inverse_rms;
   float peak;  // The largest magnitude after the norm.
 
-  float to_codes() const { return 127 / peak; }
+  float to_codes() const { return 1 / peak * 127; }  // Rounds as quantize_activations does.
   float scale() const { return peak / 127; }
 };
 
@@ -34,6 +34,8 @@ struct Prologue {
     const Row first = x[token], second = up[token], gains = gain;
     const Gate kind = gate;
     const long length = width();
+    // Hardware prefetching stops at each page, and a row is about one.
+    for (const Row& next : {x[token + 1], up[token + 1]}) next.prefetch();
     Floats squares{};
     FOR_VECTORS(at, length) {
       Floats value = first.get(at);
