@@ -74,7 +74,7 @@ def _characters(tokenizer: Tokenizer) -> Pieces:
             "llama.cpp can't tell this char tokenizer's U+2581 from a space. Train with tokenizer.kind=bpe or byte."
         )
     spellings = [*(character.replace(" ", SPACE_MARK) for character in characters), END_OF_TEXT]
-    return Pieces(spellings, [0.0] * len(spellings), [Kind.NORMAL] * len(characters) + [Kind.CONTROL])
+    return Pieces(spellings, [0.0] * len(spellings), [*(Kind.NORMAL for _ in characters), Kind.CONTROL])
 
 
 def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
@@ -160,6 +160,6 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
     special = {added["content"]: added["id"] for added in layout["added_tokens"] if added["special"]}
     stop_ids = {keys[f"{role}_id"] for role in roles if role != "bos_token"}
     stop_ids |= {special[spelling] for spelling in _TURN_ENDS if spelling in special}
-    variables = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
+    variables: dict[str, str] = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
     conventions = Conventions(bos_id, frozenset(stop_ids), special, metadata.get(TEMPLATE_KEY), variables)
     return tokenizer_from_files(files, origin), conventions

@@ -97,7 +97,8 @@ def _find_tensors(folder: Path, origin: str) -> dict[str, Tensor]:
 
 
 def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str) -> None:
-    expected, (config, vocab_size, scale) = {}, described
+    config, vocab_size, scale = described
+    expected: dict[str, tuple[int, ...]] = {}
     embedding, head = hf_name(None, "embedding"), hf_name(None, "head")
     if config.tie_head and head in tensors:
         expected[head] = (vocab_size, config.width)
@@ -108,7 +109,7 @@ def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str
         if scale and part.kind == "projection":
             scale_name = hf_name(part.layer, part.name, "weight_scale")
             expected[scale_name] = () if scale_name in tensors and not tensors[scale_name].shape else (1,)
-            # transformers saves AutoBitLinear's codes unpacked.
+            # AutoBitLinear holds its codes unpacked, and may have been saved so.
             if kind == "U8" or (kind and tensors[name].shape != part.shape):
                 expected[name] = (part.shape[0] // 4, part.shape[1]) if part.shape[0] % 4 == 0 else part.shape
         elif kind in ("U8", "I8"):

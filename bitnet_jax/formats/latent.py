@@ -42,7 +42,7 @@ def latent_weights(projection: Projection) -> np.ndarray:
         return np.asarray(projection.latent, np.float32)
     # The scale is a mean that counts the zeros too, so codes x scale would come back with a smaller one.
     codes, scale = codes_and_scale(projection)
-    return codes * np.float32(scale * codes.size / max(np.count_nonzero(codes), 1))
+    return codes * np.float32(scale * codes.size / max(int(np.count_nonzero(codes)), 1))
 
 
 def unambiguous_latent_weights(projection: Projection) -> np.ndarray:

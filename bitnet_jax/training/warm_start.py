@@ -42,7 +42,7 @@ class Start:
 
 def resolve(config: Config, resumed: RunFolder | None = None) -> Start:
     """Fill in what the config leaves to its source. A run that is `resumed` has all that, and needs no source."""
-    if config.model.init_from is None:
+    if (origin := config.model.init_from) is None:
         return Start(config)
     given = given_settings(config)
     if resumed is not None:
@@ -51,12 +51,12 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> Start:
         config = _with(config, inherited)
         tokenizer = resumed.read_tokenizer() if config.tokenizer == saved.tokenizer else None
         return Start(config, tokenizer, record.vocab_size, record.conventions)
-    source = _open(config.model.init_from)
+    source = _open(origin)
     settings, conflicts = _model_settings(config, given, source)
     tokenizer, tokenizer_settings, tokenizer_conflicts = _tokenizer(config, given, source)
     if conflicts := conflicts + tokenizer_conflicts:
         raise InputError(
-            f"The config conflicts with model.init_from={config.model.init_from}:"
+            f"The config conflicts with model.init_from={origin}:"
             + "".join(f"\n  {conflict}" for conflict in conflicts)
             + "\nRemove these settings, and they are taken from the source."
         )

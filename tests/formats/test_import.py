@@ -76,7 +76,7 @@ def test_a_float_gguf_from_another_writer(tmp_path):
         ({"keys": {"bitnet.rope.scaling.type": "yarn"}}, "rope.scaling.type=yarn"),
         ({"keys": {"bitnet.attention.sliding_window": 4}}, "sliding_window=4"),
         ({"keys": {"bitnet.feed_forward_length": 512}}, "inconsistent"),
-        ({"keys": {"tokenizer.ggml.model": "gpt2"}}, "pre=default"),
+        ({"keys": {"tokenizer.ggml.pre": "tekken"}}, "pre=tekken"),
         ({"extra": {"rope_freqs.weight": np.ones(32, np.float32)}}, "rope_freqs"),
         ({"convert": lambda name, values: (values * np.arange(len(values))[:, None], "TQ2_0")}, "several magnitudes"),
     ],

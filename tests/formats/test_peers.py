@@ -56,7 +56,8 @@ def trained(tmp_path_factory):
     folder, runs = tmp_path_factory.mktemp("trained"), {}
     (folder / "text.txt").write_text(python_source("argparse", "inspect", "pydoc", "tarfile"), encoding="utf-8")
     shared = f"""model.layers=2 model.heads=4 model.kv_heads=2 model.context={CONTEXT} tokenizer.vocab_size=600
-        train.steps=150 train.batch_size=4 mesh.data=1 run.sample_tokens=0 model.activation=silu"""
+        train.steps=150 train.batch_size=4 mesh.data=1 run.sample_tokens=0 model.activation=silu
+        optimizer.name=muon optimizer.lr=1e-2"""
 
     def run(name):
         if name not in runs:
@@ -180,22 +181,31 @@ def test_llama_cpp_runs_our_export(trained, tmp_path, recipe, options):
     )
 
 
-def test_the_bounds_catch_a_planted_bug(trained, tmp_path):
-    stored = open_model(trained("bitnet"))
-    windows = held_out(stored.tokenizer)[:20]
-    expected = perplexity(bitnet_jax.load(trained("bitnet"), precision="float32").logits, windows)
+def test_the_perplexity_bound_catches_a_wrong_activation(trained, tmp_path):
+    exact = bitnet_jax.load(trained("bitnet"), precision="float32")
+    edit_json(export(trained("bitnet"), "hf", tmp_path / "m") / "config.json", hidden_act="relu2")
+    wrong, windows = transformers_logits(load_transformers(tmp_path / "m")), held_out(exact.tokenizer)[:20]
+    assert gap("a wrong activation", perplexity(wrong, windows), perplexity(exact.logits, windows)) > 0.01
+
+
+@pytest.mark.parametrize("sub_norms", [True, False])
+def test_llama_cpp_pairs_rope_dimensions_as_we_do(tmp_path, sub_norms):
+    """A briefly trained model's perplexity hardly depends on that, and a random one's logits do."""
+    model, ids = random_model(width=256, ffn=256, layers=1, sub_norms=sub_norms), list(range(16))
+    expected = pack_model(model, jax.devices()[0], "float32").logits(ids)
 
     def with_neighbours_paired(layer, name):
-        codes, scale = stored.projection(layer, name).ternary
+        codes, scale = model.projection(layer, name).ternary
         if name in ("query", "key"):
             codes = codes.reshape(len(codes), -1, 2, 32).swapaxes(2, 3).reshape(codes.shape)
         return Projection(None, Quantized(codes, scale))
 
-    path = export(dataclasses.replace(stored, projection=with_neighbours_paired), "gguf", tmp_path / "m.gguf")
-    assert gap("a wrong RoPE layout", perplexity(llama_logits(path), windows), expected) > 0.01
-    edit_json(export(stored, "hf", tmp_path / "m") / "config.json", hidden_act="relu2")
-    wrong = transformers_logits(load_transformers(tmp_path / "m"))
-    assert gap("a wrong activation", perplexity(wrong, windows), expected) > 0.01
+    right, wrong = (
+        relative_error(llama_logits(export(stored, "gguf", tmp_path / "m.gguf"))(ids), expected)
+        for stored in (model, dataclasses.replace(model, projection=with_neighbours_paired))
+    )
+    print(f"\nlogits: {right:.2%} apart, and {wrong:.2%} with a wrong RoPE layout")
+    assert right < 0.03 < wrong
 
 
 @pytest.mark.parametrize("settings", [{"weights": "float"}, {"weights": "float", "sub_norms": False}])
@@ -313,7 +323,7 @@ def test_checkpoints_that_transformers_wrote(trained, tmp_path, recipe, linear_c
     ids = [imported.conventions.bos_id, *imported.tokenizer.encode("def main(")]
     again = transformers.AutoTokenizer.from_pretrained(export(imported, "hf", tmp_path / "again"))
     assert tokenizer("def main(")["input_ids"] == again("def main(")["input_ids"] == ids
-    theirs.save_pretrained(tmp_path / "saved again")
+    theirs.save_pretrained(tmp_path / "saved again", save_original_format=False)
     tokenizer.save_pretrained(tmp_path / "saved again")
     first, second = (
         effective_weights(model.projection(1, "up")) for model in (imported, open_model(tmp_path / "saved again"))
@@ -325,13 +335,19 @@ def test_smollm_agrees_with_transformers():
     assert_agreement("SmolLM2", SMOLLM, load_transformers(SMOLLM), context=256)
 
 
-def test_smollm_holds_a_conversation():
-    questions = ["My name is Ada. What is the capital of France?", "What is my name?"]
-    command = [sys.executable, "-m", "bitnet_jax", "chat", SMOLLM, "--temperature", "0", "--max-new-tokens", "24"]
+def test_smollm_holds_the_conversation_that_it_holds_in_transformers():
+    questions = ["What is the capital of France?", "And of Italy?"]
+    command = [sys.executable, "-m", "bitnet_jax", "chat", SMOLLM, "--temperature", "0", "--max-new-tokens", "8"]
     answers = subprocess.run(command, input="\n".join(questions), capture_output=True, text=True, check=True).stdout
     print(answers)
-    assert "Paris" in answers.splitlines()[0]
-    assert "Ada" in answers.splitlines()[-1]
+    theirs, tokenizer, messages = load_transformers(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM), []
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        new_ids = theirs.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        messages.append({"role": "assistant", "content": tokenizer.decode(new_ids, skip_special_tokens=True)})
+    assert answers.splitlines() == [message["content"] for message in messages[1::2]]
+    assert re.search(r"Paris.*\n.*Rome", answers)
 
 
 def test_smollm_is_prompted_as_transformers_prompts_it(tmp_path):

@@ -16,6 +16,8 @@ from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.program import Program
 from bitnet_jax.training.warm_start import first_params, resolve
 from tests.formats.models import bpe, random_model
+from tests.runs.bucket_server import serve_bucket
+from tests.support import finish, free_port, launch, tiny_overrides
 
 
 def start_from(source, *overrides):
@@ -98,3 +100,20 @@ def test_an_impossible_export_is_refused_before_training(tiny, tmp_path):
     with pytest.raises(InputError, match=r"(?s)model.activation=silu.*run.export"):
         bitnet_jax.train(tiny("run.export=gguf", "model.activation=relu2"))
     assert not (tmp_path / "run" / "run.json").exists()
+
+
+@pytest.mark.slow
+def test_two_processes_start_from_a_model_and_export_into_a_bucket(text_file, tmp_path):
+    source = export(random_model(), "hf", tmp_path / "m")
+    overrides = [*tiny_overrides(text_file, "gs://bucket/run"), f"model.init_from={source}", "run.export=[hf,gguf]"]
+    overrides += [f"distributed.coordinator=127.0.0.1:{free_port()}", "distributed.processes=2", "mesh.fsdp=2"]
+    with serve_bucket(tmp_path) as (objects, environment):
+        for process in [launch([*overrides, f"distributed.process_id={index}"], env=environment) for index in (0, 1)]:
+            finish(process)
+    for name, (content, *_) in objects.items():
+        if name.startswith("run/exports/"):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content)
+    for name in ("hf", "model.gguf"):
+        gain = open_model(tmp_path / "run/exports" / name).gain(1, "ffn_norm")
+        assert 0 < np.abs(gain - random_model().gain(1, "ffn_norm")).max() < 0.04
