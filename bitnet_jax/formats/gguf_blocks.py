@@ -94,7 +94,9 @@ def decode_codes(tensor: Tensor) -> tuple[np.ndarray, float] | None:
         body = np.ascontiguousarray(blocks[:, index, :-2].copy().T)  # The first copy fits the cache for the second.
         if tensor.type == "TQ2_0":
             planes = target.reshape(2, 4, 32, outputs)
-            np.right_shift(body.reshape(2, 1, 32, outputs), np.arange(0, 8, 2, np.uint8)[:, None, None], out=planes)
+            np.right_shift(
+                body.reshape(2, 1, 32, outputs), np.arange(0, 8, 2, dtype=np.uint8)[:, None, None], out=planes
+            )
             target &= 3
         else:
             runs = zip(np.split(body, [32, 48]), _TQ1_RUNS, strict=True)

@@ -93,7 +93,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> Json:
         return layout
     if MODEL_FILE in files:
         return pieces_json(sentencepiece_pieces(files[MODEL_FILE]))
-    kinds: list[int] = [Kind.NORMAL] * tokenizer.eos_id + [Kind.CONTROL]
+    kinds: list[int] = [*[Kind.NORMAL] * tokenizer.eos_id, Kind.CONTROL]
     if tokenizer.kind == "byte":
         alphabet = byte_alphabet()
         spellings = [*sorted(alphabet, key=alphabet.__getitem__), END_OF_TEXT]
