@@ -1,0 +1,115 @@
+"""All that can be known of the trials before any trains. It uses JAX, so it runs where they do.
+
+As a program, it reads the trials from the file that it is given, and replaces them with what it found.
+"""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bitnet_jax.ablation.outcomes import Facts
+from bitnet_jax.ablation.plan import Trial, naming_arm
+from bitnet_jax.automatic import choose_compute
+from bitnet_jax.config import Config, ModelConfig
+from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
+from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.formats.stored import norm_sizes, projection_shapes
+from bitnet_jax.hardware import find_devices
+from bitnet_jax.reporting.console import console_logging
+from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.storage import Location
+from bitnet_jax.training import exports, resume, startup, warm_start
+from bitnet_jax.training.optimizers import make_schedule
+from bitnet_jax.training.sharding import make_mesh
+
+# A run may be resumed with other changes too, such as its length, but is then no longer the arm that its config names.
+_HARMLESS = (
+    *("run.", "checkpoint.", "mesh.", "data.", "tokenizer.path"),
+    *("train.log_every", "train.data_wait_warning_ms", "train.accumulate", "model.remat"),
+)
+
+
+def check_trials(trials: Sequence[Trial]) -> dict[str, Facts]:
+    """Refuse any arm that couldn't start or resume. Builds the token cache that the runs share."""
+    arms: dict[str, list[Trial]] = {}
+    for trial in trials:
+        arms.setdefault(trial.arm, []).append(trial)
+    for arm, (first, *_) in arms.items():
+        with naming_arm(arm):
+            check_sources(first.config().data)
+    corpora: dict[Any, Corpus] = {}
+    facts = {}
+    for arm, own in arms.items():
+        with naming_arm(arm):
+            facts[arm] = _check_arm(own, corpora)
+    return facts
+
+
+def packed_bytes(model: ModelConfig, vocab_size: int) -> int:
+    """Ternary weights at two bits, and all the others at sixteen."""
+    matrices = model.layers * sum(map(math.prod, projection_shapes(model).values()))
+    tables = (1 if model.tie_head else 2) * vocab_size * model.width
+    gains = model.layers * sum(norm_sizes(model).values()) + model.width
+    return matrices * (2 if model.weights == "ternary" else 16) // 8 + 2 * (tables + gains)
+
+
+def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> Facts:
+    start = warm_start.resolve(trials[0].config())
+    config = start.config
+    mesh = make_mesh(config, find_devices(config.run.device))
+    choose_compute(config.model, config.train.precision, list(mesh.devices.flat), None)
+    key = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint
+    if key not in corpora:
+        corpora[key] = prepare(config.data, config.tokenizer, start.tokenizer)
+    corpus = corpora[key]
+    exports.check(config, corpus.tokenizer)
+    make_schedule(config.optimizer, startup.count_steps(config, corpus))
+    training_batches(corpus, context=config.model.context, batch_size=config.train.batch_size, seed=0).close()
+    for trial in trials:
+        _check_folder(dataclasses.replace(config, run=trial.config().run), corpus)
+    return Facts(
+        packed_bytes(config.model, start.vocab_size or corpus.tokenizer.vocab_size),
+        corpus.tokenizer.fingerprint,
+        str(corpus.fingerprint["validation_sha256"]),
+        sum(stream.text_bytes for stream in corpus.validation.values()),
+    )
+
+
+def _check_folder(config: Config, corpus: Corpus) -> None:
+    folder = RunFolder(Location.of(config.run.dir))
+    folder.refuse_foreign_content()
+    if not folder.has_progress():
+        return
+    changes = resume.changed_settings(folder.read_config(), config)
+    differences = [change for key, change in changes.items() if not key.startswith(_HARMLESS)]
+    record = folder.read_record()
+    if (record.data, record.tokenizer) != (corpus.fingerprint, corpus.tokenizer.fingerprint):
+        differences += [change for key, change in changes.items() if key.startswith(("data.", "tokenizer.path"))]
+        differences.append("the tokens of its text differ")
+    if differences:
+        raise InputError(
+            f"{folder.root} was trained differently:"
+            + "".join(f"\n  {difference}" for difference in differences)
+            + "\nNothing was changed. Undo the difference, give the arm a new name, or set another dir."
+        )
+
+
+def _main(file: Path) -> int:
+    try:
+        with console_logging():
+            facts = check_trials([Trial(*fields) for fields in json.loads(file.read_text())])
+    except BitnetError as error:
+        file.write_text(json.dumps(str(error)))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    file.write_text(json.dumps({arm: dataclasses.astuple(found) for arm, found in facts.items()}))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main(Path(sys.argv[1])))

@@ -1,0 +1,41 @@
+"""`python -m experiments.ablate`: its arguments, output and exit status."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from bitnet_jax.ablation.plan import ablation_presets
+from bitnet_jax.ablation.running import ablate
+from bitnet_jax.errors import BitnetError
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m experiments.ablate",
+        description="Train every arm with every seed and compare them, or resume doing so.",
+        allow_abbrev=False,
+    )
+    choices = f"a YAML file, or a shipped ablation: {', '.join(ablation_presets())}"
+    parser.add_argument("--config", required=True, metavar="FILE_OR_PRESET", help=choices)
+    examples = "a key of the ablation, such as seeds=[0,1], or a setting of every arm, such as train.steps=200"
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help=examples)
+    arguments = parser.parse_intermixed_args(argv)
+    try:
+        result = ablate(arguments.config, arguments.overrides)
+    except BitnetError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command to go on.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    print(f"{result.table()}\n\nresults.csv, runs.csv and report.html are in {result.dir}")
+    if not result.complete:
+        print("Error: some runs have no result; runs.csv says why. The same command retries them.", file=sys.stderr)
+    return 0 if result.complete else 1
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    # Unwinding lets the runs under way save.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.exit(run(argv))

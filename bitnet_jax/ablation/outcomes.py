@@ -1,0 +1,101 @@
+"""What is on disk of a trial: its run folder, and beside it a note of what the run itself can't record."""
+
+import dataclasses
+import hashlib
+import statistics
+from dataclasses import dataclass
+
+from bitnet_jax.ablation.plan import Trial
+from bitnet_jax.config import dump_config
+from bitnet_jax.errors import InputError
+from bitnet_jax.reporting.history import read_rows, series
+from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.storage import Location
+
+NOTE_VERSION = 1
+
+SCORED = ("completed", "early_stopped")
+SETTLED = (*SCORED, "diverged", "out_of_memory")
+"""The statuses that are results. A trial with any other is run again."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Of an arm, known before it trains."""
+
+    packed_bytes: int
+    tokenizer: str
+    validation_sha256: str
+    validation_bytes: int
+
+
+@dataclass(frozen=True)
+class Note:
+    config_sha256: str = ""
+    failure: str | None = None
+    message: str = ""
+    shared_machine: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one trial. Only a run that reached its end, or stopped early, has losses."""
+
+    arm: str
+    seed: int
+    status: str
+    run_dir: str
+    step: int | None = None
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+    best_step: int | None = None
+    best_val_loss: float | None = None
+    best_val_bits_per_byte: float | None = None
+    tokens_per_second: float | None = None
+    shared_machine: bool = False
+    message: str = ""
+
+
+def write_note(trial: Trial, folder: Location, shared_machine: bool, failure: str | None = None, why: str = "") -> None:
+    was_shared = _read_note(folder).shared_machine and RunFolder(folder).has_progress()
+    note = Note(_digest(trial), failure, why, shared_machine or was_shared)
+    _note_file(folder).write_json(dataclasses.asdict(note), NOTE_VERSION)
+
+
+def read_outcome(trial: Trial, folder: Location) -> Outcome:
+    note, run = _read_note(folder), RunFolder(folder)
+    summary = run.read_summary() or {}
+    failure = note.failure if note.config_sha256 == _digest(trial) else None
+    status = summary.get("status", "interrupted" if run.has_progress() else "not_started")
+    if failure and status not in SETTLED:
+        status = failure
+    outcome = Outcome(trial.arm, trial.seed, status, folder.url, summary.get("step"), message=note.message)
+    if status not in SCORED:
+        return outcome
+    speeds = [value for value in series(read_rows(run.metrics), "tokens_per_second")[1] if value is not None]
+    scores = ("val_loss", "val_bits_per_byte", "best_step", "best_val_loss", "best_val_bits_per_byte")
+    return dataclasses.replace(
+        outcome,
+        **{name: summary[name] for name in scores},
+        # The first row includes warming up.
+        tokens_per_second=statistics.median(speeds[1:] or speeds) if speeds else None,
+        shared_machine=note.shared_machine,
+    )
+
+
+def _note_file(folder: Location) -> Location:
+    return Location(f"{folder.url}.json")
+
+
+def _read_note(folder: Location) -> Note:
+    file = _note_file(folder)
+    try:
+        return Note(**file.read_json(NOTE_VERSION)) if file.exists() else Note()
+    except TypeError as error:
+        raise InputError(f"{file} is damaged. Delete it.") from error
+
+
+def _digest(trial: Trial) -> str:
+    config = trial.config()
+    movable = dataclasses.replace(config, run=dataclasses.replace(config.run, dir="."))
+    return hashlib.sha256(dump_config(movable).encode()).hexdigest()

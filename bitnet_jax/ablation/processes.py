@@ -1,0 +1,89 @@
+"""Checking and training in child processes, so that this one never holds the accelerator."""
+
+import dataclasses
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import bitnet_jax
+from bitnet_jax.ablation.outcomes import Facts
+from bitnet_jax.ablation.plan import Trial
+from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
+from bitnet_jax.runs.storage import Location, reporting_write_errors
+
+log = logging.getLogger(__name__)
+
+
+def check_in_child(trials: Sequence[Trial]) -> dict[str, Facts]:
+    with tempfile.TemporaryDirectory() as work:
+        file = Path(work) / "trials.json"
+        file.write_text(json.dumps([dataclasses.astuple(trial) for trial in trials]))
+        command = [sys.executable, "-m", "bitnet_jax.ablation.checking", str(file)]
+        status = subprocess.run(command, stdin=subprocess.DEVNULL, env=_environment()).returncode
+        answer = json.loads(file.read_text())
+    if status == 0:
+        return {arm: Facts(*fields) for arm, fields in answer.items()}
+    if not isinstance(answer, str):
+        raise BitnetError(f"Checking the arms failed with status {status}, and nothing was trained.")
+    raise {2: InputError, 3: OutOfMemoryError}.get(status, BitnetError)(answer)
+
+
+class Child:
+    """A trial's `bitnet-jax train`. Its output goes to a log beside the run folder."""
+
+    def __init__(self, trial: Trial, folder: Location) -> None:
+        self.trial, self.log_file = trial, Location(f"{folder.url}.log")
+        with reporting_write_errors(self.log_file):
+            local = self.log_file.local
+            self._output = local.open("a+b") if local else tempfile.TemporaryFile()  # noqa: SIM115
+        self._start = self._output.tell()
+        command = [sys.executable, "-m", "bitnet_jax", "train", f"--config={trial.base}", *trial.overrides]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT, env=_environment()
+        )
+
+    def finish(self) -> tuple[str | None, str]:
+        """Wait for it. Returns the kind of its failure, if any, and the reason."""
+        status = self.process.wait()
+        with self._output:
+            self._output.seek(self._start)
+            output = self._output.read()
+        if self.log_file.local is None:
+            self.log_file.write((self.log_file.read() if self.log_file.exists() else b"") + output)
+        if status in (0, 128 + signal.SIGINT, 128 + signal.SIGTERM, -signal.SIGINT, -signal.SIGTERM):
+            return None, ""
+        if status == -signal.SIGKILL:
+            return "killed", "The process was killed, as the system does when it runs out of memory."
+        text = output.decode(errors="replace").strip()
+        _, found, error = f"\n{text}".rpartition("\nError: ")
+        reason = error if found else text.rpartition("\n")[2] or f"Exit status {status}."
+        return "out_of_memory" if status == OutOfMemoryError.exit_status else "failed", reason
+
+
+def stop(children: Sequence[Child]) -> None:
+    """Let each one save. SIGTERM, since after the terminal's own Ctrl-C another SIGINT would mean "don't save"."""
+    try:
+        for child in children:
+            child.process.terminate()
+        if children:
+            log.info("Saving %d run(s). Press Ctrl-C to stop without saving.", len(children))
+        for child in children:
+            child.finish()
+    finally:
+        for child in children:
+            child.process.kill()
+            child.process.wait()
+
+
+def _environment() -> dict[str, str]:
+    """A notebook may have found the package through a change to sys.path, which a child wouldn't inherit."""
+    home = Path(bitnet_jax.__file__).resolve().parents[1]
+    if home.name in ("site-packages", "dist-packages"):
+        return dict(os.environ)
+    return dict(os.environ) | {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(home)]))}

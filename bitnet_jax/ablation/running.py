@@ -1,0 +1,120 @@
+"""`ablate`: check every arm, train the trials that have no result yet, and write the comparison."""
+
+import gc
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import bitnet_jax
+from bitnet_jax.ablation import processes
+from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Facts, read_outcome, write_note
+from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, load_ablation
+from bitnet_jax.ablation.results import AblationResult, compare
+from bitnet_jax.ablation.writing import write_results
+from bitnet_jax.config import RunConfig
+from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
+from bitnet_jax.reporting.console import console_logging
+from bitnet_jax.runs.lock import LEASE_FILE, lock_run
+from bitnet_jax.runs.storage import Location
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05
+
+
+def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
+    """Run the ablation in a YAML file, a shipped one by name, or a mapping with the same keys; or resume it.
+
+    After Ctrl-C the runs under way are saved and the results so far written, and then KeyboardInterrupt is raised.
+    """
+    with console_logging():
+        ablation = load_ablation(source, overrides)
+        with _claim(ablation.root, ablation.trials[0].config().run):
+            log.info("Checking %d arm(s).", len(ablation.arms))
+            facts = _check(ablation)
+            (ablation.root / "ablation.json").write_json({"name": ablation.name}, FORMAT_VERSION)
+            due = [each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED]
+            log.info("%d of %d run(s) to train, in %s", len(due), len(ablation.trials), ablation.root)
+            try:
+                (_train_here if ablation.options.in_process else _train_in_children)(ablation, due)
+            finally:
+                outcomes = [read_outcome(each, ablation.folder(each)) for each in ablation.trials]
+                result = compare(ablation, facts, outcomes)
+                write_results(result)
+            return result
+
+
+@contextmanager
+def _claim(root: Location, run: RunConfig) -> Iterator[None]:
+    if root.local and root.exists() and not root.local.is_dir():
+        raise InputError(f"dir is {root}, which is a file. Name a new or empty folder.")
+    marker = root / "ablation.json"
+    if marker.exists():
+        marker.read_json(FORMAT_VERSION)
+    elif foreign := [name for name in root.names() if name != LEASE_FILE and not name.startswith(".")]:
+        raise InputError(
+            f"{root} is not an ablation's folder, and it holds {', '.join(foreign[:3])}. "
+            "Nothing was changed. Set dir to a new or empty folder."
+        )
+    with ExitStack() as held:
+        try:
+            held.enter_context(lock_run(root, force_lease=run.lock == "lease", take_over=run.take_over))
+        except InputError as error:
+            raise InputError(str(error).replace("run.dir", "dir")) from error
+        yield
+
+
+def _check(ablation: Ablation) -> dict[str, Facts]:
+    if not ablation.options.in_process:
+        return processes.check_in_child(ablation.trials)
+    from bitnet_jax.ablation.checking import check_trials
+
+    return check_trials(ablation.trials)
+
+
+def _train_here(ablation: Ablation, due: list[Trial]) -> None:
+    for number, trial in enumerate(due, 1):
+        log.info("[%d/%d] %s", number, len(due), trial)
+        write_note(trial, ablation.folder(trial), shared_machine=False)
+        failure, reason = None, ""
+        try:
+            bitnet_jax.train(trial.config())
+        except OutOfMemoryError as error:
+            failure, reason = "out_of_memory", str(error)
+        except BitnetError as error:
+            failure, reason = "failed", str(error)
+        except Exception as error:  # Such as a bug in one arm's plug-in. The other arms are still worth having.
+            log.exception("%s raised %r", trial, error)
+            failure, reason = "failed", repr(error)
+        gc.collect()  # A traceback's cycles would keep a failed run's arrays on the device.
+        _record(ablation, trial, False, failure, reason)
+
+
+def _train_in_children(ablation: Ablation, due: list[Trial]) -> None:
+    waiting, at_once = deque(due), min(ablation.options.parallel, len(due))
+    children: list[processes.Child] = []
+    try:
+        while waiting or children:
+            while waiting and len(children) < at_once:
+                trial = waiting.popleft()
+                write_note(trial, ablation.folder(trial), at_once > 1)
+                children.append(processes.Child(trial, ablation.folder(trial)))
+                log.info("[%d/%d] %s: %s", len(due) - len(waiting), len(due), trial, children[-1].log_file)
+            time.sleep(POLL_SECONDS)
+            for child in [child for child in children if child.process.poll() is not None]:
+                children.remove(child)
+                _record(ablation, child.trial, at_once > 1, *child.finish())
+    finally:
+        processes.stop(children)
+
+
+def _record(ablation: Ablation, trial: Trial, shared_machine: bool, failure: str | None, reason: str) -> None:
+    folder = ablation.folder(trial)
+    write_note(trial, folder, shared_machine, failure, reason)
+    outcome = read_outcome(trial, folder)
+    if outcome.status in SCORED:
+        log.info("%s: val_loss %.4f at step %d", trial, outcome.val_loss, outcome.step)
+    if failure or outcome.status not in SCORED:
+        log.warning("%s: %s. %s", trial, outcome.status.replace("_", " "), reason)
