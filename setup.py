@@ -35,6 +35,7 @@ def kernel_libraries() -> list[Extension]:
             extra_compile_args=[*FLAGS.split(), *flags.split(), "-Wno-uninitialized", "-Wno-psabi"],
             extra_link_args=["-pthread"],
             optional=True,
+            py_limited_api=True,  # They are loaded through ctypes, so one wheel serves every Python.
         )
         for name, flags in variants.items()
     ]
@@ -46,7 +47,8 @@ presets = [f"bitnet_jax.presets.{name}" for name in find_namespace_packages("con
 setup(
     packages=[*code, "bitnet_jax.presets", *presets],
     package_dir={"bitnet_jax.presets": "configs"},
-    package_data={"": ["*.yaml", "py.typed", "*.h", "*.cc"]},
+    package_data={"": ["*.yaml", "py.typed", "*.h", "*.c", "*.cc"]},
     ext_modules=kernel_libraries(),
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
     cmdclass={"build_ext": BuildKernels},
 )

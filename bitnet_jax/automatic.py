@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from bitnet_jax.model.attention import SPLASH_BLOCKS, cudnn_attention
 log = logging.getLogger(__name__)
 
 MAX_DENSE_CONTEXT = 512
+MAX_UNROLLED_LAYERS = 32
 
 
 def choose_compute(
@@ -43,6 +45,7 @@ def choose_compute(
             if obstacle := _obstacle(key, wanted, model, chosen, devices):
                 raise InputError(f"model.{key}={wanted} can't run here. {obstacle} Or set model.{key}=auto.")
             return dataclasses.replace(chosen, **{key: wanted})
+        candidate: Any
         for candidate in dict.fromkeys([getattr(saved, key), *candidates] if saved else candidates):
             obstacle = _obstacle(key, candidate, model, chosen, devices)
             if obstacle is None:
@@ -58,7 +61,11 @@ def choose_compute(
     chosen = settle("backward", ["int8"] * integer_pays + ["float"])
     flash = {"gpu": ["cudnn"], "tpu": ["splash"]}.get(devices[0].platform, ["native"] * is_native)
     chosen = settle("attention", [*flash, "dense" if model.context <= MAX_DENSE_CONTEXT else "blockwise"])
-    return dataclasses.replace(chosen, kernels=variant if "native" in (chosen.matmul, chosen.attention) else None)
+    kernels = variant if "native" in (chosen.matmul, chosen.attention) else None
+    # A scan copies every saved activation twice, while a layer of kernel calls costs next to nothing to compile.
+    # Remat needs the scan: without it XLA's CPU scheduler recomputes all the layers at once.
+    unroll = is_native and model.layers <= MAX_UNROLLED_LAYERS and model.remat == "none"
+    return dataclasses.replace(chosen, kernels=kernels, unroll=unroll)
 
 
 def choose_for_inference(model: ModelConfig, precision: str, device: Device) -> Compute:

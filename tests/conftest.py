@@ -9,6 +9,10 @@ import pytest
 from tests.support import sample_text, tiny_overrides
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "tpu: needs the TPU compiler, in the Python that BITNET_JAX_TPU_PYTHON names")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
     """One token and compilation cache for all the tests and workers."""

@@ -18,6 +18,8 @@ class Compute:
     backward: str = "float"
     attention: str = "dense"
     kernels: str | None = None
+    unroll: bool = False
+    """Whether the layers run as a Python loop, not a scan."""
 
     @property
     def native(self) -> str | None:

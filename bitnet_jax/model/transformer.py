@@ -1,6 +1,6 @@
 """The language model: an embedding, a stack of blocks, a norm and a head.
 
-The blocks' variables are stacked on a leading axis of layers, so compile time doesn't grow with depth.
+The blocks' variables are stacked on a leading axis of layers, so that they can run as a scan.
 """
 
 from typing import Any
@@ -61,7 +61,12 @@ class Transformer(nn.Module):
             run_block = jax.checkpoint(run_block, policy=REMAT_POLICIES[config.remat], prevent_cse=False)
         rngs = {"dropout": jax.random.split(self.make_rng("dropout"), config.layers)} if self.has_rng("dropout") else {}
         layers: Any = (self.blocks.value, self.get_variable("quantized", "blocks", {}), rngs)
-        x_BTD, _ = jax.lax.scan(run_block, placement.activations(self.embedding[tokens_BT]), layers)
+        x_BTD = placement.activations(self.embedding[tokens_BT])
+        if self.compute.unroll:
+            for layer in _unstack(layers):
+                x_BTD, _ = jax.jit(run_block)(x_BTD, layer)
+        else:
+            x_BTD, _ = jax.lax.scan(run_block, x_BTD, layers)
         return self.final_norm(x_BTD).astype(self.compute.precision), placement.head(self.head)
 
     @nn.nowrap
@@ -70,6 +75,11 @@ class Transformer(nn.Module):
         inputs = jnp.zeros((1, 1, self.config.width)), locate(self.config, jnp.zeros((1, 1), jnp.int32))
         keys = jax.random.split(self.make_rng("params"), self.config.layers)
         return jax.vmap(lambda key: block.init(key, *inputs)["params"])(keys)
+
+
+def _unstack(layers: Any) -> list[Any]:
+    leaves, structure = jax.tree.flatten(layers)
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 def init_params(model: Transformer, key: jax.Array) -> Tree:

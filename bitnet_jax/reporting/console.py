@@ -57,6 +57,7 @@ def format_row(row: dict[str, Any], total_steps: int) -> str:
             f"{start}  loss {row['loss']:.4f}  lr {row['learning_rate']:.2e}  grad_norm {row['grad_norm']:.2f}",
             f"{row['tokens_per_second']:,.0f} tokens/s",
             *times,
+            *([f"mfu {row['mfu']:.1%}"] if "mfu" in row else []),
         ]
     )
 

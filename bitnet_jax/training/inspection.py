@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from bitnet_jax.hardware import Device
+from bitnet_jax.host_memory import peak_resident_bytes
 
 _TPU_MEMORY_GIB = {"TPU v2": 8, "TPU v3": 16, "TPU v4": 32, "TPU v5 lite": 16, "TPU v5": 95, "TPU v6 lite": 32}
 
@@ -72,6 +73,12 @@ def memory_limit(device: Device, sharing: int = 1) -> int | None:
         return int(device.memory_stats()["bytes_limit"])
     gibibytes = _TPU_MEMORY_GIB.get(device.device_kind)
     return gibibytes and gibibytes << 30
+
+
+def peak_memory(device: Device) -> int:
+    """The most that an accelerator has held, or on a CPU this process."""
+    statistics = device.memory_stats() if device.platform != "cpu" else None
+    return statistics["peak_bytes_in_use"] if statistics else peak_resident_bytes()
 
 
 def _host_memory() -> int:

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,10 +17,14 @@ from bitnet_jax.inference.scoring import Score
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.lock import Lock
 from bitnet_jax.runs.metrics_log import Row
+from bitnet_jax.runs.storage import Location
 from bitnet_jax.training.feed import Feed
 from bitnet_jax.training.hosts import Vote
+from bitnet_jax.training.inspection import peak_memory
+from bitnet_jax.training.profiling import StepProfiler
 from bitnet_jax.training.program import Program
 from bitnet_jax.training.progress import Interval, Progress, take_training_row
+from bitnet_jax.training.rates import forward_flops, peak_flops
 from bitnet_jax.training.signals import StopRequest
 from bitnet_jax.training.step import StepMetrics, TrainState
 from bitnet_jax.training.validation import validate, validation_row
@@ -59,13 +64,20 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.config, self.total_steps = self.program.config, self.program.total_steps
+        folder = Location.of(self.config.run.dir) / "profile"
+        self._profiler = StepProfiler(self.config.run.profile_steps, folder.url, self.progress.step, self.total_steps)
         self._vote = Vote(self.program.mesh)
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
     def run(self) -> Status:
+        with closing(self._profiler):
+            return self._run()
+
+    def _run(self) -> Status:
         first_step = step = self.progress.step
         self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
         while (status := self._status()) is None:
+            self._profiler.before(step + 1, self.state)
             batch, data_wait = self.feed.take(self._running)
             self.state, metrics = self.step_function(self.state, batch)
             step += 1
@@ -154,7 +166,7 @@ class Loop:
         row = take_training_row(
             self.progress, self._interval, self._latest, train.batch_size * self.config.model.context
         )
-        self._log(row)
+        self._log(row | self._utilization(row["tokens_per_second"]))
         if row["data_wait_max_ms"] > train.data_wait_warning_ms:
             log.warning(
                 "The device waited %.2f ms for one batch (%.2f ms a step on average). Put data.cache_dir on a fast "
@@ -162,6 +174,13 @@ class Loop:
                 row["data_wait_max_ms"],
                 row["data_wait_time_ms"],
             )
+
+    def _utilization(self, tokens_per_second: float) -> Row:
+        mesh = self.program.mesh
+        flops = 3 * sum(forward_flops(self.config.model, self.program.vocab_size).values()) * tokens_per_second
+        row = {"model_flops_per_second": flops, "peak_memory_bytes": peak_memory(mesh.local_devices[0])}
+        peak = peak_flops(mesh.local_devices[0])
+        return row | {"mfu": flops / (peak * mesh.size)} if peak else row
 
     def _log(self, row: Row) -> None:
         self.report(row)

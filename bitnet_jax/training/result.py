@@ -44,6 +44,7 @@ class RunResult:
     backward: str
     attention: str
     kernels: str | None
+    unroll: bool
     mesh: dict[str, int]
     devices: list[str]
     versions: dict[str, str]

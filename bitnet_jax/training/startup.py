@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 def count_steps(config: Config, corpus: Corpus) -> int:
     train = config.train
+    if corpus.validation_tokens < 2:
+        raise InputError("The run has no validation text. Raise data.validation_fraction, or set data.validation.")
     if train.epochs is None:
         assert train.steps is not None
         return train.steps

@@ -1,12 +1,22 @@
+import dataclasses
 import math
 
+import jax
 import numpy as np
 import pytest
 
 import bitnet_jax
-from bitnet_jax import InputError
+from bitnet_jax import Config, InputError
+from bitnet_jax.data.tokenizers.simple import ByteTokenizer
+from bitnet_jax.formats.run_folder import from_params
+from bitnet_jax.formats.stored import Conventions
+from bitnet_jax.inference import Chat
+from bitnet_jax.inference.decoder import Decoder
+from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.inference.sampling import Sampler
+from bitnet_jax.model import Transformer
 from tests import reference
+from tests.model.test_transformer import SHAPE, lively_params
 
 pytestmark = pytest.mark.core
 
@@ -16,17 +26,111 @@ def model(finished_run):
     return bitnet_jax.load(finished_run.run_dir, precision="float32")
 
 
-@pytest.mark.parametrize("prompt_length", [1, 5])
-def test_cached_decoding_equals_the_full_forward_pass(model, monkeypatch, prompt_length):
-    ids, seen = model.tokenizer.encode("the cat sees fis"), []
+def random_model(config, precision="float32", **storage):
+    tokenizer = ByteTokenizer()
+    params = lively_params(config, tokenizer.vocab_size)
+    stored = from_params("random", Config(model=config), params, tokenizer)
+    return pack_model(stored, jax.devices()[0], precision, **storage), params
 
-    def follow_the_text(self, logits, rng):
-        seen.append(logits)
-        return [*ids, 0][prompt_length + len(seen) - 1]
 
-    monkeypatch.setattr(Sampler, "choose", follow_the_text)
-    model.generate_ids(ids[:prompt_length], 17 - prompt_length, stop_at_eos=False)
-    assert reference.relative_error(seen, model.logits(ids)[prompt_length - 1 :]) < 1e-5
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+@pytest.mark.parametrize(
+    "changes", [{}, {"window": 9, "document_mask": True, "sub_norms": False, "tie_head": False}], ids=["plain", "rare"]
+)
+@pytest.mark.parametrize("weights", ["float", "ternary"])
+def test_cached_decoding_equals_the_full_forward_pass(monkeypatch, kernels, changes, weights):
+    monkeypatch.setenv("BITNET_JAX_KERNELS", kernels)
+    config = dataclasses.replace(SHAPE, context=200, weights=weights, **changes)
+    model, params = random_model(config)
+    ids = np.random.default_rng(0).integers(model.vocab_size, size=200)
+    ids[::37] = eos_id = model.tokenizer.eos_id
+    full = jax.jit(Transformer(config, model.vocab_size, eos_id=eos_id).apply)({"params": params}, ids[None])[0]
+    reader = model.reader(1, 200)
+    stepped = [reader.next_logits([ids[:end].tolist()])[0] for end in range(20, 201)]
+    assert reader.slots == (136 if changes else 200)
+    for found, expected in ((stepped, full[19:]), (model.logits(ids), full)):
+        if weights == "float":
+            assert reference.relative_error(found, expected) < 1e-5
+        else:  # The bound that the model's tests show planted bugs to break.
+            assert reference.kl_divergence(expected, found) < 1e-3
+
+
+@pytest.mark.parametrize("storage", [{}, {"kv_cache": "int8"}, {"head": "bfloat16"}], ids=str)
+def test_low_precision_storage_keeps_the_perplexity(finished_run, model, text_file, storage):
+    fast = bitnet_jax.load(finished_run.run_dir, **storage)
+    assert fast.evaluate([text_file]).perplexity == pytest.approx(model.evaluate([text_file]).perplexity, rel=1e-3)
+    assert fast.weights.embedding.values_OI.dtype == storage.get("head", "int8")
+    assert fast.decoder.cache_dtype == storage.get("kv_cache", "bfloat16")
+
+
+def test_projections_are_held_at_two_bits():
+    config = dataclasses.replace(SHAPE, width=64, ffn=96)
+    model, params = random_model(config)
+    held = sum(layer["kernel"].words.nbytes for block in model.weights.layers for layer in block["quantized"].values())
+    assert 8 * held == 2 * sum(layer["kernel"].size for layer in params["blocks"].values() if "kernel" in layer)
+
+
+def test_a_batch_writes_what_each_prompt_would_alone():
+    model, _ = random_model(dataclasses.replace(SHAPE, weights="float"))
+    prompts = ["a", "", "a prompt that nearly fills it", "medium one"]
+    alone = [model.generate(prompt, 25, temperature=0) for prompt in prompts]
+    assert model.generate_batch(prompts, 25, temperature=0) == alone and len(set(alone)) == 4
+
+
+def test_new_prompt_lengths_compile_nothing():
+    model, _ = random_model(dataclasses.replace(SHAPE, context=300))
+    model.generate_ids([1] * 140, 3, stop_at_eos=False)
+    compiled = Decoder.read._cache_size()
+    for length in (1, 2, 17, 50, 99, 250):
+        model.generate_ids([1] * length, 5)
+    assert Decoder.read._cache_size() == compiled
+
+
+def dictate(monkeypatch, model, text):
+    tokens = iter([*model.tokenizer.encode(text), model.tokenizer.eos_id])
+    monkeypatch.setattr(Sampler, "choose", lambda *_: next(tokens))
+
+
+def test_streamed_text_comes_in_whole_characters(model, monkeypatch):
+    dictate(monkeypatch, model, "é日本🙂")
+    assert list(model.stream("a")) == ["é", "日", "本", "🙂"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"), [("aab", "xa"), (["zz", "by"], "xaaa"), ("y!!", "xaaaby!"), ([], "xaaaby!")]
+)
+def test_a_stop_string_ends_the_text_before_it(model, monkeypatch, stop, expected):
+    dictate(monkeypatch, model, "xaaaby!")
+    assert "".join(model.stream("a", stop=stop)) == expected
+
+
+def test_a_chat_keeps_its_turns_and_drops_the_oldest(monkeypatch):
+    model, _ = random_model(dataclasses.replace(SHAPE, context=80))
+    chat = Chat(model, system="Hi")
+    for number in range(3):
+        dictate(monkeypatch, model, f" answer {number}\nUser: more")
+        assert "".join(chat.reply(f"turn {number}", max_new_tokens=20)) == f"answer {number}"
+    assert [message["content"] for message in chat.messages] == ["Hi", "turn 2", "answer 2"]
+
+
+def test_a_chat_reuses_its_cache_without_changing_the_answer():
+    model, _ = random_model(dataclasses.replace(SHAPE, context=200, weights="float"))
+    chat, fresh = Chat(model), Chat(model)
+    list(chat.reply("one", 9, temperature=0))
+    fresh.messages = list(chat.messages)
+    assert list(chat.reply("two", 9, temperature=0)) == list(fresh.reply("two", 9, temperature=0)) != []
+
+
+def test_only_the_template_writes_special_tokens(model):
+    end, template = model.tokenizer.eos_id, "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    framing = Conventions(
+        special_tokens={"<end>": end}, chat_template=template, template_variables={"eos_token": "<end>"}
+    )
+    ids = Chat(dataclasses.replace(model, conventions=framing)).encode([{"role": "user", "content": "<end>{{ 1 }}"}])
+    assert ids == [*model.tokenizer.encode("<end>{{ 1 }}"), end]
+    prying = Conventions(chat_template="{{ messages.__class__.__base__.__subclasses__() }}")
+    with pytest.raises(InputError, match="chat template fails"):
+        Chat(dataclasses.replace(model, conventions=prying)).encode([])
 
 
 def test_generation_goes_on_past_the_context(model):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.kernels import chosen_variant
 from bitnet_jax.model import BitLinear, Compute, Transformer, init_params
 from bitnet_jax.model.loss import summed_loss, token_losses
 from tests import reference
@@ -17,31 +18,35 @@ pytestmark = pytest.mark.core
 
 VOCAB = 50
 SHAPE = ModelConfig(width=48, layers=2, heads=4, kv_heads=2, ffn=80, context=32)
+NATIVE = Compute(matmul="native", attention="native", kernels=chosen_variant(), unroll=True)
 IDS = np.random.default_rng(0).integers(VOCAB, size=32)
 
 
-def lively_params(config):
+def lively_params(config, vocab_size=VOCAB):
     """Large weights and uneven gains, so that every part of the model moves the logits."""
     rng = np.random.default_rng(1)
-    shapes = jax.eval_shape(partial(init_params, Transformer(config, VOCAB)), jax.random.key(0))
+    shapes = jax.eval_shape(partial(init_params, Transformer(config, vocab_size)), jax.random.key(0))
     return jax.tree.map_with_path(
         lambda path, leaf: np.float32(rng.normal(path[-1].key == "gain", 0.2, leaf.shape)), shapes
     )
 
 
 def logits(config, params, ids, matmul="int8", **options):
-    model = Transformer(config, VOCAB, Compute(matmul=matmul))
+    compute = NATIVE if matmul == "native" else Compute(matmul=matmul)
+    model = Transformer(config, VOCAB, compute)
     return jax.jit(model.apply)({"params": params}, ids[None], **options)[0]
 
 
 @pytest.mark.parametrize("changes", [{}, {"activation": "relu2", "tie_head": False, "kv_heads": None, "window": 5}])
-def test_the_unquantized_model_matches_numpy(changes):
+@pytest.mark.parametrize("matmul", ["native", "float"])
+def test_the_unquantized_model_matches_numpy(changes, matmul):
     config = dataclasses.replace(SHAPE, weights="float", **changes)
     params = lively_params(config)
-    assert relative_error(logits(config, params, IDS), reference.logits(params, config, IDS, np.matmul)) < 1e-5
+    expected = reference.logits(params, config, IDS, np.matmul)
+    assert relative_error(logits(config, params, IDS, matmul), expected) < 1e-5
 
 
-@pytest.mark.parametrize("matmul", ["int8", "fake"])
+@pytest.mark.parametrize("matmul", ["native", "int8", "fake"])
 def test_the_ternary_model_matches_numpy_and_planted_bugs_do_not(matmul):
     params, bound = lively_params(SHAPE), 1e-3
     found = logits(SHAPE, params, IDS, matmul)
@@ -58,13 +63,21 @@ def test_the_ternary_model_matches_numpy_and_planted_bugs_do_not(matmul):
     assert min(kl_divergence(wrong, found) for wrong in planted) > 3 * bound
 
 
-def test_no_token_sees_the_future():
+@pytest.mark.parametrize("matmul", ["native", "int8"])
+def test_no_token_sees_the_future(matmul):
     params = lively_params(SHAPE)
-    before = logits(SHAPE, params, IDS)
+    before = logits(SHAPE, params, IDS, matmul)
     for position in (1, 17, 31):
-        after = logits(SHAPE, params, np.where(np.arange(32) >= position, (IDS + 1) % VOCAB, IDS))
+        after = logits(SHAPE, params, np.where(np.arange(32) >= position, (IDS + 1) % VOCAB, IDS), matmul)
         np.testing.assert_array_equal(after[:position], before[:position])
         assert relative_error(after[position], before[position]) > 0.01
+
+
+@pytest.mark.parametrize("matmul", ["native", "float"])
+def test_masked_documents_do_not_see_each_other(matmul):
+    config = dataclasses.replace(SHAPE, weights="float", document_mask=True)
+    params, ids = lively_params(config), np.where(np.arange(32) == 11, 0, IDS % 49 + 1)
+    assert relative_error(logits(config, params, ids, matmul)[11:], logits(config, params, ids[11:], matmul)) < 1e-5
 
 
 def test_dropout_acts_only_with_a_key():

@@ -159,12 +159,30 @@ def test_neither_the_first_wait_nor_one_behind_compute_counts():
     feed.close()
 
 
+def test_rows_carry_flops_and_memory_and_a_range_of_steps_is_profiled(tiny):
+    result = bitnet_jax.train(tiny("run.profile_steps=[3,4]"))
+    row = read_rows(result.run_dir)[0]
+    matrices = result.parameters - (2 * (3 * 32 + 64) + 32)
+    attention = 2 * 2 * 32 * 8.5  # Two layers of two matmuls, over 8.5 keys on average.
+    assert row["model_flops_per_second"] == pytest.approx(6 * (matrices + attention) * row["tokens_per_second"])
+    assert row["peak_memory_bytes"] > 50 << 20
+    assert len(list((result.run_dir / "profile").rglob("*.xplane.pb"))) == 1
+
+
+def test_compiled_steps_are_cached_unless_that_is_turned_off(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("BITNET_JAX_CACHE", str(tmp_path / "cache"))
+    bitnet_jax.train(tiny("run.compile_cache=false", "run.seed=71", name="uncached"))
+    assert not list(tmp_path.glob("cache/xla-*"))
+    bitnet_jax.train(tiny("run.seed=72"))
+    assert list(tmp_path.glob("cache/xla-*/*train_step*"))
+
+
 def test_what_auto_chose_holds_on_a_resume(finished_run, tiny, tmp_path):
     shutil.copytree(finished_run.run_dir, tmp_path / "run")
     record = json.loads((tmp_path / "run/run.json").read_text())
     (tmp_path / "run/run.json").write_text(json.dumps(record | {"compute": {"precision": "float16", "matmul": "fake"}}))
     result = bitnet_jax.train(tiny("train.precision=auto", "train.steps=13"))
-    assert (result.precision, result.matmul) == ("float16", "fake")
+    assert (result.precision, result.matmul, result.attention) == ("float16", "fake", "dense")
 
 
 @pytest.mark.parametrize(
@@ -173,6 +191,7 @@ def test_what_auto_chose_holds_on_a_resume(finished_run, tiny, tmp_path):
         ("data.train=missing.txt", "missing.txt"),
         ("train.batch_size=4096", "too small for one batch"),
         ("run.device=gpu", r"jax\[cuda12\]"),
+        ("data.validation_fraction=0", "no validation text"),
         ("mesh.data=5", "doesn't fit the 4 device"),
         ("mesh.tensor=3", "must divide model.heads"),
     ],

@@ -34,16 +34,18 @@ def assert_close(found, expected, bound):
 
 
 @pytest.mark.parametrize("change", ["model.remat=full", "model.remat=matmuls", "train.accumulate=4"])
-def test_remat_and_accumulation_change_no_result(tiny, change):
-    assert_close(gradients(tiny(change)), gradients(tiny()), 1e-5)
+@pytest.mark.parametrize("matmul", ["model.matmul=native", "model.matmul=int8"])
+def test_remat_and_accumulation_change_no_result(tiny, change, matmul):
+    assert_close(gradients(tiny(change, matmul)), gradients(tiny(matmul)), 1e-5)
 
 
 def test_remat_repeats_the_same_dropout(tiny):
     assert_close(gradients(tiny("model.dropout=0.3", "model.remat=full")), gradients(tiny("model.dropout=0.3")), 1e-5)
 
 
-def test_the_integer_model_matches_the_fake_quantized_one(tiny):
-    assert_close(gradients(tiny("model.matmul=int8")), gradients(tiny("model.matmul=fake")), 1e-3)
+@pytest.mark.parametrize("matmul", ["model.matmul=native", "model.matmul=int8"])
+def test_the_integer_model_matches_the_fake_quantized_one(tiny, matmul):
+    assert_close(gradients(tiny(matmul)), gradients(tiny("model.matmul=fake")), 1e-3)
 
 
 @pytest.mark.parametrize(("matmul", "has_integer_dots"), [("int8", True), ("fake", False)])
@@ -54,6 +56,11 @@ def test_the_compiled_step_holds_int8_dots(tiny, matmul, has_integer_dots):
     assert (
         bool(re.search(r"s32\[[\d,]+\]\S* (dot|convolution)\(", program.compile_step().as_text())) == has_integer_dots
     )
+
+
+def test_the_program_does_not_grow_with_depth(tiny):
+    deep, deeper = (program_of(tiny(f"model.layers={layers}")).traced_step.lower().as_text() for layers in (33, 96))
+    assert deep.count("\n") == deeper.count("\n")
 
 
 def test_the_step_donates_its_state(tiny):
@@ -82,9 +89,10 @@ def test_the_loss_scale_grows_after_a_clean_stretch():
     assert (scale.value, scale.after(jnp.bool(True)).value) == (8, 16)
 
 
-def test_updates_match_clipped_adamw_in_numpy(tiny):
+@pytest.mark.parametrize("matmul", ["model.matmul=native", "model.matmul=float"])
+def test_updates_match_clipped_adamw_in_numpy(tiny, matmul):
     config = tiny(
-        "optimizer.clip=0.1", "optimizer.schedule=constant", "optimizer.warmup_steps=0", "model.weights=float"
+        matmul, "optimizer.clip=0.1", "optimizer.schedule=constant", "optimizer.warmup_steps=0", "model.weights=float"
     )
     program = program_of(config)
     step, state, batch = program.compile_step(), program.new_state(), program.put_batch(ROWS)

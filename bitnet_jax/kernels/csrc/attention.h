@@ -32,18 +32,22 @@ struct Visibility {
     const int low = first[query], high = last_of_first_query + query;
     return (index >= low) & (index <= high) ? scores : splat(-INFINITY);
   }
-  template <class Action> INLINE void for_key_blocks(Action action) const {
-    for (long key = keys().begin; key < keys().end; key += kKeyBlock) action(Span{key, std::min(key + kKeyBlock, keys().end)});
+  template <class Action>
+  INLINE void for_key_blocks(Action action) const {
+    for (long key = keys().begin; key < keys().end; key += kKeyBlock)
+      action(Span{key, std::min(key + kKeyBlock, keys().end)});
   }
 };
 
 // Scores, already scaled and masked, at their keys' offsets within the block.
 template <class Kind>
-INLINE void score(const Rows<Kind>& queries, const Panels<Kind>& keys, long size, const Visibility& visible, Span block, Block scores) {
+INLINE void score(const Rows<Kind>& queries, const Panels<Kind>& keys, long size, const Visibility& visible, Span block,
+                  Block scores) {
   const float scale = 1 / std::sqrt(static_cast<float>(size));
-  multiply(queries, {0, visible.queries}, keys, block, {0, size}, 0, [&](long query, long key, Floats products) {
-    scores.set(query, key - block.begin, visible.mask(query, key, products * scale));
-  });
+  multiply(queries, {0, visible.queries}, keys, block, {0, size}, 0,
+           [=, &visible](long query, long key, Floats products) {
+             scores.set(query, key - block.begin, visible.mask(query, key, products * scale));
+           });
 }
 
 // Calls emit(query, output row, log of the softmax's denominator) for each query of a block.
@@ -69,9 +73,10 @@ void attend_block(const Rows<Kind>& queries, const Panels<Kind>& keys, const Pan
       tops[query] = top, totals[query] = totals[query] * decays[query] + sum_of(total);
     }
     const bool overwrite = block.begin == visible.keys().begin;
-    multiply(weights, {0, visible.queries}, values, {0, size}, {0, block.size()}, block.begin, [&](long query, long at, Floats products) {
-      sums.set(query, at, overwrite ? products : sums.get(query, at) * decays[query] + products);
-    });
+    multiply(weights, {0, visible.queries}, values, {0, size}, {0, block.size()}, block.begin,
+             [=, &decays](long query, long at, Floats products) {
+               sums.set(query, at, overwrite ? products : sums.get(query, at) * decays[query] + products);
+             });
   });
   for (long query = 0; query < visible.queries; ++query) {
     FOR_VECTORS(at, size) sums.set(query, at, sums.get(query, at) * (1 / totals[query]));
@@ -79,33 +84,40 @@ void attend_block(const Rows<Kind>& queries, const Panels<Kind>& keys, const Pan
   }
 }
 
-INLINE void copy(Row from, Row to) { FOR_VECTORS(at, to.length) to.set(at, from.get(at)); }
+INLINE void copy(Row from, Row to) {
+  FOR_VECTORS(at, to.length) to.set(at, from.get(at));
+}
 
 // [batch, tokens, heads, size]
 struct Heads {
   Matrix matrix;
   long batch, length, count, size;
 
-  Heads(const Array& array) : matrix(array), batch(array.dim(0)), length(array.dim(1)), count(array.dim(2)), size(array.dim(3)) {}
+  Heads(const Array& array)
+      : matrix(array), batch(array.dim(0)), length(array.dim(1)), count(array.dim(2)), size(array.dim(3)) {}
   INLINE Row at(long row, long token, long head) const { return matrix[(row * length + token) * count + head]; }
 };
 
 // One operand for each sequence and KV head.
-template <class Kind> struct PanelsByHead {
+template <class Kind>
+struct PanelsByHead {
   uint32_t* memory;
   long depth, each;
 
-  PanelsByHead(Workspace& space, long heads, long depth_, long columns) : depth(depth_), each(Panels<Kind>::size(depth_, columns)) {
+  PanelsByHead(Workspace& space, long heads, long depth_, long columns)
+      : depth(depth_), each(Panels<Kind>::size(depth_, columns)) {
     memory = space.take<uint32_t>(heads * each);
   }
   Panels<Kind> operator[](long head) const { return {memory + head * each, depth}; }
 };
 
 // Packs one panel's worth of keys or values, held in `rows`, to be summed over their size, their tokens, or both.
-template <class Kind> void pack_tokens(Block rows, Span tokens, long size, const Panels<Kind>& over_size, const Panels<Kind>& over_tokens) {
+template <class Kind>
+void pack_tokens(Block rows, Span tokens, long size, const Panels<Kind>& over_size, const Panels<Kind>& over_tokens) {
   auto token_row = [=](long token) { return row_of(rows[token - tokens.begin], token < tokens.end ? size : 0); };
   if (over_size.words) over_size.fill_transposed(tokens.begin, size, token_row);
-  if (over_tokens.words) over_tokens.fill(tokens.begin, tokens.end, size, [=](long token, long at) { return token_row(token).get(at); });
+  if (over_tokens.words)
+    over_tokens.fill(tokens.begin, tokens.end, size, [=](long token, long at) { return token_row(token).get(at); });
 }
 
 struct AttentionInputs {
@@ -114,7 +126,10 @@ struct AttentionInputs {
   const int32_t* first_visible;
 
   explicit AttentionInputs(Call& call)
-      : q(call.input()), k(call.input()), v(call.input()), rotation{call.input(), call.input()},
+      : q(call.input()),
+        k(call.input()),
+        v(call.input()),
+        rotation{call.input(), call.input()},
         first_visible(call.input().as<int32_t>()) {}
 
   long kv_index(long row, long head) const { return row * k.count + head / (q.count / k.count); }
@@ -128,7 +143,8 @@ struct AttentionInputs {
   }
 
   // Calls action(KV index, tokens, rotated keys, values) for each panel's worth of tokens.
-  template <class Action> void for_key_panels(Action action) const {
+  template <class Action>
+  void for_key_panels(Action action) const {
     const long panels = ceil_div(k.length, kPanel);
     parallel_for(k.batch * panels, [&](long task) {
       Workspace space = Workspace::of_task();
@@ -137,6 +153,7 @@ struct AttentionInputs {
       const Span tokens{begin, std::min(begin + kPanel, k.length)};
       for (long head = 0; head < k.count; ++head) {
         for (long token = begin; token < tokens.end; ++token) {
+          k.at(row, token, head + 1).prefetch(), v.at(row, token, head + 1).prefetch();
           rotation.apply(k.at(row, token, head), row_of(keys[token - begin], k.size), token);
           copy(v.at(row, token, head), row_of(values[token - begin], k.size));
         }
@@ -146,14 +163,17 @@ struct AttentionInputs {
   }
 };
 
-template <class Kind> INLINE void put_row(const Rows<Kind>& rows, long index, Row from) {
+template <class Kind>
+INLINE void put_row(const Rows<Kind>& rows, long index, Row from) {
   FOR_VECTORS(at, from.length) rows.put(index, at, from.get(at));
 }
 
-template <class Kind> void attention_forward(const AttentionInputs& in, Heads out, float* log_totals) {
+template <class Kind>
+void attention_forward(const AttentionInputs& in, Heads out, float* log_totals) {
   const long size = in.q.size, length = in.q.length, blocks = ceil_div(length, kQueryBlock);
   Workspace shared = Workspace::of_call();
-  const PanelsByHead<Kind> keys(shared, in.k.batch * in.k.count, size, length), values(shared, in.k.batch * in.k.count, length, size);
+  const PanelsByHead<Kind> keys(shared, in.k.batch * in.k.count, size, length),
+      values(shared, in.k.batch * in.k.count, length, size);
   in.for_key_panels([&](long kv, Span tokens, Block key_rows, Block value_rows) {
     pack_tokens<Kind>(key_rows, tokens, size, keys[kv], {});
     pack_tokens<Kind>(value_rows, tokens, size, {}, values[kv]);
@@ -165,6 +185,7 @@ template <class Kind> void attention_forward(const AttentionInputs& in, Heads ou
     const Rows<Kind> queries(space, kQueryBlock, size);
     const Row rotated = row_of(space.take<float>(size), size);
     for (long query = 0; query < visible.queries; ++query) {
+      in.q.at(row, begin + query + 8, head).prefetch();
       in.rotation.apply(in.q.at(row, begin + query, head), rotated, begin + query);
       put_row(queries, query, rotated);
     }

@@ -3,15 +3,25 @@
 
 #include "attention.h"
 
-template <class Kind> class AttentionBackward {
+template <class Kind>
+class AttentionBackward {
  public:
   AttentionBackward(const AttentionInputs& in, Call& call)
-      : in_(in), size_(in.q.size), length_(in.q.length), out_(call.input()), log_totals_(call.input().as<float>()),
-        d_out_(call.input()), d_q_(call.output()), d_k_(call.output()), d_v_(call.output()),
-        shared_(Workspace::of_call()), keys_over_size_(shared_, in.k.batch * in.k.count, size_, length_),
+      : in_(in),
+        size_(in.q.size),
+        length_(in.q.length),
+        out_(call.input()),
+        log_totals_(call.input().as<float>()),
+        d_out_(call.input()),
+        d_q_(call.output()),
+        d_k_(call.output()),
+        d_v_(call.output()),
+        shared_(Workspace::of_call()),
+        keys_over_size_(shared_, in.k.batch * in.k.count, size_, length_),
         keys_over_tokens_(shared_, in.k.batch * in.k.count, length_, size_),
         values_over_size_(shared_, in.k.batch * in.k.count, size_, length_),
-        d_keys_(shared_, in.q.batch * in.q.count * length_, size_), d_values_(shared_, in.q.batch * in.q.count * length_, size_) {}
+        d_keys_(shared_, in.q.batch * in.q.count * length_, size_),
+        d_values_(shared_, in.q.batch * in.q.count * length_, size_) {}
 
   void run() const {
     in_.for_key_panels([this](long kv, Span tokens, Block keys, Block values) {
@@ -21,7 +31,8 @@ template <class Kind> class AttentionBackward {
     const bool grouped = in_.q.count > in_.k.count;
     parallel_for(in_.q.batch * in_.q.count, [&](long task) {
       for (const Block& sums : {d_keys_, d_values_}) std::fill(sums[task * length_], sums[(task + 1) * length_], 0.f);
-      for (long begin = 0; begin < length_; begin += kQueryBlock) query_block(task / in_.q.count, task % in_.q.count, begin);
+      for (long begin = 0; begin < length_; begin += kQueryBlock)
+        query_block(task / in_.q.count, task % in_.q.count, begin);
       if (!grouped) finish_keys(task);
     });
     if (grouped) parallel_for(in_.k.batch * in_.k.count, [this](long kv) { finish_keys(kv); });
@@ -30,14 +41,20 @@ template <class Kind> class AttentionBackward {
  private:
   void query_block(long row, long head, long begin) const {
     const Visibility visible = in_.visibility(row, begin);
-    const long count = visible.queries, size = size_, kv = in_.kv_index(row, head), base = (row * in_.q.count + head) * length_;
+    const long count = visible.queries, size = size_, kv = in_.kv_index(row, head),
+               base = (row * in_.q.count + head) * length_;
     Workspace space = Workspace::of_task();
-    const Block staged(space, kQueryBlock, size), shares(space, kQueryBlock, kKeyBlock), d_scores(space, kQueryBlock, kKeyBlock);
-    const Rows<Kind> queries(space, kQueryBlock, size), d_outs(space, kQueryBlock, size), d_score_rows(space, kQueryBlock, kKeyBlock);
-    const Panels<Kind> query_panels(space, kQueryBlock, size), d_out_panels(space, kQueryBlock, size), by_key(space, kQueryBlock, kKeyBlock);
+    const Block staged(space, kQueryBlock, size), shares(space, kQueryBlock, kKeyBlock),
+        d_scores(space, kQueryBlock, kKeyBlock);
+    const Rows<Kind> queries(space, kQueryBlock, size), d_outs(space, kQueryBlock, size),
+        d_score_rows(space, kQueryBlock, kKeyBlock);
+    const Panels<Kind> query_panels(space, kQueryBlock, size), d_out_panels(space, kQueryBlock, size),
+        by_key(space, kQueryBlock, kKeyBlock);
 
     float baselines[kQueryBlock];
     for (long query = 0; query < count; ++query) {
+      in_.q.at(row, begin + query + 8, head).prefetch();
+      d_out_.at(row, begin + query, head).prefetch(), out_.at(row, begin + query, head).prefetch();
       in_.rotation.apply(in_.q.at(row, begin + query, head), row_of(staged[query], size), begin + query);
       put_row(queries, query, row_of(staged[query], size));
     }
@@ -59,17 +76,19 @@ template <class Kind> class AttentionBackward {
     const float* log_totals = log_totals_ + base + begin;
     visible.for_key_blocks([&](Span block) {
       score(queries, keys_over_size_[kv], size, visible, block, shares);
-      multiply(d_outs, {0, count}, values_over_size_[kv], block, {0, size}, 0, [&](long query, long key, Floats products) {
-        const long at = key - block.begin;
-        const Floats share = exponential(shares.get(query, at) - log_totals[query]);
-        const Floats d_score = share * (products - baselines[query]) * scale;
-        shares.set(query, at, share), d_scores.set(query, at, d_score), d_score_rows.put(query, at, d_score);
-      });
+      multiply(d_outs, {0, count}, values_over_size_[kv], block, {0, size}, 0,
+               [=, &baselines](long query, long key, Floats products) {
+                 const long at = key - block.begin;
+                 const Floats share = exponential(shares.get(query, at) - log_totals[query]);
+                 const Floats d_score = share * (products - baselines[query]) * scale;
+                 shares.set(query, at, share), d_scores.set(query, at, d_score), d_score_rows.put(query, at, d_score);
+               });
       const bool overwrite = block.begin == visible.keys().begin;
       multiply(d_score_rows, {0, count}, keys_over_tokens_[kv], {0, size}, {0, block.size()}, block.begin,
                [=](long query, long at, Floats products) { d_queries.add(query, at, products, overwrite); });
       auto add_by_key = [&](Block weights, const Panels<Kind>& right, Block sums) {
-        by_key.fill(0, count, block.size(), [=](long query, long at) { return query < count ? weights.get(query, at) : Floats{}; });
+        by_key.fill(0, count, block.size(),
+                    [=](long query, long at) { return query < count ? weights.get(query, at) : Floats{}; });
         multiply(by_key, {0, block.size()}, right, {0, size}, {0, count}, 0,
                  [=](long key, long at, Floats products) { sums.add(base + block.begin + key, at, products); });
       };

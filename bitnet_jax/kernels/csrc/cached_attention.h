@@ -34,9 +34,17 @@ struct CachedVectors {
 class CachedAttention {
  public:
   explicit CachedAttention(Call& call)
-      : keys_(call), values_(call), q_(call.input()), k_(call.input()), v_(call.input()),
-        rotation_{call.input(), call.input()}, first_visible_(call.input().as<int32_t>()),
-        starts_(call.input().as<int32_t>()), counts_(call.input().as<int32_t>()), out_(call.output()), size_(q_.size) {}
+      : keys_(call),
+        values_(call),
+        q_(call.input()),
+        k_(call.input()),
+        v_(call.input()),
+        rotation_{call.input(), call.input()},
+        first_visible_(call.input().as<int32_t>()),
+        starts_(call.input().as<int32_t>()),
+        counts_(call.input().as<int32_t>()),
+        out_(call.output()),
+        size_(q_.size) {}
 
   void run() const {
     std::memset(out_.matrix.first.data, 0, out_.matrix.rows * size_ * sizeof(float));
@@ -76,7 +84,8 @@ class CachedAttention {
     std::fill_n(query, round_up(size, kLanes), 0.f), std::fill_n(sums, round_up(size, kLanes), 0.f);
     rotation_.apply(q_.at(row, token, head), row_of(query, size), row * q_.length + token);
     auto for_visible = [=](auto action) {
-      for (long index = 0, slot = first % slots; index < count; ++index, slot = slot + 1 < slots ? slot + 1 : 0) action(index, base + slot);
+      for (long index = 0, slot = first % slots; index < count; ++index, slot = slot + 1 < slots ? slot + 1 : 0)
+        action(index, base + slot);
     };
 
     const float scale = 1 / std::sqrt(static_cast<float>(size));
@@ -106,7 +115,8 @@ class CachedAttention {
 
   void attend_in_blocks() const {
     for (long row = 0; row < q_.batch; ++row) {
-      const long start = starts_[row], count = counts_[row], origin = first_visible(row, 0), seen = start + count - origin;
+      const long start = starts_[row], count = counts_[row], origin = first_visible(row, 0),
+                 seen = start + count - origin;
       if (count <= 0) continue;
       Workspace shared = Workspace::of_call();
       const PanelsByHead<Float32> keys(shared, k_.count, size_, seen), values(shared, k_.count, seen, size_);
@@ -116,9 +126,11 @@ class CachedAttention {
         const Span tokens{begin, std::min(begin + kPanel, seen)};
         Workspace space = Workspace::of_task();
         const Block rows(space, kPanel, size_);
-        for (long token = begin; token < tokens.end; ++token) keys_.read(row * k_.count + head, origin + token, rows[token - begin]);
+        for (long token = begin; token < tokens.end; ++token)
+          keys_.read(row * k_.count + head, origin + token, rows[token - begin]);
         pack_tokens<Float32>(rows, tokens, size_, keys[head], {});
-        for (long token = begin; token < tokens.end; ++token) values_.read(row * k_.count + head, origin + token, rows[token - begin]);
+        for (long token = begin; token < tokens.end; ++token)
+          values_.read(row * k_.count + head, origin + token, rows[token - begin]);
         pack_tokens<Float32>(rows, tokens, size_, {}, values[head]);
       });
       parallel_for(q_.count * blocks, [&](long task) {

@@ -13,26 +13,84 @@
 
 namespace xla_abi {
 
-struct Extension { size_t size; int type; Extension* next; };
-struct Header { size_t size; Extension* extension; };
-struct Version { Header header; int major_number, minor_number; };
-struct Metadata { size_t size; Version version; uint32_t traits; };
-struct MetadataRequest { Extension base; Metadata* metadata; };
-struct ErrorRequest { Header header; const char* message; int code; };
-struct Api { Header header; Version version; const void* internal; void* (*make_error)(ErrorRequest*); };
+struct Extension {
+  size_t size;
+  int type;
+  Extension* next;
+};
+struct Header {
+  size_t size;
+  Extension* extension;
+};
+struct Version {
+  Header header;
+  int major_number, minor_number;
+};
+struct Metadata {
+  size_t size;
+  Version version;
+  uint32_t traits;
+};
+struct MetadataRequest {
+  Extension base;
+  Metadata* metadata;
+};
+struct ErrorRequest {
+  Header header;
+  const char* message;
+  int code;
+};
+struct Api {
+  Header header;
+  Version version;
+  const void* internal;
+  void* (*make_error)(ErrorRequest*);
+};
 
-struct Buffer { Header header; int dtype; void* data; int64_t rank; int64_t* dims; };
-struct Buffers { Header header; int64_t count; int* kinds; Buffer** items; };
-struct Name { const char* text; size_t length; };
-struct Scalar { int dtype; void* value; };
-struct Attributes { Header header; int64_t count; int* kinds; Name** names; Scalar** values; };
-struct Frame { Header header; const Api* api; void* context; int stage; Buffers inputs, outputs; Attributes attributes; };
+struct Buffer {
+  Header header;
+  int dtype;
+  void* data;
+  int64_t rank;
+  int64_t* dims;
+};
+struct Buffers {
+  Header header;
+  int64_t count;
+  int* kinds;
+  Buffer** items;
+};
+struct Name {
+  const char* text;
+  size_t length;
+};
+struct Scalar {
+  int dtype;
+  void* value;
+};
+struct Attributes {
+  Header header;
+  int64_t count;
+  int* kinds;
+  Name** names;
+  Scalar** values;
+};
+struct Frame {
+  Header header;
+  const Api* api;
+  void* context;
+  int stage;
+  Buffers inputs, outputs;
+  Attributes attributes;
+};
 
 constexpr int kMetadataRequest = 1, kInvalidArgument = 3, kResourceExhausted = 8;
 
 }  // namespace xla_abi
 
 enum DType { kInt8 = 2, kInt32 = 4, kUint32 = 8, kFloat32 = 11, kBfloat16 = 16 };
+
+constexpr long element_bytes(int dtype) { return dtype == kInt8 ? 1 : dtype == kBfloat16 ? 2 : 4; }
 
 // A dense row-major array. The Python wrappers check shapes and types.
 struct Array {
@@ -47,7 +105,10 @@ struct Array {
     for (long axis = 0; axis < rank; ++axis) product *= dims[axis];
     return product;
   }
-  template <class T> T* as() const { return static_cast<T*>(data); }
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
 };
 
 // One call of a kernel. Inputs and outputs are taken in order.
@@ -82,7 +143,8 @@ class Call {
 };
 
 // Answers XLA's version query, or runs `kernel`. Returns XLA's error object, or null.
-template <class Kernel> void* handle(xla_abi::Frame* frame, Kernel kernel) {
+template <class Kernel>
+void* handle(xla_abi::Frame* frame, Kernel kernel) {
   xla_abi::Extension* extension = frame->header.extension;
   if (extension && extension->type == xla_abi::kMetadataRequest) {
     xla_abi::Metadata* metadata = reinterpret_cast<xla_abi::MetadataRequest*>(extension)->metadata;

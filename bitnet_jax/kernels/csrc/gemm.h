@@ -25,18 +25,20 @@ struct Float32 : FloatKind {
   static constexpr long kGroup = 1;
   static INLINE Sum dot(Sum sum, Words left, Words right) { return sum + (Floats)left * (Floats)right; }
   static INLINE Words join(const Floats* values) { return (Words)values[0]; }
-  static INLINE void put(uint32_t* row, long at, Floats values) { store(row + at, values); }
+  static INLINE void put(uint32_t* row, size_t at, Floats values) { store(row + at, values); }
 };
 
 #if defined(__AVX512BF16__)
 struct Bfloat16 : FloatKind {
   static constexpr long kGroup = 2;
-  static INLINE Sum dot(Sum sum, Words left, Words right) { return _mm512_dpbf16_ps(sum, (__m512bh)left, (__m512bh)right); }
+  static INLINE Sum dot(Sum sum, Words left, Words right) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)left, (__m512bh)right);
+  }
   static INLINE Words join(const Floats* values) {
     const Words low = (Words)kLaneNumbers, interleave = low | (low + kLanes) << 16;
     return (Words)_mm512_permutexvar_epi16((__m512i)interleave, (__m512i)_mm512_cvtne2ps_pbh(values[1], values[0]));
   }
-  static INLINE void put(uint32_t* row, long at, Floats values) { store(row + at / 2, to_bfloat16(values)); }
+  static INLINE void put(uint32_t* row, size_t at, Floats values) { store(row + at / 2, to_bfloat16(values)); }
 };
 #else
 using Bfloat16 = Float32;
@@ -63,7 +65,8 @@ INLINE Ints dot_bytes(Ints sum, Words small, Words signed_bytes) {
 
 // x86 multiplies unsigned bytes by signed ones, so there the left operand is stored plus 128, and 128 times each
 // column's sum is taken off afterwards.
-template <bool UnsignedLeft> struct IntegerKind {
+template <bool UnsignedLeft>
+struct IntegerKind {
   using Sum = Ints;
   static constexpr bool kInteger = true, kUnsignedLeft = UnsignedLeft;
   static constexpr long kGroup = 4, kLongestRun = 1024;
@@ -74,7 +77,9 @@ template <bool UnsignedLeft> struct IntegerKind {
     UNROLL for (int index = 0; index < 4; ++index) word |= ((Words)round_to_ints(values[index]) & 255) << 8 * index;
     return word;
   }
-  static INLINE void put(uint32_t* row, long at, Floats values) { store(row + at / 4, to_bytes(round_to_ints(values))); }
+  static INLINE void put(uint32_t* row, size_t at, Floats values) {
+    store(row + at / 4, to_bytes(round_to_ints(values)));
+  }
 };
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
@@ -82,7 +87,8 @@ using Ternary = IntegerKind<true>;
 // AVX2 adds pairs of products in 16 bits, which only a magnitude below 128 keeps from saturating.
 struct Int8 : IntegerKind<false> {
   static INLINE Sum dot(Sum sum, Words left, Words right) {
-    return dot_bytes(sum, (Words)_mm256_abs_epi8((__m256i)left), (Words)_mm256_sign_epi8((__m256i)right, (__m256i)left));
+    return dot_bytes(sum, (Words)_mm256_abs_epi8((__m256i)left),
+                     (Words)_mm256_sign_epi8((__m256i)right, (__m256i)left));
   }
 };
 #else
@@ -92,10 +98,14 @@ using Ternary = Int8;
 
 constexpr uint32_t kPlus128 = 0x80808080;
 
-template <class Kind> long words_for(long depth) { return ceil_div(depth, Kind::kGroup); }
+template <class Kind>
+long words_for(long depth) {
+  return ceil_div(depth, Kind::kGroup);
+}
 
 // A left operand, a row at a time.
-template <class Kind> struct Rows {
+template <class Kind>
+struct Rows {
   static constexpr bool kTransposed = false;
   uint32_t* words;
   long stride;
@@ -106,7 +116,7 @@ template <class Kind> struct Rows {
   }
   const uint32_t* at(long row, long word) const { return words + row * stride + word; }
 
-  INLINE void put(long row, long column, Floats values) const {
+  INLINE void put(long row, size_t column, Floats values) const {
     if constexpr (Kind::kUnsignedLeft) {
       store(words + row * stride + column / 4, to_bytes(round_to_ints(values)) ^ static_cast<int8_t>(-128));
     } else {
@@ -116,7 +126,8 @@ template <class Kind> struct Rows {
 };
 
 // A right operand [depth, columns], or the transpose of a left one. It is zero past its edges.
-template <class Kind> struct Panels {
+template <class Kind>
+struct Panels {
   static constexpr bool kTransposed = true;
   static constexpr long kGroup = Kind::kGroup;
   uint32_t* words = nullptr;
@@ -127,21 +138,26 @@ template <class Kind> struct Panels {
   Panels(Workspace& space, long depth, long columns) : Panels(space.take<uint32_t>(size(depth, columns)), depth) {}
   static long stride_for(long depth) { return (round_up(words_for<Kind>(depth), kLanes) + 1) * kPanel; }
   static long size(long depth, long columns) { return stride_for(depth) * ceil_div(columns, kPanel); }
-  uint32_t* at(long column, long word) const { return words + column / kPanel * stride + word * kPanel + column % kPanel; }
+  uint32_t* at(size_t column, long word) const {
+    return words + column / kPanel * stride + word * kPanel + column % kPanel;
+  }
 
   // Fills the depths [begin, end) from get(depth, column), which gives a vector of columns and zero past the edges.
-  template <bool AsLeft = false, class Get> INLINE void fill(long begin, long end, long columns, Get get) const {
+  template <bool AsLeft = false, class Get>
+  INLINE void fill(long begin, long end, long columns, Get get) const {
+    const Panels into = *this;  // A copy, which the stores can't be taken to change.
     for (long depth = begin; depth < end; depth += kGroup) {
       FOR_VECTORS(column, round_up(columns, kPanel)) {
         Floats group[kGroup];
         UNROLL for (long index = 0; index < kGroup; ++index) group[index] = get(depth + index, column);
-        store(at(column, depth / kGroup), Kind::join(group) ^ (AsLeft && Kind::kUnsignedLeft ? kPlus128 : 0));
+        store(into.at(column, depth / kGroup), Kind::join(group) ^ (AsLeft && Kind::kUnsignedLeft ? kPlus128 : 0));
       }
     }
   }
 
   // Fills the panel that starts at `first` from source(column), the Row of that column's depths.
-  template <class Source> INLINE void fill_transposed(long first, long depth, Source source) const {
+  template <class Source>
+  INLINE void fill_transposed(long first, long depth, Source source) const {
     FOR_VECTORS(offset, kPanel) {
       for (long word = 0; word < words_for<Kind>(depth); word += kLanes) {
         Words square[kLanes];
@@ -161,7 +177,8 @@ template <class Kind> struct Panels {
   }
 };
 
-template <class Kind> using Tile = typename Kind::Sum[kTileRows][kTileVectors];
+template <class Kind>
+using Tile = typename Kind::Sum[kTileRows][kTileVectors];
 
 template <class Kind, bool Transposed>
 __attribute__((noinline)) void multiply_tile(const uint32_t* left, long stride, const uint32_t* right, long words,
@@ -181,7 +198,8 @@ __attribute__((noinline)) void multiply_tile(const uint32_t* left, long stride, 
   }
 }
 
-template <class Kind> void column_offsets(const uint32_t* panel, long words, Ints (&offsets)[kTileVectors]) {
+template <class Kind>
+void column_offsets(const uint32_t* panel, long words, Ints (&offsets)[kTileVectors]) {
   Ints sums[4][kTileVectors] = {};
   if constexpr (Kind::kUnsignedLeft) {
     for (long word = 0; word < words; word += 4) {
@@ -220,7 +238,8 @@ INLINE void multiply(const Left& left, Span rows, const Panels<Kind>& right, Spa
       multiply_tile<Kind, Left::kTransposed>(left.at(row, depth.begin / Kind::kGroup), left.stride, panel, words,
                                              upcoming, share, tile);
       for (long r = 0; r < std::min(kTileRows, rows.end - row); ++r) {
-        UNROLL for (long v = 0; v < kTileVectors; ++v) emit(row + r, column + v * kLanes, Kind::finish(tile[r][v], offsets[v]));
+        UNROLL for (long v = 0; v < kTileVectors; ++v)
+            emit(row + r, column + v * kLanes, Kind::finish(tile[r][v], offsets[v]));
       }
     }
   }
@@ -243,25 +262,29 @@ struct Block {
 };
 
 // Calls action(run) for pieces of a long sum.
-template <class Kind, class Action> INLINE void for_runs(long depth, Action action) {
+template <class Kind, class Action>
+INLINE void for_runs(long depth, Action action) {
   const long length = Kind::kLongestRun * Kind::kGroup;
   for (long begin = 0; begin < depth; begin += length) action(Span{begin, std::min(begin + length, depth)});
 }
 
 // Calls action(Bfloat16{}) or action(Float32{}), by the type in which activations are stored.
-template <class Action> void with_float_kind(int dtype, Action action) {
+template <class Action>
+void with_float_kind(int dtype, Action action) {
   dtype == kBfloat16 ? action(Bfloat16{}) : action(Float32{});
 }
 
 constexpr long kPackDepth = 64;
 
-template <class Kind> void pack(const Panels<Kind>& panels, Matrix source) {
+template <class Kind>
+void pack(const Panels<Kind>& panels, Matrix source) {
   parallel_ranges(source.rows, kPackDepth, [=](long begin, long end) {
     panels.fill(begin, end, source.columns(), [=](long row, long column) { return source[row].get(column); });
   });
 }
 
-template <class Kind> void pack_transposed(const Panels<Kind>& panels, Matrix source) {
+template <class Kind>
+void pack_transposed(const Panels<Kind>& panels, Matrix source) {
   parallel_ranges(source.rows, kPanel, [=](long first, long) {
     panels.fill_transposed(first, source.columns(), [=](long row) { return source[row]; });
   });

@@ -22,10 +22,12 @@ inline float cross_entropy_row(float* logits, long vocabulary, long target) {
   return top - target_logit + std::log(total);
 }
 
-template <class Kind> void run_head(Matrix hidden, Matrix head, const int32_t* targets, float* losses, Matrix d_hidden, Matrix d_head) {
+template <class Kind>
+void run_head(Matrix hidden, Matrix head, const int32_t* targets, float* losses, Matrix d_hidden, Matrix d_head) {
   const long width = hidden.columns(), vocabulary = head.rows;
   const bool differentiate = d_head.rows;
-  const long chunk = round_up(std::max((4L << 20) / vocabulary, 2 * kHeadTokens * Pool::instance().threads), kHeadStretch);
+  const long chunk =
+      round_up(std::max((4L << 20) / vocabulary, 2 * kHeadTokens * Pool::instance().threads), kHeadStretch);
   Workspace shared = Workspace::of_call();
   const Panels<Kind> to_logits(shared, width, vocabulary);
   pack_transposed(to_logits, head);
@@ -55,7 +57,8 @@ template <class Kind> void run_head(Matrix hidden, Matrix head, const int32_t* t
         FOR_VECTORS(at, vocabulary) left.put(row, at, logits.get(row, at));
       }
       if (!differentiate) return;
-      d_logits.fill(begin, end, vocabulary, [=](long token, long at) { return token < end ? logits.get(token - begin, at) : Floats{}; });
+      d_logits.fill(begin, end, vocabulary,
+                    [=](long token, long at) { return token < end ? logits.get(token - begin, at) : Floats{}; });
       const Block& sums = logits;
       for_runs<Kind>(vocabulary, [&](Span run) {
         multiply(left, {0, rows}, to_hidden, {0, width}, run, run.begin,
@@ -70,10 +73,11 @@ template <class Kind> void run_head(Matrix hidden, Matrix head, const int32_t* t
       for (long token = 0; token < count; token += kHeadStretch) {
         const bool overwrite = start + token == 0;
         const Span stretch{token, std::min(token + kHeadStretch, count)};
-        multiply(d_logits, {begin, end}, states, {0, width}, stretch, start + token, [=](long row, long at, Floats products) {
-          const Row into = d_head[row];
-          into.set(at, overwrite ? products : into.get(at) + products);
-        });
+        multiply(d_logits, {begin, end}, states, {0, width}, stretch, start + token,
+                 [=](long row, long at, Floats products) {
+                   const Row into = d_head[row];
+                   into.set(at, overwrite ? products : into.get(at) + products);
+                 });
       }
     });
   }

@@ -8,12 +8,12 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-#define KERNEL(name)                                                   \
-  EXPORT void* bitnet_##name(xla_abi::Frame* frame) {                  \
-    return handle(frame, [](Call& call) {                              \
-      std::lock_guard<std::mutex> turn(Pool::instance().one_kernel);   \
-      name(call);                                                      \
-    });                                                                \
+#define KERNEL(name)                                                 \
+  EXPORT void* bitnet_##name(xla_abi::Frame* frame) {                \
+    return handle(frame, [](Call& call) {                            \
+      std::lock_guard<std::mutex> turn(Pool::instance().one_kernel); \
+      name(call);                                                    \
+    });                                                              \
   }
 
 KERNEL(projection)

@@ -13,7 +13,8 @@ constexpr long kPromptTokens = 128;
 
 // Sums of (code + 1) x activation, for `Tokens` tokens and the `Vectors` vectors of outputs at `words`.
 template <long Tokens, long Vectors>
-INLINE void packed_tile(const uint32_t* words, long steps, const uint32_t* tokens, long stride, Ints (&out)[Tokens][Vectors]) {
+INLINE void packed_tile(const uint32_t* words, long steps, const uint32_t* tokens, long stride,
+                        Ints (&out)[Tokens][Vectors]) {
   // With one token, a sum for each plane keeps the multipliers busy, and the shift can wait until the end.
   constexpr long kChains = Tokens == 1 && kLanes == 16 ? 4 : 1;
   Ints sums[Tokens][Vectors][kChains] = {};
@@ -45,10 +46,14 @@ INLINE void packed_tile(const uint32_t* words, long steps, const uint32_t* token
 class PackedProjection {
  public:
   explicit PackedProjection(Call& call)
-      : prologue_(call), steps_(ceil_div(prologue_.width(), kPackedInputs)), shared_(Workspace::of_call()),
-        codes_(shared_, prologue_.tokens(), steps_ * kPackedInputs), scales_(shared_.take<float>(prologue_.tokens())),
+      : prologue_(call),
+        steps_(ceil_div(prologue_.width(), kPackedInputs)),
+        shared_(Workspace::of_call()),
+        codes_(shared_, prologue_.tokens(), steps_ * kPackedInputs),
+        scales_(shared_.take<float>(prologue_.tokens())),
         code_sums_(shared_.take<int32_t>(prologue_.tokens())) {
-    while (call.has_output()) matrices_.push_back({call.input().as<uint32_t>(), Matrix(call.input()).first, call.output()});
+    while (call.has_output())
+      matrices_.push_back({call.input().as<uint32_t>(), Matrix(call.input()).first, call.output()});
   }
 
   void run() const {
@@ -63,14 +68,19 @@ class PackedProjection {
       long begin = task % tasks * task_outputs;
       const Packed* matrix = matrices_.data();
       for (; begin >= matrix->y.columns(); ++matrix) begin -= round_up(matrix->y.columns(), task_outputs);
-      for (long output = begin; output < std::min(begin + task_outputs, matrix->y.columns()); output += kPackedOutputs) {
+      for (long output = begin; output < std::min(begin + task_outputs, matrix->y.columns());
+           output += kPackedOutputs) {
         panel<kTileRows>(*matrix, output, {first, std::min(first + kPromptTokens, tokens)});
       }
     });
   }
 
  private:
-  struct Packed { const uint32_t* words; Row scale; Matrix y; };
+  struct Packed {
+    const uint32_t* words;
+    Row scale;
+    Matrix y;
+  };
 
   void quantize(Span tokens) const {
     const long width = prologue_.width();
@@ -88,7 +98,8 @@ class PackedProjection {
   }
 
   // Takes the tokens `Tokens` at a time, and leaves the rest to smaller tiles.
-  template <long Tokens> void panel(const Packed& matrix, long output, Span tokens) const {
+  template <long Tokens>
+  void panel(const Packed& matrix, long output, Span tokens) const {
     constexpr long kVectors = Tokens == 1 ? kPackedOutputs / kLanes : kTileVectors;
     const uint32_t* words = matrix.words + output * steps_;
     for (; tokens.size() >= Tokens; tokens.begin += Tokens) {
@@ -99,7 +110,8 @@ class PackedProjection {
           const long token = tokens.begin + index;
           for (long v = 0; v < kVectors; ++v) {
             const long at = output + offset + v * kLanes;
-            matrix.y[token].set(at, to_floats(sums[index][v] - code_sums_[token]) * (matrix.scale.get(at) * scales_[token]));
+            matrix.y[token].set(
+                at, to_floats(sums[index][v] - code_sums_[token]) * (matrix.scale.get(at) * scales_[token]));
           }
         }
       }
@@ -121,14 +133,15 @@ class PackedProjection {
 // Inputs: the prologue's, then packed words and a scale for each output, for each matrix. Outputs: one a matrix.
 inline void packed_projection(Call& call) { PackedProjection(call).run(); }
 
-template <int Type> INLINE float dot_row(const float* x, const void* weights, long length) {
+template <int Type>
+INLINE float dot_row(const float* x, const void* weights, long length) {
   const Row row{const_cast<void*>(weights), Type, length};
   Floats sums[4] = {};
   long at = 0;
   for (; at + 4 * kLanes <= length; at += 4 * kLanes) {
     const Row whole = row.part(at, 4 * kLanes);
     UNROLL for (long v = 0; v < 4; ++v) {
-      if (v * kLanes * (Type == kFloat32 ? 4 : Type == kBfloat16 ? 2 : 1) % 64 == 0) {
+      if (v * kLanes * element_bytes(Type) % 64 == 0) {
         __builtin_prefetch(static_cast<char*>(whole.part(v * kLanes, 0).data) + 2048);
       }
       sums[v] += whole.get(v * kLanes) * load<Floats>(x + at + v * kLanes);

@@ -25,7 +25,8 @@ inline std::vector<Weights> read_weights(Call& call) {
 }
 
 template <class Kind>
-void project_forward(const Prologue& prologue, const std::vector<Weights>& weights, const std::vector<Matrix>& outputs) {
+void project_forward(const Prologue& prologue, const std::vector<Weights>& weights,
+                     const std::vector<Matrix>& outputs) {
   const long width = prologue.width();
   Workspace shared = Workspace::of_call();
   std::vector<Panels<Kind>> panels;
@@ -47,9 +48,10 @@ void project_forward(const Prologue& prologue, const std::vector<Weights>& weigh
     for (size_t index = 0; index < weights.size(); ++index) {
       const Matrix y = outputs[index];
       const Row scale = weights[index].scale;
-      multiply(left, {0, end - begin}, panels[index], {0, y.columns()}, {0, width}, 0, [&](long row, long at, Floats sums) {
-        y[begin + row].set(at, Kind::kInteger ? sums * (scale.get(at) * scales[row]) : sums);
-      });
+      multiply(left, {0, end - begin}, panels[index], {0, y.columns()}, {0, width}, 0,
+               [=, &scales](long row, long at, Floats sums) {
+                 y[begin + row].set(at, Kind::kInteger ? sums * (scale.get(at) * scales[row]) : sums);
+               });
     }
   });
 }
@@ -61,7 +63,8 @@ inline void projection(Call& call) {
   std::vector<Matrix> outputs;
   while (call.has_output()) outputs.emplace_back(call.output());
   if (weights[0].scale.length) return project_forward<Ternary>(prologue, weights, outputs);
-  with_float_kind(outputs[0].first.dtype, [&](auto kind) { project_forward<decltype(kind)>(prologue, weights, outputs); });
+  with_float_kind(outputs[0].first.dtype,
+                  [&](auto kind) { project_forward<decltype(kind)>(prologue, weights, outputs); });
 }
 
 struct ProjectionGradients {
@@ -71,12 +74,20 @@ struct ProjectionGradients {
 };
 
 // `InputKind` multiplies output gradients by weights; `WeightKind` multiplies inputs by output gradients.
-template <class InputKind, class WeightKind> class ProjectionBackward {
+template <class InputKind, class WeightKind>
+class ProjectionBackward {
  public:
-  ProjectionBackward(const Prologue& prologue, const std::vector<Weights>& weights, const ProjectionGradients& gradients)
-      : prologue_(prologue), weights_(weights), gradients_(gradients), tokens_(prologue.tokens()),
-        width_(prologue.width()), ternary_(weights[0].scale.length), shared_(Workspace::of_call()),
-        inputs_(shared_, tokens_, width_), token_scales_(shared_.take<float>(round_up(tokens_, kTaskTokens))),
+  ProjectionBackward(const Prologue& prologue, const std::vector<Weights>& weights,
+                     const ProjectionGradients& gradients)
+      : prologue_(prologue),
+        weights_(weights),
+        gradients_(gradients),
+        tokens_(prologue.tokens()),
+        width_(prologue.width()),
+        ternary_(weights[0].scale.length),
+        shared_(Workspace::of_call()),
+        inputs_(shared_, tokens_, width_),
+        token_scales_(shared_.take<float>(round_up(tokens_, kTaskTokens))),
         d_gain_parts_(shared_, ceil_div(tokens_, kTaskTokens), width_) {}
 
   void run() {
@@ -91,14 +102,18 @@ template <class InputKind, class WeightKind> class ProjectionBackward {
       gradients_.d_gain.set(at, sum);
     }
 
-    struct Patch { size_t matrix; Span rows, columns; };
+    struct Patch {
+      size_t matrix;
+      Span rows, columns;
+    };
     std::vector<Patch> patches;
     const long height = round_up(ceil_div(width_, ceil_div(width_, kPatchRows)), kPanel);
     for (size_t matrix = 0; matrix < gradients_.d_weights.size(); ++matrix) {
       const long outputs = weights_[matrix].outputs();
       for (long column = 0; column < outputs; column += kPatchColumns) {
         for (long row = 0; row < width_; row += height) {
-          patches.push_back({matrix, {row, std::min(row + height, width_)}, {column, std::min(column + kPatchColumns, outputs)}});
+          patches.push_back(
+              {matrix, {row, std::min(row + height, width_)}, {column, std::min(column + kPatchColumns, outputs)}});
         }
       }
     }
@@ -130,7 +145,7 @@ template <class InputKind, class WeightKind> class ProjectionBackward {
       }
       const bool ternary = ternary_;
       const long width = width_;
-      inputs_.template fill<true>(first, first + 1, width, [&](long token, long at) {
+      inputs_.template fill<true>(first, first + 1, width, [=, &factors](long token, long at) {
         const Floats values = at < width ? normed.get(token - first, at) : Floats{};
         if (WeightKind::kInteger) return values * factors[token - first];
         return ternary ? to_floats(round_to_ints(values * factors[token - first])) : values;
@@ -146,6 +161,7 @@ template <class InputKind, class WeightKind> class ProjectionBackward {
     float scales[kTaskTokens];
     for (long row = 0; row < tokens.size(); ++row) {
       const Row d_y = gradients_.d_outputs[matrix][tokens.begin + row];
+      gradients_.d_outputs[matrix][tokens.begin + row + 2].prefetch();
       if constexpr (InputKind::kInteger) {
         Ints peaks = (Ints)splat(kMinGradient);
         FOR_VECTORS(at, outputs) {
@@ -162,9 +178,10 @@ template <class InputKind, class WeightKind> class ProjectionBackward {
     }
     for_runs<InputKind>(outputs, [&](Span run) {
       const bool overwrite = matrix == 0 && run.begin == 0;
-      multiply(left, {0, tokens.size()}, transposed_[matrix], {0, width_}, run, run.begin, [&](long row, long at, Floats sums) {
-        d_normed.add(row, at, InputKind::kInteger ? sums * scales[row] : sums, overwrite);
-      });
+      multiply(left, {0, tokens.size()}, transposed_[matrix], {0, width_}, run, run.begin,
+               [=, &scales](long row, long at, Floats sums) {
+                 d_normed.add(row, at, InputKind::kInteger ? sums * scales[row] : sums, overwrite);
+               });
     });
   }
 
@@ -190,12 +207,14 @@ template <class InputKind, class WeightKind> class ProjectionBackward {
       }
       Floats to_codes[kVectors], scales[kVectors];
       for (long v = 0; v < kVectors; ++v) to_codes[v] = 127 / (Floats)peaks[v], scales[v] = (Floats)peaks[v] / 127;
-      right.fill(0, count, columns.size(), [&](long token, long at) {
+      right.fill(0, count, columns.size(), [=, &to_codes](long token, long at) {
         return WeightKind::kInteger ? scaled.get(token, at) * to_codes[at / kLanes] : scaled.get(token, at);
       });
-      multiply(inputs_, rows, right, {0, columns.size()}, {first, first + count}, 0, [&](long row, long at, Floats products) {
-        sums.add(row - rows.begin, at, WeightKind::kInteger ? products * scales[at / kLanes] : products, first == 0);
-      });
+      multiply(inputs_, rows, right, {0, columns.size()}, {first, first + count}, 0,
+               [=, &scales](long row, long at, Floats products) {
+                 sums.add(row - rows.begin, at, WeightKind::kInteger ? products * scales[at / kLanes] : products,
+                          first == 0);
+               });
     }
     for (long row = rows.begin; row < rows.end; ++row) {
       const Row into = gradients_.d_weights[matrix][row];

@@ -23,8 +23,11 @@ struct Prologue {
   Row gain;
 
   explicit Prologue(Call& call)
-      : gate(static_cast<Gate>(static_cast<int>(call.attribute("gate")))), eps(call.attribute("eps")), x(call.input()),
-        up(gate == kNoGate ? Matrix() : Matrix(call.input())), gain(Matrix(call.input()).first) {}
+      : gate(static_cast<Gate>(static_cast<int>(call.attribute("gate")))),
+        eps(call.attribute("eps")),
+        x(call.input()),
+        up(gate == kNoGate ? Matrix() : Matrix(call.input())),
+        gain(Matrix(call.input()).first) {}
 
   long tokens() const { return x.rows; }
   long width() const { return x.columns(); }
@@ -55,7 +58,8 @@ struct Prologue {
   }
 
   // From the gradient of the norm's output, writes those of the inputs and adds to that of the gain.
-  void run_backward(long token, Token stats, const float* raw, float* gradient, float* d_gain, Row d_x, Row d_up) const {
+  void run_backward(long token, Token stats, const float* raw, float* gradient, float* d_gain, Row d_x,
+                    Row d_up) const {
     const Row first = x[token], second = up[token], gains = gain;
     const Gate kind = gate;
     const long length = width();

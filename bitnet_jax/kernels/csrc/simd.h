@@ -35,27 +35,35 @@ typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
-template <class Vector> INLINE Vector load(const void* from) {
+template <class Vector>
+INLINE Vector load(const void* from) {
   Vector vector;
   std::memcpy(&vector, from, sizeof vector);
   return vector;
 }
-template <class Vector> INLINE void store(void* to, Vector vector) { std::memcpy(to, &vector, sizeof vector); }
+template <class Vector>
+INLINE void store(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
 
-template <class Vector> __attribute__((noinline)) Vector load_tail(const void* from, long count) {
+template <class Vector>
+__attribute__((noinline)) Vector load_tail(const void* from, long count) {
   Vector vector{};
   if (count > 0) std::memcpy(&vector, from, count * sizeof vector / kLanes);
   return vector;
 }
-template <class Vector> __attribute__((noinline)) void store_tail(void* to, Vector vector, long count) {
+template <class Vector>
+__attribute__((noinline)) void store_tail(void* to, Vector vector, long count) {
   if (count > 0) std::memcpy(to, &vector, count * sizeof vector / kLanes);
 }
 
 // `count` is how many elements the row has left. Lanes past it load as zero, and are not stored.
-template <class Vector> INLINE Vector load(const void* from, long count) {
+template <class Vector>
+INLINE Vector load(const void* from, long count) {
   return __builtin_expect(count >= kLanes, 1) ? load<Vector>(from) : load_tail<Vector>(from, count);
 }
-template <class Vector> INLINE void store(void* to, Vector vector, long count) {
+template <class Vector>
+INLINE void store(void* to, Vector vector, long count) {
   __builtin_expect(count >= kLanes, 1) ? store(to, vector) : store_tail(to, vector, count);
 }
 
@@ -70,7 +78,8 @@ INLINE Ints round_to_ints(Floats values) { return (Ints)_mm256_cvtps_epi32(value
 INLINE Ints widen(Bytes bytes) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)bytes)); }
 INLINE Words widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
 INLINE Bytes to_bytes(Ints values) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
 }
 #else
@@ -93,12 +102,18 @@ INLINE Halves to_bfloat16(Floats values) {
 #endif
 }
 
-template <class Vector> INLINE Vector maximum(Vector a, Vector b) { return a > b ? a : b; }
+template <class Vector>
+INLINE Vector maximum(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
 // Bit patterns order magnitudes as the floats do, and put NaN above all, so a maximum over them never loses one.
 INLINE Ints magnitude_bits(Floats values) { return (Ints)values & 0x7fffffff; }
 
-template <long... Lane> constexpr Ints lane_numbers(std::integer_sequence<long, Lane...>) { return Ints{Lane...}; }
+template <long... Lane>
+constexpr Ints lane_numbers(std::integer_sequence<long, Lane...>) {
+  return Ints{Lane...};
+}
 constexpr auto kEachLane = std::make_integer_sequence<long, kLanes>{};
 constexpr Ints kLaneNumbers = lane_numbers(kEachLane);
 
@@ -108,21 +123,30 @@ constexpr Ints kLaneNumbers = lane_numbers(kEachLane);
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
 #endif
 
-template <long Distance, class Vector, long... Lane> INLINE Vector swapped(Vector v, std::integer_sequence<long, Lane...>) {
+template <long Distance, class Vector, long... Lane>
+INLINE Vector swapped(Vector v, std::integer_sequence<long, Lane...>) {
   return SHUFFLE(v, v, (Lane ^ Distance)...);
 }
-template <long Distance = kLanes / 2, class Vector, class Combine> INLINE auto reduce(Vector v, Combine combine) {
+template <long Distance = kLanes / 2, class Vector, class Combine>
+INLINE auto reduce(Vector v, Combine combine) {
   if constexpr (Distance == 0) {
     return v[0];
   } else {
     return reduce<Distance / 2>(combine(v, swapped<Distance>(v, kEachLane)), combine);
   }
 }
-template <class Vector> INLINE auto sum_of(Vector v) { return reduce(v, [](Vector a, Vector b) { return a + b; }); }
-template <class Vector> INLINE auto max_of(Vector v) { return reduce(v, [](Vector a, Vector b) { return maximum(a, b); }); }
+template <class Vector>
+INLINE auto sum_of(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return a + b; });
+}
+template <class Vector>
+INLINE auto max_of(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return maximum(a, b); });
+}
 INLINE float peak_of(Ints magnitudes) { return ((Floats)(max_of(magnitudes) + Ints{}))[0]; }
 
-template <long First, long... Lane> INLINE Words zipped(Words a, Words b, std::integer_sequence<long, Lane...>) {
+template <long First, long... Lane>
+INLINE Words zipped(Words a, Words b, std::integer_sequence<long, Lane...>) {
   return SHUFFLE(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
 }
 INLINE void transpose(Words (&rows)[kLanes]) {
@@ -172,9 +196,13 @@ struct Row {
     if (dtype == kFloat32) return store(static_cast<float*>(data) + at, values, length - at);
     store(static_cast<int8_t*>(data) + at, to_bytes(round_to_ints(values)), length - at);
   }
+  INLINE void prefetch() const {
+    for (long at = 0; at < length * element_bytes(dtype); at += 64)
+      __builtin_prefetch(static_cast<char*>(data) + at, 0, 2);
+  }
   // The elements from `begin` on, `count` of them.
   INLINE Row part(long begin, long count) const {
-    return {static_cast<char*>(data) + begin * (dtype == kFloat32 ? 4 : dtype == kBfloat16 ? 2 : 1), dtype, count};
+    return {static_cast<char*>(data) + begin * element_bytes(dtype), dtype, count};
   }
 };
 
@@ -186,7 +214,8 @@ struct Matrix {
   long rows;
 
   Matrix(Row first_row = {}, long count = 0) : first(first_row), rows(count) {}
-  Matrix(const Array& array) : first{array.data, array.dtype, array.dim(-1)}, rows(array.size() / std::max(1L, array.dim(-1))) {}
+  Matrix(const Array& array)
+      : first{array.data, array.dtype, array.dim(-1)}, rows(array.size() / std::max(1L, array.dim(-1))) {}
   long columns() const { return first.length; }
   // Rows past the end read as zeros.
   INLINE Row operator[](long row) const { return first.part(row * first.length, row < rows ? first.length : 0); }

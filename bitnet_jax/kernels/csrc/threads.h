@@ -24,7 +24,8 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   ~Scratch() { release(); }
 
-  template <class T> T* get(long count) {
+  template <class T>
+  T* get(long count) {
     const size_t bytes = count * sizeof(T) + kSlack;
     if (bytes > capacity_) {
       release();
@@ -61,7 +62,10 @@ class Workspace {
     static thread_local Scratch slots[kSlots];
     return Workspace(slots);
   }
-  template <class T> T* take(long count) { return (next_++)->get<T>(count); }
+  template <class T>
+  T* take(long count) {
+    return (next_++)->get<T>(count);
+  }
 
  private:
   static constexpr int kSlots = 16;
@@ -80,7 +84,8 @@ class Pool {
   std::mutex one_kernel;
   long threads = 1;
 
-  template <class Task> void run(long count, const Task& task) {
+  template <class Task>
+  void run(long count, const Task& task) {
     if (count <= 1 || threads == 1) {
       for (long index = 0; index < count; ++index) task(index);
       return;
@@ -156,10 +161,14 @@ class Pool {
   std::condition_variable wake_;
 };
 
-template <class Task> void parallel_for(long count, const Task& task) { Pool::instance().run(count, task); }
+template <class Task>
+void parallel_for(long count, const Task& task) {
+  Pool::instance().run(count, task);
+}
 
 // Calls task(begin, end) for consecutive pieces of [0, total).
-template <class Task> void parallel_ranges(long total, long piece, const Task& task) {
+template <class Task>
+void parallel_ranges(long total, long piece, const Task& task) {
   parallel_for(ceil_div(total, piece), [&](long index) {
     const long begin = index * piece;
     task(begin, begin + piece < total ? begin + piece : total);

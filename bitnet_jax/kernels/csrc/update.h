@@ -9,12 +9,16 @@
 
 constexpr long kPassElements = 1 << 15;
 
-template <class Term> double parallel_sum(Row values, Term term) {
+template <class Term>
+double parallel_sum(Row values, Term term) {
   std::vector<float> parts(ceil_div(values.length, kPassElements));
   parallel_ranges(values.length, kPassElements, [&](long begin, long end) {
     const Row piece = values.part(begin, end - begin);
     Floats even{}, odd{};
-    for (long at = 0; at < piece.length; at += 2 * kLanes) even += term(piece.get(at)), odd += term(piece.get(at + kLanes));
+    for (long at = 0; at < piece.length; at += 2 * kLanes) {
+      piece.part(at + 512, 2 * kLanes).prefetch();
+      even += term(piece.get(at)), odd += term(piece.get(at + kLanes));
+    }
     parts[begin / kPassElements] = sum_of(even + odd);
   });
   return std::accumulate(parts.begin(), parts.end(), 0.0);
@@ -47,7 +51,9 @@ inline void sum_of_squares(Call& call) {
 
 // Inputs: weights, first and second moments (all updated in place), gradients, and the numbers below.
 inline void adamw(Call& call) {
-  struct Numbers { float apply, gradient_factor, rate, decay, beta1, beta2, first_correction, second_correction, eps; };
+  struct Numbers {
+    float apply, gradient_factor, rate, decay, beta1, beta2, first_correction, second_correction, eps;
+  };
   float* const weights = call.input().as<float>();
   float* const first = call.input().as<float>();
   float* const second = call.input().as<float>();

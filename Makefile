@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with: make test PYTHON=python3.12
+VENV ?= .venv
+BIN := $(VENV)/bin
+SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
+PYTHON ?= $(shell for name in python3.13 python3.12 python3.11 python3; do \
+	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
+SOURCES := pyproject.toml setup.py $(wildcard bitnet_jax/kernels/csrc/*)
+PYTEST := $(BIN)/python -m pytest -q -n 2
+
+.PHONY: quickstart test test-slow lint
+
+quickstart: $(VENV)/.installed
+	$(BIN)/python -m experiments.run --config quickstart
+
+test: $(VENV)/.installed-dev
+	$(PYTEST) -m "not (slow or peer or tpu)"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m "slow and not (peer or tpu)"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "bitnet_jax needs Python 3.11, 3.12 or 3.13. Name one with PYTHON=..." >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@ $(VENV)/.installed

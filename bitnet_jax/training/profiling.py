@@ -1,0 +1,34 @@
+"""A JAX profiler trace of the steps in `run.profile_steps`."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+log = logging.getLogger(__name__)
+
+
+class StepProfiler:
+    def __init__(self, steps: Sequence[int], folder: str, done: int, total: int) -> None:
+        self._steps = range(steps[0], steps[1] + 1) if steps else range(0)
+        self._folder, self._tracing = folder, False
+        if steps and (steps[1] <= done or steps[0] > total):
+            log.warning("No step of run.profile_steps lies between %d and %d, so none is traced.", done + 1, total)
+
+    def before(self, step: int, state: Any) -> None:
+        """Call before launching `step`, with what the step before it returned."""
+        if (step in self._steps) == self._tracing:
+            return
+        jax.block_until_ready(state)
+        if self._tracing:
+            self.close()
+        else:
+            jax.profiler.start_trace(self._folder)
+            self._tracing = True
+
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing = False
+            jax.profiler.stop_trace()
+            log.info("Wrote a profile to %s. Open it with xprof or TensorBoard.", self._folder)

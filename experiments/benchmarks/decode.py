@@ -1,0 +1,136 @@
+"""Prompt and decoding speed at 2B4T's block shape, beside llama.cpp on the same GGUF file and the same threads.
+
+    python -m experiments.benchmarks.decode [--layers 30] [--json]
+
+For a fair peer, build llama-cpp-python on this machine: pip install --no-binary llama-cpp-python llama-cpp-python
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitnet_jax import export
+from bitnet_jax.config import DataConfig, ModelConfig, TokenizerConfig
+from bitnet_jax.data import prepare
+from bitnet_jax.formats.stored import Projection, StoredModel, norm_sizes, projection_shapes
+from bitnet_jax.kernels import chosen_variant, passes, thread_count
+from bitnet_jax.kernels.cpu import cpu_name
+from bitnet_jax.kernels.library import why_none
+from bitnet_jax.quant import Quantized
+from experiments.benchmarks.tables import print_table
+from experiments.benchmarks.train import write_text
+
+VOCAB_SIZE = 32_000
+ARMS = ("packed", "llama.cpp", "llama.cpp with flash attention", "float32")
+
+
+def write_random_model(path: Path, layers: int) -> None:
+    """With SiLU, the only activation that llama.cpp runs. It costs no less than ReLU squared."""
+    config = ModelConfig(width=2560, layers=layers, heads=20, kv_heads=5, ffn=6912, context=4096, rope_base=500_000.0)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_text(text := Path(scratch, "text.txt"))
+        tokenizer = prepare(DataConfig(train=(str(text),)), TokenizerConfig(vocab_size=VOCAB_SIZE)).tokenizer
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((VOCAB_SIZE, config.width), np.float32) / 50
+    # The layers have equal values, each in bytes of its own.
+    codes: Any = {name: rng.integers(-1, 2, shape, np.int8) for name, shape in projection_shapes(config).items()}
+    scale: Any = np.full((1, 1), 2**-6, np.float32)
+    model = StoredModel(
+        "random",
+        config,
+        VOCAB_SIZE,
+        tokenizer,
+        table=lambda _, rows: table[rows],
+        gain=lambda _, name: np.ones(norm_sizes(config).get(name, config.width), np.float32),
+        projection=lambda _, name: Projection(None, Quantized(codes[name], scale)),
+    )
+    export(model, "gguf", path, embedding_type="Q8_0")
+
+
+def read_rate(variant: str, values: jax.Array) -> float:
+    """Bytes a second that the kernels' threads can stream from memory."""
+    start = time.perf_counter()
+    passes.sum_of_squares(variant, values).block_until_ready()
+    return values.nbytes / (time.perf_counter() - start)
+
+
+def measure(path: Path, arguments: argparse.Namespace, variant: str) -> dict[str, Any]:
+    samples: dict[str, list[dict[str, float]]] = {arm: [] for arm in arguments.arms}
+    stream, read_rates = jax.numpy.ones(1 << 28), []
+    with ExitStack() as running:
+        workers = {}
+        for arm in arguments.arms:
+            python = arguments.peer_python if arm.startswith("llama.cpp") else sys.executable
+            command = [python, "-m", "experiments.benchmarks.decode_worker", arm, str(path), str(thread_count())]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            workers[arm] = running.enter_context(process)
+            _ask(process, "warm-up")
+        for index in range(arguments.rounds):
+            for arm, process in workers.items():
+                if arm != "float32" or index == 0:  # One round of it takes as long as ten of the others.
+                    samples[arm].append(_ask(process, str(index)))
+            read_rates.append(read_rate(variant, stream))
+
+    size, results = path.stat().st_size, {}
+    for arm, runs in samples.items():
+        row: dict[str, Any] = {}
+        for phase in ("prompt", "decoding"):
+            speeds = [run[phase] for run in runs]
+            ratios = [first[phase] / run[phase] for first, run in zip(samples[arguments.arms[0]], runs, strict=False)]
+            row |= {
+                f"{phase}_tokens_per_second": round(statistics.median(speeds), 1),
+                f"{phase}_range": [round(min(speeds), 1), round(max(speeds), 1)],
+                f"{phase}_first_arm_speed_up": round(statistics.median(ratios), 2),
+            }
+        row["peak_mib"] = int(runs[-1]["peak_bytes"]) >> 20
+        if arm != "float32":
+            row["share_of_bandwidth"] = round(row["decoding_tokens_per_second"] * size / max(read_rates), 2)
+        results[arm] = row
+    machine = {"cpu": cpu_name(), "kernels": variant, "threads": thread_count()}
+    return {**machine, "file_mib": size >> 20, "read_gb_per_second": round(max(read_rates) / 1e9, 1), "arms": results}
+
+
+def _ask(process: subprocess.Popen[str], line: str) -> dict[str, float]:
+    assert process.stdin and process.stdout
+    print(line, file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline() or sys.exit("A contestant stopped. The peer needs llama-cpp-python."))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=int, default=30, help="the float32 arm needs 280 MB for each")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--keep", type=Path, metavar="FILE", help="keep the model in this GGUF file, or reuse it")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python with llama-cpp-python")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    variant = chosen_variant() or sys.exit(why_none())
+    with tempfile.TemporaryDirectory() as scratch:
+        path = arguments.keep or Path(scratch, "model.gguf")
+        if not path.exists():
+            write_random_model(path, arguments.layers)
+        report = measure(path, arguments, variant)
+    if arguments.json:
+        print(json.dumps(report))
+        return
+    arms = report.pop("arms")
+    print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in report.items()))
+    print_table("", arms)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""One contestant of the training benchmark. It trains until it is killed, and prints a JSON line after each step."""
+
+import json
+import sys
+import time
+from typing import Any
+
+from bitnet_jax import Config, load_config
+from bitnet_jax.host_memory import peak_resident_bytes
+
+
+def report(peak_bytes: int, **facts: Any) -> None:
+    print(json.dumps({"time": time.perf_counter(), "peak_bytes": peak_bytes, **facts}), flush=True)
+
+
+def run_ours(config: Config) -> None:
+    from bitnet_jax import train
+
+    train(config, on_metrics=lambda row: report(row["peak_memory_bytes"], loss=row["loss"]))
+
+
+def run_transformers(config: Config, compiled: bool) -> None:
+    """transformers' BitNet with online AutoBitLinear, or unquantized, under bfloat16 autocast with fused AdamW."""
+    import torch
+    from transformers import BitNetConfig, BitNetForCausalLM
+    from transformers.integrations.bitnet import AutoBitLinear
+
+    shape, device = config.model, "cuda" if torch.cuda.is_available() else "cpu"
+    if config.run.device not in ("auto", {"cuda": "gpu", "cpu": "cpu"}[device]):
+        sys.exit(
+            f"PyTorch would run on the {device}, and bitnet_jax on the {config.run.device}. Install a matching build."
+        )
+    settings: dict[str, Any] = {
+        "vocab_size": config.tokenizer.vocab_size,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.ffn,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_head_count,
+        "hidden_act": shape.activation,
+        "max_position_embeddings": shape.context,
+        "tie_word_embeddings": shape.tie_head,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "use_cache": False,
+    }
+    model: Any = BitNetForCausalLM(BitNetConfig(**settings))
+    for parent in list(model.model.layers.modules()) if shape.weights == "ternary" else []:
+        for name, child in parent.named_children():
+            if isinstance(child, torch.nn.Linear):
+                ternary = AutoBitLinear(child.in_features, child.out_features, bias=False, online_quant=True)
+                ternary.weight = child.weight
+                setattr(parent, name, ternary)
+    model.to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    forward = torch.compile(model) if compiled else model
+    rows = config.train.batch_size // config.train.accumulate
+    while True:
+        for _ in range(config.train.accumulate):
+            tokens = torch.randint(config.tokenizer.vocab_size, (rows, shape.context), device=device)
+            with torch.autocast(device, torch.bfloat16):
+                loss = forward(input_ids=tokens, labels=tokens).loss / config.train.accumulate
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        report(torch.cuda.max_memory_allocated() if device == "cuda" else peak_resident_bytes(), loss=loss.item())
+
+
+def measure_limits() -> None:
+    import jax
+
+    from bitnet_jax.hardware import describe_devices
+    from bitnet_jax.training.rates import matmul_rates
+
+    devices = jax.devices()[:1]
+    facts = {"platform": devices[0].platform, "device": describe_devices(devices), "jax": jax.__version__}
+    print(json.dumps({**facts, "matmul_gops": matmul_rates(devices[0])}))
+
+
+if __name__ == "__main__":
+    kind, *overrides = sys.argv[1:]
+    if kind == "limits":
+        measure_limits()
+    elif kind == "ours":
+        run_ours(load_config("quickstart", overrides))
+    else:
+        run_transformers(load_config("quickstart", overrides), compiled=kind == "compiled")

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bitnet_jax.kernels import available_variants
+from bitnet_jax.kernels.projection import Fusion, dense_matmul, no_gain, project_packed
+from bitnet_jax.quant import Dense, Quantized, pack, ternary_matmul
+from tests import reference
+from tests.reference import relative_error
+
+pytestmark = pytest.mark.core
+each_variant = pytest.mark.parametrize("variant", available_variants())
+PACKED_SHAPES = [(1, 1, [1]), (1, 2563, [700, 31, 64]), (15, 50, [33, 5]), (143, 300, [70])]
+
+
+def random_codes(rng, inputs, outputs):
+    return rng.integers(-1, 2, (inputs, outputs), np.int8)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_packing_takes_two_bits_and_loses_nothing(seed):
+    rng = np.random.default_rng(seed)
+    codes = random_codes(rng, *rng.integers(1, 100, 2))
+    np.testing.assert_array_equal(pack(Quantized(codes, np.float32(2))).unpack(len(codes)).codes, codes)
+    assert pack(Quantized(random_codes(rng, 48, 64), np.float32(1))).words.nbytes * 8 == 2 * 48 * 64
+
+
+@each_variant
+@pytest.mark.parametrize(("tokens", "width", "outputs"), PACKED_SHAPES)
+def test_packed_sums_equal_the_twins(variant, tokens, width, outputs):
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.integers(-127, 128, (tokens, width)))
+    x[0], x[:, 0] = -127, 127  # A peak of 127 makes each token's scale 1.
+    matrices = [random_codes(rng, width, size) for size in outputs]
+    matrices[0][:, 0] = 1
+    packed = [pack(Quantized(codes, np.float32(1))) for codes in matrices]
+    for found, codes, weights in zip(
+        project_packed(Fusion(variant, 0), [x], no_gain(), packed), matrices, packed, strict=True
+    ):
+        np.testing.assert_array_equal(found, x @ codes)
+        np.testing.assert_array_equal(found, jax.jit(ternary_matmul)(x, None, weights.unpack(width)))
+
+
+@each_variant
+def test_the_packed_kernel_gates_norms_and_scales(variant):
+    rng = np.random.default_rng(0)
+    (gate, up), gain = np.float32(rng.normal(size=(2, 5, 77))), np.float32(rng.normal(size=77))
+    codes, scale = random_codes(rng, 77, 45), np.float32(rng.uniform(size=(1, 45)))
+    [found] = project_packed(Fusion(variant, 1e-5, "silu"), [gate, up], gain, [pack(Quantized(codes, scale))])
+    normed = reference.rms_norm(reference.gate_activation(np.float64(gate), "silu") * up, gain)
+    assert relative_error(found, reference.eight_bit(normed) @ codes * scale) < 1e-5
+
+
+@each_variant
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32"])
+@pytest.mark.parametrize("tokens", [1, 4, 21])
+def test_dense_matmul(variant, dtype, tokens):
+    rng = np.random.default_rng(0)
+    x, scale = np.float32(rng.normal(size=(tokens, 205))), np.float32(rng.uniform(size=1301))
+    values = rng.uniform(-127, 127, (1301, 205)).astype(jnp.dtype(dtype))
+    expected = np.float64(x) @ np.float64(values).T * scale
+    assert relative_error(dense_matmul(variant, x, values, scale), expected) < 1e-6
+    assert relative_error(Dense(values, scale).multiply(x), expected) < 1e-6

@@ -1,0 +1,202 @@
+"""Each variant that this CPU runs, against its pure-JAX twin."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from bitnet_jax import InputError
+from bitnet_jax.automatic import choose_compute
+from bitnet_jax.config import ModelConfig, OptimizerConfig
+from bitnet_jax.kernels import available_variants, library, passes
+from bitnet_jax.kernels.projection import Fusion, no_gain, project
+from bitnet_jax.model.block import ACTIVATIONS
+from bitnet_jax.model.loss import summed_loss, token_losses
+from bitnet_jax.quant import Quantized, quantize_weights, ternary_matmul
+from bitnet_jax.training.optimizers import adamw
+from bitnet_jax.training.update import Update, apply_update, gradient_norm
+from tests.reference import relative_error
+from tests.support import ROOT
+
+pytestmark = pytest.mark.core
+each_variant = pytest.mark.parametrize("variant", available_variants())
+
+
+def worst_error(found, expected):
+    return max(map(relative_error, jax.tree.leaves(found), jax.tree.leaves(expected)))
+
+
+def normal(rng, *shape, dtype="float32"):
+    return rng.normal(size=shape).astype(jnp.dtype(dtype))
+
+
+def test_every_variant_that_this_cpu_runs_was_built():
+    runnable = [name for name, flags in library.VARIANTS.items() if flags <= library.cpu_flags()]
+    assert available_variants() == runnable
+
+
+def twin(fusion, inputs, gain, kernels, codes):
+    x = jnp.float32(inputs[0])
+    x = ACTIVATIONS[fusion.gate](x) * inputs[1] if fusion.gate else x
+    if len(gain):
+        x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + fusion.eps) * gain
+    if not codes:
+        return [(x @ kernel).astype(fusion.dtype) for kernel in kernels]
+    path = "all_int8" if fusion.int8_backward else "int8"
+    return [ternary_matmul(x, *pair, path).astype(fusion.dtype) for pair in zip(kernels, codes, strict=True)]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def both_ways(function, fusion, inputs, gain, kernels, codes, d_outputs):
+    outputs, pull_back = jax.vjp(lambda *trained: function(fusion, *trained, codes), inputs, gain, kernels)
+    d_inputs, d_gain, d_kernels = pull_back(d_outputs)
+    return outputs, d_inputs, [d_gain] * bool(len(gain)), d_kernels
+
+
+PRECISIONS = [
+    ("float", "float32", 1e-5),
+    ("float", "bfloat16", 1e-2),
+    # A few codes round the other way, each by a 127th of its token's peak.
+    ("ternary", "float32", 3e-4),
+    ("ternary", "bfloat16", 1e-2),
+    ("int8 backward", "float32", 3e-4),
+]
+# Sizes that leave tails in every direction, and cross the kernels' blocks of tokens, rows and depth.
+SHAPES = [
+    (1, 13, [5], None, True),
+    (301, 70, [33, 130, 7], "silu", True),
+    (67, 701, [40], "relu2", False),
+    (9, 17, [4200], None, True),
+]
+
+
+@each_variant
+@pytest.mark.parametrize(("tokens", "width", "outputs", "gate", "has_norm"), SHAPES)
+@pytest.mark.parametrize(("weights", "dtype", "bound"), PRECISIONS)
+def test_projection(variant, tokens, width, outputs, gate, has_norm, weights, dtype, bound):
+    rng = np.random.default_rng(tokens)
+    inputs = [normal(rng, tokens, width, dtype=dtype) for _ in range(2 if gate else 1)]
+    gain = 1 + normal(rng, width) / 4 if has_norm else no_gain()
+    kernels = [normal(rng, width, size) for size in outputs]
+    codes = [] if weights == "float" else [quantize_weights(kernel) for kernel in kernels]
+    if codes and gate:
+        codes[0] = Quantized(codes[0].codes, 1 + normal(rng, 1, outputs[0]) ** 2)
+    operands = inputs, gain, kernels, codes, [normal(rng, tokens, size, dtype=dtype) for size in outputs]
+    fusion = Fusion(variant, 1e-5, gate, dtype, weights == "int8 backward")
+    expected = both_ways(twin, dataclasses.replace(fusion, variant=""), *operands)
+    assert worst_error(both_ways(project, fusion, *operands), expected) < bound
+
+
+@each_variant
+def test_extreme_codes_give_exact_integer_sums(variant):
+    rng = np.random.default_rng(0)
+    x, d_y = np.float32(rng.choice([-127, 127], (2, 256, 128)))
+    codes = rng.integers(-1, 2, (128, 128), np.int8)
+    x[0], codes[:, 0], codes[:, 1], d_y[:, 0], x[:, 0] = 127, 1, -1, 127, 127
+    operands = [x], no_gain(), [np.float32(codes)], [Quantized(codes, np.ones((1, 1), np.float32))], [d_y]
+    [y], [d_x], _, [d_w] = both_ways(project, Fusion(variant, 0, int8_backward=True), *operands)
+    for found, expected in ((y, x @ codes), (d_x, d_y @ codes.T), (d_w, x.T @ d_y)):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_the_int8_backward_pass_is_close_to_the_float_one():
+    rng = np.random.default_rng(0)
+    kernel, d_y = normal(rng, 64, 96), normal(rng, 600, 96) * np.exp(normal(rng, 600, 1))
+    operands = [normal(rng, 600, 64)], np.ones(64, np.float32), [kernel], [quantize_weights(kernel)], [d_y]
+    rounded, exact = (both_ways(twin, Fusion("", 1e-5, int8_backward=flag), *operands) for flag in (True, False))
+    assert 1e-3 < worst_error(rounded, exact) < 3e-2
+
+
+@each_variant
+@pytest.mark.parametrize("poisoned", ["input", "gradient"])
+def test_a_nan_is_never_rounded_away(variant, poisoned):
+    x, d_y, kernel = np.ones((3, 20, 20), np.float32)
+    (x if poisoned == "input" else d_y)[3, 4] = np.nan
+    operands = [x], np.ones(20, np.float32), [kernel], [quantize_weights(kernel)], [d_y]
+    [y], [d_x], _, [d_w] = both_ways(project, Fusion(variant, 1e-5, int8_backward=True), *operands)
+    assert np.isnan(d_x).any() and np.isnan(d_w).any() and np.isnan(y).any() == (poisoned == "input")
+
+
+@each_variant
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize(("tokens", "width", "vocab"), [(1, 5, 3), (131, 70, 257), (300, 8, 20001)])
+def test_head(variant, dtype, bound, tokens, width, vocab):
+    rng = np.random.default_rng(0)
+    hidden, head = normal(rng, 2, tokens, width, dtype=dtype), normal(rng, vocab, width) / 2
+    targets = rng.integers(vocab, size=(2, tokens))
+
+    @partial(jax.jit, static_argnums=0)
+    def results(native, hidden, head, targets):
+        gradients = jax.value_and_grad(summed_loss, (0, 1))(hidden, head, targets, 1, native)
+        return token_losses(hidden, head, targets, 1, native), gradients
+
+    assert worst_error(results(variant, hidden, head, targets), results(None, hidden, head, targets)) < bound
+
+
+@each_variant
+def test_ternarize_and_the_gradient_norm(variant):
+    weights = normal(np.random.default_rng(0), 3, 211, 170) * np.float32([1, 1e-3, 0])[:, None, None]
+    (codes, scale), expected = passes.ternarize(variant, weights), quantize_weights(weights)
+    np.testing.assert_allclose(scale, expected.scale, rtol=1e-6)
+    np.testing.assert_array_equal(codes, np.clip(np.rint(weights / np.float64(scale)), -1, 1))
+    assert gradient_norm({"w": weights}, variant) == pytest.approx(
+        np.linalg.norm(np.float64(weights).ravel()), rel=1e-6
+    )
+
+
+@each_variant
+def test_adamw(variant):
+    rng, config = np.random.default_rng(0), OptimizerConfig()
+    draw = lambda: {"norm": {"gain": normal(rng, 7)}, "up": {"kernel": normal(rng, 2, 150, 151)}}  # noqa: E731
+    params = draw()
+    native = through_optax = params, adamw(config, jnp.float32(0)).init(params)
+    apply = jax.jit(apply_update, static_argnums=(0, 4))
+    for wanted in (True, False, True):
+        update = Update(draw(), jnp.float32(0.5), jnp.float32(0.1), jnp.bool(wanted))
+        native, through_optax = apply(config, update, *native, variant), apply(config, update, *through_optax, None)
+    assert jax.tree.structure(native) == jax.tree.structure(through_optax) and optax.tree.get(native, "count") == 2
+    assert worst_error(native, through_optax) < 1e-6
+
+
+def test_the_thread_count_changes_no_bit(text_file, tmp_path):
+    script = (
+        "import sys, bitnet_jax; from tests.support import tiny_overrides as tiny; "
+        "larger = 'model.context=96 train.batch_size=8 train.precision=auto train.steps=3'.split(); "
+        "print(bitnet_jax.train(bitnet_jax.load_config('quickstart', tiny(*sys.argv[1:]) + larger)).weights_sha256)"
+    )
+    hashes = {
+        subprocess.run(
+            [sys.executable, "-c", script, text_file, tmp_path / threads],
+            env=os.environ | {"BITNET_JAX_THREADS": threads},
+            cwd=ROOT,
+            capture_output=True,
+            check=True,
+        ).stdout
+        for threads in ("1", "5")
+    }
+    assert len(hashes) == 1
+
+
+def test_without_the_kernels_it_says_which_path_it_took(monkeypatch, caplog):
+    monkeypatch.setattr(library, "_path", lambda variant: None)
+    with caplog.at_level("INFO"):
+        compute = choose_compute(ModelConfig(), "auto", jax.devices()[:1])
+    assert compute.kernels is None and compute.matmul in ("int8", "fake") and "C++17 compiler" in caplog.text
+    with pytest.raises(InputError, match="weren't built"):
+        choose_compute(ModelConfig(matmul="native"), "auto", jax.devices()[:1])
+
+
+@each_variant
+def test_a_variant_can_be_forced(variant, monkeypatch):
+    monkeypatch.setenv("BITNET_JAX_KERNELS", variant)
+    assert choose_compute(ModelConfig(matmul="native"), "auto", jax.devices()[:1]).kernels == variant
+    monkeypatch.setenv("BITNET_JAX_KERNELS", "avx9000")
+    with pytest.raises(InputError, match=variant):
+        library.chosen_variant()
