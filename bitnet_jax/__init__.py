@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import Config, load_config
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
+from bitnet_jax.plugins import register_optimizer, register_quantizer
 
 if TYPE_CHECKING:
     from bitnet_jax.formats import export
@@ -28,6 +29,8 @@ __all__ = [
     "export",
     "load",
     "load_config",
+    "register_optimizer",
+    "register_quantizer",
     "train",
 ]
 

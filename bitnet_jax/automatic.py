@@ -57,7 +57,7 @@ def choose_compute(
     chosen = settle("matmul", ["native"] * wants_kernels + [xla_matmul])
     is_native = chosen.matmul == "native"
     # Whoever names a precision gets the backward pass in it.
-    integer_pays = is_native and precision == "auto" and model.weights == "ternary"
+    integer_pays = is_native and precision == "auto" and model.weights == "ternary" and bool(model.activation_bits)
     chosen = settle("backward", ["int8"] * integer_pays + ["float"])
     flash = {"gpu": ["cudnn"], "tpu": ["splash"]}.get(devices[0].platform, ["native"] * is_native)
     chosen = settle("attention", [*flash, "dense" if model.context <= MAX_DENSE_CONTEXT else "blockwise"])

@@ -20,6 +20,7 @@ _READING_KEYS = (
     "text_key",
     "separator",
     "delimiter",
+    "quotes",
     "encoding",
     "keep_line_ends",
     "skip_bad_records",

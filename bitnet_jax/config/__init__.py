@@ -5,6 +5,7 @@ from bitnet_jax.config.loading import checked, dump_config, flatten, load_config
 from bitnet_jax.config.schema import (
     CheckpointConfig,
     Config,
+    DistillConfig,
     DistributedConfig,
     EvalConfig,
     MeshConfig,
@@ -18,6 +19,7 @@ __all__ = [
     "CheckpointConfig",
     "Config",
     "DataConfig",
+    "DistillConfig",
     "DistributedConfig",
     "EvalConfig",
     "MeshConfig",

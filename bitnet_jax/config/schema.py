@@ -35,6 +35,9 @@ class ModelConfig:
     context: int = setting(256, at_least=2)
     activation: Literal["silu", "relu2"] = "silu"
     weights: Literal["ternary", "float"] = "ternary"
+    quantizer: str = "absmean"
+    per_channel: bool = False
+    activation_bits: int | None = setting(8, at_least=2, at_most=8)
     tie_head: bool = True
     dropout: float = setting(0.0, at_least=0, below=1)
     sub_norms: bool = True
@@ -68,19 +71,31 @@ class TrainConfig:
     data_wait_warning_ms: float = setting(1000.0, above=0)
     max_bad_steps: int = setting(25, at_least=1)
     deterministic: bool = True
+    float_steps: int = setting(0, at_least=0)
+    ramp_steps: int = setting(0, at_least=0)
+    statistics_every: int = setting(100, at_least=0)
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["adamw", "muon"] = "adamw"
+    name: str = "adamw"
     lr: float = setting(3e-3, above=0)
     warmup_steps: int | None = setting(None, at_least=0)
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule: Literal["cosine", "linear", "constant", "wsd", "two_stage"] = "cosine"
+    decay_fraction: float | None = setting(None, above=0, at_most=1)
+    adamw_lr: float | None = setting(None, above=0)
     final_lr_fraction: float = setting(0.02, at_least=0, at_most=1)
     weight_decay: float = setting(0.1, at_least=0)
     clip: float | None = setting(1.0, at_least=0)
     beta1: float = setting(0.9, at_least=0, below=1)
     beta2: float = setting(0.95, at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class DistillConfig:
+    teacher: str | None = None
+    weight: float = setting(0.5, above=0, at_most=1)
+    temperature: float = setting(1.0, above=0)
 
 
 @dataclass(frozen=True)
@@ -123,6 +138,7 @@ class Config:
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     mesh: MeshConfig = MeshConfig()
@@ -140,6 +156,7 @@ def check_config(config: Config) -> None:
         check_model(config.model)
     check_data(config.tokenizer, config.data)
     _check_distributed(config.distributed)
+    _check_recipe(config)
     train = config.train
     if not config.run.dir:
         raise InputError("run.dir is empty. Name a folder for the run.")
@@ -173,6 +190,29 @@ def check_model(model: ModelConfig) -> None:
         raise InputError(f"model.matmul={model.matmul} doesn't suit model.weights={model.weights}. Leave it at auto.")
     if model.backward == "int8" and (model.weights == "float" or model.matmul == "fake"):
         raise InputError("model.backward=int8 needs ternary weights on an integer matmul path. Leave it at auto.")
+
+
+def _check_recipe(config: Config) -> None:
+    """Refuse an option that the other settings would leave without effect."""
+    model, train, optimizer = config.model, config.train, config.optimizer
+    is_float = model.weights == "float"
+    idle = {
+        "model.quantizer": (is_float and model.quantizer != "absmean", "model.weights=ternary"),
+        "model.per_channel": (is_float and model.per_channel, "model.weights=ternary"),
+        "model.activation_bits": (is_float and model.activation_bits != 8, "model.weights=ternary"),
+        "model.backward=int8": (model.backward == "int8" and not model.activation_bits, "model.activation_bits"),
+        "train.float_steps": (is_float and train.float_steps, "model.weights=ternary"),
+        "train.ramp_steps": (is_float and train.ramp_steps, "model.weights=ternary"),
+        "optimizer.decay_fraction": (
+            optimizer.decay_fraction and optimizer.schedule != "wsd",
+            "optimizer.schedule=wsd",
+        ),
+        "optimizer.adamw_lr": (optimizer.adamw_lr and optimizer.name == "adamw", "optimizer.name=muon"),
+        "The distill section": (config.distill != DistillConfig() and not config.distill.teacher, "distill.teacher"),
+    }
+    for key, (is_idle, needed) in idle.items():
+        if is_idle:
+            raise InputError(f"{key} has no effect without {needed}. Set that, or restore the default.")
 
 
 def _check_distributed(hosts: DistributedConfig) -> None:

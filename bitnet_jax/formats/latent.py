@@ -8,13 +8,16 @@ import numpy as np
 from bitnet_jax.formats.stored import Projection
 from bitnet_jax.quant import Quantized, quantize_weights
 
-_quantize = jax.jit(quantize_weights)
+_quantize = jax.jit(quantize_weights, static_argnums=(1, 2))
 # Well above what a float32 mean differs by from one library to the next.
 _THRESHOLD_MARGIN = 4e-6
 
 
-def from_latent(latent_IO: np.ndarray, weights: str) -> Projection:
-    return Projection(latent_IO, jax.device_get(_quantize(latent_IO)) if weights == "ternary" else None)
+def from_latent(
+    latent_IO: np.ndarray, weights: str, quantizer: str = "absmean", per_channel: bool = False
+) -> Projection:
+    ternary = jax.device_get(_quantize(latent_IO, quantizer, per_channel)) if weights == "ternary" else None
+    return Projection(latent_IO, ternary)
 
 
 def from_codes(codes_IO: np.ndarray, scale: float) -> Projection:
@@ -32,8 +35,7 @@ def effective_weights(projection: Projection) -> np.ndarray:
     """What the forward pass multiplies by."""
     if projection.ternary is None:
         return np.asarray(projection.latent, np.float32)
-    codes, scale = codes_and_scale(projection)
-    return codes * np.float32(scale)
+    return np.asarray(projection.ternary.codes) * np.asarray(projection.ternary.scale, np.float32)
 
 
 def latent_weights(projection: Projection) -> np.ndarray:

@@ -18,6 +18,12 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
         reasons.append("llama.cpp would use SiLU in place of ReLU². Train with model.activation=silu, or export as hf.")
     if is_gguf and config.sub_norms and not config.tie_head:
         reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
+    if config.per_channel:
+        reasons.append("Its ternary weights have one scale for each matrix. Train with model.per_channel=false.")
+    if config.activation_bits != 8:
+        reasons.append("Its activations would have 8 bits. Train with model.activation_bits=8.")
+    if format == "hf-latent" and config.quantizer != "absmean":
+        reasons.append("transformers would quantize by the mean. Train with model.quantizer=absmean, or export as hf.")
     is_packed = format == "hf" and config.weights == "ternary"
     if is_packed and any(outputs % 4 for _, outputs in projection_shapes(config).values()):
         reasons.append(

@@ -41,7 +41,7 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
         return params[name]["gain"] if layer is None else params["blocks"][name]["gain"][layer]
 
     def projection(layer: int, name: str) -> Projection:
-        return from_latent(params["blocks"][name]["kernel"][layer], config.model.weights)
+        return from_latent(params["blocks"][name]["kernel"][layer], model.weights, model.quantizer, model.per_channel)
 
     model = dataclasses.replace(
         config.model, matmul="auto", backward="auto", attention="auto", remat="none", init_from=None

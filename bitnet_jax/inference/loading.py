@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.automatic import choose_for_inference
+from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.formats.stored import Projection, norm_sizes, projection_shapes
@@ -56,7 +57,8 @@ def pack_model(
     def layer(index: int) -> Tree:
         gains = {name: {"gain": stored.gain(index, name)} for name in norm_sizes(config)}
         matrices = {
-            name: {"kernel": _ready(stored.projection(index, name), float_type)} for name in projection_shapes(config)
+            name: {"kernel": _ready(stored.projection(index, name), config, float_type)}
+            for name in projection_shapes(config)
         }
         return jax.device_put({"params": gains, "quantized": matrices}, device)
 
@@ -70,9 +72,12 @@ def pack_model(
     return LanguageModel(decoder, weights, stored.tokenizer, stored.conventions, stored.reading)
 
 
-def _ready(projection: Projection, float_type: str) -> Packed | Dense:
-    if projection.ternary is not None:
+def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Packed | Dense:
+    if projection.ternary is not None and config.activation_bits:
         return pack(projection.ternary)
+    if projection.ternary is not None:  # The packed kernel needs integer activations.
+        codes_IO, scale = projection.ternary
+        return Dense(np.ascontiguousarray(codes_IO.T), scale.reshape(-1) * np.ones(codes_IO.shape[1], np.float32))  # type: ignore[arg-type]
     assert projection.latent is not None
     values_OI = np.ascontiguousarray(projection.latent.T, jnp.dtype(float_type))
     return Dense(values_OI, np.ones(len(values_OI), np.float32))  # type: ignore[arg-type]

@@ -32,3 +32,11 @@ def adamw(
     """Updates (weights, first moment, second moment) in place. `numbers` are as in csrc/update.h. Twin: Optax's."""
     packed = jnp.stack([jnp.float32(number) for number in numbers])
     return call(variant, "adamw", [*state, gradient, packed], state, in_place={0: 0, 1: 1, 2: 2})
+
+
+def orthogonalize(
+    variant: str, precision: str, coefficients: Sequence[float], steps: int, x_LIO: jax.Array
+) -> jax.Array:
+    """Multiplies in `precision`. Twin: `training.optimizers.orthogonalize`."""
+    attributes = dict(zip("abc", coefficients, strict=True), steps=steps, bfloat16=precision == "bfloat16")
+    return call(variant, "orthogonalize", [x_LIO], [x_LIO], attributes)[0]

@@ -25,10 +25,11 @@ class Fusion:
     gate: str | None = None
     dtype: str = "float32"
     int8_backward: bool = False
+    activation_bits: int = 8
 
     @property
     def attributes(self) -> dict[str, float]:
-        return {"eps": self.eps, "gate": GATES[self.gate]}
+        return {"eps": self.eps, "gate": GATES[self.gate], "top_code": 2 ** (self.activation_bits - 1) - 1}
 
 
 def no_gain() -> jax.Array:

@@ -1,11 +1,15 @@
 """The BitNet b1.58 block, shared by training and decoding. Axes: B batch, T tokens, D width, F FFN width."""
 
+from collections.abc import Callable
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.kernels import passes
 from bitnet_jax.kernels.projection import Fusion
 from bitnet_jax.model.attention import attend
 from bitnet_jax.model.cache import KVCache, attend_with_cache
@@ -13,6 +17,7 @@ from bitnet_jax.model.compute import Compute, Placement
 from bitnet_jax.model.fused import fused_projections
 from bitnet_jax.model.layers import INIT_STD, BitLinear, RMSNorm
 from bitnet_jax.model.positions import Positions
+from bitnet_jax.quant import Quantized, quantize_weights
 
 ACTIVATIONS = {"silu": jax.nn.silu, "relu2": lambda x: jnp.square(jax.nn.relu(x))}
 PROJECTION = "projection"
@@ -60,7 +65,8 @@ class Block(nn.Module):
             return norm(x) if norm else x
 
         if compute.native:
-            fusion = Fusion(compute.native, config.norm_eps, gate, compute.precision, compute.backward == "int8")
+            int8_backward, bits = compute.backward == "int8", config.activation_bits or 8
+            fusion = Fusion(compute.native, config.norm_eps, gate, compute.precision, int8_backward, bits)
             outputs = fused_projections(fusion, inputs, norm, linears, normed)
         else:
             x = normed()
@@ -73,4 +79,13 @@ class Block(nn.Module):
         std = INIT_STD / (2 * self.config.layers) ** 0.5 if name in ("output", "down") else INIT_STD
         matmul = "all_int8" if self.compute.backward == "int8" else self.compute.matmul
         path = "float" if self.config.weights == "float" else matmul
-        return BitLinear(features, path, jnp.dtype(self.compute.precision), nn.initializers.normal(std), name=name)
+        dtype, quantize = jnp.dtype(self.compute.precision), weight_quantizer(self.config, self.compute)
+        return BitLinear(
+            features, path, dtype, nn.initializers.normal(std), quantize, self.config.activation_bits, name=name
+        )
+
+
+def weight_quantizer(config: ModelConfig, compute: Compute) -> Callable[[jax.Array], Quantized]:
+    if (native := compute.native) and config.quantizer == "absmean" and not config.per_channel:
+        return lambda kernel: Quantized(*passes.ternarize(native, kernel))
+    return partial(quantize_weights, quantizer=config.quantizer, per_channel=config.per_channel)

@@ -44,6 +44,10 @@ class Placement:
     def head(self, head_VD: jax.Array) -> jax.Array:
         return head_VD
 
+    def everywhere(self, x: jax.Array) -> jax.Array:
+        """A copy on each device, so that every host can read it."""
+        return x
+
     def on_each_shard(self, attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         """Wraps a function of (q, k, v, first_visible) that the compiler can't partition by itself."""
         return attend

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 
-from bitnet_jax.kernels import passes
 from bitnet_jax.kernels.projection import Fusion, dense_matmul, no_gain, project, project_packed
 from bitnet_jax.model.layers import BitLinear, RMSNorm
-from bitnet_jax.quant import Dense, Packed
+from bitnet_jax.quant import Dense, Packed, straight_through
 
 
 def fused_projections(
@@ -28,5 +27,8 @@ def fused_projections(
     if ready and isinstance(ready[0], Packed):
         return project_packed(fusion, inputs, gain, ready)
     if not ready and linears[0].matmul != "float":
-        ready = [passes.ternarize(fusion.variant, kernel) for kernel in kernels]
+        ready = [linear.quantize(kernel) for linear, kernel in zip(linears, kernels, strict=True)]
+    if ready and linears[0].activation_bits is None:
+        rounded = [weights.dequantize() for weights in ready]
+        kernels, ready = list(map(straight_through, kernels, rounded)) or rounded, []
     return project(fusion, list(inputs), gain, kernels, ready)

@@ -1,11 +1,13 @@
 """The two layers that everything else is made of."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from bitnet_jax.quant import Dense, Packed, Quantized, ternary_matmul
+from bitnet_jax.quant import Dense, Packed, Quantized, quantize_weights, ternary_matmul
 
 INIT_STD = 0.02
 
@@ -21,6 +23,8 @@ class BitLinear(nn.Module):
     matmul: str = "int8"
     dtype: DTypeLike = jnp.float32
     kernel_init: nn.initializers.Initializer = nn.initializers.normal(INIT_STD)
+    quantize: Callable[[jax.Array], Quantized] = quantize_weights
+    activation_bits: int | None = 8
 
     @nn.compact
     def weights(self, inputs: int) -> tuple[jax.Array | None, Quantized | Packed | Dense | None]:
@@ -37,7 +41,10 @@ class BitLinear(nn.Module):
             return ready.multiply(x).astype(self.dtype)
         if self.matmul == "float" and kernel is not None:
             return jnp.matmul(x, kernel.astype(self.dtype), preferred_element_type=jnp.float32).astype(self.dtype)
-        return ternary_matmul(x, kernel, ready.unpack(x.shape[-1]) if isinstance(ready, Packed) else ready, self.matmul)
+        if isinstance(ready, Packed):
+            ready = ready.unpack(x.shape[-1])
+        weights = ready if ready is not None or kernel is None else self.quantize(kernel)
+        return ternary_matmul(x, kernel, weights, self.matmul, self.activation_bits)
 
 
 class RMSNorm(nn.Module):

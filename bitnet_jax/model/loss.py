@@ -10,6 +10,9 @@ from bitnet_jax.kernels import passes
 
 MAX_LOGITS_PER_DEVICE = 1 << 25
 
+# Hidden states [B, T, D] and the head [V, D].
+Features = tuple[jax.Array, jax.Array]
+
 
 def project(hidden: jax.Array, head_VD: jax.Array) -> jax.Array:
     """float32 logits, multiplied in the precision of `hidden`."""
@@ -69,6 +72,20 @@ def _summed_backward(
 
 
 summed_loss.defvjp(_summed_forward, _summed_backward)
+
+
+def summed_divergence(student: Features, teacher: Features, temperature: float, chunks: int = 1) -> jax.Array:
+    """KL(teacher || student) of the softened predictions, summed over the tokens."""
+
+    @jax.checkpoint
+    def of_stretch(hidden: Features) -> jax.Array:
+        ours, theirs = (
+            jax.nn.log_softmax(project(states, head_VD) / temperature)
+            for states, head_VD in zip(hidden, (student[1], teacher[1]), strict=True)
+        )
+        return (jnp.exp(theirs) * (theirs - ours)).sum()
+
+    return jax.lax.map(of_stretch, (_split(student[0], chunks), _split(teacher[0], chunks))).sum()
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:

@@ -10,13 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels import passes
-from bitnet_jax.model.block import PROJECTION, Block
+from bitnet_jax.model.block import PROJECTION, Block, weight_quantizer
 from bitnet_jax.model.compute import Compute, Placement, Tree
 from bitnet_jax.model.layers import INIT_STD, RMSNorm
 from bitnet_jax.model.loss import project
 from bitnet_jax.model.positions import document_starts, locate
-from bitnet_jax.quant import Quantized, quantize_weights
 
 REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
@@ -91,10 +89,6 @@ def ternarize(params: Tree, model: Transformer) -> Tree:
     """The "quantized" collection: every projection quantized once, for any number of forward passes."""
     if model.config.weights == "float":
         return {}
-
-    def quantize(kernel: jax.Array) -> Quantized:
-        native = model.compute.native
-        return Quantized(*passes.ternarize(native, kernel)) if native else quantize_weights(kernel)
-
+    quantize = weight_quantizer(model.config, model.compute)
     kernels = {name: layer["kernel"] for name, layer in params["blocks"].items() if "kernel" in layer}
     return {"blocks": {name: {"kernel": quantize(kernel)} for name, kernel in kernels.items()}}

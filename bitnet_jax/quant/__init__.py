@@ -2,7 +2,13 @@
 
 from bitnet_jax.quant.matmul import ternary_matmul
 from bitnet_jax.quant.packing import Dense, Packed, pack
-from bitnet_jax.quant.quantizers import Quantized, quantize_activations, quantize_weights, straight_through
+from bitnet_jax.quant.quantizers import (
+    Quantized,
+    quantize_activations,
+    quantize_weights,
+    round_to_ternary,
+    straight_through,
+)
 
 __all__ = [
     "Dense",
@@ -11,6 +17,7 @@ __all__ = [
     "pack",
     "quantize_activations",
     "quantize_weights",
+    "round_to_ternary",
     "straight_through",
     "ternary_matmul",
 ]

@@ -1,7 +1,7 @@
 """The ternary matmul: int8 activations times ternary weights, with straight-through gradients.
 
-Each path takes `x`, the latent float `kernel` and its quantized form. The kernel's values are never read: it only
-receives the gradient. The result has the dtype of `x`, which is also the precision of the backward pass.
+Each path takes `x`, the latent float `kernel`, and their quantized forms. The floats' values are never read: they only
+receive the gradients. The result has the dtype of `x`, which is also the precision of the backward pass.
 """
 
 from collections.abc import Callable
@@ -15,25 +15,28 @@ from bitnet_jax.quant.quantizers import Quantized, quantize_activations, quantiz
 GROUP_TOKENS = 256
 MIN_GRADIENT = 1e-30
 
-Matmul = Callable[[jax.Array, jax.Array, Quantized], jax.Array]
+Operands = tuple[Quantized, Quantized]
+Matmul = Callable[[jax.Array, jax.Array, Operands], jax.Array]
 
 
-def fake_matmul(x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized) -> jax.Array:
-    """The reference: round both sides, then multiply in floating point."""
-    rounded_TI = straight_through(x_TI, quantize_activations(x_TI).dequantize().astype(x_TI.dtype))
+def fake_matmul(x_TI: jax.Array, kernel_IO: jax.Array, quantized: Operands) -> jax.Array:
+    """The reference: multiply the rounded values in floating point."""
+    tokens, weights = quantized
+    return _float_matmul(straight_through(x_TI, tokens.dequantize().astype(x_TI.dtype)), kernel_IO, weights)
+
+
+def _float_matmul(x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized) -> jax.Array:
     rounded_IO = straight_through(kernel_IO, weights.dequantize().astype(x_TI.dtype))
-    return jnp.matmul(rounded_TI, rounded_IO, preferred_element_type=jnp.float32).astype(x_TI.dtype)
+    return jnp.matmul(x_TI, rounded_IO, preferred_element_type=jnp.float32).astype(x_TI.dtype)
 
 
-def _int8_forward(
-    x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized
-) -> tuple[jax.Array, tuple[Quantized, Quantized]]:
-    tokens = quantize_activations(x_TI)
+def _int8_forward(x_TI: jax.Array, kernel_IO: jax.Array, quantized: Operands) -> tuple[jax.Array, Operands]:
+    tokens, weights = quantized
     sums_TO = jnp.matmul(tokens.codes, weights.codes, preferred_element_type=jnp.int32)
-    return (sums_TO * (tokens.scale * weights.scale)).astype(x_TI.dtype), (tokens, weights)
+    return (sums_TO * (tokens.scale * weights.scale)).astype(x_TI.dtype), quantized
 
 
-def _int8_backward(residuals: tuple[Quantized, Quantized], dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _int8_backward(residuals: Operands, dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     tokens, weights = residuals
     dtype = dy_TO.dtype
     # One scale for the matrix applies afterwards, which keeps small float16 gradients from underflowing.
@@ -44,7 +47,7 @@ def _int8_backward(residuals: tuple[Quantized, Quantized], dy_TO: jax.Array) -> 
     return (dx_TI * after).astype(dtype), dw_IO, None
 
 
-def _all_int8_backward(residuals: tuple[Quantized, Quantized], dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _all_int8_backward(residuals: Operands, dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     """Rounds the output's gradient twice: with a scale for each token, and for each column of a group of tokens."""
     tokens, weights = residuals
     by_token = quantize_activations(dy_TO * weights.scale, min_peak=MIN_GRADIENT)
@@ -65,7 +68,7 @@ def _all_int8_backward(residuals: tuple[Quantized, Quantized], dy_TO: jax.Array)
 
 def _int8_matmul(backward: Callable[..., Any]) -> Matmul:
     """int8 x int8 -> int32, keeping only int8 codes and scales for the backward pass."""
-    matmul = jax.custom_vjp(lambda x_TI, kernel_IO, weights: _int8_forward(x_TI, kernel_IO, weights)[0])
+    matmul = jax.custom_vjp(lambda *operands: _int8_forward(*operands)[0])
     matmul.defvjp(_int8_forward, backward)
     return matmul
 
@@ -78,9 +81,9 @@ MATMULS: dict[str, Matmul] = {
 
 
 def ternary_matmul(
-    x: jax.Array, kernel: jax.Array | None, weights: Quantized | None = None, path: str = "int8"
+    x: jax.Array, kernel: jax.Array | None, weights: Quantized | None = None, path: str = "int8", bits: int | None = 8
 ) -> jax.Array:
-    """`x @ kernel` with both sides quantized, for `x` of any rank.
+    """`x @ kernel` with both sides quantized, for `x` of any rank. With `bits` None, `x` stays as it is.
 
     Pass `weights` to reuse a quantization of `kernel`, or in its place when no gradient is needed.
     """
@@ -91,5 +94,10 @@ def ternary_matmul(
             raise ValueError("ternary_matmul needs a kernel or its quantized weights.")
         weights = quantize_weights(kernel)
     sink = jnp.zeros(weights.codes.shape, jnp.float32) if kernel is None else kernel.astype(jnp.float32)
-    y = MATMULS[path](x.reshape(-1, x.shape[-1]), sink, weights)
+    x_TI = x.reshape(-1, x.shape[-1])
+    y = (
+        MATMULS[path](x_TI, sink, (quantize_activations(x_TI, bits), weights))
+        if bits
+        else _float_matmul(x_TI, sink, weights)
+    )
     return y.reshape(*x.shape[:-1], y.shape[-1])

@@ -5,12 +5,10 @@ import importlib.util
 import math
 import os
 import re
-import time
 from collections import Counter
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig
@@ -18,12 +16,11 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.hardware import Device, describe_devices, find_devices
 from bitnet_jax.training import exports, inspection, warm_start
 from bitnet_jax.training.program import Program
+from bitnet_jax.training.rates import matmul_rates
 from bitnet_jax.training.result import versions
 
 Report = dict[str, Any]
 
-_MATMUL_SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
-_MATMUL_REPEATS = 5
 _TPU_FAMILIES = {"v5e": "v5litepod"}
 
 
@@ -98,24 +95,6 @@ def tpu_devices(topology: str) -> list[Device]:
         return list(topologies.get_topology_desc(platform="tpu", topology_name=topology).devices)
     except RuntimeError as error:
         raise InputError(f"libtpu can't describe {topology} ({str(error).splitlines()[0]}). Try v5e:4x4.") from error
-
-
-def matmul_rates(device: Device) -> dict[str, float]:
-    """Billions of operations a second on one device: the best of a few square matmuls."""
-    side, rates = _MATMUL_SIDE[device.platform], {}
-    values = np.random.default_rng(0).integers(-1, 2, (side, side), np.int8)
-    for dtype in ("float32", "bfloat16", "float16", "int8"):
-        result = jnp.int32 if dtype == "int8" else jnp.float32
-        multiply = jax.jit(lambda a, b, result=result: jnp.matmul(a, b, preferred_element_type=result))
-        matrix = jax.device_put(values, device).astype(dtype)
-        multiply(matrix, matrix).block_until_ready()
-        times = []
-        for _ in range(_MATMUL_REPEATS):
-            start = time.perf_counter()
-            multiply(matrix, matrix).block_until_ready()
-            times.append(time.perf_counter() - start)
-        rates[dtype] = round(2 * side**3 / min(times) / 1e9, 1)
-    return rates
 
 
 def _describe(program: Program) -> Report:

@@ -26,6 +26,7 @@ from bitnet_jax.training.program import Program
 from bitnet_jax.training.progress import Interval, Progress, take_training_row
 from bitnet_jax.training.rates import forward_flops, peak_flops
 from bitnet_jax.training.signals import StopRequest
+from bitnet_jax.training.statistics import Statistics, codes_of, measure, statistics_row
 from bitnet_jax.training.step import StepMetrics, TrainState
 from bitnet_jax.training.validation import validate, validation_row
 
@@ -60,6 +61,7 @@ class Loop:
     _save_due: bool = False
     _running: tuple[StepMetrics, float] | None = None
     _interval: Interval = field(default_factory=Interval)
+    _statistics: dict[int, Statistics] = field(default_factory=dict)
     _clock: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
@@ -79,8 +81,8 @@ class Loop:
         while (status := self._status()) is None:
             self._profiler.before(step + 1, self.state)
             batch, data_wait = self.feed.take(self._running)
-            self.state, metrics = self.step_function(self.state, batch)
             step += 1
+            metrics = self._launch(step, batch)
             self._finish_running_step()
             self._running = metrics, data_wait
             if step == first_step + 1:
@@ -92,6 +94,22 @@ class Loop:
         self._log_training()
         self.checkpoints.wait()
         return status
+
+    def _launch(self, step: int, batch: jax.Array) -> StepMetrics:
+        model = self.program.model
+        codes = codes_of(model, self.state.params) if self._has_statistics(step) else None
+        self.state, metrics = self.step_function(self.state, batch)
+        if codes is not None:
+            self._statistics[step] = measure(model, self.state.params, codes)
+        return metrics
+
+    def _has_statistics(self, step: int) -> bool:
+        """The first row has them, the last, and the first at or after each multiple of train.statistics_every."""
+        every, log_every = self.config.train.statistics_every, self.config.train.log_every
+        if not every or self.config.model.weights == "float":
+            return False
+        is_due = step == log_every or step // every > (step - log_every) // every
+        return step == self.total_steps or (step % log_every == 0 and is_due)
 
     def _status(self) -> Status | None:
         progress, limit = self.progress, self.config.train.max_bad_steps
@@ -166,6 +184,8 @@ class Loop:
         row = take_training_row(
             self.progress, self._interval, self._latest, train.batch_size * self.config.model.context
         )
+        if self.progress.step in self._statistics:
+            row |= statistics_row(self._statistics.pop(self.progress.step))
         self._log(row | self._utilization(row["tokens_per_second"]))
         if row["data_wait_max_ms"] > train.data_wait_warning_ms:
             log.warning(
@@ -196,7 +216,9 @@ class Loop:
             self._broken = True
             return
         progress.add_evaluation(total, self.config.eval)
-        patience = self.config.eval.patience
+        patience, train = self.config.eval.patience, self.config.train
+        if progress.step <= train.float_steps + train.ramp_steps:  # The ternary model isn't being trained yet.
+            progress.evaluations_without_gain = 0
         if patience and progress.evaluations_without_gain >= patience and progress.step < self.total_steps:
             progress.stopped_early = True
             self._log_training()

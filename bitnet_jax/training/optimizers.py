@@ -1,32 +1,19 @@
-"""Learning-rate schedules and optimizers. To add an optimizer, write one function and list it in OPTIMIZERS."""
+"""The optimizers. Each takes the rate as a value, since the schedule follows the run's step, skipped or not."""
 
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.model import Tree
+from bitnet_jax.plugins import Registry
 
-MAX_DEFAULT_WARMUP = 2000
 ADAM_EPS = 1e-8
-
-
-def warmup_steps(config: OptimizerConfig, total_steps: int) -> int:
-    return min(total_steps // 20, MAX_DEFAULT_WARMUP) if config.warmup_steps is None else config.warmup_steps
-
-
-def make_schedule(config: OptimizerConfig, total_steps: int) -> optax.Schedule:
-    """The rate of the update that follows `step` finished ones."""
-    peak, warmup = config.lr, warmup_steps(config, total_steps)
-    decay_steps = max(total_steps - warmup, 1)
-    decay = {
-        "cosine": optax.cosine_decay_schedule(peak, decay_steps, config.final_lr_fraction),
-        "linear": optax.linear_schedule(peak, peak * config.final_lr_fraction, decay_steps),
-        "constant": optax.constant_schedule(peak),
-    }[config.schedule]
-    # The ramp starts above zero, so that the first batch isn't wasted.
-    return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1)), decay], [warmup])
+MUON_MOMENTUM = 0.95
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
 
 
 def all_but_norms(params: Tree) -> Tree:
@@ -39,26 +26,39 @@ def adamw(config: OptimizerConfig, learning_rate: jax.Array) -> optax.GradientTr
     )
 
 
-def muon(config: OptimizerConfig, learning_rate: jax.Array) -> optax.GradientTransformation:
+def orthogonalize(x_LIO: jax.Array) -> jax.Array:
+    """Moves each matrix's singular values close to 1, by Newton-Schulz iterations."""
+    if x_LIO.shape[1] > x_LIO.shape[2]:
+        return orthogonalize(x_LIO.mT).mT
+    a, b, c = NEWTON_SCHULZ
+    x_LIO /= jnp.linalg.norm(x_LIO, axis=(1, 2), keepdims=True) + ADAM_EPS
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x_LIO @ x_LIO.mT
+        x_LIO = a * x_LIO + (b * gram + c * gram @ gram) @ x_LIO
+    return x_LIO
+
+
+def muon(
+    config: OptimizerConfig, learning_rate: jax.Array, orthogonalize: Callable[[jax.Array], jax.Array] = orthogonalize
+) -> optax.GradientTransformation:
     """Muon for the projections, each layer's matrix on its own; AdamW for the embedding, head and norms."""
 
     def labels(params: Tree) -> Tree:
         return jax.tree.map_with_path(lambda path, _: "muon" if path[-1].key == "kernel" else "adamw", params)
 
-    def stacked_matrices(params: Tree) -> Tree:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2), params)
+    def direction(momentum_LIO: jax.Array, _: object) -> jax.Array:
+        return orthogonalize(momentum_LIO) * max(1, momentum_LIO.shape[2] / momentum_LIO.shape[1]) ** 0.5
 
     projections = optax.chain(
-        optax.contrib.scale_by_muon(weight_dimension_numbers=stacked_matrices),
-        optax.stateless_with_tree_map(lambda update, _: update * max(1, update.shape[2] / update.shape[1]) ** 0.5),
+        optax.trace(MUON_MOMENTUM, nesterov=True),
+        optax.stateless_with_tree_map(direction),
         optax.add_decayed_weights(config.weight_decay),
         optax.scale_by_learning_rate(learning_rate),
     )
-    return optax.partition({"muon": projections, "adamw": adamw(config, learning_rate)}, labels)
+    others = adamw(config, learning_rate * ((config.adamw_lr or config.lr) / config.lr))
+    return optax.partition({"muon": projections, "adamw": others}, labels)
 
 
-# Each takes the rate as a value: the schedule follows the run's step, which also counts skipped updates.
-OPTIMIZERS: dict[str, Callable[[OptimizerConfig, jax.Array], optax.GradientTransformation]] = {
-    "adamw": adamw,
-    "muon": muon,
-}
+OPTIMIZERS: Registry[Callable[[OptimizerConfig, jax.Array], optax.GradientTransformation]] = Registry(
+    "optimizer.name", "register_optimizer", adamw=adamw, muon=muon
+)

@@ -13,10 +13,13 @@ from jax.sharding import Mesh
 from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import Config
 from bitnet_jax.data import planned_vocab_size
+from bitnet_jax.formats import StoredModel
 from bitnet_jax.hardware import Device
 from bitnet_jax.model import Compute, Transformer, Tree
+from bitnet_jax.training.objective import Teacher
 from bitnet_jax.training.sharding import BATCH_AXES, MeshPlacement, make_mesh
 from bitnet_jax.training.step import TrainState, init_state, train_step
+from bitnet_jax.training.teacher import describe_teacher, load_variables, open_teacher
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,22 @@ class Program:
     mesh: Mesh
     compute: Compute
     eos_id: int = 0
+    teacher: StoredModel | None = None
 
     @staticmethod
     def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "Program":
         """Without reading the data, so its vocabulary and length are those that the config asks for."""
         mesh = make_mesh(config, devices)
         compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat))
+        vocab_size = vocab_size or planned_vocab_size(config.tokenizer)
+        teacher = open_teacher(config)
         return Program(
-            config, vocab_size or planned_vocab_size(config.tokenizer), config.train.steps or 1, mesh, compute
+            config,
+            teacher.vocab_size if teacher else vocab_size,
+            config.train.steps or 1,
+            mesh,
+            compute,
+            teacher=teacher,
         )
 
     @cached_property
@@ -48,12 +59,11 @@ class Program:
     @cached_property
     def abstract_state(self) -> TrainState:
         """The state's shapes, dtypes and shardings."""
-        shapes = jax.eval_shape(partial(init_state, self.config, self.model))
-        return jax.tree.map(
-            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-            shapes,
-            self.placement.state_shardings(shapes),
-        )
+        return self.placement.with_shardings(jax.eval_shape(partial(init_state, self.config, self.model)))
+
+    @cached_property
+    def abstract_teacher(self) -> Teacher | None:
+        return self.teacher and describe_teacher(self.config, self.teacher, self.model, self.placement)
 
     @cached_property
     def abstract_batch(self) -> jax.ShapeDtypeStruct:
@@ -90,12 +100,19 @@ class Program:
 
     @cached_property
     def traced_step(self) -> Any:
-        step = jax.jit(
-            partial(train_step, self.config, self.model, self.total_steps),
-            out_shardings=(self._state_shardings, self.placement.sharding()),
-            donate_argnums=0,
-        )
-        return step.trace(self.abstract_state, self.abstract_batch)
+        teacher = self.abstract_teacher
+
+        def step(state: TrainState, batch: jax.Array, *variables: Tree) -> Any:
+            taught = teacher and teacher._replace(variables=variables[0])
+            return train_step(self.config, self.model, self.total_steps, state, batch, taught)
+
+        step.__name__ = "train_step"
+        jitted = jax.jit(step, out_shardings=(self._state_shardings, self.placement.sharding()), donate_argnums=0)
+        return jitted.trace(self.abstract_state, self.abstract_batch, *([teacher.variables] if teacher else []))
+
+    def teacher_arguments(self) -> list[Tree]:
+        """What the step takes after the state and the batch."""
+        return [load_variables(self.teacher, self.abstract_teacher)] if self.teacher and self.abstract_teacher else []
 
     def compile_step(self) -> jax.stages.Compiled:
         # Elsewhere XLA is deterministic without being asked.

@@ -6,13 +6,22 @@ from typing import Any
 from bitnet_jax.config import Config, flatten
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.folder import RunFolder, RunRecord
-from bitnet_jax.training.optimizers import make_schedule
 from bitnet_jax.training.progress import Progress
+from bitnet_jax.training.schedules import make_schedule
 
 log = logging.getLogger(__name__)
 
 # The data section is absent: it is compared by the tokens that it yields, so a corpus may move.
-_FIXED = ("model.", "tokenizer.", "optimizer.", "run.seed", "train.batch_size")
+_FIXED = (
+    "model.",
+    "tokenizer.",
+    "optimizer.",
+    "run.seed",
+    "train.batch_size",
+    "train.float_steps",
+    "train.ramp_steps",
+    "distill.",
+)
 _FREE = ("model.matmul", "model.backward", "model.attention", "model.remat", "tokenizer.path")
 _PER_LAUNCH = ("run.dir", "run.take_over", "distributed.")
 

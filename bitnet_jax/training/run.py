@@ -37,6 +37,7 @@ from bitnet_jax.training.result import RunResult, summarize
 from bitnet_jax.training.sharding import make_mesh
 from bitnet_jax.training.signals import deferring_signals
 from bitnet_jax.training.step import TrainState
+from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +109,7 @@ def _plan(start: warm_start.Start, mesh: Mesh, folder: RunFolder, resuming: bool
 
     # Preparing the data can take hours, so a model that can't fit or be exported is refused first.
     exports.check(config, start.tokenizer)
+    teacher = hosts.on_every_host(partial(open_teacher, config))
     sketch = Program(config, start.vocab_size or planned_vocab_size(config.tokenizer), 1, mesh, compute)
     startup.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
 
@@ -127,7 +129,9 @@ def _plan(start: warm_start.Start, mesh: Mesh, folder: RunFolder, resuming: bool
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
-    return Program(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id), corpus, record
+    if teacher:
+        check_vocabulary(teacher, corpus.tokenizer, vocab_size)
+    return Program(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id, teacher), corpus, record
 
 
 def _read_shared_record(folder: RunFolder) -> RunRecord:
@@ -178,8 +182,9 @@ def _run(
     startup.announce(program, corpus, progress.step)
     batches = resources.enter_context(closing(_batches(program, corpus, progress.step)))
     feed = resources.enter_context(closing(Feed(map(program.put_batch, batches))))
-    step_function = program.compile_step()
-    startup.require_memory(inspection.step_bytes(step_function), program.mesh, "a step needs")
+    compiled = program.compile_step()
+    startup.require_memory(inspection.step_bytes(compiled), program.mesh, "a step needs")
+    step_function = partial(_with_teacher, compiled, program.teacher_arguments())
     state = _restore_state(program, shelf.folder(progress.step)) if progress.step else _first_state(program, start)
 
     metrics = None
@@ -230,6 +235,10 @@ def _run(
     with caching_compiles(config.run.compile_cache):
         exports.write(config, folder, result.weights_sha256)
         return dataclasses.replace(result, sample=_sample(program, corpus, params))
+
+
+def _with_teacher(step: jax.stages.Compiled, teacher: list[Tree], state: TrainState, batch: jax.Array) -> Any:
+    return step(state, batch, *teacher)
 
 
 def _first_state(program: Program, start: warm_start.Start) -> TrainState:

@@ -94,6 +94,13 @@ class MeshPlacement(Placement):
 
         return jax.tree.map_with_path(of_leaf, state)
 
+    def with_shardings(self, shapes: Any) -> Any:
+        return jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            shapes,
+            self.state_shardings(shapes),
+        )
+
     def activations(self, x_BTD: jax.Array) -> jax.Array:
         return self._constrain(x_BTD, BATCH_AXES)
 
@@ -109,6 +116,9 @@ class MeshPlacement(Placement):
 
     def head(self, head_VD: jax.Array) -> jax.Array:
         return self._constrain(head_VD, self._vocab_axis(head_VD.shape[0]))
+
+    def everywhere(self, x: jax.Array) -> jax.Array:
+        return self._constrain(x)
 
     def on_each_shard(self, attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         if self.mesh.size == 1:

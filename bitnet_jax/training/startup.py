@@ -13,8 +13,8 @@ from bitnet_jax.hardware import describe_devices
 from bitnet_jax.kernels import thread_count
 from bitnet_jax.reporting.console import format_bytes
 from bitnet_jax.training import inspection
-from bitnet_jax.training.optimizers import warmup_steps
 from bitnet_jax.training.program import Program
+from bitnet_jax.training.schedules import warmup_steps
 from bitnet_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,13 @@ def count_steps(config: Config, corpus: Corpus) -> int:
     train = config.train
     if corpus.validation_tokens < 2:
         raise InputError("The run has no validation text. Raise data.validation_fraction, or set data.validation.")
-    if train.epochs is None:
-        assert train.steps is not None
-        return train.steps
-    return math.ceil(train.epochs * corpus.samples_per_epoch(config.model.context) / train.batch_size)
+    samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
+    steps = train.steps or math.ceil(samples / train.batch_size)
+    if train.float_steps + train.ramp_steps >= steps:
+        raise InputError(
+            f"train.float_steps and train.ramp_steps take up all {steps} steps, so none would be ternary. Lower them."
+        )
+    return steps
 
 
 def require_memory(needed: int, mesh: Mesh, what: str) -> None:

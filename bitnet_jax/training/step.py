@@ -1,5 +1,6 @@
 """The training state, and the one function that advances it."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -7,9 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from bitnet_jax.config import Config
-from bitnet_jax.model import Transformer, Tree, init_params, ternarize
-from bitnet_jax.model.loss import chunk_count, summed_loss
-from bitnet_jax.training.optimizers import OPTIMIZERS, make_schedule
+from bitnet_jax.model import Transformer, Tree, init_params
+from bitnet_jax.training.objective import Objective, Teacher, make_objective
+from bitnet_jax.training.optimizers import OPTIMIZERS
+from bitnet_jax.training.schedules import make_schedule, ternary_share, weight_decay_at
 from bitnet_jax.training.update import Update, apply_update, gradient_norm
 
 INITIAL_LOSS_SCALE = 2.0**16
@@ -49,26 +51,19 @@ class StepMetrics(NamedTuple):
 
 def init_state(config: Config, model: Transformer) -> TrainState:
     params = init_params(model, jax.random.key(config.run.seed))
-    optimizer = OPTIMIZERS[config.optimizer.name](config.optimizer, jnp.float32(0))
+    optimizer = OPTIMIZERS.named(config.optimizer.name)(config.optimizer, jnp.float32(0))
     loss_scale = LossScale(jnp.float32(INITIAL_LOSS_SCALE), jnp.int32(0))
     return TrainState(jnp.int32(0), params, optimizer.init(params), loss_scale)
 
 
 def loss_and_gradients(
-    model: Transformer, params: Tree, tokens_ABT: jax.Array, key: jax.Array, loss_scale: jax.Array | float = 1.0
+    objective: Objective, params: Tree, tokens_ABT: jax.Array, key: jax.Array, loss_scale: jax.Array | float = 1.0
 ) -> tuple[jax.Array, Tree]:
     """The mean loss and its float32 gradients, over A micro-batches of B rows of context + 1 tokens."""
-    micro_batches, rows, length = tokens_ABT[..., 1:].shape
-    chunks = chunk_count(rows // model.placement.batch_shards, length, model.vocab_size)
-    quantized = ternarize(params, model)
+    micro_batches = len(tokens_ABT)
 
     def scaled_loss(params: Tree, tokens_BT: jax.Array, key: jax.Array) -> jax.Array:
-        rngs = {"dropout": key} if model.config.dropout else {}
-        features: Any = model.apply(
-            {"params": params, "quantized": quantized}, tokens_BT[:, :-1], rngs=rngs, method="features"
-        )
-        loss = summed_loss(*features, tokens_BT[:, 1:], chunks, model.compute.native)
-        return loss * (loss_scale / (micro_batches * rows * length))
+        return objective(params, tokens_BT, key) * (loss_scale / tokens_ABT[..., 1:].size)
 
     def accumulate(totals: tuple[jax.Array, Tree], inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, totals, jax.value_and_grad(scaled_loss)(params, *inputs)), None
@@ -82,13 +77,27 @@ def loss_and_gradients(
 
 
 def train_step(
-    config: Config, model: Transformer, total_steps: int, state: TrainState, tokens_ABT: jax.Array
+    config: Config,
+    model: Transformer,
+    total_steps: int,
+    state: TrainState,
+    tokens_ABT: jax.Array,
+    teacher: Teacher | None = None,
 ) -> tuple[TrainState, StepMetrics]:
     """One update. If the loss or a gradient isn't finite, the weights and the optimizer stay as they were."""
     scaling = model.compute.precision == "float16"
     loss_scale = state.loss_scale.value if scaling else jnp.float32(1)
     key = jax.random.fold_in(jax.random.key(config.run.seed), state.step)
-    loss, grads = loss_and_gradients(model, state.params, tokens_ABT, key, loss_scale)
+
+    def differentiate(share: jax.Array | None = None) -> tuple[jax.Array, Tree]:
+        objective = make_objective(model, state.params, teacher, share)
+        return loss_and_gradients(objective, state.params, tokens_ABT, key, loss_scale)
+
+    if config.train.float_steps or config.train.ramp_steps:
+        share = ternary_share(config.train, state.step)
+        loss, grads = jax.lax.cond(share < 1, lambda: differentiate(share), differentiate)
+    else:
+        loss, grads = differentiate()
 
     grad_norm = gradient_norm(grads, model.compute.native)
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
@@ -96,7 +105,9 @@ def train_step(
     shrink = clip / jnp.maximum(grad_norm, clip) if clip else jnp.float32(1)
     learning_rate = jnp.float32(make_schedule(config.optimizer, total_steps)(state.step))
     update = Update(grads, shrink, learning_rate, finite)
-    params, moments = apply_update(config.optimizer, update, state.params, state.optimizer, model.compute.native)
+    decay: Any = weight_decay_at(config.optimizer, total_steps, state.step)
+    settings = dataclasses.replace(config.optimizer, weight_decay=decay)
+    params, moments = apply_update(settings, update, state.params, state.optimizer, model.compute)
 
     next_scale = state.loss_scale.after(finite) if scaling else state.loss_scale
     metrics = StepMetrics(loss, grad_norm, learning_rate, loss_scale, finite)

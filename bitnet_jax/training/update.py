@@ -1,5 +1,6 @@
-"""Applying gradients to the weights: through Optax, or for AdamW on a CPU in one native pass."""
+"""Applying gradients to the weights: through Optax, with native kernels for the heavy parts on a CPU."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,8 +9,8 @@ import optax
 
 from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.kernels import passes
-from bitnet_jax.model import Tree
-from bitnet_jax.training.optimizers import ADAM_EPS, OPTIMIZERS, all_but_norms
+from bitnet_jax.model import Compute, Tree
+from bitnet_jax.training.optimizers import ADAM_EPS, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, OPTIMIZERS, all_but_norms, muon
 
 
 class Update(NamedTuple):
@@ -28,11 +29,16 @@ def gradient_norm(grads: Tree, native: str | None) -> jax.Array:
 
 
 def apply_update(
-    config: OptimizerConfig, update: Update, params: Tree, moments: Any, native: str | None
+    config: OptimizerConfig, update: Update, params: Tree, moments: Any, compute: Compute
 ) -> tuple[Tree, Any]:
+    native = compute.native
     if native and config.name == "adamw":
         return _native_adamw(config, update, params, moments, native)
-    optimizer = OPTIMIZERS[config.name](config, update.learning_rate)
+    if native and config.name == "muon":
+        orthogonalize = partial(passes.orthogonalize, native, compute.precision, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS)
+        optimizer = muon(config, update.learning_rate, orthogonalize)
+    else:
+        optimizer = OPTIMIZERS.named(config.name)(config, update.learning_rate)
     changes, new_moments = optimizer.update(optax.tree.scale(update.shrink, update.grads), moments, params)
     return optax.tree.where(update.wanted, (optax.apply_updates(params, changes), new_moments), (params, moments))
 

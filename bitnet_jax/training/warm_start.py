@@ -24,7 +24,7 @@ from bitnet_jax.runs.storage import Location
 log = logging.getLogger(__name__)
 
 _FIXED = ("width", "layers", "heads", "kv_heads", "ffn", "activation", "rope_base", "norm_eps")
-_CHANGEABLE = ("weights", "window", "document_mask", "context")
+_CHANGEABLE = ("weights", "window", "document_mask", "context", "quantizer", "per_channel", "activation_bits")
 # Each may leave this value for the other, which only adds weights.
 _ONE_WAY = {"sub_norms": False, "tie_head": True}
 

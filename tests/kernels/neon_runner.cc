@@ -40,6 +40,7 @@ int main(int, char** arguments) {
       {"ternarize", bitnet_ternarize},
       {"sum_of_squares", bitnet_sum_of_squares},
       {"adamw", bitnet_adamw},
+      {"orthogonalize", bitnet_orthogonalize},
       {"packed_projection", bitnet_packed_projection},
       {"dense_matmul", bitnet_dense_matmul},
       {"cached_attention", bitnet_cached_attention},

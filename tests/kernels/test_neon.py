@@ -39,9 +39,7 @@ def runner(tmp_path_factory):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
     program, sources = tmp_path_factory.mktemp("neon") / "runner", Path(kernels.__file__).with_name("csrc")
-    flags = (
-        ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-march=armv8.2-a+dotprod", "-static", "-pthread", "-w"]
-    )
+    flags = ["-std=c++17", "-O2", "-fno-strict-aliasing", "-march=armv8.2-a+dotprod", "-static", "-pthread", "-w"]
     source = Path(__file__).with_name("neon_runner.cc")
     subprocess.run(["aarch64-linux-gnu-g++", *flags, f"-I{sources}", source, "-o", program], check=True)
     assert b"\tsdot\t" in subprocess.run(["aarch64-linux-gnu-objdump", "-d", program], capture_output=True).stdout
@@ -88,6 +86,7 @@ def test_the_neon_build_passes_the_kernels_tests(runner, monkeypatch):
     training.test_head("neon", "float32", 1e-5, 131, 70, 257)
     training.test_ternarize_and_the_gradient_norm("neon")
     training.test_adamw("neon")
+    training.test_orthogonalize("neon", "float32", 1e-5, (2, 37, 70))
     test_attention.test_a_back_end_matches_dense_attention("causal", NEON, "float32", 1e-5)
     test_attention.test_cached_attention_matches_dense_attention(NEON, "int8", 1.5e-2, 20, 89)
-    assert len(called) == 11
+    assert len(called) == 12

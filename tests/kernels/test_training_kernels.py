@@ -17,10 +17,11 @@ from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import ModelConfig, OptimizerConfig
 from bitnet_jax.kernels import available_variants, library, passes
 from bitnet_jax.kernels.projection import Fusion, no_gain, project
+from bitnet_jax.model import Compute
 from bitnet_jax.model.block import ACTIVATIONS
 from bitnet_jax.model.loss import summed_loss, token_losses
 from bitnet_jax.quant import Quantized, quantize_weights, ternary_matmul
-from bitnet_jax.training.optimizers import adamw
+from bitnet_jax.training.optimizers import NEWTON_SCHULZ, adamw, orthogonalize
 from bitnet_jax.training.update import Update, apply_update, gradient_norm
 from tests.reference import relative_error
 from tests.support import ROOT
@@ -157,12 +158,24 @@ def test_adamw(variant):
     draw = lambda: {"norm": {"gain": normal(rng, 7)}, "up": {"kernel": normal(rng, 2, 150, 151)}}  # noqa: E731
     params = draw()
     native = through_optax = params, adamw(config, jnp.float32(0)).init(params)
+    on_kernels = Compute(matmul="native", kernels=variant)
     apply = jax.jit(apply_update, static_argnums=(0, 4))
     for wanted in (True, False, True):
         update = Update(draw(), jnp.float32(0.5), jnp.float32(0.1), jnp.bool(wanted))
-        native, through_optax = apply(config, update, *native, variant), apply(config, update, *through_optax, None)
+        native, through_optax = (
+            apply(config, update, *native, on_kernels),
+            apply(config, update, *through_optax, Compute()),
+        )
     assert jax.tree.structure(native) == jax.tree.structure(through_optax) and optax.tree.get(native, "count") == 2
     assert worst_error(native, through_optax) < 1e-6
+
+
+@each_variant
+@pytest.mark.parametrize(("precision", "bound"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize("shape", [(2, 37, 70), (3, 70, 37)])
+def test_orthogonalize(variant, precision, bound, shape):
+    x = normal(np.random.default_rng(0), *shape)
+    assert relative_error(passes.orthogonalize(variant, precision, NEWTON_SCHULZ, 5, x), orthogonalize(x)) < bound
 
 
 def test_the_thread_count_changes_no_bit(text_file, tmp_path):

@@ -1,6 +1,7 @@
 import dataclasses
 import math
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import pytest
 
 from bitnet_jax import load_config
 from bitnet_jax.config import OptimizerConfig, presets
-from bitnet_jax.training.optimizers import adamw, make_schedule
+from bitnet_jax.training.objective import make_objective
+from bitnet_jax.training.optimizers import adamw
 from bitnet_jax.training.program import Program
+from bitnet_jax.training.schedules import make_schedule
 from bitnet_jax.training.step import LOSS_SCALE_GROWTH_STEPS, LossScale, loss_and_gradients
 from tests.reference import relative_error
 
@@ -23,10 +26,14 @@ def program_of(config, vocab_size=64):
     return dataclasses.replace(Program.planned(config, jax.devices()), vocab_size=vocab_size)
 
 
+@partial(jax.jit, static_argnums=0)
+def differentiate(model, params, batch, key):
+    return loss_and_gradients(make_objective(model, params), params, batch, key)
+
+
 def gradients(config):
     program = program_of(config)
-    compute = jax.jit(loss_and_gradients, static_argnums=0)
-    return compute(program.model, program.new_state().params, program.put_batch(ROWS), jax.random.key(0))
+    return differentiate(program.model, program.new_state().params, program.put_batch(ROWS), jax.random.key(0))
 
 
 def assert_close(found, expected, bound):
@@ -96,7 +103,6 @@ def test_updates_match_clipped_adamw_in_numpy(tiny, matmul):
     )
     program = program_of(config)
     step, state, batch = program.compile_step(), program.new_state(), program.put_batch(ROWS)
-    differentiate = jax.jit(loss_and_gradients, static_argnums=0)
     decays = [path[-1].key != "gain" for path, _ in jax.tree.leaves_with_path(state.params)]
     first, second = [0] * len(decays), [0] * len(decays)
     for count in (1, 2, 3):

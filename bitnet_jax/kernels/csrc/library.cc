@@ -2,6 +2,7 @@
 #include "attention_backward.h"
 #include "cached_attention.h"
 #include "head.h"
+#include "muon.h"
 #include "packed.h"
 #include "projection.h"
 #include "update.h"
@@ -24,6 +25,7 @@ KERNEL(head_losses)
 KERNEL(ternarize)
 KERNEL(sum_of_squares)
 KERNEL(adamw)
+KERNEL(orthogonalize)
 KERNEL(packed_projection)
 KERNEL(dense_matmul)
 KERNEL(cached_attention)

@@ -10,21 +10,23 @@ enum Gate { kNoGate, kSilu, kRelu2 };
 struct Token {
   float inverse_rms;
   float peak;  // The largest magnitude after the norm.
+  float top_code;
 
-  float to_codes() const { return 1 / peak * 127; }  // Rounds as quantize_activations does.
-  float scale() const { return peak / 127; }
+  float to_codes() const { return 1 / peak * top_code; }  // Rounds as quantize_activations does.
+  float scale() const { return peak / top_code; }
 };
 
 // Reads the inputs x (or gate and up), and the norm's gain, which is empty where there is no norm.
 struct Prologue {
   Gate gate;
-  float eps;
+  float eps, top_code;
   Matrix x, up;
   Row gain;
 
   explicit Prologue(Call& call)
       : gate(static_cast<Gate>(static_cast<int>(call.attribute("gate")))),
         eps(call.attribute("eps")),
+        top_code(call.attribute("top_code")),
         x(call.input()),
         up(gate == kNoGate ? Matrix() : Matrix(call.input())),
         gain(Matrix(call.input()).first) {}
@@ -54,7 +56,7 @@ struct Prologue {
       store(normed + at, value);
       peak = maximum(peak, magnitude_bits(value));
     }
-    return {inverse_rms, peak_of(peak)};
+    return {inverse_rms, peak_of(peak), top_code};
   }
 
   // From the gradient of the norm's output, writes those of the inputs and adds to that of the gain.

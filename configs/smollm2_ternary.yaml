@@ -1,0 +1,21 @@
+# Turns SmolLM2-135M ternary by continued training, with itself as the teacher. It needs the extras hf and parquet.
+model:
+  init_from: HuggingFaceTB/SmolLM2-135M
+  weights: ternary
+  context: 1024
+data:
+  train: hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT
+  validation_fraction: 0.001
+  max_tokens: 1400000000
+train:
+  steps: 10000
+  batch_size: 128
+  accumulate: 16
+  ramp_steps: 1000
+optimizer:
+  lr: 1e-3
+  weight_decay: 0
+distill:
+  teacher: HuggingFaceTB/SmolLM2-135M
+eval:
+  every: 500

@@ -1,0 +1,181 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import bitnet_jax
+from bitnet_jax import InputError, cli
+from bitnet_jax.config import OptimizerConfig
+from bitnet_jax.model import Transformer
+from bitnet_jax.quant import quantize_weights
+from bitnet_jax.training.objective import make_objective
+from bitnet_jax.training.optimizers import muon
+from bitnet_jax.training.program import Program
+from bitnet_jax.training.schedules import make_schedule, weight_decay_at
+from tests import reference
+from tests.inference.test_language_model import random_model
+from tests.model.test_transformer import IDS, SHAPE, lively_params, logits
+from tests.reference import kl_divergence, relative_error
+from tests.support import read_rows, tiny_overrides, untimed_rows
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("quantizer", ["absmean", "median"])
+def test_scales_match_numpy(quantizer, per_channel):
+    weights, axes = np.float32(np.random.default_rng(0).standard_t(3, (2, 14, 9))), (1,) if per_channel else (1, 2)
+    by_median = np.quantile(np.abs(weights), 0.5, axes, method="lower", keepdims=True)
+    scale = by_median if quantizer == "median" else np.abs(weights).mean(axes, keepdims=True)
+    found = quantize_weights(weights, quantizer, per_channel)
+    np.testing.assert_allclose(found.scale, scale, rtol=1e-6)
+    np.testing.assert_array_equal(found.codes, np.clip(np.rint(weights / scale), -1, 1))
+
+
+def per_channel_linear(x, w):
+    scale = np.abs(w).mean(0)
+    return x @ (np.clip(np.rint(w / scale), -1, 1) * scale)
+
+
+def four_bit_linear(x, w):
+    scale = 7 / np.abs(x).max(-1, keepdims=True)
+    return np.rint(x * scale) / scale @ reference.ternary(w)
+
+
+@pytest.mark.parametrize(
+    ("changes", "linear"),
+    [({"per_channel": True, "activation_bits": None}, per_channel_linear), ({"activation_bits": 4}, four_bit_linear)],
+)
+def test_training_and_inference_follow_a_variant(changes, linear):
+    config = dataclasses.replace(SHAPE, **changes)
+    model, params = random_model(config)
+    expected = reference.logits(params, config, IDS, linear)
+    assert kl_divergence(expected, reference.logits(params, config, IDS)) > 1e-2
+    assert kl_divergence(expected, model.logits(IDS)) < 1e-3
+    params = lively_params(config)
+    for matmul in ("native", "int8"):
+        assert kl_divergence(reference.logits(params, config, IDS, linear), logits(config, params, IDS, matmul)) < 1e-3
+
+
+def test_muon_matches_optaxs():
+    rng = np.random.default_rng(0)
+    params = {"up": {"kernel": jnp.float32(rng.normal(size=(1, 8, 24)))}}
+    ours, theirs = muon(OptimizerConfig(weight_decay=0.1), jnp.float32(0.5)), optax.contrib.muon(0.5, weight_decay=0.1)
+    matrix = params["up"]["kernel"][0]
+    our_state, their_state = ours.init(params), theirs.init(matrix)
+    for _ in range(200):  # Optax corrects the momentum's bias, which fades.
+        gradient = np.float32(rng.normal(size=(8, 24)))
+        found, our_state = jax.jit(ours.update)({"up": {"kernel": gradient[None]}}, our_state, params)
+        expected, their_state = jax.jit(theirs.update)(gradient, their_state, matrix)
+    assert relative_error(found["up"]["kernel"][0], expected) < 1e-4
+
+
+def test_the_two_stage_and_stable_schedules():
+    base = OptimizerConfig(lr=1, warmup_steps=0, final_lr_fraction=0, schedule="two_stage")
+    np.testing.assert_allclose(
+        [make_schedule(base, 100)(step) for step in (0, 49, 50, 75)], [1, 0.51, 1 / 3, 1 / 6], 1e-6
+    )
+    assert [weight_decay_at(base, 100, jnp.int32(step)) for step in (49, 50)] == [pytest.approx(0.1), 0]
+    stable = make_schedule(dataclasses.replace(base, schedule="wsd", warmup_steps=9, decay_fraction=0.2), 100)
+    np.testing.assert_allclose([stable(step) for step in (0, 9, 80, 90, 100)], [0.1, 1, 1, 0.5, 0], atol=1e-6)
+
+
+def test_a_ramp_blends_the_weights():
+    params, model, tokens = lively_params(SHAPE), Transformer(SHAPE, 50), IDS[None]
+    found = jax.jit(lambda params: make_objective(model, params, None, jnp.float32(0.25))(params, tokens, None))(params)
+    expected = reference.logits(params, SHAPE, IDS[:-1], lambda x, w: x @ (0.75 * w + 0.25 * reference.ternary(w)))
+    assert found == pytest.approx(-reference.log_softmax(expected)[np.arange(31), IDS[1:]].sum(), rel=1e-5)
+
+
+def test_a_run_is_float_until_the_switch(tiny):
+    switched, twin = (
+        [row["loss"] for row in read_rows(bitnet_jax.train(tiny(change, name=change)).run_dir) if "loss" in row]
+        for change in ("train.float_steps=6", "model.weights=float")
+    )
+    np.testing.assert_allclose(switched[:3], twin[:3], rtol=1e-6)
+    assert abs(switched[3] - twin[3]) > 1e-3
+
+
+@pytest.mark.parametrize("mesh", ["mesh.fsdp=1", "mesh.fsdp=2"])
+def test_distillation_mixes_in_the_teachers_divergence(finished_run, tiny, mesh):
+    config = tiny(f"distill.teacher={finished_run.run_dir}", "distill.weight=0.75", "distill.temperature=2", mesh)
+    program = Program.planned(config, jax.devices())
+    state, rows = program.new_state(), np.random.default_rng(0).integers(100, size=(4, 17), dtype=np.int32)
+    params, teacher = jax.tree.map(np.array, state.params), bitnet_jax.load(finished_run.run_dir, precision="float32")
+    _, metrics = program.compile_step()(state, program.put_batch(rows), *program.teacher_arguments())
+    ours = np.array([reference.logits(params, config.model, row[:-1]) for row in rows])
+    loss = -np.take_along_axis(reference.log_softmax(ours), rows[:, 1:, None], -1).mean()
+    divergence = kl_divergence(np.array([teacher.logits(row[:-1]) for row in rows]) / 2, ours / 2)
+    assert divergence > 0.005
+    assert metrics.loss - 0.25 * loss == pytest.approx(0.75 * 4 * divergence, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.quantizer=mine", "register_quantizer"),
+        ("optimizer.name=sgd", "one of adamw, muon"),
+        ("train.float_steps=8 train.ramp_steps=4", "none would be ternary"),
+        ("distill.weight=0.1", "without distill.teacher"),
+        ("optimizer.decay_fraction=0.5", "without optimizer.schedule=wsd"),
+        ("model.weights=float model.per_channel=true", "without model.weights=ternary"),
+        ("tokenizer.kind=char distill.teacher=TEACHER", "different vocabularies"),
+        ("model.per_channel=true run.export=gguf", "model.per_channel=false"),
+        ("model.activation_bits=4 run.export=hf", "model.activation_bits=8"),
+        ("model.quantizer=median run.export=hf-latent", "model.quantizer=absmean"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused(tiny, finished_run, overrides, message):
+    with pytest.raises(InputError, match=message):
+        bitnet_jax.train(tiny(*(word.replace("TEACHER", str(finished_run.run_dir)) for word in overrides.split())))
+
+
+PLUGIN = """
+import bitnet_jax, jax.numpy as jnp, optax
+
+@bitnet_jax.register_quantizer
+def signs(weights, axes):
+    return bitnet_jax.quant.Quantized(jnp.sign(weights).astype(jnp.int8), jnp.abs(weights).mean(axes, keepdims=True))
+
+@bitnet_jax.register_optimizer
+def standstill(config, learning_rate):
+    return optax.scale(0)
+"""
+
+
+def test_users_plug_in_a_quantizer_and_an_optimizer(text_file, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    monkeypatch.setenv("BITNET_JAX_PLUGINS", str(tmp_path / "mine.py"))
+    overrides = [*tiny_overrides(text_file, tmp_path / "run"), "model.quantizer=signs", "optimizer.name=standstill"]
+    assert cli.run(["train", "--config", "quickstart", *overrides, "run.export=hf"]) == 0
+    last = read_rows(tmp_path / "run")[-2]
+    assert (last["ternary/zero/0"], last["ternary/flip_rate/1"]) == (0, 0)
+    exported, trained = (bitnet_jax.load(tmp_path / name).logits([1, 2]) for name in ("run/exports/hf", "run"))
+    np.testing.assert_array_equal(exported, trained)
+
+
+def test_the_statistics_are_those_of_the_checkpoints(tiny):
+    result = bitnet_jax.train(
+        tiny("checkpoint.every_steps=11", "train.statistics_every=5", "optimizer.schedule=constant")
+    )
+    rows = [row for row in untimed_rows(result.run_dir) if "ternary/zero/0" in row]
+    assert [row["step"] for row in rows] == [2, 6, 10, 12]
+    names = bitnet_jax.formats.stored.projection_shapes(SHAPE)
+    before, after = (
+        [bitnet_jax.formats.open_model(result.run_dir, step).projection(1, name).latent for name in names]
+        for step in (11, 12)
+    )
+    old, new = (
+        np.concatenate([np.sign(reference.ternary(w)).ravel() for w in matrices]) for matrices in (before, after)
+    )
+    expected = {
+        "negative": new == -1,
+        "zero": new == 0,
+        "positive": new == 1,
+        "flip_rate": old != new,
+        "scale": [np.abs(w).mean() for w in after],
+    }
+    for name, values in expected.items():
+        assert rows[-1][f"ternary/{name}/1"] == pytest.approx(np.mean(values), rel=1e-4)
+    assert rows[-1]["ternary/flip_rate/1"] > 0
