@@ -2,6 +2,8 @@ import os
 
 # Before JAX loads. Tests run on the CPU unless the environment asks for something else.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Most of the tests' time is XLA's, optimizing programs that run once.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import pytest

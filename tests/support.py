@@ -9,8 +9,20 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
+from bitnet_jax.kernels import available_variants
+
 ROOT = Path(__file__).resolve().parents[1]
 TIMING_KEYS = ("time", "wait", "per_second", "memory", "mfu")
+
+
+def kernel_variants(make=lambda variant: variant):
+    """Test parameters: the default variant is a core test, and the others are in the second tier."""
+    return [
+        pytest.param(make(variant), id=variant, marks=pytest.mark.slow if index else pytest.mark.core)
+        for index, variant in enumerate(available_variants())
+    ]
 
 
 def sample_text(seed, lines=400):
@@ -22,7 +34,8 @@ def sample_text(seed, lines=400):
 def tiny_overrides(text_file, run_dir):
     settings = """model.width=32 model.layers=2 model.heads=4 model.kv_heads=2 model.ffn=64 model.context=16
         tokenizer.kind=byte data.validation_fraction=0.05 train.steps=12 train.batch_size=4 train.log_every=2
-        train.precision=float32 optimizer.name=adamw optimizer.lr=3e-3 optimizer.schedule=cosine eval.every=4
+        train.precision=float32 optimizer.name=adamw optimizer.lr=3e-3 optimizer.schedule=cosine optimizer.adamw_lr=null
+        optimizer.weight_decay=0.1 eval.every=4
         checkpoint.every_steps=4 mesh.data=1 run.sample_tokens=0"""
     return [*settings.split(), f"data.train={text_file}", f"run.dir={run_dir}"]
 

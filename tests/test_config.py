@@ -101,4 +101,5 @@ def test_a_config_built_in_python_is_checked():
 def test_the_manual_lists_every_key_and_preset():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     quoted = set(re.findall(r"`([\w.]+)", manual))
+    quoted |= {f"data.{name}" for name in re.findall(r"^\| `(\w+)`", (ROOT / "docs/data.md").read_text(), re.M)}
     assert {*flatten(Config()), *presets()} - quoted == set()

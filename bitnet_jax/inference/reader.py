@@ -21,7 +21,8 @@ class Reader:
         self._long_chunk = min(LONG_CHUNK, config.context)
         within_window = (config.window or config.context) + self._long_chunk - 1
         self.slots = min(config.context, within_window, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
-        self._caches = decoder.empty_caches(batch, self.slots)
+        # Placed like the caches that a call returns, or the second call would compile again.
+        self._caches = jax.device_put(decoder.empty_caches(batch, self.slots), weights.final_gain.sharding)
         self._held: list[list[int]] = [[] for _ in range(batch)]
 
     @property

@@ -4,6 +4,7 @@ There are two items, "weights" and "trainer" (all else that a resume needs), so 
 optimizer. Each is a flat dict by dotted path, which doesn't depend on any library's container classes.
 """
 
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -67,6 +68,10 @@ def restore(folder: Location, **targets: Any) -> dict[str, Any]:
     }
 
 
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    return "/orbax/" not in record.getMessage()
+
+
 class CheckpointWriter:
     """Saves in the background, one checkpoint at a time. Every host calls it; the first keeps the shelf."""
 
@@ -77,6 +82,8 @@ class CheckpointWriter:
         self._orbax = ocp.AsyncCheckpointer(_handler())
         self._committer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        # When one write fails and is reported, asyncio would print a traceback for each of the others.
+        logging.getLogger("asyncio").addFilter(_is_not_a_failed_write)
         self._links = ExitStack()
         self._root = self._links.enter_context(_plainly_named(shelf.root))
 

@@ -26,15 +26,19 @@ def adamw(config: OptimizerConfig, learning_rate: jax.Array) -> optax.GradientTr
     )
 
 
-def orthogonalize(x_LIO: jax.Array) -> jax.Array:
+def orthogonalize(x_LIO: jax.Array, precision: str = "float32") -> jax.Array:
     """Moves each matrix's singular values close to 1, by Newton-Schulz iterations."""
     if x_LIO.shape[1] > x_LIO.shape[2]:
-        return orthogonalize(x_LIO.mT).mT
+        return orthogonalize(x_LIO.mT, precision).mT
+
+    def times(left: jax.Array, right: jax.Array) -> jax.Array:
+        return jnp.matmul(left.astype(precision), right.astype(precision), preferred_element_type=jnp.float32)
+
     a, b, c = NEWTON_SCHULZ
     x_LIO /= jnp.linalg.norm(x_LIO, axis=(1, 2), keepdims=True) + ADAM_EPS
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x_LIO @ x_LIO.mT
-        x_LIO = a * x_LIO + (b * gram + c * gram @ gram) @ x_LIO
+        gram = times(x_LIO, x_LIO.mT)
+        x_LIO = a * x_LIO + times(b * gram + c * times(gram, gram), x_LIO)
     return x_LIO
 
 

@@ -63,7 +63,7 @@ class Program:
 
     @cached_property
     def abstract_teacher(self) -> Teacher | None:
-        return self.teacher and describe_teacher(self.config, self.teacher, self.model, self.placement)
+        return describe_teacher(self.config, self.teacher, self.model, self.placement) if self.teacher else None
 
     @cached_property
     def abstract_batch(self) -> jax.ShapeDtypeStruct:

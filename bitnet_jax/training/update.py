@@ -1,5 +1,6 @@
 """Applying gradients to the weights: through Optax, with native kernels for the heavy parts on a CPU."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import optax
 from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.kernels import passes
 from bitnet_jax.model import Compute, Tree
-from bitnet_jax.training.optimizers import ADAM_EPS, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, OPTIMIZERS, all_but_norms, muon
+from bitnet_jax.training.optimizers import ADAM_EPS, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, OPTIMIZERS, all_but_norms, muon, orthogonalize
 
 
 class Update(NamedTuple):
@@ -34,13 +35,19 @@ def apply_update(
     native = compute.native
     if native and config.name == "adamw":
         return _native_adamw(config, update, params, moments, native)
-    if native and config.name == "muon":
-        orthogonalize = partial(passes.orthogonalize, native, compute.precision, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS)
-        optimizer = muon(config, update.learning_rate, orthogonalize)
+    if config.name == "muon":
+        optimizer = muon(config, update.learning_rate, _orthogonalizer(compute))
     else:
         optimizer = OPTIMIZERS.named(config.name)(config, update.learning_rate)
     changes, new_moments = optimizer.update(optax.tree.scale(update.shrink, update.grads), moments, params)
     return optax.tree.where(update.wanted, (optax.apply_updates(params, changes), new_moments), (params, moments))
+
+
+def _orthogonalizer(compute: Compute) -> Callable[[jax.Array], jax.Array]:
+    precision = "bfloat16" if compute.precision == "bfloat16" else "float32"
+    if compute.native:
+        return partial(passes.orthogonalize, compute.native, precision, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS)
+    return partial(orthogonalize, precision=precision)
 
 
 def _native_adamw(config: OptimizerConfig, update: Update, params: Tree, moments: Any, native: str) -> tuple[Tree, Any]:

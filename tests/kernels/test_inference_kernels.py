@@ -3,14 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitnet_jax.kernels import available_variants
 from bitnet_jax.kernels.projection import Fusion, dense_matmul, no_gain, project_packed
 from bitnet_jax.quant import Dense, Quantized, pack, ternary_matmul
 from tests import reference
 from tests.reference import relative_error
+from tests.support import kernel_variants
 
-pytestmark = pytest.mark.core
-each_variant = pytest.mark.parametrize("variant", available_variants())
+each_variant = pytest.mark.parametrize("variant", kernel_variants())
 PACKED_SHAPES = [(1, 1, [1]), (1, 2563, [700, 31, 64]), (15, 50, [33, 5]), (143, 300, [70])]
 
 

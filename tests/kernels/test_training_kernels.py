@@ -24,10 +24,9 @@ from bitnet_jax.quant import Quantized, quantize_weights, ternary_matmul
 from bitnet_jax.training.optimizers import NEWTON_SCHULZ, adamw, orthogonalize
 from bitnet_jax.training.update import Update, apply_update, gradient_norm
 from tests.reference import relative_error
-from tests.support import ROOT
+from tests.support import ROOT, kernel_variants
 
-pytestmark = pytest.mark.core
-each_variant = pytest.mark.parametrize("variant", available_variants())
+each_variant = pytest.mark.parametrize("variant", kernel_variants())
 
 
 def worst_error(found, expected):
@@ -38,6 +37,7 @@ def normal(rng, *shape, dtype="float32"):
     return rng.normal(size=shape).astype(jnp.dtype(dtype))
 
 
+@pytest.mark.core
 def test_every_variant_that_this_cpu_runs_was_built():
     runnable = [name for name, flags in library.VARIANTS.items() if flags <= library.cpu_flags()]
     assert available_variants() == runnable
@@ -175,7 +175,8 @@ def test_adamw(variant):
 @pytest.mark.parametrize("shape", [(2, 37, 70), (3, 70, 37)])
 def test_orthogonalize(variant, precision, bound, shape):
     x = normal(np.random.default_rng(0), *shape)
-    assert relative_error(passes.orthogonalize(variant, precision, NEWTON_SCHULZ, 5, x), orthogonalize(x)) < bound
+    expected = orthogonalize(x, precision if variant == "avx512_bf16" else "float32")  # No other has bfloat16 dots.
+    assert relative_error(passes.orthogonalize(variant, precision, NEWTON_SCHULZ, 5, x), expected) < bound
 
 
 def test_the_thread_count_changes_no_bit(text_file, tmp_path):

@@ -9,22 +9,20 @@ import pytest
 from bitnet_jax import InputError
 from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels import available_variants
 from bitnet_jax.model import Compute, KVCache, Placement, attention
 from bitnet_jax.model.cache import attend_with_cache
 from bitnet_jax.model.positions import document_starts, locate
 from bitnet_jax.training.sharding import MeshPlacement, make_mesh
 from tests import reference
 from tests.reference import relative_error
-
-pytestmark = pytest.mark.core
+from tests.support import kernel_variants
 
 CASES = {
     "causal": ModelConfig(width=40, heads=4, kv_heads=2, context=301),
     "window": ModelConfig(width=128, heads=2, context=640, window=70),
     "documents": ModelConfig(width=48, heads=3, kv_heads=1, context=384, window=200, document_mask=True),
 }
-NATIVE = [Compute(attention="native", kernels=variant) for variant in available_variants()]
+NATIVE = kernel_variants(lambda variant: Compute(attention="native", kernels=variant))
 
 
 def operands(config, dtype="float32"):
@@ -81,6 +79,7 @@ def test_cudnn_is_asked_for_the_right_mask(monkeypatch, case):
     assert error_against_dense(CASES[case], Compute(attention="cudnn")) < 1e-5
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("back_end", ["blockwise", "splash"])
 def test_flash_attention_runs_under_sharding(tiny, monkeypatch, back_end):
     monkeypatch.setattr(attention, "splash_attention", partial(attention.splash_attention, interpret=True))

@@ -10,6 +10,7 @@ import pytest
 
 from bitnet_jax import load_config
 from bitnet_jax.config import OptimizerConfig, presets
+from bitnet_jax.training import warm_start
 from bitnet_jax.training.objective import make_objective
 from bitnet_jax.training.optimizers import adamw
 from bitnet_jax.training.program import Program
@@ -78,7 +79,7 @@ def test_the_step_donates_its_state(tiny):
 
 
 def test_float16_survives_an_overflow(tiny):
-    program = program_of(tiny("train.precision=float16"))
+    program = program_of(tiny("train.precision=float16", "train.steps=100"))
     step, state, batch = program.compile_step(), program.new_state(), program.put_batch(ROWS)
     state = state._replace(loss_scale=jax.tree.map(lambda value: value * 256, state.loss_scale))
     before = jax.tree.map(np.array, (state.params, state.optimizer))
@@ -132,11 +133,12 @@ def test_the_rate_warms_up_and_follows_a_cosine():
     np.testing.assert_allclose([rate(step) for step in (0, 9, 34, 59, 109)], [0.1, 1, 0.853553, 0.5, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("smollm" in name)) for name in presets()])
 def test_every_preset_traces_one_step(name):
-    config = load_config(name, ["mesh.data=1", "mesh.fsdp=1"])
-    program = program_of(config, 65 if config.tokenizer.kind == "char" else config.tokenizer.vocab_size)
+    start = warm_start.resolve(load_config(name, ["mesh.data=1", "mesh.fsdp=1"]))
+    tokenizer = start.config.tokenizer
+    program = program_of(start.config, start.vocab_size or (66 if tokenizer.kind == "char" else tokenizer.vocab_size))
     assert program.traced_step.out_info[1].loss.shape == ()
-    sizes = {"shakespeare_cpu": 0.8e6, "shakespeare_gpu": 10.65e6, "bitnet_135m": 135e6, "bitnet_2b4t": 2.41e9}
-    if name in sizes:
-        assert program.parameter_count == pytest.approx(sizes[name], rel=0.012)
+    budgets = {"shakespeare_cpu": 0.81e6, "shakespeare_gpu": 10.7e6, "bitnet_135m": 135e6, "bitnet_2b4t": 2.42e9}
+    if name in budgets:
+        assert 0.97 * budgets[name] < program.parameter_count <= budgets[name]
