@@ -47,7 +47,7 @@ presets = [f"bitnet_jax.presets.{name}" for name in find_namespace_packages("con
 setup(
     packages=[*code, "bitnet_jax.presets", *presets],
     package_dir={"bitnet_jax.presets": "configs"},
-    package_data={"": ["*.yaml", "py.typed", "*.h", "*.c", "*.cc"]},
+    package_data={"": ["*.yaml", "*.ipynb", "py.typed", "*.h", "*.c", "*.cc"]},
     ext_modules=kernel_libraries(),
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
     cmdclass={"build_ext": BuildKernels},

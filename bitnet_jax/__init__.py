@@ -11,30 +11,41 @@ from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, Storage
 from bitnet_jax.plugins import register_optimizer, register_quantizer
 
 if TYPE_CHECKING:
+    from bitnet_jax.ablation import AblationResult, ablate
     from bitnet_jax.formats import export
     from bitnet_jax.inference import LanguageModel, load
+    from bitnet_jax.reporting.live import LivePlot
+    from bitnet_jax.reporting.report import write_report
     from bitnet_jax.training.result import RunResult
     from bitnet_jax.training.run import train
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AblationResult",
     "BitnetError",
     "Config",
     "InputError",
     "LanguageModel",
+    "LivePlot",
     "OutOfMemoryError",
     "RunResult",
     "StorageError",
+    "ablate",
     "export",
     "load",
     "load_config",
     "register_optimizer",
     "register_quantizer",
     "train",
+    "write_report",
 ]
 
 _HOMES = {
+    "AblationResult": "ablation",
+    "ablate": "ablation",
+    "LivePlot": "reporting.live",
+    "write_report": "reporting.report",
     "LanguageModel": "inference",
     "export": "formats",
     "load": "inference",

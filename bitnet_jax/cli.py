@@ -31,6 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
     generate = command("generate", commands.generate, "Continue a prompt.")
     chat = command("chat", commands.chat, "Talk with a model. An empty input (Ctrl-D) ends the conversation.")
     export = command("export", commands.export, "Write a model for transformers or llama.cpp.")
+    report = command("report", commands.report, "Draw one run or several in a self-contained HTML file.")
 
     for subparser in (train, prepare, doctor):
         choices = f"a YAML file, or a preset: {', '.join(presets())}"
@@ -62,6 +63,10 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--output", required=True, metavar="PATH", help="a folder, or a file for gguf")
     export.add_argument("--ternary-type", metavar="TYPE", help="for gguf: TQ2_0 (the default) or the smaller TQ1_0")
     export.add_argument("--embedding-type", metavar="TYPE", help="for gguf: F16 (the default), BF16, F32 or Q8_0")
+
+    report.add_argument("files", nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
+    place = "default: report.html, in the run's folder for one run and in the working directory for several"
+    report.add_argument("--output", metavar="FILE", help=place)
 
     for subparser in (prepare, doctor, evaluate):
         subparser.add_argument("--json", action="store_true", help="print one JSON object")

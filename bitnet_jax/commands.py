@@ -113,6 +113,11 @@ def export(arguments: Namespace) -> int:
     return 0
 
 
+def report(arguments: Namespace) -> int:
+    print(bitnet_jax.write_report(arguments.files, arguments.output))
+    return 0
+
+
 def _load(arguments: Namespace) -> "bitnet_jax.LanguageModel":
     storage = {"kv_cache": arguments.kv_cache, "head": arguments.head}
     return bitnet_jax.load(arguments.model, arguments.checkpoint, arguments.precision, **storage)

@@ -23,6 +23,7 @@ class RunConfig:
     sample_tokens: int = setting(120, at_least=0)
     profile_steps: tuple[int, ...] = ()
     export: tuple[ExportFormat, ...] = ()
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
 
 @dataclass(frozen=True)

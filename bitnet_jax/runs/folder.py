@@ -10,7 +10,7 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.runs.lock import LEASE_FILE
 from bitnet_jax.runs.storage import TEMPORARY_SUFFIX, Location
 
-# The version of the folder's layout, run.json, summary.json and the rows of metrics.jsonl.
+# The version of the folder's layout, run.json, summary.json, sample.json and the rows of metrics.jsonl.
 FORMAT_VERSION = 1
 
 _IGNORED_ENTRIES = {LEASE_FILE, ".DS_Store", ".ipynb_checkpoints", "lost+found"}
@@ -114,4 +114,5 @@ class RunFolder:
 
 def _is_temporary(name: str) -> bool:
     ours = (".run.json.", ".config.yaml.", ".summary.json.", ".metrics.jsonl.", f".{LEASE_FILE}.")
-    return name.startswith(ours) and name.endswith(TEMPORARY_SUFFIX)
+    reporting = (".report.html.", ".sample.json.", ".wandb.json.")
+    return name.startswith(ours + reporting) and name.endswith(TEMPORARY_SUFFIX)

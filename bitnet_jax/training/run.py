@@ -22,6 +22,8 @@ from bitnet_jax.hardware import device_name, explain_out_of_memory, find_devices
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.model import Compute, Tree
 from bitnet_jax.reporting.console import console_logging, show_progress
+from bitnet_jax.reporting.report import REPORT_FILE, report_on_ending
+from bitnet_jax.reporting.trackers import Trackers, check_trackers, complete_trackers
 from bitnet_jax.runs.checkpoints import CheckpointWriter, restore
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.lock import Lock, lock_run
@@ -58,6 +60,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
     with console_logging():
         devices = find_devices(config.run.device)
         hosts.check_joined()
+        hosts.from_primary(partial(check_trackers, config))
         resumed = folder if config.model.init_from and hosts.from_primary(folder.has_progress) else None
         start = hosts.on_every_host(partial(warm_start.resolve, config, resumed))
         config = start.config
@@ -73,6 +76,10 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         if finished:
             log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
             exports.write(config, folder, finished["weights_sha256"])
+            if hosts.is_primary():
+                complete_trackers(folder, config, finished)
+                if not (folder.root / REPORT_FILE).exists():
+                    report_on_ending(folder, finished)
             return RunResult.of(folder.root, finished)
         return _run(program, corpus, start, folder, lock, Progress(**saved_progress), on_metrics, resources)
 
@@ -187,12 +194,13 @@ def _run(
     step_function = partial(_with_teacher, compiled, program.teacher_arguments())
     state = _restore_state(program, shelf.folder(progress.step)) if progress.step else _first_state(program, start)
 
-    metrics = None
+    metrics = trackers = None
     if hosts.is_primary():
         metrics = resources.enter_context(
             closing(open_metrics(folder.metrics, step=progress.step, rows=progress.metrics_rows))
         )
         progress.metrics_rows = metrics.rows
+        trackers = resources.enter_context(closing(Trackers(folder, config, program.total_steps, metrics.rows)))
 
     def secure_metrics() -> None:
         lock.confirm()
@@ -201,8 +209,9 @@ def _run(
 
     def report(row: Row) -> None:
         show(row)
-        if metrics is not None and len(row) > 1:
+        if metrics is not None and trackers is not None and len(row) > 1:
             metrics.append(row)
+            trackers.write(row)
             if on_metrics is not None:
                 on_metrics(row)
 
@@ -222,19 +231,26 @@ def _run(
         folder.write_summary(summary)
 
     hosts.from_primary(write_summary)
+    if trackers is not None:
+        trackers.summary = summary
     stop_signal = loop.stop_signal or stop_request.signal_number
     del loop  # Frees the device for the sample.
     resources.close()
-    if stop_signal:
-        log.info("Stopped at step %d, and saved. Run the same command to go on.", progress.step)
-        raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
     result = RunResult.of(folder.root, summary)
-    if status == "diverged":
-        log.warning(describe_divergence(result))
+    try:
+        if stop_signal:
+            log.info("Stopped at step %d, and saved. Run the same command to go on.", progress.step)
+            raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
+        if status == "diverged":
+            log.warning(describe_divergence(result))
+            return result
+        with caching_compiles(config.run.compile_cache):
+            exports.write(config, folder, result.weights_sha256)
+            result = dataclasses.replace(result, sample=_sample(program, corpus, params))
         return result
-    with caching_compiles(config.run.compile_cache):
-        exports.write(config, folder, result.weights_sha256)
-        return dataclasses.replace(result, sample=_sample(program, corpus, params))
+    finally:
+        if hosts.is_primary():
+            report_on_ending(folder, summary, progress.metrics_rows, result.sample)
 
 
 def _with_teacher(step: jax.stages.Compiled, teacher: list[Tree], state: TrainState, batch: jax.Array) -> Any:

@@ -1,0 +1,97 @@
+"""The charts of losses, optimization and speed, for one run or several."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from bitnet_jax.reporting.charts import Line, legend, line_chart
+from bitnet_jax.reporting.history import Curve
+from bitnet_jax.reporting.recorded import RecordedRun
+from bitnet_jax.reporting.style import distinct_colour
+
+_FIRST, _SECOND = distinct_colour(0), distinct_colour(1)
+_LEAST_POINTS_TO_ZOOM = 3
+
+
+def grid(charts: Iterable[str], wide: bool = False) -> str:
+    content = "".join(charts)
+    return content and f'<div class="charts{" wide" * wide}">{content}</div>'
+
+
+def groups_of(runs: Sequence[RecordedRun]) -> list[str]:
+    return list(dict.fromkeys(run.group for run in runs))
+
+
+def run_lines(runs: Sequence[RecordedRun], key: str, dashed: bool = False) -> list[Line]:
+    groups = groups_of(runs)
+    return [
+        Line(run.name, run.curves[key], distinct_colour(group), dashed, group, run.best.get(key))
+        for run in runs
+        if key in run.curves
+        for group in [groups.index(run.group)]
+    ]
+
+
+def own_loss_charts(curves: Mapping[str, Curve], best: tuple[float, float] | None, last_step: float = 0) -> list[str]:
+    """One run's training and validation loss together. The steps go on to `last_step`, if that is later."""
+    kinds = (("loss", "training", _FIRST, None), ("val_loss", "validation", _SECOND, best))
+    lines = [Line(label, curves[key], colour, best=mark) for key, label, colour, mark in kinds if key in curves]
+    note = f"○ is the best: {best[1]:.4f} at step {best[0]:,.0f}" if best else ""
+    return _loss_charts("Loss", lines, legend([(line.label, line.colour) for line in lines]), last_step, note)
+
+
+def losses(runs: Sequence[RecordedRun]) -> str:
+    if len(runs) == 1:
+        charts = own_loss_charts(runs[0].curves, runs[0].best.get("val_loss"))
+    else:
+        charts = _loss_charts("Validation loss", run_lines(runs, "val_loss"), note="○ is the best step")
+        charts += _loss_charts("Training loss", run_lines(runs, "loss"))
+    sources = dict.fromkeys(key for run in runs for key in run.curves if key.startswith("val_loss/"))
+    titles = {"val_bits_per_byte": "Validation bits per byte"}
+    titles |= {key: f"Validation loss on {key.partition('/')[2]}" for key in sources}
+    for key, title in titles.items():
+        charts += _loss_charts(title, run_lines(runs, key))
+    return grid(charts, wide=True)
+
+
+def optimization(runs: Sequence[RecordedRun]) -> str:
+    charts = [
+        line_chart("Learning rate", run_lines(runs, "learning_rate"), from_zero=True),
+        line_chart("Gradient norm", run_lines(runs, "grad_norm"), from_zero=True, may_be_logarithmic=True),
+        line_chart("Tokens per second", run_lines(runs, "tokens_per_second"), from_zero=True),
+        _step_time(runs),
+    ]
+    skipped = run_lines(runs, "skipped_updates")
+    if any((line.curve.values > 0).any() for line in skipped):
+        charts.append(line_chart("Skipped updates so far", skipped, from_zero=True))
+    return grid(charts, wide=True)
+
+
+def _step_time(runs: Sequence[RecordedRun]) -> str:
+    title = "Step time and data wait, in ms"
+    if len(runs) != 1:
+        lines = [*run_lines(runs, "step_time_ms"), *run_lines(runs, "data_wait_time_ms", dashed=True)]
+        return line_chart(title, lines, note="the wait is dashed", from_zero=True)
+    kinds = (("step_time_ms", "step time", _FIRST), ("data_wait_time_ms", "data wait", _SECOND))
+    lines = [Line(label, runs[0].curves[key], colour) for key, label, colour in kinds if key in runs[0].curves]
+    return line_chart(title, lines, key=legend([(line.label, line.colour) for line in lines]), from_zero=True)
+
+
+def _loss_charts(title: str, lines: list[Line], key: str = "", last_step: float = 0, note: str = "") -> list[str]:
+    """The first steps' steep fall hides the differences that matter, so the later steps get a chart of their own."""
+    if not lines:
+        return []
+    end = max(float(line.curve.steps.max()) for line in lines)
+    charts = [line_chart(title, lines, key=key, note=note, ceiling=_ceiling(lines), steps=(0, max(end, last_step)))]
+    late = [line.since(end / 2) for line in lines]
+    if max(len(line.curve.steps) for line in late) >= _LEAST_POINTS_TO_ZOOM:
+        zoom = f"{title}, second half"
+        charts.append(line_chart(zoom, late, key=key, ceiling=_ceiling(late), steps=(end / 2, end)))
+    return charts
+
+
+def _ceiling(lines: Sequence[Line]) -> float:
+    """Well above where the lines start. A run that blew up before its first point doesn't set it."""
+    starts = [float(finite[0]) for line in lines if len(finite := line.curve.values[np.isfinite(line.curve.values)])]
+    return 1.5 * max(start for start in starts if start <= 4 * abs(min(starts))) if starts else math.inf
