@@ -19,17 +19,21 @@ from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.formats.stored import norm_sizes, projection_shapes
 from bitnet_jax.hardware import find_devices
+from bitnet_jax.quant.quantizers import QUANTIZERS
 from bitnet_jax.reporting.console import console_logging
+from bitnet_jax.reporting.trackers import check_trackers
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.training import exports, resume, startup, warm_start
-from bitnet_jax.training.optimizers import make_schedule
+from bitnet_jax.training.optimizers import OPTIMIZERS
+from bitnet_jax.training.schedules import make_schedule
 from bitnet_jax.training.sharding import make_mesh
+from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
 # A run may be resumed with other changes too, such as its length, but is then no longer the arm that its config names.
 _HARMLESS = (
     *("run.", "checkpoint.", "mesh.", "data.", "tokenizer.path"),
-    *("train.log_every", "train.data_wait_warning_ms", "train.accumulate", "model.remat"),
+    *("train.log_every", "train.statistics_every", "train.data_wait_warning_ms", "train.accumulate", "model.remat"),
 )
 
 
@@ -40,7 +44,11 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, Facts]:
         arms.setdefault(trial.arm, []).append(trial)
     for arm, (first, *_) in arms.items():
         with naming_arm(arm):
-            check_sources(first.config().data)
+            config = first.config()
+            check_sources(config.data)
+            check_trackers(config)
+            OPTIMIZERS.named(config.optimizer.name)
+            QUANTIZERS.named(config.model.quantizer)
     corpora: dict[Any, Corpus] = {}
     facts = {}
     for arm, own in arms.items():
@@ -66,13 +74,16 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> Facts:
     if key not in corpora:
         corpora[key] = prepare(config.data, config.tokenizer, start.tokenizer)
     corpus = corpora[key]
+    vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
+    if teacher := open_teacher(config):
+        check_vocabulary(teacher, corpus.tokenizer, vocab_size)
     exports.check(config, corpus.tokenizer)
     make_schedule(config.optimizer, startup.count_steps(config, corpus))
     training_batches(corpus, context=config.model.context, batch_size=config.train.batch_size, seed=0).close()
     for trial in trials:
         _check_folder(dataclasses.replace(config, run=trial.config().run), corpus)
     return Facts(
-        packed_bytes(config.model, start.vocab_size or corpus.tokenizer.vocab_size),
+        packed_bytes(config.model, vocab_size),
         corpus.tokenizer.fingerprint,
         str(corpus.fingerprint["validation_sha256"]),
         sum(stream.text_bytes for stream in corpus.validation.values()),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from bitnet_jax.ablation.plan import Trial
 from bitnet_jax.config import dump_config
 from bitnet_jax.errors import InputError
-from bitnet_jax.reporting.history import read_rows, series
+from bitnet_jax.reporting.history import read_rows
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.storage import Location
 
@@ -72,7 +72,7 @@ def read_outcome(trial: Trial, folder: Location) -> Outcome:
     outcome = Outcome(trial.arm, trial.seed, status, folder.url, summary.get("step"), message=note.message)
     if status not in SCORED:
         return outcome
-    speeds = [value for value in series(read_rows(run.metrics), "tokens_per_second")[1] if value is not None]
+    speeds = [row["tokens_per_second"] for row in read_rows(run.metrics) if row.get("tokens_per_second")]
     scores = ("val_loss", "val_bits_per_byte", "best_step", "best_val_loss", "best_val_bits_per_byte")
     return dataclasses.replace(
         outcome,

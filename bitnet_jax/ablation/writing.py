@@ -3,10 +3,17 @@
 import csv
 import dataclasses
 import io
+import logging
 from typing import Any
 
 from bitnet_jax.ablation.results import AblationResult, ArmResult
+from bitnet_jax.reporting.page import render
+from bitnet_jax.reporting.recorded import read_run
+from bitnet_jax.reporting.report import REPORT_FILE
+from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.storage import Location
+
+log = logging.getLogger(__name__)
 
 CSV_VERSION = 1
 
@@ -17,6 +24,18 @@ def write_results(result: AblationResult) -> None:
     root, arms = Location.of(result.dir), result.arms.values()
     (root / "results.csv").write(_csv([_arm_row(result, arm) for arm in arms]))
     (root / "runs.csv").write(_csv([dataclasses.asdict(run) for arm in arms for run in arm.runs]))
+    try:
+        (root / REPORT_FILE).write(_report(result).encode())
+    except Exception as error:
+        log.warning("Couldn't write %s (%s). The runs and the CSV files are intact.", root / REPORT_FILE, error)
+
+
+def _report(result: AblationResult) -> str:
+    outcomes = [(run, Location(run.run_dir)) for arm in result.arms.values() for run in arm.runs]
+    runs = [
+        read_run(root, f"{run.arm}, seed {run.seed}", run.arm) for run, root in outcomes if RunFolder(root).is_run()
+    ]
+    return render(result.name, runs, lead=result._repr_html_())
 
 
 def _arm_row(result: AblationResult, arm: ArmResult) -> dict[str, Any]:
