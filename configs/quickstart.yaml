@@ -14,7 +14,11 @@ data:
   validation_fraction: 0.02
 train:
   steps: 600
-  batch_size: 8
+  batch_size: 16
   log_every: 25
+optimizer:
+  name: muon
+  lr: 0.01
+  schedule: linear
 eval:
   every: 200

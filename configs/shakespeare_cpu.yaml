@@ -8,6 +8,7 @@ model:
   heads: 4
   ffn: 336
   context: 64
+  tie_head: false
 tokenizer:
   kind: char
 data:
@@ -17,8 +18,12 @@ train:
   steps: 2000
   batch_size: 12
   log_every: 100
+  float_steps: 400
+  ramp_steps: 1200
 optimizer:
   name: muon
-  lr: 0.01
+  lr: 0.015
+  schedule: linear
+  final_lr_fraction: 0
 eval:
   every: 500

@@ -7,11 +7,13 @@ model:
   ffn: 1024
   context: 256
   dropout: 0.2
+  tie_head: true
 train:
   steps: 5000
   batch_size: 64
+  float_steps: 0
+  ramp_steps: 0
 optimizer:
-  name: adamw
-  lr: 2e-3
+  lr: 0.01
 eval:
   every: 250

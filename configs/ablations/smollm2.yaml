@@ -1,0 +1,20 @@
+# A few minutes of smollm2_ternary on a CPU, with and without its ramp and its teacher.
+base: smollm2_ternary
+settings:
+  data.train: builtin:python
+  data.max_tokens: 200000
+  data.validation_fraction: 0.01
+  model.context: 128
+  train.steps: 40
+  train.batch_size: 2
+  train.accumulate: 1
+  train.ramp_steps: 20
+  train.statistics_every: 0
+  eval.every: 0
+  run.sample_tokens: 0
+seeds: [0]
+arms:
+  plain: {train.ramp_steps: 0, distill.teacher: null}
+  ramp: {distill.teacher: null}
+  teacher: {train.ramp_steps: 0}
+  ramp and teacher: {}
