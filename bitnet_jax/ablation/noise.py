@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
-
 CONFIDENCE = 0.95
 
 
@@ -49,5 +47,7 @@ def paired_difference(arm: Mapping[int, float], baseline: Mapping[int, float]) -
         return None
     if found.deviation is None:
         return Difference(found.mean, None, count)
+    from scipy.special import stdtrit  # Slow to load, and a mistake in a file should be reported at once.
+
     quantile = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
     return Difference(found.mean, quantile * found.deviation / math.sqrt(count), count)

@@ -67,9 +67,11 @@ def read_outcome(trial: Trial, folder: Location) -> Outcome:
     summary = run.read_summary() or {}
     failure = note.failure if note.config_sha256 == _digest(trial) else None
     status = summary.get("status", "interrupted" if run.has_progress() else "not_started")
-    if failure and status not in SETTLED:
+    # A run that failed after its last step, as in an export, has work left. Diverging also exits as a failure.
+    if failure and status != "diverged" and (status not in SCORED or failure == "failed"):
         status = failure
-    outcome = Outcome(trial.arm, trial.seed, status, folder.url, summary.get("step"), message=note.message)
+    message = note.message if failure and status != "diverged" else ""
+    outcome = Outcome(trial.arm, trial.seed, status, folder.url, summary.get("step"), message=message)
     if status not in SCORED:
         return outcome
     speeds = [row["tokens_per_second"] for row in read_rows(run.metrics) if row.get("tokens_per_second")]

@@ -60,9 +60,7 @@ class Child:
             return None, ""
         if status == -signal.SIGKILL:
             return "killed", "The process was killed, as the system does when it runs out of memory."
-        text = output.decode(errors="replace").strip()
-        _, found, error = f"\n{text}".rpartition("\nError: ")
-        reason = error if found else text.rpartition("\n")[2] or f"Exit status {status}."
+        reason = _reason(output.decode(errors="replace")) or f"Exit status {status}."
         return "out_of_memory" if status == OutOfMemoryError.exit_status else "failed", reason
 
 
@@ -79,6 +77,15 @@ def stop(children: Sequence[Child]) -> None:
         for child in children:
             child.process.kill()
             child.process.wait()
+
+
+def _reason(output: str) -> str:
+    """Our own error message, or else the last traceback's exception."""
+    _, is_ours, message = f"\n{output}".rpartition("\nError: ")
+    if is_ours:
+        return message.strip()
+    _, has_traceback, frames = output.rpartition("Traceback (most recent call last):\n")
+    return next((line for line in frames.splitlines() if line[:1].strip()), "") if has_traceback else ""
 
 
 def _environment() -> dict[str, str]:

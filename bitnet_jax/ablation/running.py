@@ -117,4 +117,4 @@ def _record(ablation: Ablation, trial: Trial, shared_machine: bool, failure: str
     if outcome.status in SCORED:
         log.info("%s: val_loss %.4f at step %d", trial, outcome.val_loss, outcome.step)
     if failure or outcome.status not in SCORED:
-        log.warning("%s: %s. %s", trial, outcome.status.replace("_", " "), reason)
+        log.warning("%s: %s. %s", trial, outcome.status.replace("_", " "), outcome.message)

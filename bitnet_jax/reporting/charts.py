@@ -57,7 +57,7 @@ def line_chart(
     low, high = float(values.min()), float(values.max())
     notes = [note]
     if low < ceiling < high:
-        notes.append(f"cut off at the top; the highest is {high:.3g}")
+        notes.append(f"cut off at the top; the highest is {high:.4g}")
         high = float(values[values <= ceiling].max())
     least_positive = float(values[values > 0].min(initial=high))
     logarithmic = may_be_logarithmic and low >= 0 and high > _LOGARITHMIC_RATIO * least_positive

@@ -45,7 +45,7 @@ class LivePlot:
     def html(self) -> str:
         curves = self._history.curves()
         best = curves["val_loss"].lowest() if "val_loss" in curves else None
-        thinned = {key: curves[key].thinned(POINTS) for key in ("loss", "val_loss") if key in curves}
+        thinned = {key: curve.thinned(POINTS) for key, curve in curves.items() if key in ("loss", "val_loss")}
         charts = grid(own_loss_charts(thinned, best, self._last_step)) or "Waiting for the first steps."
         return f'<div class="bitnet" style="max-width:1000px"><style>{CHART_STYLE}</style>{charts}</div>'
 

@@ -70,12 +70,16 @@ def optimization(runs: Sequence[RecordedRun]) -> str:
 
 def _step_time(runs: Sequence[RecordedRun]) -> str:
     title = "Step time and data wait, in ms"
+    times = run_lines(runs, "step_time_ms")
+    # The first row may include compiling.
+    ceiling = 2 * max((np.nan_to_num(line.curve.values[1:]).max(initial=0) for line in times), default=0)
     if len(runs) != 1:
-        lines = [*run_lines(runs, "step_time_ms"), *run_lines(runs, "data_wait_time_ms", dashed=True)]
-        return line_chart(title, lines, note="the wait is dashed", from_zero=True)
+        lines = [*times, *run_lines(runs, "data_wait_time_ms", dashed=True)]
+        return line_chart(title, lines, note="the wait is dashed", from_zero=True, ceiling=ceiling or math.inf)
     kinds = (("step_time_ms", "step time", _FIRST), ("data_wait_time_ms", "data wait", _SECOND))
     lines = [Line(label, runs[0].curves[key], colour) for key, label, colour in kinds if key in runs[0].curves]
-    return line_chart(title, lines, key=legend([(line.label, line.colour) for line in lines]), from_zero=True)
+    key = legend([(line.label, line.colour) for line in lines])
+    return line_chart(title, lines, key=key, from_zero=True, ceiling=ceiling or math.inf)
 
 
 def _loss_charts(title: str, lines: list[Line], key: str = "", last_step: float = 0, note: str = "") -> list[str]:

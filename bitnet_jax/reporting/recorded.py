@@ -39,7 +39,7 @@ def read_run(root: Location, name: str, group: str | None = None) -> RecordedRun
         f"{section}.{key}": value for section, keys in sections if isinstance(keys, dict) for key, value in keys.items()
     }
     curves = History(read_rows(folder.metrics)).curves()
-    best = {key: curves[key].lowest() for key in ("val_loss", "val_bits_per_byte") if key in curves}
+    best = {key: curve.lowest() for key, curve in curves.items() if key in ("val_loss", "val_bits_per_byte")}
     thinned = {key: curve.thinned(POINTS) for key, curve in curves.items()}
     sample = (root / "sample.json").read_json(FORMAT_VERSION) if (root / "sample.json").exists() else None
     return RecordedRun(name, group or name, folder.read_summary() or {}, text, settings, thinned, best, sample)

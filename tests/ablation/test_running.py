@@ -1,12 +1,14 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import jax
 import pytest
+import yaml
 
 import bitnet_jax
 from bitnet_jax.ablation.checking import packed_bytes
@@ -40,7 +42,8 @@ def ablate(text_file, tmp_path):
 @pytest.fixture
 def command(text_file, tmp_path):
     def start(arms, *overrides, **options):
-        settings = dict(override.split("=") for override in tiny_overrides(text_file, "")[:-1])
+        pairs = (override.split("=") for override in tiny_overrides(text_file, "")[:-1])
+        settings = {key: yaml.safe_load(value) for key, value in pairs}
         content = {"base": "quickstart", "settings": settings, "arms": arms, "seeds": [0]}
         (tmp_path / "study.yaml").write_text(json.dumps(content))
         (tmp_path / "plugin.py").write_text(PLUGIN)
@@ -86,6 +89,18 @@ def test_running_out_of_memory_is_a_result_until_the_settings_change(ablate, mon
     monkeypatch.setattr(bitnet_jax, "train", exhaust)
     results = [ablate({"big": {}}, f"train.accumulate={count}") for count in (1, 1, 2)]
     assert calls == [1, 2] and all(result.complete and "1 out of memory" in result.table() for result in results)
+
+
+def test_a_failure_after_the_last_step_is_tried_again(ablate, finished_run, monkeypatch):
+    def fail_to_export(config):
+        shutil.copytree(finished_run.run_dir, config.run.dir)
+        raise bitnet_jax.StorageError("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(bitnet_jax, "train", fail_to_export)
+        failed = ablate({"a": {}})
+    assert not failed.complete and failed.arms["a"].runs[0].message == "the disk is full"
+    assert ablate({"a": {}}).arms["a"].final.mean == finished_run.val_loss
 
 
 @pytest.mark.parametrize(

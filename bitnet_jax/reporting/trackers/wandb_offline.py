@@ -1,5 +1,6 @@
 """How far an offline W&B run got. Its file is a LevelDB log of protocol buffers, and W&B has no public reader."""
 
+import importlib
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +10,8 @@ _WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
 def last_logged_step(file: Path) -> int:
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    records = map(Record.FromString, _records(file.read_bytes()))
+    record_type = importlib.import_module("wandb.proto.wandb_internal_pb2").Record
+    records = map(record_type.FromString, _records(file.read_bytes()))
     return max((record.history.step.num for record in records if record.HasField("history")), default=0)
 
 

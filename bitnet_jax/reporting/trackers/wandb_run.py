@@ -47,7 +47,7 @@ class WeightsAndBiases:
 
         self._eval_every, self._total_steps = config.eval.every, total_steps
         self._state_file = folder.root / "wandb.json"
-        fresh = {"id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], "sent_step": 0}
+        fresh: dict[str, Any] = {"id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], "sent_step": 0}
         state = self._state_file.read_json(STATE_VERSION) if self._state_file.exists() else fresh
         self._id, self._sent_step = state["id"], state["sent_step"]
         self._save_state()
