@@ -30,7 +30,7 @@ struct Visibility {
   INLINE Floats mask(long query, long key, Floats scores) const {
     const Ints index = kLaneNumbers + static_cast<int>(key);
     const int low = first[query], high = last_of_first_query + query;
-    return (index >= low) & (index <= high) ? scores : splat(-INFINITY);
+    return ((index >= low) & (index <= high)) ? scores : splat(-INFINITY);
   }
   template <class Action>
   INLINE void for_key_blocks(Action action) const {

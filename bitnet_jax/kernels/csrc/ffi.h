@@ -92,7 +92,7 @@ enum DType { kInt8 = 2, kInt32 = 4, kUint32 = 8, kFloat32 = 11, kBfloat16 = 16 }
 
 constexpr long element_bytes(int dtype) { return dtype == kInt8 ? 1 : dtype == kBfloat16 ? 2 : 4; }
 
-// A dense row-major array. The Python wrappers check shapes and types.
+// A dense row-major array. The kernels trust the shapes that their Python wrappers give.
 struct Array {
   void* data = nullptr;
   int dtype = 0;
