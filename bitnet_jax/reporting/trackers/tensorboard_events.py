@@ -45,8 +45,10 @@ class TensorBoard:
             else:
                 self._records.write(event.SerializeToString())
         self._publish()
-        for file in self._older:
+        for file in self._older[:-1]:
             file.remove()
+        if self._older:  # TensorBoard's Python loader stops following a run whose current file disappears.
+            self._older[-1].write(b"")
 
     def write(self, row: Row) -> None:
         self._records.write(self._event(row).SerializeToString())
