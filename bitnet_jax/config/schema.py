@@ -195,15 +195,13 @@ def check_model(model: ModelConfig) -> None:
 
 def _check_recipe(config: Config) -> None:
     """Refuse an option that the other settings would leave without effect."""
-    model, train, optimizer = config.model, config.train, config.optimizer
+    model, optimizer = config.model, config.optimizer
     is_float = model.weights == "float"
     idle = {
         "model.quantizer": (is_float and model.quantizer != "absmean", "model.weights=ternary"),
         "model.per_channel": (is_float and model.per_channel, "model.weights=ternary"),
         "model.activation_bits": (is_float and model.activation_bits != 8, "model.weights=ternary"),
         "model.backward=int8": (model.backward == "int8" and not model.activation_bits, "model.activation_bits"),
-        "train.float_steps": (is_float and train.float_steps, "model.weights=ternary"),
-        "train.ramp_steps": (is_float and train.ramp_steps, "model.weights=ternary"),
         "optimizer.decay_fraction": (
             optimizer.decay_fraction and optimizer.schedule != "wsd",
             "optimizer.schedule=wsd",

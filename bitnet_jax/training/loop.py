@@ -25,6 +25,7 @@ from bitnet_jax.training.profiling import StepProfiler
 from bitnet_jax.training.program import Program
 from bitnet_jax.training.progress import Interval, Progress, take_training_row
 from bitnet_jax.training.rates import forward_flops, peak_flops
+from bitnet_jax.training.schedules import steps_until_ternary
 from bitnet_jax.training.signals import StopRequest
 from bitnet_jax.training.statistics import Statistics, codes_of, measure, statistics_row
 from bitnet_jax.training.step import StepMetrics, TrainState
@@ -77,6 +78,9 @@ class Loop:
 
     def _run(self) -> Status:
         first_step = step = self.progress.step
+        if self._has_statistics(self.total_steps):  # Compiled now, so that no step's time includes it.
+            model, params = self.program.model, self.state.params
+            jax.block_until_ready(measure(model, params, codes_of(model, params)))
         self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
         while (status := self._status()) is None:
             self._profiler.before(step + 1, self.state)
@@ -216,8 +220,8 @@ class Loop:
             self._broken = True
             return
         progress.add_evaluation(total, self.config.eval)
-        patience, train = self.config.eval.patience, self.config.train
-        if progress.step <= train.float_steps + train.ramp_steps:  # The ternary model isn't being trained yet.
+        patience = self.config.eval.patience
+        if progress.step <= steps_until_ternary(self.config):  # The ternary model isn't being trained yet.
             progress.evaluations_without_gain = 0
         if patience and progress.evaluations_without_gain >= patience and progress.step < self.total_steps:
             progress.stopped_early = True

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bitnet_jax.config import OptimizerConfig, TrainConfig
+from bitnet_jax.config import Config, OptimizerConfig, TrainConfig
 
 MAX_DEFAULT_WARMUP = 2000
 DEFAULT_DECAY_FRACTION = 0.3
@@ -36,6 +36,10 @@ def make_schedule(config: OptimizerConfig, total_steps: int) -> optax.Schedule:
 def weight_decay_at(config: OptimizerConfig, total_steps: int, step: jax.Array) -> jax.Array | float:
     """BitNet's second stage has none."""
     return config.weight_decay * (step < total_steps // 2) if config.schedule == "two_stage" else config.weight_decay
+
+
+def steps_until_ternary(config: Config) -> int:
+    return config.train.float_steps + config.train.ramp_steps if config.model.weights == "ternary" else 0
 
 
 def ternary_share(config: TrainConfig, step: jax.Array) -> jax.Array:

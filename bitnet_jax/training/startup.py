@@ -14,7 +14,7 @@ from bitnet_jax.kernels import thread_count
 from bitnet_jax.reporting.console import format_bytes
 from bitnet_jax.training import inspection
 from bitnet_jax.training.program import Program
-from bitnet_jax.training.schedules import warmup_steps
+from bitnet_jax.training.schedules import steps_until_ternary, warmup_steps
 from bitnet_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def count_steps(config: Config, corpus: Corpus) -> int:
         raise InputError("The run has no validation text. Raise data.validation_fraction, or set data.validation.")
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
     steps = train.steps or math.ceil(samples / train.batch_size)
-    if train.float_steps + train.ramp_steps >= steps:
+    if steps_until_ternary(config) >= steps:
         raise InputError(
             f"train.float_steps and train.ramp_steps take up all {steps} steps, so none would be ternary. Lower them."
         )
@@ -50,6 +50,8 @@ def announce(program: Program, corpus: Corpus, first_step: int) -> None:
     )
     start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
     log.info(f"{start}, {tokens_per_step:,} tokens each ({steps * tokens_per_step / corpus.train_tokens:.2f} epochs).")
+    if config.model.weights == "float" and (config.train.float_steps or config.train.ramp_steps):
+        log.warning("train.float_steps and train.ramp_steps have no effect with model.weights=float.")
     if warmup_steps(config.optimizer, steps) >= steps:
         log.warning("The run ends before optimizer.warmup_steps, so it never reaches optimizer.lr.")
     # A forward pass costs about a third of a training step.

@@ -11,7 +11,7 @@ from bitnet_jax.config import Config
 from bitnet_jax.model import Transformer, Tree, init_params
 from bitnet_jax.training.objective import Objective, Teacher, make_objective
 from bitnet_jax.training.optimizers import OPTIMIZERS
-from bitnet_jax.training.schedules import make_schedule, ternary_share, weight_decay_at
+from bitnet_jax.training.schedules import make_schedule, steps_until_ternary, ternary_share, weight_decay_at
 from bitnet_jax.training.update import Update, apply_update, gradient_norm
 
 INITIAL_LOSS_SCALE = 2.0**16
@@ -93,7 +93,7 @@ def train_step(
         objective = make_objective(model, state.params, teacher, share)
         return loss_and_gradients(objective, state.params, tokens_ABT, key, loss_scale)
 
-    if config.train.float_steps or config.train.ramp_steps:
+    if steps_until_ternary(config):
         share = ternary_share(config.train, state.step)
         loss, grads = jax.lax.cond(share < 1, lambda: differentiate(share), differentiate)
     else:

@@ -11,7 +11,15 @@ import optax
 from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.kernels import passes
 from bitnet_jax.model import Compute, Tree
-from bitnet_jax.training.optimizers import ADAM_EPS, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, OPTIMIZERS, all_but_norms, muon, orthogonalize
+from bitnet_jax.training.optimizers import (
+    ADAM_EPS,
+    NEWTON_SCHULZ,
+    NEWTON_SCHULZ_STEPS,
+    OPTIMIZERS,
+    all_but_norms,
+    muon,
+    orthogonalize,
+)
 
 
 class Update(NamedTuple):

@@ -4,5 +4,5 @@ settings:
   eval.every: 0
 seeds: [0, 1, 2]
 arms:
-  float: {model.weights: float, train.float_steps: 0, train.ramp_steps: 0}
+  float: {model.weights: float}
   ternary: {}

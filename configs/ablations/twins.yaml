@@ -8,6 +8,6 @@ arms:
   preset: {}
   ternary 0.008: {optimizer.lr: 0.008}
   ternary 0.03: {optimizer.lr: 0.03}
-  float 0.008: {model.weights: float, train.float_steps: 0, train.ramp_steps: 0, optimizer.lr: 0.008}
-  float 0.015: {model.weights: float, train.float_steps: 0, train.ramp_steps: 0}
-  float 0.03: {model.weights: float, train.float_steps: 0, train.ramp_steps: 0, optimizer.lr: 0.03}
+  float 0.008: {model.weights: float, optimizer.lr: 0.008}
+  float 0.015: {model.weights: float}
+  float 0.03: {model.weights: float, optimizer.lr: 0.03}

@@ -21,7 +21,7 @@ from experiments.benchmarks.tables import print_table
 
 NARROW = "model.width=128 model.heads=2 model.ffn=256 model.layers=1 tokenizer.kind=byte train.batch_size=1"
 DEEP = "model.width=256 model.heads=4 model.ffn=768 model.layers=12 model.context=256 train.batch_size=16"
-ROUNDS = 3
+ROUNDS = 2
 Table = dict[str, dict[str, Any]]
 
 

@@ -133,7 +133,9 @@ def test_the_rate_warms_up_and_follows_a_cosine():
     np.testing.assert_allclose([rate(step) for step in (0, 9, 34, 59, 109)], [0.1, 1, 0.853553, 0.5, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("smollm" in name)) for name in presets()])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("smollm" in name)) for name in presets()]
+)
 def test_every_preset_traces_one_step(name):
     start = warm_start.resolve(load_config(name, ["mesh.data=1", "mesh.fsdp=1"]))
     tokenizer = start.config.tokenizer
