@@ -9,6 +9,7 @@ model:
   ffn: 336
   context: 64
   tie_head: false
+  rope_base: 300
 tokenizer:
   kind: char
 data:
@@ -23,6 +24,8 @@ train:
 optimizer:
   name: muon
   lr: 0.015
+  adamw_lr: 0.04
+  weight_decay: 0.03
   schedule: linear
   final_lr_fraction: 0
 eval:

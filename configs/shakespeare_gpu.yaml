@@ -8,6 +8,7 @@ model:
   context: 256
   dropout: 0.2
   tie_head: true
+  rope_base: 10000
 train:
   steps: 5000
   batch_size: 64
@@ -15,5 +16,7 @@ train:
   ramp_steps: 0
 optimizer:
   lr: 0.01
+  adamw_lr: null
+  weight_decay: 0.1
 eval:
   every: 250

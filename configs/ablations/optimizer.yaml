@@ -6,5 +6,5 @@ settings:
 seeds: [0, 1, 2]
 arms:
   preset: {}
-  adamw 0.003: {optimizer.name: adamw, optimizer.lr: 0.003}
-  adamw 0.008: {optimizer.name: adamw, optimizer.lr: 0.008}
+  adamw 0.003: {optimizer.name: adamw, optimizer.adamw_lr: null, optimizer.lr: 0.003}
+  adamw 0.008: {optimizer.name: adamw, optimizer.adamw_lr: null, optimizer.lr: 0.008}
