@@ -34,6 +34,7 @@ def compile_for_tpu(topology, *arguments):
     done = subprocess.run([*command, "--config", *arguments], cwd=ROOT, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     report = json.loads(done.stdout)
+    print(report)
     assert (report["fits"], report["matmul"], report["attention"]) == (True, "int8", "splash")
     return report
 
