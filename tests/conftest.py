@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before JAX loads. Tests run on the CPU unless the environment asks for something else.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -12,6 +13,8 @@ from tests.support import sample_text, tiny_overrides
 
 
 def pytest_configure(config):
+    # A shell's background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "tpu: needs the TPU compiler, in the Python that BITNET_JAX_TPU_PYTHON names")
 
 
