@@ -115,8 +115,10 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> Iterator[Assignment]:
     parent = convert(content.pop("extends", None), str | None, f"{path}: extends")
     if parent is not None:
         yield from _read_chain(_locate(parent, path.parent), (*children, path.resolve()))
-    is_preset = path.resolve() in presets().values()
-    yield from ((key, _Implied(value) if is_preset else value) for key, value in _assignments(content, str(path)))
+    own = _assignments(content, str(path))
+    # A preset that names a source has chosen its other settings for that source.
+    gives_way = path.resolve() in presets().values() and "model.init_from" not in dict(own)
+    yield from ((key, _Implied(value) if gives_way else value) for key, value in own)
 
 
 def _without_version(content: Any, origin: str) -> dict[str, Any]:

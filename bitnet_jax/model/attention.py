@@ -14,6 +14,7 @@ from bitnet_jax.kernels import attention as kernels
 from bitnet_jax.model.blockwise import blockwise_attention
 from bitnet_jax.model.compute import Compute, Placement
 from bitnet_jax.model.positions import Positions, rotate
+from bitnet_jax.quant.products import einsum32
 
 SPLASH_BLOCKS = (512, 256, 128)
 
@@ -43,9 +44,9 @@ def masked_attention(q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, vi
     batch, length, _, size = q_BTHE.shape
     dtype = q_BTHE.dtype
     q_BTKGE = q_BTHE.reshape(batch, length, k_BSKE.shape[2], -1, size)
-    scores = jnp.einsum("btkge,bske->bkgts", q_BTKGE, k_BSKE.astype(dtype), preferred_element_type=jnp.float32)
+    scores = einsum32("btkge,bske->bkgts", q_BTKGE, k_BSKE.astype(dtype))
     shares = jax.nn.softmax(jnp.where(visible_BTS[:, None, None], scores * size**-0.5, -1e30)).astype(dtype)
-    out = jnp.einsum("bkgts,bske->btkge", shares, v_BSKE.astype(dtype), preferred_element_type=jnp.float32)
+    out = einsum32("bkgts,bske->btkge", shares, v_BSKE.astype(dtype))
     return out.reshape(q_BTHE.shape).astype(dtype)
 
 

@@ -3,16 +3,15 @@
 Axes: N blocks, B batch, K KV heads, G heads in a group, T queries and S keys of a block, E a head's size.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from bitnet_jax.quant.products import einsum32
+
 BLOCK_TOKENS = 256
 _HIDDEN = -1e30
-
-_einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def blockwise_attention(
@@ -35,7 +34,7 @@ def _scores(q: jax.Array, k: jax.Array, first_BT: jax.Array, query_block: Any, k
     block, size = q.shape[-2:]
     queries, keys = query_block * block + jnp.arange(block), key_block * block + jnp.arange(block)
     visible_BTS = (keys <= queries[:, None]) & (keys >= first_BT[..., None])
-    return jnp.where(visible_BTS[:, None, None], _einsum("bkgte,bkse->bkgts", q, k) * size**-0.5, _HIDDEN)
+    return jnp.where(visible_BTS[:, None, None], einsum32("bkgte,bkse->bkgts", q, k) * size**-0.5, _HIDDEN)
 
 
 def _over_visible_keys(first_BT: jax.Array, query_block: jax.Array, step: Any, initial: Any) -> Any:
@@ -56,7 +55,7 @@ def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array, first_NBT: jax.Arra
             scores = _scores(queries, k[key_block], first_BT, index, key_block)
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-            added = _einsum("bkgts,bkse->bkgte", weights.astype(v.dtype), v[key_block])
+            added = einsum32("bkgts,bkse->bkgte", weights.astype(v.dtype), v[key_block])
             return new_top, total * decay + weights.sum(-1, keepdims=True), sums * decay + added
 
         zeros = jnp.zeros(queries.shape, jnp.float32)
@@ -79,12 +78,12 @@ def _flash_backward(residuals: Any, d_out: jax.Array) -> tuple[Any, ...]:
         def through_keys(key_block: jax.Array, sums: Any) -> Any:
             d_q, d_k, d_v = sums
             shares = jnp.exp(_scores(queries, k[key_block], first_BT, index, key_block) - log_total)
-            d_shares = _einsum("bkgte,bkse->bkgts", d_outputs, v[key_block])
+            d_shares = einsum32("bkgte,bkse->bkgts", d_outputs, v[key_block])
             d_scores = (shares * (d_shares - baseline) * q.shape[-1] ** -0.5).astype(q.dtype)
             return (
-                d_q + _einsum("bkgts,bkse->bkgte", d_scores, k[key_block]),
-                _add_at(d_k, key_block, _einsum("bkgts,bkgte->bkse", d_scores, queries)),
-                _add_at(d_v, key_block, _einsum("bkgts,bkgte->bkse", shares.astype(q.dtype), d_outputs)),
+                d_q + einsum32("bkgts,bkse->bkgte", d_scores, k[key_block]),
+                _add_at(d_k, key_block, einsum32("bkgts,bkgte->bkse", d_scores, queries)),
+                _add_at(d_v, key_block, einsum32("bkgts,bkgte->bkse", shares.astype(q.dtype), d_outputs)),
             )
 
         initial = (jnp.zeros(queries.shape, jnp.float32), *d_keys_and_values)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from bitnet_jax.quant import Dense, Packed, Quantized, quantize_weights, ternary_matmul
+from bitnet_jax.quant.products import einsum32
 
 INIT_STD = 0.02
 
@@ -40,7 +41,7 @@ class BitLinear(nn.Module):
         if isinstance(ready, Dense):
             return ready.multiply(x).astype(self.dtype)
         if self.matmul == "float" and kernel is not None:
-            return jnp.matmul(x, kernel.astype(self.dtype), preferred_element_type=jnp.float32).astype(self.dtype)
+            return einsum32("...i,io->...o", x, kernel.astype(self.dtype)).astype(self.dtype)
         if isinstance(ready, Packed):
             ready = ready.unpack(x.shape[-1])
         weights = ready if ready is not None or kernel is None else self.quantize(kernel)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.kernels import passes
+from bitnet_jax.quant.products import einsum32
 
 MAX_LOGITS_PER_DEVICE = 1 << 25
 
@@ -16,7 +17,7 @@ Features = tuple[jax.Array, jax.Array]
 
 def project(hidden: jax.Array, head_VD: jax.Array) -> jax.Array:
     """float32 logits, multiplied in the precision of `hidden`."""
-    return jnp.einsum("...d,vd->...v", hidden, head_VD.astype(hidden.dtype), preferred_element_type=jnp.float32)
+    return einsum32("...d,vd->...v", hidden, head_VD.astype(hidden.dtype))
 
 
 def chunk_count(rows_per_device: int, length: int, vocab_size: int) -> int:
@@ -55,8 +56,8 @@ def _summed_forward(
         logits = project(hidden, head_VD)
         loss, d_logits = jax.value_and_grad(lambda logits: cross_entropy(logits, targets).sum())(logits)
         d_logits, head = d_logits.astype(hidden.dtype), head_VD.astype(hidden.dtype)
-        d_hidden = jnp.einsum("btv,vd->btd", d_logits, head, preferred_element_type=jnp.float32)
-        d_head += jnp.einsum("btv,btd->vd", d_logits, hidden, preferred_element_type=jnp.float32)
+        d_hidden = einsum32("btv,vd->btd", d_logits, head)
+        d_head += einsum32("btv,btd->vd", d_logits, hidden)
         return d_head, (loss, d_hidden.astype(hidden.dtype))
 
     pieces = _split(hidden_BTD, chunks), _split(targets_BT, chunks)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bitnet_jax.quant.products import einsum32
 from bitnet_jax.quant.quantizers import Quantized, quantize_activations, quantize_weights, straight_through
 
 GROUP_TOKENS = 256
@@ -27,7 +28,7 @@ def fake_matmul(x_TI: jax.Array, kernel_IO: jax.Array, quantized: Operands) -> j
 
 def _float_matmul(x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized) -> jax.Array:
     rounded_IO = straight_through(kernel_IO, weights.dequantize().astype(x_TI.dtype))
-    return jnp.matmul(x_TI, rounded_IO, preferred_element_type=jnp.float32).astype(x_TI.dtype)
+    return einsum32("ti,io->to", x_TI, rounded_IO).astype(x_TI.dtype)
 
 
 def _int8_forward(x_TI: jax.Array, kernel_IO: jax.Array, quantized: Operands) -> tuple[jax.Array, Operands]:
@@ -42,8 +43,8 @@ def _int8_backward(residuals: Operands, dy_TO: jax.Array) -> tuple[jax.Array, ja
     # One scale for the matrix applies afterwards, which keeps small float16 gradients from underflowing.
     before, after = (1.0, weights.scale) if weights.scale.size == 1 else (weights.scale, 1.0)
     scaled_TO = (dy_TO * before).astype(dtype)
-    dx_TI = jnp.einsum("to,io->ti", scaled_TO, weights.codes.astype(dtype), preferred_element_type=jnp.float32)
-    dw_IO = jnp.einsum("ti,to->io", tokens.dequantize().astype(dtype), dy_TO, preferred_element_type=jnp.float32)
+    dx_TI = einsum32("to,io->ti", scaled_TO, weights.codes.astype(dtype))
+    dw_IO = einsum32("ti,to->io", tokens.dequantize().astype(dtype), dy_TO)
     return (dx_TI * after).astype(dtype), dw_IO, None
 
 

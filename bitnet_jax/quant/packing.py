@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.quant.products import einsum32
 from bitnet_jax.quant.quantizers import Quantized
 
 PANEL_OUTPUTS = 32
@@ -54,4 +55,4 @@ class Dense(NamedTuple):
 
     def multiply(self, x: jax.Array) -> jax.Array:
         values_OI = self.values_OI.astype(x.dtype)
-        return jnp.einsum("...i,oi->...o", x, values_OI, preferred_element_type=jnp.float32) * self.scale_O
+        return einsum32("...i,oi->...o", x, values_OI) * self.scale_O

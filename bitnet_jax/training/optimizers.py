@@ -9,6 +9,7 @@ import optax
 from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.model import Tree
 from bitnet_jax.plugins import Registry
+from bitnet_jax.quant.products import einsum32
 
 ADAM_EPS = 1e-8
 MUON_MOMENTUM = 0.95
@@ -32,7 +33,7 @@ def orthogonalize(x_LIO: jax.Array, precision: str = "float32") -> jax.Array:
         return orthogonalize(x_LIO.mT, precision).mT
 
     def times(left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.matmul(left.astype(precision), right.astype(precision), preferred_element_type=jnp.float32)
+        return einsum32("lij,ljk->lik", left.astype(precision), right.astype(precision))
 
     a, b, c = NEWTON_SCHULZ
     x_LIO /= jnp.linalg.norm(x_LIO, axis=(1, 2), keepdims=True) + ADAM_EPS

@@ -50,6 +50,11 @@ def test_a_short_run_with_default_settings_works(text_file, tmp_path, capsys):
     assert "Devices: 4 x cpu" in capsys.readouterr().err
 
 
+def test_bfloat16_trains_on_xlas_own_code(finished_run, tiny):
+    result = bitnet_jax.train(tiny("train.precision=bfloat16", "model.matmul=int8"))
+    assert result.val_loss == pytest.approx(finished_run.val_loss, rel=0.005)
+
+
 def test_early_stopping_fires_and_keeps_the_best_model(tiny, tmp_path):
     other = tmp_path / "other.txt"
     other.write_text(sample_text(1, 20).upper().replace(" ", "_"))

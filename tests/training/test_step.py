@@ -138,6 +138,7 @@ def test_the_rate_warms_up_and_follows_a_cosine():
 )
 def test_every_preset_traces_one_step(name):
     start = warm_start.resolve(load_config(name, ["mesh.data=1", "mesh.fsdp=1"]))
+    assert start.config.model.weights == "ternary"
     tokenizer = start.config.tokenizer
     program = program_of(start.config, start.vocab_size or (66 if tokenizer.kind == "char" else tokenizer.vocab_size))
     assert program.traced_step.out_info[1].loss.shape == ()
