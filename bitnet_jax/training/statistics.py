@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from bitnet_jax.model import Transformer, Tree, ternarize
 from bitnet_jax.runs.metrics_log import Row
 
+CODE_NAMES = {"negative": -1, "zero": 0, "positive": 1}
+
 Statistics = dict[str, jax.Array]
 
 
@@ -20,14 +22,16 @@ def codes_of(model: Transformer, params: Tree) -> list[jax.Array]:
 def measure(model: Transformer, params: Tree, codes_before: list[jax.Array]) -> Statistics:
     """Over each layer's seven projections. `flip_rate` is the share of codes that one update changed."""
     matrices = [layer["kernel"] for layer in ternarize(params, model)["blocks"].values()]
-    per_layer = sum(codes[0].size for codes, _ in matrices)
 
-    def share(masks_LIO: list[jax.Array]) -> jax.Array:
-        return sum((mask.sum((1, 2)) / per_layer for mask in masks_LIO), jnp.float32(0))
+    def of_layer(layer: tuple[list[jax.Array], list[jax.Array]]) -> Statistics:
+        now, before = layer
+        masks = {name: [codes == value for codes in now] for name, value in CODE_NAMES.items()}
+        masks["flip_rate"] = [new != old for new, old in zip(now, before, strict=True)]
+        size = float(sum(codes.size for codes in now))
+        return {name: jnp.stack([mask.sum() for mask in found]).sum() / size for name, found in masks.items()}
 
-    values = {"negative": -1, "zero": 0, "positive": 1}
-    statistics = {name: share([codes == value for codes, _ in matrices]) for name, value in values.items()}
-    statistics["flip_rate"] = share([now.codes != before for now, before in zip(matrices, codes_before, strict=True)])
+    # A layer at a time: all their masks at once would take more memory than a training step.
+    statistics = jax.lax.map(of_layer, ([codes for codes, _ in matrices], codes_before))
     statistics["scale"] = jnp.mean(jnp.stack([scale.mean((1, 2)) for _, scale in matrices]), 0)
     return jax.tree.map(model.placement.everywhere, statistics)
 

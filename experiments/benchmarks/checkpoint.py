@@ -24,7 +24,9 @@ SHAPE = "model.width=1024 model.heads=8 model.ffn=3072 model.context=64 tokenize
 
 
 def measure(layers: int, rounds: int, folder: str) -> dict[str, Any]:
-    config = load_config("quickstart", [*SHAPE.split(), f"model.layers={layers}", "train.batch_size=2"])
+    config = load_config(
+        "quickstart", [*SHAPE.split(), f"model.layers={layers}", "train.batch_size=2", "optimizer.name=adamw"]
+    )
     program = Program.planned(config, jax.devices())
     step, state = program.compile_step(), program.new_state()
     batch = program.put_batch(np.random.default_rng(0).integers(4096, size=(2, 65), dtype=np.int32))

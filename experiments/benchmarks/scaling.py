@@ -65,7 +65,13 @@ def attention() -> Table:
 
 
 def remat() -> Table:
-    return compare({policy: f"{DEEP} model.remat={policy}" for policy in ("none", "matmuls", "full")})
+    """Activations are the memory that doubling the batch adds, which leaves the gradients out."""
+    arms = {policy: f"{DEEP} model.remat={policy}" for policy in ("none", "matmuls", "full")}
+    results = compare(arms)
+    doubled = compare({policy: f"{settings} train.batch_size=32" for policy, settings in arms.items()}, timed=False)
+    for policy, row in results.items():
+        row["activations_mib"] = round(doubled[policy]["memory_mib"] - row["memory_mib"], 1)
+    return results
 
 
 def depth() -> Table:
