@@ -1,6 +1,7 @@
 """The `bitnet-jax` command: its arguments and exit statuses. The work is in commands.py."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -124,6 +125,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Unwinding, rather than dying, releases the run's lease and removes temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.unraisablehook = _report_unraisable
+    # For good, not just for the command: a failed save's threads go on logging tracebacks after it has been reported.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
         status = run(argv)
     except Exception:
