@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import Config, load_config
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
-from bitnet_jax.plugins import register_optimizer, register_quantizer
+from bitnet_jax.system.plugins import register_optimizer, register_quantizer
 
 if TYPE_CHECKING:
     from bitnet_jax.ablation import AblationResult, ablate
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from bitnet_jax.inference import LanguageModel, load
     from bitnet_jax.reporting.live import LivePlot
     from bitnet_jax.reporting.report import write_report
-    from bitnet_jax.training.result import RunResult
+    from bitnet_jax.training.monitoring.result import RunResult
     from bitnet_jax.training.run import train
 
 __version__ = "0.1.0"

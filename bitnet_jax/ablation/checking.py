@@ -13,21 +13,22 @@ from typing import Any
 
 from bitnet_jax.ablation.outcomes import Facts
 from bitnet_jax.ablation.plan import Trial, naming_arm
-from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
 from bitnet_jax.errors import BitnetError, InputError
-from bitnet_jax.hardware import find_devices
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.ops.choosing import choose_compute
 from bitnet_jax.quant.quantizers import QUANTIZERS
-from bitnet_jax.reporting.console import console_logging
 from bitnet_jax.reporting.trackers import check_trackers
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.storage import Location
-from bitnet_jax.training import exports, resume, startup, warm_start
+from bitnet_jax.system.console import console_logging
+from bitnet_jax.system.devices import find_devices
+from bitnet_jax.training import exports
+from bitnet_jax.training.distributed.sharding import make_mesh
 from bitnet_jax.training.optimizers import OPTIMIZERS
 from bitnet_jax.training.schedules import make_schedule
-from bitnet_jax.training.sharding import make_mesh
+from bitnet_jax.training.startup import checks, resume, warm_start
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
 # A run may be resumed with other changes too, such as its length, but is then no longer the arm that its config names.
@@ -78,7 +79,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> Facts:
     if teacher := open_teacher(config):
         check_vocabulary(teacher, corpus.tokenizer, vocab_size)
     exports.check(config, corpus.tokenizer)
-    make_schedule(config.optimizer, startup.count_steps(config, corpus))
+    make_schedule(config.optimizer, checks.count_steps(config, corpus))
     training_batches(corpus, context=config.model.context, batch_size=config.train.batch_size, seed=0).close()
     for trial in trials:
         _check_folder(dataclasses.replace(config, run=trial.config().run), corpus)

@@ -15,9 +15,9 @@ from bitnet_jax.ablation.results import AblationResult, compare
 from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
-from bitnet_jax.reporting.console import console_logging
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
 from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.console import console_logging
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from bitnet_jax.cpu import usable_cores
 from bitnet_jax.data.holdout import Span
-from bitnet_jax.data.progress import byte_progress
 from bitnet_jax.data.prompts import PROMPT_FLAG, encode_with_prompts, split_flags
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.data.streams import StreamWriter, TokenStream
 from bitnet_jax.data.tokenizers.base import Tokenizer, Utf8Passage
+from bitnet_jax.system.cpu import usable_cores
+from bitnet_jax.system.progress import byte_progress
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.data.files import InputFile
-from bitnet_jax.data.progress import byte_progress
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import key_of, read_record, write_record
+from bitnet_jax.system.progress import byte_progress
 
 logger = logging.getLogger(__name__)
 

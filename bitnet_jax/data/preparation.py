@@ -17,10 +17,10 @@ from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.encoding import encode_spans
 from bitnet_jax.data.holdout import Holdout, hold_out
 from bitnet_jax.data.identity import source_identity
-from bitnet_jax.data.learning import learn_bpe, learn_characters
 from bitnet_jax.data.sources import Source, evaluation_source, resolve_sources
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizer_training import learn_bpe, learn_characters
 from bitnet_jax.data.tokenizers import Tokenizer, fixed_tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bitnet_jax.cache_folder import cache_folder
 from bitnet_jax.errors import InputError, StorageError
+from bitnet_jax.system.cache_folder import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from bitnet_jax.config import DataConfig
 from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.config.fields import build
 from bitnet_jax.errors import check_format_version
-from bitnet_jax.formats.stored import Conventions, StoredModel
-from bitnet_jax.formats.tensors import damaged
+from bitnet_jax.formats.tensor_files import damaged
+from bitnet_jax.weights.stored import Conventions, StoredModel
 
 FORMAT_VERSION = 1
 

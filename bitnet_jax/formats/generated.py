@@ -9,11 +9,11 @@ from bitnet_jax.config.fields import Unquoted, build, convert, nearest
 from bitnet_jax.config.schema import check_model
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.latent import from_codes
-from bitnet_jax.formats.stored import Projection, StoredModel
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
 from bitnet_jax.quant import Packed, pack
 from bitnet_jax.quant.packing import PANEL_OUTPUTS, WORD_INPUTS, words_shape
+from bitnet_jax.weights.latent import from_codes
+from bitnet_jax.weights.stored import Projection, StoredModel
 
 PREFIX = "random:"
 _KEYS = ("width", "layers", "heads", "kv_heads", "ffn", "context", "activation", "tie_head", "vocab", "seed")

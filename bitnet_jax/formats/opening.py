@@ -5,15 +5,16 @@ import os
 from pathlib import Path
 
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats import generated, peft
-from bitnet_jax.formats.gguf_reader import open_gguf
-from bitnet_jax.formats.hf_reader import CONFIG_FILE, open_transformers
-from bitnet_jax.formats.hub import HUB_NAME, download
-from bitnet_jax.formats.identity import check_base, check_same_base, identity_of, read_base
+from bitnet_jax.formats import generated
+from bitnet_jax.formats.gguf.reader import open_gguf
+from bitnet_jax.formats.hf import peft
+from bitnet_jax.formats.hf.hub import HUB_NAME, download
+from bitnet_jax.formats.hf.reader import CONFIG_FILE, open_transformers
 from bitnet_jax.formats.run_folder import open_adapted_run, open_run
-from bitnet_jax.formats.stored import BaseIdentity, StoredModel
+from bitnet_jax.lora.identity import check_base, check_same_base, identity_of, read_base
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.storage import Location
+from bitnet_jax.weights.stored import BaseIdentity, StoredModel
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import conventions_from_json
-from bitnet_jax.formats.latent import from_latent
-from bitnet_jax.formats.stored import Adapters, BaseIdentity, Projection, StoredModel
+from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
-from bitnet_jax.model.adapters import init_adapters
 from bitnet_jax.runs.checkpoints import restore
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.manifest import DamagedCheckpointError, Shelf
+from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
+from bitnet_jax.weights.latent import from_latent
+from bitnet_jax.weights.stored import Adapters, BaseIdentity, Projection, StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
     """`checkpoint` is "best", "last", or a step that the run has kept."""
     config, tokenizer, record = folder.read_config(), folder.read_tokenizer(), folder.read_record()
     model = Transformer(config.model, record.vocab_size or tokenizer.vocab_size)
-    shelf = Shelf(folder.checkpoints)
+    shelf = CheckpointFolder(folder.checkpoints)
     step = _find_step(shelf, checkpoint)
     stored = from_params(
         str(folder.root), config, _restore_params(folder, step, partial(init_params, model)), tokenizer
@@ -41,7 +41,7 @@ def open_adapted_run(
     folder: RunFolder, checkpoint: str | int, base: StoredModel, identity: BaseIdentity
 ) -> StoredModel:
     config = folder.read_config()
-    step = _find_step(Shelf(folder.checkpoints), checkpoint)
+    step = _find_step(CheckpointFolder(folder.checkpoints), checkpoint)
     params = _restore_params(folder, step, partial(init_adapters, config.model, config.lora))
     conventions = conventions_from_json(folder.read_record().conventions or {})
     adapted = with_adapters(base, config, Adapters(config.lora, params, identity), folder.read_tokenizer())
@@ -56,7 +56,7 @@ def with_adapters(base: StoredModel, config: Config, adapters: Adapters, tokeniz
 def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tree]) -> Tree:
     shapes = jax.eval_shape(init, jax.random.key(0))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
-    params = restore(Shelf(folder.checkpoints).folder(step), weights=shapes)["weights"]
+    params = restore(CheckpointFolder(folder.checkpoints).folder(step), weights=shapes)["weights"]
     if jax.tree.map(lambda leaf: leaf.shape, params) != jax.tree.map(lambda leaf: leaf.shape, shapes):
         raise InputError(f"The model section of {folder.root / 'config.yaml'} doesn't fit the weights. Undo its edit.")
     return params
@@ -86,7 +86,7 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
     )
 
 
-def _find_step(shelf: Shelf, checkpoint: str | int) -> int:
+def _find_step(shelf: CheckpointFolder, checkpoint: str | int) -> int:
     """Never changes the folder, which a live run may be using."""
     steps = shelf.steps()
     if not steps:
@@ -110,7 +110,7 @@ def _find_step(shelf: Shelf, checkpoint: str | int) -> int:
     return int(checkpoint)
 
 
-def _newest_intact(shelf: Shelf, steps: list[int], verify_weights: bool) -> int:
+def _newest_intact(shelf: CheckpointFolder, steps: list[int], verify_weights: bool) -> int:
     for step in steps:
         try:
             shelf.verify(step, "weights/") if verify_weights else shelf.progress(step)

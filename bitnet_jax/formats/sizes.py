@@ -9,7 +9,7 @@ from bitnet_jax.config.fields import build
 from bitnet_jax.config.schema import check_model
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.stored import Conventions
+from bitnet_jax.weights.stored import Conventions
 
 
 def model_config(

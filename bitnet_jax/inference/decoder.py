@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels.projection import dense_matmul
 from bitnet_jax.model import Block, Compute, KVCache, RMSNorm, Tree
 from bitnet_jax.model.loss import cross_entropy
 from bitnet_jax.model.positions import Positions, locate
+from bitnet_jax.ops.cpu.projection import dense_matmul
 from bitnet_jax.quant import Dense
 
 

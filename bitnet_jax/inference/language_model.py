@@ -13,12 +13,12 @@ from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.data import Tokenizer, encode_files, evaluation_batches
 from bitnet_jax.data.prompts import require_scored_text
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.stored import Conventions
+from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import Decoder, Weights
-from bitnet_jax.inference.reader import Reader
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.inference.scoring import Score
 from bitnet_jax.inference.text_stream import TextStream
+from bitnet_jax.weights.stored import Conventions
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class LanguageModel:
     def vocab_size(self) -> int:
         return len(self.weights.embedding.values_OI)
 
-    def reader(self, batch: int, longest: int) -> Reader:
-        return Reader(self.decoder, self.weights, self.tokenizer.eos_id, batch, longest)
+    def reader(self, batch: int, longest: int) -> CachedRows:
+        return CachedRows(self.decoder, self.weights, self.tokenizer.eos_id, batch, longest)
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """float32 [len(ids), vocab]; row i predicts the token after ids[i]."""
@@ -130,7 +130,7 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int | None = None,
         stop_at_eos: bool = True,
-        reader: Reader | None = None,
+        reader: CachedRows | None = None,
     ) -> Iterator[tuple[int, int]]:
         """(row, token) until each row is `finished`, which the caller may also declare.
 

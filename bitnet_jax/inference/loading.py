@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.automatic import choose_for_inference
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
-from bitnet_jax.formats.stored import Projection
-from bitnet_jax.hardware import Device, explain_out_of_memory
 from bitnet_jax.inference.decoder import Decoder, Weights
 from bitnet_jax.inference.language_model import LanguageModel
+from bitnet_jax.lora.adapters import adapter_variables, layer_of
 from bitnet_jax.model import Tree
-from bitnet_jax.model.adapters import adapter_variables, layer_of
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.ops.choosing import choose_for_inference
 from bitnet_jax.quant import Dense, Packed, pack
 from bitnet_jax.quant.quantizers import MIN_SCALE
+from bitnet_jax.system.devices import Device, explain_out_of_memory
+from bitnet_jax.weights.stored import Projection
 
 STORAGE_TYPES = ("auto", "int8", "bfloat16", "float32")
 _TABLE_ROWS = 1024

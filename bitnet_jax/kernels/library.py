@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitnet_jax.cpu import cpu_flags, usable_cores
 from bitnet_jax.errors import InputError
+from bitnet_jax.system.cpu import cpu_flags, usable_cores
 
 _AVX2 = {"avx2", "fma"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_vnni"}

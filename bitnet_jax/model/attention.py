@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels import attention as kernels
-from bitnet_jax.model.blockwise import blockwise_attention
 from bitnet_jax.model.compute import Compute, Placement
 from bitnet_jax.model.positions import Positions, rotate
+from bitnet_jax.ops.blockwise import blockwise_attention
+from bitnet_jax.ops.cpu import attention as kernels
 from bitnet_jax.quant.products import einsum32
 
 SPLASH_BLOCKS = (512, 256, 128)

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels import passes
-from bitnet_jax.kernels.projection import Fusion
 from bitnet_jax.model.attention import attend
 from bitnet_jax.model.cache import KVCache, attend_with_cache
 from bitnet_jax.model.compute import Compute, Placement
 from bitnet_jax.model.fused import fused_projections
 from bitnet_jax.model.layers import INIT_STD, BitLinear, RMSNorm
 from bitnet_jax.model.positions import Positions
+from bitnet_jax.ops.cpu import passes
+from bitnet_jax.ops.cpu.projection import Fusion
 from bitnet_jax.quant import Quantized, quantize_weights
 
 ACTIVATIONS = {"silu": jax.nn.silu, "relu2": lambda x: jnp.square(jax.nn.relu(x))}

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels import attention as kernels
 from bitnet_jax.model.attention import masked_attention
 from bitnet_jax.model.compute import Compute
 from bitnet_jax.model.positions import Positions, rotate
+from bitnet_jax.ops.cpu import attention as kernels
 from bitnet_jax.quant import quantize_activations
 
 

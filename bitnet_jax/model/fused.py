@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from bitnet_jax.kernels.projection import Fusion, dense_matmul, no_gain, project, project_packed
 from bitnet_jax.model.layers import BitLinear, RMSNorm
+from bitnet_jax.ops.cpu.projection import Fusion, dense_matmul, no_gain, project, project_packed
 from bitnet_jax.quant import Dense, Packed, straight_through
 
 

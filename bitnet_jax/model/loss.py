@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.kernels import passes
+from bitnet_jax.ops.cpu import passes
 from bitnet_jax.quant.products import einsum32
 
 MAX_LOGITS_PER_DEVICE = 1 << 25

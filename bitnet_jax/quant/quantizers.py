@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.errors import InputError
-from bitnet_jax.plugins import Registry
+from bitnet_jax.system.plugins import Registry
 
 MIN_SCALE = 1e-5
 

@@ -17,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from bitnet_jax.errors import StorageError
-from bitnet_jax.runs.manifest import Shelf
+from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.storage import Location, reporting_write_errors
 
 ITEMS = ("weights", "trainer")
@@ -75,7 +75,9 @@ def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
 class CheckpointWriter:
     """Saves in the background, one checkpoint at a time. Every host calls it; the first keeps the shelf."""
 
-    def __init__(self, shelf: Shelf, keep: int, latest_step: int | None, before_commit: Callable[[], None]) -> None:
+    def __init__(
+        self, shelf: CheckpointFolder, keep: int, latest_step: int | None, before_commit: Callable[[], None]
+    ) -> None:
         self.latest_step = latest_step
         self._shelf, self._keep, self._before_commit = shelf, keep, before_commit
         self._keeps_shelf = jax.process_index() == 0
@@ -101,7 +103,7 @@ class CheckpointWriter:
             if self._keeps_shelf:
                 self._shelf.begin(step)
             request = {item: ocp.args.PyTreeSave(by_path(tree)) for item, tree in items.items()}
-            self._orbax.save(Shelf(self._root).folder(step).url, args=ocp.args.Composite(**request))
+            self._orbax.save(CheckpointFolder(self._root).folder(step).url, args=ocp.args.Composite(**request))
         self.latest_step = step
         self._pending = self._committer.submit(self._commit, step, progress)
 

@@ -28,7 +28,7 @@ class DamagedCheckpointError(Exception):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CheckpointFolder:
     """The `checkpoints/` folder. Only one host changes it."""
 
     root: Location

@@ -13,12 +13,14 @@ import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig
 from bitnet_jax.errors import InputError
-from bitnet_jax.hardware import Device, describe_devices, find_devices
-from bitnet_jax.training import exports, inspection, warm_start
-from bitnet_jax.training.adapting import compile_passes
-from bitnet_jax.training.program import Program
-from bitnet_jax.training.rates import matmul_rates
-from bitnet_jax.training.result import versions
+from bitnet_jax.system import inspection
+from bitnet_jax.system.devices import Device, describe_devices, find_devices
+from bitnet_jax.training import exports
+from bitnet_jax.training.lora_runner import compile_passes
+from bitnet_jax.training.monitoring.rates import matmul_rates
+from bitnet_jax.training.monitoring.result import versions
+from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.startup import warm_start
 
 Report = dict[str, Any]
 
@@ -29,16 +31,16 @@ def examine_machine() -> Report:
     """Run one real step of a small model on every device, and time a matmul in each precision."""
     devices = find_devices("auto")
     config = Config(model=ModelConfig(layers=2, context=64), train=TrainConfig(batch_size=2 * len(devices)))
-    program = Program.planned(config, devices)
-    shape = len(program.local_rows()), config.model.context + 1
-    batch = program.put_batch(np.random.default_rng(0).integers(program.vocab_size, size=shape, dtype=np.int32))
-    state, metrics = program.compile_step()(program.new_state(), batch)
+    plan = TrainingPlan.planned(config, devices)
+    shape = len(plan.local_rows()), config.model.context + 1
+    batch = plan.put_batch(np.random.default_rng(0).integers(plan.vocab_size, size=shape, dtype=np.int32))
+    state, metrics = plan.compile_step()(plan.new_state(), batch)
     arrays = {"parameters": state.params, "optimizer_state": state.optimizer, "batch": batch}
     return {
-        **_describe(program),
+        **_describe(plan),
         "step_loss": float(metrics.loss),
         "placement": {name: describe_devices(inspection.devices_of(tree)) for name, tree in arrays.items()},
-        "matmul_gops": matmul_rates(program.mesh.local_devices[0]),
+        "matmul_gops": matmul_rates(plan.mesh.local_devices[0]),
         "versions": versions(),
     }
 
@@ -48,16 +50,16 @@ def examine_config(config: Config, topology: str | None = None) -> Report:
     devices = tpu_devices(topology) if topology else find_devices(config.run.device)
     start = warm_start.resolve(config)
     exports.check(start.config, start.tokenizer)
-    program = Program.planned(start.config, devices, start.vocab_size)
-    state = program.abstract_state
-    limit = inspection.memory_limit(devices[0], sharing=program.mesh.size)
+    plan = TrainingPlan.planned(start.config, devices, start.vocab_size)
+    state = plan.abstract_state
+    limit = inspection.memory_limit(devices[0], sharing=plan.mesh.size)
     needed: int | None
     gathers: Counter[tuple[str, tuple[int, ...]]] = Counter()
     try:
         if config.lora.rank:
-            needed = compile_passes(program).step_bytes
+            needed = compile_passes(plan).step_bytes
         else:
-            compiled = program.compile_step()
+            compiled = plan.compile_step()
             needed, gathers = inspection.step_bytes(compiled), Counter(inspection.all_gathers(compiled))
         fits = None if limit is None else needed <= limit
     except RuntimeError as error:
@@ -66,9 +68,9 @@ def examine_config(config: Config, topology: str | None = None) -> Report:
         used = re.search(r"(?:Used|required for HLO temporaries \() ?([\d.]+)G", str(error))
         needed, fits = math.ceil(float(used[1]) * 2**30) if used else None, False
     return {
-        **_describe(program),
-        "parameters": program.parameter_count,
-        "vocab_size": program.vocab_size,
+        **_describe(plan),
+        "parameters": plan.parameter_count,
+        "vocab_size": plan.vocab_size,
         "parameter_bytes_per_device": inspection.bytes_per_device(state.params),
         "optimizer_bytes_per_device": inspection.bytes_per_device(state.optimizer),
         "bytes_per_device": needed,
@@ -101,11 +103,11 @@ def tpu_devices(topology: str) -> list[Device]:
         raise InputError(f"libtpu can't describe {topology} ({str(error).splitlines()[0]}). Try v5e:4x4.") from error
 
 
-def _describe(program: Program) -> Report:
-    devices = list(program.mesh.devices.flat)
+def _describe(plan: TrainingPlan) -> Report:
+    devices = list(plan.mesh.devices.flat)
     return {
         "platform": devices[0].platform,
         "devices": describe_devices(devices),
-        "mesh": dict(program.mesh.shape),
-        **dataclasses.asdict(program.compute),
+        "mesh": dict(plan.mesh.shape),
+        **dataclasses.asdict(plan.compute),
     }

@@ -9,10 +9,10 @@ from bitnet_jax.data import Tokenizer
 from bitnet_jax.data.tokenizers import fixed_tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, export, open_model
-from bitnet_jax.formats.limits import check_exportable
+from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.storage import Location
-from bitnet_jax.training import hosts
+from bitnet_jax.training.distributed import hosts
 
 log = logging.getLogger(__name__)
 

@@ -19,19 +19,19 @@ from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.lock import Lock
 from bitnet_jax.runs.metrics_log import Row
 from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.inspection import peak_memory
+from bitnet_jax.system.signals import StopRequest
+from bitnet_jax.training.distributed.hosts import Vote
 from bitnet_jax.training.feed import Feed
-from bitnet_jax.training.hosts import Vote
-from bitnet_jax.training.inspection import peak_memory
-from bitnet_jax.training.profiling import StepProfiler
-from bitnet_jax.training.program import Program
-from bitnet_jax.training.progress import Interval, Progress, take_training_row
-from bitnet_jax.training.rates import peak_flops, training_flops
+from bitnet_jax.training.monitoring.profiling import StepProfiler
+from bitnet_jax.training.monitoring.progress import Interval, Progress, take_training_row
+from bitnet_jax.training.monitoring.rates import peak_flops, training_flops
+from bitnet_jax.training.monitoring.statistics import Statistics, codes_of, measure, statistics_row
+from bitnet_jax.training.monitoring.validation import validation_row
+from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import Runner
 from bitnet_jax.training.schedules import steps_until_ternary
-from bitnet_jax.training.signals import StopRequest
-from bitnet_jax.training.statistics import Statistics, codes_of, measure, statistics_row
 from bitnet_jax.training.step import StepMetrics, TrainState
-from bitnet_jax.training.validation import validation_row
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _all_finite(tree: Any) -> jax.Array:
 
 @dataclass
 class Loop:
-    program: Program
+    plan: TrainingPlan
     corpus: Corpus
     runner: Runner
     state: TrainState
@@ -69,10 +69,10 @@ class Loop:
     _clock: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
-        self.config, self.total_steps = self.program.config, self.program.total_steps
+        self.config, self.total_steps = self.plan.config, self.plan.total_steps
         folder = Location.of(self.config.run.dir) / "profile"
         self._profiler = StepProfiler(self.config.run.profile_steps, folder.url, self.progress.step, self.total_steps)
-        self._vote = Vote(self.program.mesh)
+        self._vote = Vote(self.plan.mesh)
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
     def run(self) -> Status:
@@ -89,7 +89,7 @@ class Loop:
     def _run(self) -> Status:
         first_step = step = self.progress.step
         if self._has_statistics(self.total_steps):  # Compiled now, so that no step's time includes it.
-            model, params = self.program.model, self.state.params
+            model, params = self.plan.model, self.state.params
             jax.block_until_ready(measure(model, params, codes_of(model, params)))
         self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
         while (status := self._status()) is None:
@@ -112,7 +112,7 @@ class Loop:
         return status
 
     def _launch(self, step: int, batch: jax.Array) -> StepMetrics:
-        model = self.program.model
+        model = self.plan.model
         codes = codes_of(model, self.state.params) if self._has_statistics(step) else None
         self.state, metrics = self.runner.step(self.state, batch)
         if codes is not None:
@@ -185,7 +185,7 @@ class Loop:
         (metrics, data_wait), self._running = jax.device_get(self._running), None
         self._latest, now = metrics, time.perf_counter()
         seconds, self._clock = now - self._clock, now
-        self.progress.add_step(metrics, seconds, self.program.vocab_size)
+        self.progress.add_step(metrics, seconds, self.plan.vocab_size)
         if metrics.scored_share < 1e-6 and not self._has_warned_of_prompts:
             self._has_warned_of_prompts = True
             log.warning(
@@ -217,8 +217,8 @@ class Loop:
             )
 
     def _utilization(self, tokens_per_second: float) -> Row:
-        mesh = self.program.mesh
-        flops = training_flops(self.config, self.program.vocab_size) * tokens_per_second
+        mesh = self.plan.mesh
+        flops = training_flops(self.config, self.plan.vocab_size) * tokens_per_second
         row = {"model_flops_per_second": flops, "peak_memory_bytes": peak_memory(mesh.local_devices[0])}
         peak = peak_flops(mesh.local_devices[0])
         return row | {"mfu": flops / (peak * mesh.size)} if peak else row

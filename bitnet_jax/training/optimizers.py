@@ -8,8 +8,8 @@ import optax
 
 from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.model import Tree
-from bitnet_jax.plugins import Registry
 from bitnet_jax.quant.products import einsum32
+from bitnet_jax.system.plugins import Registry
 
 ADAM_EPS = 1e-8
 MUON_MOMENTUM = 0.95

@@ -10,37 +10,39 @@ from typing import Any
 
 import jax
 
-from bitnet_jax.compile_cache import caching_compiles
 from bitnet_jax.config import Config, checked
 from bitnet_jax.data import Corpus, check_sources
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.run_folder import from_params, with_adapters
-from bitnet_jax.formats.stored import Adapters
-from bitnet_jax.hardware import explain_out_of_memory, find_devices
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.model import Tree
-from bitnet_jax.reporting.console import console_logging, show_progress
 from bitnet_jax.reporting.report import REPORT_FILE, report_on_ending
 from bitnet_jax.reporting.trackers import Trackers, check_trackers, complete_trackers
 from bitnet_jax.runs.checkpoints import CheckpointWriter, restore
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.lock import Lock, lock_run
-from bitnet_jax.runs.manifest import Shelf
+from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.metrics_log import Row, open_metrics
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.streaming import Base
-from bitnet_jax.training import exports, hosts, resume, startup, warm_start
-from bitnet_jax.training.adapting import open_frozen_base
+from bitnet_jax.system.compile_cache import caching_compiles
+from bitnet_jax.system.console import console_logging, show_progress
+from bitnet_jax.system.devices import explain_out_of_memory, find_devices
+from bitnet_jax.system.signals import deferring_signals
+from bitnet_jax.training import exports
+from bitnet_jax.training.distributed import hosts
+from bitnet_jax.training.distributed.sharding import make_mesh
 from bitnet_jax.training.feed import Feed
 from bitnet_jax.training.loop import Loop
-from bitnet_jax.training.planning import first_state, plan_run, read_shared_record
-from bitnet_jax.training.program import Program
-from bitnet_jax.training.progress import Progress
-from bitnet_jax.training.result import RunResult, summarize
+from bitnet_jax.training.lora_runner import open_frozen_base
+from bitnet_jax.training.monitoring.progress import Progress
+from bitnet_jax.training.monitoring.result import RunResult, summarize
+from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import make_runner
-from bitnet_jax.training.sharding import make_mesh
-from bitnet_jax.training.signals import deferring_signals
+from bitnet_jax.training.startup import checks, resume, warm_start
+from bitnet_jax.training.startup.planning import first_state, plan_run, read_shared_record
 from bitnet_jax.training.step import TrainState
+from bitnet_jax.weights.stored import Adapters
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +72,9 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         resources.enter_context(caching_compiles(config.run.compile_cache))
         lock = hosts.on_every_host(partial(_claim, folder, config, resources))
         resuming = hosts.from_primary(folder.has_progress)
-        program, corpus, record = plan_run(start, mesh, folder if resuming else None)
-        program.batches(corpus, 0).close()  # Refuses a corpus that is too small before anything is written.
-        base = resources.enter_context(closing(open_frozen_base(program, start))) if config.lora.rank else None
+        plan, corpus, record = plan_run(start, mesh, folder if resuming else None)
+        plan.batches(corpus, 0).close()  # Refuses a corpus that is too small before anything is written.
+        base = resources.enter_context(closing(open_frozen_base(plan, start))) if config.lora.rank else None
         record = dataclasses.replace(record, base=dataclasses.asdict(base.identity) if base else None)
 
         saved_progress, finished = hosts.from_primary(partial(_open, folder, config, corpus, record, resuming))
@@ -84,7 +86,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
                 if not (folder.root / REPORT_FILE).exists():
                     report_on_ending(folder, finished)
             return RunResult.of(folder.root, finished)
-        return _run(program, corpus, start, base, folder, lock, Progress(**saved_progress), on_metrics, resources)
+        return _run(plan, corpus, start, base, folder, lock, Progress(**saved_progress), on_metrics, resources)
 
 
 def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
@@ -106,7 +108,7 @@ def _open(
         folder.start(record, config, corpus.tokenizer)
         return {}, None
     resume.check_content(folder, config, record)
-    shelf = Shelf(folder.checkpoints)
+    shelf = CheckpointFolder(folder.checkpoints)
     progress = Progress(**(shelf.newest_whole() or {}))
     resume.adapt(progress, folder.read_config(), folder.read_record().total_steps, config, record.total_steps)
     summary = folder.read_summary()
@@ -120,9 +122,9 @@ def _open(
 
 
 def _run(
-    program: Program,
+    plan: TrainingPlan,
     corpus: Corpus,
-    start: warm_start.Start,
+    start: warm_start.WarmStart,
     base: Base | None,
     folder: RunFolder,
     lock: Lock,
@@ -130,14 +132,14 @@ def _run(
     on_metrics: Callable[[Row], None] | None,
     resources: ExitStack,
 ) -> RunResult:
-    config, shelf = program.config, Shelf(folder.checkpoints)
+    config, shelf = plan.config, CheckpointFolder(folder.checkpoints)
     hosts.on_every_host(partial(read_shared_record, folder))
     log.info("Run folder: %s", folder.root)
-    startup.announce(program, corpus, progress.step)
-    batches = resources.enter_context(closing(program.batches(corpus, progress.step)))
-    feed = resources.enter_context(closing(Feed(map(program.put_batch, batches))))
-    runner = make_runner(program, base)
-    state = _restore_state(program, shelf.folder(progress.step)) if progress.step else first_state(program, start)
+    checks.announce(plan, corpus, progress.step)
+    batches = resources.enter_context(closing(plan.batches(corpus, progress.step)))
+    feed = resources.enter_context(closing(Feed(map(plan.put_batch, batches))))
+    runner = make_runner(plan, base)
+    state = _restore_state(plan, shelf.folder(progress.step)) if progress.step else first_state(plan, start)
 
     metrics = trackers = None
     if hosts.is_primary():
@@ -145,7 +147,7 @@ def _run(
             closing(open_metrics(folder.metrics, step=progress.step, rows=progress.metrics_rows))
         )
         progress.metrics_rows = metrics.rows
-        trackers = resources.enter_context(closing(Trackers(folder, config, program.total_steps, metrics.rows)))
+        trackers = resources.enter_context(closing(Trackers(folder, config, plan.total_steps, metrics.rows)))
 
     def secure_metrics() -> None:
         lock.confirm()
@@ -162,14 +164,14 @@ def _run(
 
     stop_request = resources.enter_context(deferring_signals())
     writer = CheckpointWriter(shelf, config.checkpoint.keep, progress.step or None, secure_metrics)
-    prove = partial(startup.prove_device, program, runner.matmuls)
-    loop = Loop(program, corpus, runner, state, progress, feed, writer, lock, stop_request, report, prove)
+    prove = partial(checks.prove_device, plan, runner.matmuls)
+    loop = Loop(plan, corpus, runner, state, progress, feed, writer, lock, stop_request, report, prove)
     del state
-    with closing(writer), show_progress(progress.step, program.total_steps) as show:
+    with closing(writer), show_progress(progress.step, plan.total_steps) as show:
         status = loop.run()
 
     params = jax.tree.map(hosts.to_host, loop.state.params)
-    summary = summarize(status, program, progress, writer.latest_step, params)
+    summary = summarize(status, plan, progress, writer.latest_step, params)
 
     def write_summary() -> None:
         secure_metrics()
@@ -191,15 +193,15 @@ def _run(
             return result
         with caching_compiles(config.run.compile_cache):
             exports.write(config, folder, result.weights_sha256)
-            result = dataclasses.replace(result, sample=_sample(program, corpus, params, start, base))
+            result = dataclasses.replace(result, sample=_sample(plan, corpus, params, start, base))
         return result
     finally:
         if hosts.is_primary():
             report_on_ending(folder, summary, progress.metrics_rows, result.sample)
 
 
-def _restore_state(program: Program, checkpoint: Location) -> TrainState:
-    target = program.abstract_state
+def _restore_state(plan: TrainingPlan, checkpoint: Location) -> TrainState:
+    target = plan.abstract_state
     stored = restore(checkpoint, weights=target.params, trainer=target._replace(params={}))
     return stored["trainer"]._replace(params=stored["weights"])
 
@@ -215,8 +217,10 @@ def describe_divergence(result: RunResult) -> str:
     )
 
 
-def _sample(program: Program, corpus: Corpus, params: Tree, start: warm_start.Start, base: Base | None) -> str | None:
-    config, run = program.config, program.config.run
+def _sample(
+    plan: TrainingPlan, corpus: Corpus, params: Tree, start: warm_start.WarmStart, base: Base | None
+) -> str | None:
+    config, run = plan.config, plan.config.run
     if not (run.sample_tokens and hosts.is_primary()):
         return None
     if config.streaming.tier != "resident":
@@ -227,7 +231,7 @@ def _sample(program: Program, corpus: Corpus, params: Tree, start: warm_start.St
         stored = with_adapters(warm_start.source_of(start), config, adapters, corpus.tokenizer)
     else:
         stored = from_params(run.dir, config, params, corpus.tokenizer)
-    model = pack_model(stored, program.mesh.local_devices[0])
+    model = pack_model(stored, plan.mesh.local_devices[0])
     prompt = run.sample_prompt
     try:
         corpus.tokenizer.encode(prompt)

@@ -10,11 +10,12 @@ from bitnet_jax.inference.scoring import Score
 from bitnet_jax.model import Tree
 from bitnet_jax.runs.metrics_log import Row
 from bitnet_jax.streaming import Base
-from bitnet_jax.training import inspection, startup
-from bitnet_jax.training.adapting import AdapterRunner
-from bitnet_jax.training.program import Program
+from bitnet_jax.system import inspection
+from bitnet_jax.training.lora_runner import AdapterRunner
+from bitnet_jax.training.monitoring.validation import validate
+from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.startup import checks
 from bitnet_jax.training.step import StepMetrics, TrainState
-from bitnet_jax.training.validation import validate
 
 
 class Runner(Protocol):
@@ -33,22 +34,22 @@ class Runner(Protocol):
 class WholeModelRunner:
     waits = False
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._compiled = program, program.compile_step()
-        startup.require_memory(inspection.step_bytes(self._compiled), program.mesh, "a step needs")
-        self._teacher = program.teacher_arguments()
-        self.matmuls = inspection.matmul_types(program.traced_step.jaxpr)
+    def __init__(self, plan: TrainingPlan) -> None:
+        self._plan, self._compiled = plan, plan.compile_step()
+        checks.require_memory(inspection.step_bytes(self._compiled), plan.mesh, "a step needs")
+        self._teacher = plan.teacher_arguments()
+        self.matmuls = inspection.matmul_types(plan.traced_step.jaxpr)
 
     def step(self, state: TrainState, batch: jax.Array) -> tuple[TrainState, StepMetrics]:
         return self._compiled(state, batch, *self._teacher)
 
     def validate(self, corpus: Corpus, params: Tree, should_stop: Callable[[], bool]) -> dict[str, Score] | None:
-        return validate(self._program, corpus, params, should_stop)
+        return validate(self._plan, corpus, params, should_stop)
 
     def take_metrics(self) -> Row:
         return {}
 
 
-def make_runner(program: Program, base: Base | None) -> Runner:
+def make_runner(plan: TrainingPlan, base: Base | None) -> Runner:
     """Compiles the step, and refuses one that can't fit."""
-    return WholeModelRunner(program) if base is None else AdapterRunner(program, base)
+    return WholeModelRunner(plan) if base is None else AdapterRunner(plan, base)

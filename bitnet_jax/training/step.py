@@ -9,8 +9,8 @@ import optax
 
 from bitnet_jax.config import Config
 from bitnet_jax.data.prompts import scored_targets, split_flags
+from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
-from bitnet_jax.model.adapters import init_adapters
 from bitnet_jax.training.objective import Objective, Teacher, make_objective
 from bitnet_jax.training.optimizers import OPTIMIZERS
 from bitnet_jax.training.schedules import make_schedule, steps_until_ternary, ternary_share, weight_decay_at

@@ -11,11 +11,11 @@ from bitnet_jax.config import Config
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
-from bitnet_jax.formats.identity import refuse_adapters
+from bitnet_jax.lora.identity import refuse_adapters
 from bitnet_jax.model import Transformer, Tree
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.training.distributed.sharding import MeshPlacement
 from bitnet_jax.training.objective import Teacher
-from bitnet_jax.training.sharding import MeshPlacement
 
 
 def open_teacher(config: Config) -> StoredModel | None:

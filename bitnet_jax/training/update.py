@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from bitnet_jax.config import OptimizerConfig
-from bitnet_jax.kernels import passes
 from bitnet_jax.model import Compute, Tree
+from bitnet_jax.ops.cpu import passes
 from bitnet_jax.training.optimizers import (
     ADAM_EPS,
     NEWTON_SCHULZ,

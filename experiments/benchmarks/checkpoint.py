@@ -14,11 +14,11 @@ import jax
 import numpy as np
 
 from bitnet_jax import load_config
-from bitnet_jax.hardware import describe_devices
 from bitnet_jax.runs.checkpoints import CheckpointWriter
-from bitnet_jax.runs.manifest import Shelf
+from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.storage import Location
-from bitnet_jax.training.program import Program
+from bitnet_jax.system.devices import describe_devices
+from bitnet_jax.training.plan import TrainingPlan
 
 SHAPE = "model.width=1024 model.heads=8 model.ffn=3072 model.context=64 tokenizer.vocab_size=4096 mesh.data=1"
 
@@ -27,10 +27,10 @@ def measure(layers: int, rounds: int, folder: str) -> dict[str, Any]:
     config = load_config(
         "quickstart", [*SHAPE.split(), f"model.layers={layers}", "train.batch_size=2", "optimizer.name=adamw"]
     )
-    program = Program.planned(config, jax.devices())
-    step, state = program.compile_step(), program.new_state()
-    batch = program.put_batch(np.random.default_rng(0).integers(4096, size=(2, 65), dtype=np.int32))
-    shelf = Shelf(Location.of(folder))
+    plan = TrainingPlan.planned(config, jax.devices())
+    step, state = plan.compile_step(), plan.new_state()
+    batch = plan.put_batch(np.random.default_rng(0).integers(4096, size=(2, 65), dtype=np.int32))
+    shelf = CheckpointFolder(Location.of(folder))
     writer = CheckpointWriter(shelf, keep=1, latest_step=None, before_commit=lambda: None)
 
     def timed_step() -> float:
@@ -63,7 +63,7 @@ def measure(layers: int, rounds: int, folder: str) -> dict[str, Any]:
     writer.close()
     medians = {key: round(statistics.median(sample[key] for sample in samples), 3) for key in samples[0]}
     return {
-        "devices": describe_devices(list(program.mesh.devices.flat)),
+        "devices": describe_devices(list(plan.mesh.devices.flat)),
         "state_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(state)),
         **medians,
         "stall_share": round(medians["stall_s"] / medians["blocking_save_s"], 3),

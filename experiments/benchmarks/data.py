@@ -20,7 +20,7 @@ from typing import Any
 
 from bitnet_jax import data
 from bitnet_jax.config import DataConfig, TokenizerConfig
-from bitnet_jax.host_memory import peak_resident_bytes
+from bitnet_jax.system.host_memory import peak_resident_bytes
 from experiments.benchmarks.data_peer import batch_encode, byte_level_json
 from experiments.benchmarks.data_text import SEPARATOR, write_text
 

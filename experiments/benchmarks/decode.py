@@ -22,14 +22,15 @@ import numpy as np
 
 from bitnet_jax import export
 from bitnet_jax.config import DataConfig, ModelConfig, TokenizerConfig
-from bitnet_jax.cpu import cpu_name
 from bitnet_jax.data import prepare
-from bitnet_jax.formats.stored import Projection, StoredModel
-from bitnet_jax.kernels import chosen_variant, passes, thread_count
+from bitnet_jax.kernels import chosen_variant, thread_count
 from bitnet_jax.kernels.library import why_none
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.ops.cpu import passes
 from bitnet_jax.quant import Quantized
-from experiments.benchmarks.tables import print_table
+from bitnet_jax.system.cpu import cpu_name
+from bitnet_jax.weights.stored import Projection, StoredModel
+from experiments.benchmarks.printing import print_table
 from experiments.benchmarks.train import write_text
 
 VOCAB_SIZE = 32_000

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from bitnet_jax.host_memory import peak_resident_bytes
+from bitnet_jax.system.host_memory import peak_resident_bytes
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
 
@@ -21,8 +21,8 @@ def ours(path: str, as_floats: bool) -> Predict:
 
     from bitnet_jax import load
     from bitnet_jax.formats import open_model
-    from bitnet_jax.formats.stored import Projection
     from bitnet_jax.inference.loading import pack_model
+    from bitnet_jax.weights.stored import Projection
 
     if as_floats:
         stored = open_model(path)

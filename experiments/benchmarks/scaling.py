@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from bitnet_jax import load_config
-from bitnet_jax.training.program import Program
-from experiments.benchmarks.tables import print_table
+from bitnet_jax.training.plan import TrainingPlan
+from experiments.benchmarks.printing import print_table
 
 NARROW = "model.width=128 model.heads=2 model.ffn=256 model.layers=1 tokenizer.kind=byte train.batch_size=1"
 DEEP = "model.width=256 model.heads=4 model.ffn=768 model.layers=12 model.context=256 train.batch_size=16"
@@ -31,16 +31,16 @@ def compare(arms: Mapping[str, str], timed: bool = True) -> Table:
     runs = {}
     for name, settings in arms.items():
         config = load_config("quickstart", ["mesh.data=1", "optimizer.name=adamw", *settings.split()])
-        program, start = Program.planned(config, jax.devices()), time.perf_counter()
-        step = program.compile_step()
+        plan, start = TrainingPlan.planned(config, jax.devices()), time.perf_counter()
+        step = plan.compile_step()
         memory: Any = step.memory_analysis()
         results[name] = {
             "compile_s": round(time.perf_counter() - start, 1),
             "memory_mib": round(memory.temp_size_in_bytes / 2**20, 1),
         }
         if timed:
-            tokens = np.random.default_rng(0).integers(256, size=program.abstract_batch.shape[1:], dtype=np.int32)
-            runs[name] = step, program.new_state(), program.put_batch(tokens), list[float]()
+            tokens = np.random.default_rng(0).integers(256, size=plan.abstract_batch.shape[1:], dtype=np.int32)
+            runs[name] = step, plan.new_state(), plan.put_batch(tokens), list[float]()
     for _ in range(ROUNDS + 1):
         for name, (step, state, batch, times) in runs.items():
             start = time.perf_counter()

@@ -21,13 +21,14 @@ import jax
 
 from bitnet_jax import load_config
 from bitnet_jax.config import Config, dump_config
-from bitnet_jax.hardware import find_devices
-from bitnet_jax.training import inspection, warm_start
-from bitnet_jax.training.adapting import AdapterRunner, open_frozen_base
-from bitnet_jax.training.planning import first_state, plan_run
-from bitnet_jax.training.program import Program
-from bitnet_jax.training.sharding import make_mesh
-from experiments.benchmarks.tables import print_table
+from bitnet_jax.system import inspection
+from bitnet_jax.system.devices import find_devices
+from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.training.lora_runner import AdapterRunner, open_frozen_base
+from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.startup import warm_start
+from bitnet_jax.training.startup.planning import first_state, plan_run
+from experiments.benchmarks.printing import print_table
 
 SHAPE = "random:width=2048,heads=16,kv_heads=4,ffn=5632,layers="
 SHAPE_70B = "random:width=8192,ffn=28672,heads=64,kv_heads=8,vocab=32000,tie_head=false,layers="
@@ -52,13 +53,13 @@ def whole_run(config: Config) -> dict[str, Any]:
     """The real command in a fresh process, from building the store to the last checkpoint and the summary."""
     file = Path(f"{config.run.dir}.yaml")
     file.write_text(dump_config(config))
-    program = "from bitnet_jax import *; from bitnet_jax.host_memory import *; import sys; "
+    program = "from bitnet_jax import *; from bitnet_jax.system.host_memory import *; import sys; "
     program += "train(load_config(sys.argv[1])); print(peak_resident_bytes())"
     peak = int(subprocess.run([sys.executable, "-c", program, file], stdout=subprocess.PIPE, check=True).stdout)
     rows = map(json.loads, Path(config.run.dir, "metrics.jsonl").read_text().splitlines())
     last = [row for row in rows if "loss" in row][-1]
     start = warm_start.resolve(config)
-    state = Program.planned(start.config, jax.devices("cpu")[:1], start.vocab_size).abstract_state
+    state = TrainingPlan.planned(start.config, jax.devices("cpu")[:1], start.vocab_size).abstract_state
     model = start.config.model
     # With the optimizer's state, the adapters' gradients, and the layers' inputs.
     growing = inspection.bytes_per_device((state, state.params)) + 4 * model.layers * model.context * model.width

@@ -23,8 +23,8 @@ from typing import Any
 
 from bitnet_jax import load_config
 from bitnet_jax.data import prepare
-from bitnet_jax.training.rates import forward_flops
-from experiments.benchmarks.tables import print_table
+from bitnet_jax.training.monitoring.rates import forward_flops
+from experiments.benchmarks.printing import print_table
 
 WORKER = "experiments.benchmarks.train_worker"
 SHAPES = {

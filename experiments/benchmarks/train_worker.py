@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from bitnet_jax import Config, load_config
-from bitnet_jax.cpu import cpu_flags
-from bitnet_jax.host_memory import peak_resident_bytes
+from bitnet_jax.system.cpu import cpu_flags
+from bitnet_jax.system.host_memory import peak_resident_bytes
 
 
 def report(peak_bytes: int, **facts: Any) -> None:
@@ -75,8 +75,8 @@ def run_transformers(config: Config, compiled: bool) -> None:
 def measure_limits() -> None:
     import jax
 
-    from bitnet_jax.hardware import describe_devices
-    from bitnet_jax.training.rates import matmul_rates
+    from bitnet_jax.system.devices import describe_devices
+    from bitnet_jax.training.monitoring.rates import matmul_rates
 
     devices = jax.devices()[:1]
     facts = {"platform": devices[0].platform, "device": describe_devices(devices), "jax": jax.__version__}

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from bitnet_jax.errors import resumable_status
-from bitnet_jax.reporting.console import console_logging
 from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.console import console_logging
 from experiments.probe import records
 from experiments.probe.plan import load_plan, probe_presets
 from experiments.probe.presenting import as_html, as_text

@@ -2,11 +2,11 @@
 
 from bitnet_jax.config import Config
 from bitnet_jax.data import check_sources, planned_vocab_size
-from bitnet_jax.hardware import find_devices
+from bitnet_jax.lora.streaming.layout import Layout
 from bitnet_jax.reporting.markup import text_table
-from bitnet_jax.streaming.layout import Layout
-from bitnet_jax.training import warm_start
-from bitnet_jax.training.rates import matmul_rates, training_flops
+from bitnet_jax.system.devices import find_devices
+from bitnet_jax.training.monitoring.rates import matmul_rates, training_flops
+from bitnet_jax.training.startup import warm_start
 from experiments.probe.plan import Plan, positions
 
 START_UP_SECONDS = 7

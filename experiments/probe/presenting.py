@@ -3,12 +3,12 @@
 import numpy as np
 
 from bitnet_jax.reporting.charts import Line, legend, line_chart
-from bitnet_jax.reporting.console import format_bytes, format_speed
 from bitnet_jax.reporting.history import Curve
 from bitnet_jax.reporting.markup import escape, html_table, one_line, text_table
 from bitnet_jax.reporting.page import document
 from bitnet_jax.reporting.panels import grid
 from bitnet_jax.reporting.style import distinct_colour
+from bitnet_jax.system.console import format_bytes, format_speed
 from experiments.probe.records import Record
 
 

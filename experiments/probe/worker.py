@@ -13,23 +13,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bitnet_jax.compile_cache import caching_compiles
 from bitnet_jax.config import Config, dump_config, load_config, parse_config
 from bitnet_jax.data import Corpus, check_sources
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
-from bitnet_jax.hardware import describe_devices, explain_out_of_memory, find_devices
-from bitnet_jax.host_memory import resident_bytes
-from bitnet_jax.reporting.console import console_logging
 from bitnet_jax.streaming import Base
-from bitnet_jax.training import warm_start
-from bitnet_jax.training.adapting import open_frozen_base
+from bitnet_jax.system.compile_cache import caching_compiles
+from bitnet_jax.system.console import console_logging
+from bitnet_jax.system.devices import describe_devices, explain_out_of_memory, find_devices
+from bitnet_jax.system.host_memory import resident_bytes
+from bitnet_jax.system.inspection import peak_memory
+from bitnet_jax.training.distributed.sharding import make_mesh
 from bitnet_jax.training.feed import Feed
-from bitnet_jax.training.inspection import peak_memory
-from bitnet_jax.training.planning import first_state, plan_run
-from bitnet_jax.training.program import Program
+from bitnet_jax.training.lora_runner import open_frozen_base
+from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import Runner, make_runner
 from bitnet_jax.training.schedules import steps_until_ternary
-from bitnet_jax.training.sharding import make_mesh
+from bitnet_jax.training.startup import warm_start
+from bitnet_jax.training.startup.planning import first_state, plan_run
 from bitnet_jax.training.step import TrainState
 from experiments.probe import records
 from experiments.probe.plan import arm_config
@@ -37,8 +37,8 @@ from experiments.probe.records import Record
 
 
 class Opened(NamedTuple):
-    start: warm_start.Start
-    program: Program
+    start: warm_start.WarmStart
+    program: TrainingPlan
     corpus: Corpus
     base: Base | None
 
@@ -102,7 +102,7 @@ def _open(config: Config, resources: ExitStack, may_not_fit: bool = False) -> Op
 
 
 def _take_steps(
-    program: Program, runner: Runner, state: TrainState, batches: Iterator[jax.Array]
+    program: TrainingPlan, runner: Runner, state: TrainState, batches: Iterator[jax.Array]
 ) -> tuple[TrainState, list[Record]]:
     """A step lasts from the end of the one before, so that no reading ahead happens off the clock."""
     steps: list[dict[str, Any]] = []

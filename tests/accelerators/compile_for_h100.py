@@ -14,9 +14,10 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
 from bitnet_jax import load_config
-from bitnet_jax.training import inspection, warm_start
-from bitnet_jax.training.adapting import compile_passes
-from bitnet_jax.training.program import Program
+from bitnet_jax.system import inspection
+from bitnet_jax.training.lora_runner import compile_passes
+from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.startup import warm_start
 
 H100 = """platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info {major: 9 minor: 19}
 gpu_device_info {
@@ -34,12 +35,12 @@ if __name__ == "__main__":
     cudnn.check_compute_capability = lambda capability: True  # It asks a real GPU, and doesn't shape the program.
     devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices
     start = warm_start.resolve(load_config(sys.argv[1], sys.argv[2:]))
-    program = Program.planned(start.config, devices, start.vocab_size)
-    report = dataclasses.asdict(program.compute)
+    plan = TrainingPlan.planned(start.config, devices, start.vocab_size)
+    report = dataclasses.asdict(plan.compute)
     if start.config.lora.rank:
-        report["bytes"] = compile_passes(program).step_bytes
+        report["bytes"] = compile_passes(plan).step_bytes
     else:
-        compiled = program.compile_step()
+        compiled = plan.compile_step()
         targets = re.findall(r'custom_call_target="([^"]+)"', compiled.as_text())
         report |= {"bytes": inspection.step_bytes(compiled), "calls": collections.Counter(targets)}
     print(json.dumps(report))

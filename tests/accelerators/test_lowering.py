@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from bitnet_jax import load_config
 from bitnet_jax.model import Compute
-from bitnet_jax.training.program import Program
+from bitnet_jax.training.plan import TrainingPlan
 from tests.support import ROOT
 
 
@@ -20,9 +20,9 @@ def test_the_2b4t_step_lowers_for_cuda_with_cudnn(monkeypatch, changes):
     # Both ask a real GPU, and neither shapes the program.
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
-    program = Program.planned(load_config("bitnet_2b4t", changes), jax.devices())
-    program = dataclasses.replace(program, compute=Compute("bfloat16", "int8", attention="cudnn"))
-    text = program.traced_step.lower(lowering_platforms=("cuda",)).as_text()
+    plan = TrainingPlan.planned(load_config("bitnet_2b4t", changes), jax.devices())
+    plan = dataclasses.replace(plan, compute=Compute("bfloat16", "int8", attention="cudnn"))
+    text = plan.traced_step.lower(lowering_platforms=("cuda",)).as_text()
     assert "xi8>) -> tensor<65536x6912xi32>" in text
     assert "CustomSPMDPartitioning" in text or "cudnn$fmha" in text
 

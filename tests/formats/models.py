@@ -13,9 +13,9 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.data.tokenizers.bpe import train_bpe
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats import StoredModel
-from bitnet_jax.formats.stored import Projection
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
 from bitnet_jax.quant import Quantized
+from bitnet_jax.weights.stored import Projection
 
 SMALL = ModelConfig(width=32, layers=2, heads=4, kv_heads=2, ffn=64, context=16)
 AWKWARD_TEXTS = [

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from bitnet_jax import InputError, cli
 from bitnet_jax.formats import export, open_model
-from bitnet_jax.formats.latent import effective_weights
+from bitnet_jax.weights.latent import effective_weights
 from tests.formats.models import bpe, edit_json, probe_texts, random_model
 
 QUANTIZATION = {"quant_method": "bitnet", "linear_class": "autobitlinear"}

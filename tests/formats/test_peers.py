@@ -17,13 +17,14 @@ import bitnet_jax
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data.tokenizers import fixed_tokenizer
 from bitnet_jax.data.tokenizers.simple import CharTokenizer
-from bitnet_jax.formats import export, gguf_tokenizer, open_model
-from bitnet_jax.formats.gguf_file import read_gguf
-from bitnet_jax.formats.latent import effective_weights
-from bitnet_jax.formats.stored import Projection
+from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
+from bitnet_jax.formats.gguf.container import read_gguf
 from bitnet_jax.inference import Chat
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.quant import Quantized, ternary_matmul
+from bitnet_jax.weights.latent import effective_weights
+from bitnet_jax.weights.stored import Projection
 from tests.formats.models import bpe, edit_json, probe_texts, python_source, random_model, relative_error
 
 pytestmark = pytest.mark.peer

@@ -11,10 +11,10 @@ import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.config import Config, ModelConfig, dump_config, override, parse_config
 from bitnet_jax.formats import export, open_model
-from bitnet_jax.formats.stored import Conventions
 from bitnet_jax.quant import quantize_weights
-from bitnet_jax.training.program import Program
-from bitnet_jax.training.warm_start import first_params, resolve
+from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.startup.warm_start import first_params, resolve
+from bitnet_jax.weights.stored import Conventions
 from tests.formats.models import bpe, random_model
 from tests.runs.bucket_server import serve_bucket
 from tests.support import finish, free_port, launch, tiny_overrides
@@ -47,9 +47,9 @@ def test_a_preset_gives_way_to_the_source_and_a_chosen_setting_does_not(tmp_path
 def test_a_packed_source_starts_sharded_with_its_own_codes_and_scale(tmp_path):
     model = random_model()
     start = start_from(export(model, "hf", tmp_path / "m"), "mesh.fsdp=2", "mesh.tensor=2")
-    program = Program.planned(start.config, jax.devices(), start.vocab_size)
-    state = program.state_around(first_params(start, program.abstract_state.params))
-    for leaf, planned in zip(jax.tree.leaves(state), jax.tree.leaves(program.abstract_state), strict=True):
+    plan = TrainingPlan.planned(start.config, jax.devices(), start.vocab_size)
+    state = plan.state_around(first_params(start, plan.abstract_state.params))
+    for leaf, planned in zip(jax.tree.leaves(state), jax.tree.leaves(plan.abstract_state), strict=True):
         assert leaf.sharding.is_equivalent_to(planned.sharding, leaf.ndim)
     kernel = state.params["blocks"]["down"]["kernel"]
     assert kernel.addressable_shards[0].data.size == kernel.size // 4
@@ -63,7 +63,7 @@ def test_a_float_llama_may_gain_sub_norms_and_a_head(tmp_path):
     source = export(model, "hf", tmp_path / "m")
     assert start_from(source).config.model.weights == "float"
     start = start_from(source, "model.weights=ternary", "model.sub_norms=true", "model.tie_head=false")
-    params = first_params(start, Program.planned(start.config, jax.devices()[:1], 257).abstract_state.params)
+    params = first_params(start, TrainingPlan.planned(start.config, jax.devices()[:1], 257).abstract_state.params)
     np.testing.assert_array_equal(params["blocks"]["key"]["kernel"][1], model.projection(1, "key").latent)
     np.testing.assert_array_equal(params["blocks"]["ffn_norm"]["gain"][1], model.gain(1, "ffn_norm"))
     np.testing.assert_array_equal(params["blocks"]["ffn_sub_norm"]["gain"], np.ones((2, 64)))

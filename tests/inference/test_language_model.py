@@ -9,12 +9,12 @@ import bitnet_jax
 from bitnet_jax import Config, InputError
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats.run_folder import from_params
-from bitnet_jax.formats.stored import Conventions
 from bitnet_jax.inference import Chat
 from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.model import Transformer
+from bitnet_jax.weights.stored import Conventions
 from tests import reference
 from tests.model.test_transformer import SHAPE, lively_params
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitnet_jax.kernels.projection import Fusion, dense_matmul, no_gain, project_packed
+from bitnet_jax.ops.cpu.projection import Fusion, dense_matmul, no_gain, project_packed
 from bitnet_jax.quant import Dense, Quantized, pack, ternary_matmul
 from tests import reference
 from tests.reference import relative_error

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from bitnet_jax import kernels
-from bitnet_jax.kernels import attention, passes, projection
 from bitnet_jax.model import Compute
+from bitnet_jax.ops.cpu import attention, passes, projection
 from tests.kernels import test_inference_kernels as inference
 from tests.kernels import test_training_kernels as training
 from tests.model import test_attention

@@ -13,13 +13,14 @@ import optax
 import pytest
 
 from bitnet_jax import InputError
-from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import ModelConfig, OptimizerConfig
-from bitnet_jax.kernels import available_variants, library, passes
-from bitnet_jax.kernels.projection import Fusion, no_gain, project
+from bitnet_jax.kernels import available_variants, library
 from bitnet_jax.model import Compute
 from bitnet_jax.model.block import ACTIVATIONS
 from bitnet_jax.model.loss import summed_loss, token_losses
+from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.ops.cpu import passes
+from bitnet_jax.ops.cpu.projection import Fusion, no_gain, project
 from bitnet_jax.quant import Quantized, quantize_weights, ternary_matmul
 from bitnet_jax.training.optimizers import NEWTON_SCHULZ, adamw, orthogonalize
 from bitnet_jax.training.update import Update, apply_update, gradient_norm

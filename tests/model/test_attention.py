@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from bitnet_jax import InputError
-from bitnet_jax.automatic import choose_compute
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Compute, KVCache, Placement, attention
 from bitnet_jax.model.cache import attend_with_cache
 from bitnet_jax.model.positions import document_starts, locate
-from bitnet_jax.training.sharding import MeshPlacement, make_mesh
+from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.training.distributed.sharding import MeshPlacement, make_mesh
 from tests import reference
 from tests.reference import relative_error
 from tests.support import kernel_variants

@@ -11,7 +11,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax import BitnetError, InputError, StorageError
 from bitnet_jax.runs import lock
-from bitnet_jax.runs.manifest import Shelf
+from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.storage import Location
 from tests.support import ROOT, finish, launch, read_summary, tiny_overrides, untimed_rows
 
@@ -60,7 +60,7 @@ def test_a_failed_background_save_costs_no_earlier_checkpoint(finished_run, tiny
 
     def forbid_large_files(row):
         if row["step"] == 6:
-            while Shelf(Location.of(tmp_path / "run/checkpoints")).steps() != [4]:
+            while CheckpointFolder(Location.of(tmp_path / "run/checkpoints")).steps() != [4]:
                 time.sleep(0.01)
             resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
 

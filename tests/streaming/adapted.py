@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from bitnet_jax.config import LoraConfig
-from bitnet_jax.model.adapters import as_params
+from bitnet_jax.lora.adapters import as_params
 from bitnet_jax.model.shapes import projection_shapes
 
 LORA = LoraConfig(rank=3, alpha=4.5)

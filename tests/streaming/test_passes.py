@@ -11,13 +11,14 @@ import pytest
 
 from bitnet_jax.config import StreamingConfig
 from bitnet_jax.data.prompts import PROMPT_FLAG
-from bitnet_jax.formats.latent import effective_weights
 from bitnet_jax.kernels import chosen_variant
+from bitnet_jax.lora import tables
+from bitnet_jax.lora.adapters import as_pairs
+from bitnet_jax.lora.streaming.sources import ReadAhead
 from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.model.adapters import as_pairs
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
-from bitnet_jax.streaming import Passes, open_base, tables
-from bitnet_jax.streaming.sources import ReadAhead
+from bitnet_jax.streaming import Passes, open_base
+from bitnet_jax.weights.latent import effective_weights
 from tests import reference
 from tests.formats.models import random_model
 from tests.reference import relative_error

@@ -10,13 +10,13 @@ import pytest
 import bitnet_jax
 from bitnet_jax.config import StreamingConfig
 from bitnet_jax.formats import export, open_model
-from bitnet_jax.formats.identity import read_base
 from bitnet_jax.formats.names import hf_name
-from bitnet_jax.formats.stored import Adapters
 from bitnet_jax.kernels import chosen_variant
+from bitnet_jax.lora.adapters import as_pairs
+from bitnet_jax.lora.identity import read_base
 from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.model.adapters import as_pairs
 from bitnet_jax.streaming import Passes, open_base
+from bitnet_jax.weights.stored import Adapters
 from tests.formats.models import random_model
 from tests.reference import kl_divergence, relative_error
 from tests.streaming.adapted import LORA, one_device, random_adapters

@@ -10,10 +10,10 @@ from bitnet_jax import InputError
 from bitnet_jax.config import StreamingConfig
 from bitnet_jax.errors import LayerReadError
 from bitnet_jax.formats import export, open_model
-from bitnet_jax.formats.identity import read_base
-from bitnet_jax.streaming import disk
-from bitnet_jax.streaming.layout import Layout, page_aligned
-from bitnet_jax.streaming.store import open_store
+from bitnet_jax.lora.identity import read_base
+from bitnet_jax.lora.streaming import disk
+from bitnet_jax.lora.streaming.layout import Layout, page_aligned
+from bitnet_jax.lora.streaming.store import open_store
 from tests.formats.models import edit_json, random_model
 from tests.streaming.adapted import BASE
 from tests.support import snapshot

@@ -13,7 +13,7 @@ from bitnet_jax.model import Transformer
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.objective import make_objective
 from bitnet_jax.training.optimizers import muon
-from bitnet_jax.training.program import Program
+from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.schedules import make_schedule, weight_decay_at
 from tests import reference
 from tests.inference.test_language_model import random_model
@@ -100,10 +100,10 @@ def test_a_run_is_float_until_the_switch(tiny):
 @pytest.mark.parametrize("mesh", ["mesh.fsdp=1", "mesh.fsdp=2"])
 def test_distillation_mixes_in_the_teachers_divergence(finished_run, tiny, mesh):
     config = tiny(f"distill.teacher={finished_run.run_dir}", "distill.weight=0.75", "distill.temperature=2", mesh)
-    program = Program.planned(config, jax.devices())
-    state, rows = program.new_state(), np.random.default_rng(0).integers(100, size=(4, 17), dtype=np.int32)
+    plan = TrainingPlan.planned(config, jax.devices())
+    state, rows = plan.new_state(), np.random.default_rng(0).integers(100, size=(4, 17), dtype=np.int32)
     params, teacher = jax.tree.map(np.array, state.params), bitnet_jax.load(finished_run.run_dir, precision="float32")
-    _, metrics = program.compile_step()(state, program.put_batch(rows), *program.teacher_arguments())
+    _, metrics = plan.compile_step()(state, plan.put_batch(rows), *plan.teacher_arguments())
     ours = np.array([reference.logits(params, config.model, row[:-1]) for row in rows])
     loss = -np.take_along_axis(reference.log_softmax(ours), rows[:, 1:, None], -1).mean()
     divergence = kl_divergence(np.array([teacher.logits(row[:-1]) for row in rows]) / 2, ours / 2)
@@ -161,7 +161,7 @@ def test_the_statistics_are_those_of_the_checkpoints(tiny):
     )
     rows = [row for row in untimed_rows(result.run_dir) if "ternary/zero/0" in row]
     assert [row["step"] for row in rows] == [2, 6, 10, 12]
-    names = bitnet_jax.formats.stored.projection_shapes(SHAPE)
+    names = bitnet_jax.weights.stored.projection_shapes(SHAPE)
     before, after = (
         [bitnet_jax.formats.open_model(result.run_dir, step).projection(1, name).latent for name in names]
         for step in (11, 12)

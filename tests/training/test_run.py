@@ -10,8 +10,8 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
-from bitnet_jax.reporting.console import format_row
-from bitnet_jax.training import program, run
+from bitnet_jax.system.console import format_row
+from bitnet_jax.training import plan, run
 from bitnet_jax.training.feed import Feed
 from tests.support import read_rows, read_summary, sample_text, untimed_rows
 
@@ -113,12 +113,12 @@ def test_epochs_set_the_length(tiny):
 
 
 def test_a_slow_source_shows_in_the_data_wait(tiny, monkeypatch, capsys):
-    def slow_batches(*arguments, real=program.training_batches, **options):
+    def slow_batches(*arguments, real=plan.training_batches, **options):
         for batch in real(*arguments, **options):
             time.sleep(0.25)
             yield batch
 
-    monkeypatch.setattr(program, "training_batches", slow_batches)
+    monkeypatch.setattr(plan, "training_batches", slow_batches)
     monkeypatch.setattr(run, "Feed", lambda batches: Feed(batches, depth=1))
     result = bitnet_jax.train(tiny("train.data_wait_warning_ms=1", "train.log_every=12", "eval.every=0"))
     row = read_rows(result.run_dir)[0]

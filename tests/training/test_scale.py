@@ -7,8 +7,8 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax.model import ternarize
-from bitnet_jax.training import inspection
-from bitnet_jax.training.hosts import launched_on_many_hosts
+from bitnet_jax.system import inspection
+from bitnet_jax.training.distributed.hosts import launched_on_many_hosts
 from tests.support import (
     finish,
     free_port,
@@ -20,7 +20,7 @@ from tests.support import (
     untimed_rows,
     wait_until,
 )
-from tests.training.test_step import program_of
+from tests.training.test_step import plan_of
 
 MESHES = [["mesh.data=4"], ["mesh.fsdp=4"], ["mesh.tensor=4"], ["mesh.fsdp=2", "mesh.tensor=2", "train.accumulate=2"]]
 
@@ -44,11 +44,11 @@ def test_without_rounding_cascades_the_curves_agree_tightly(tiny, mesh):
 
 
 def test_state_is_sharded_and_scales_are_those_of_whole_matrices(tiny):
-    program = program_of(tiny("mesh.fsdp=2", "mesh.tensor=2"))
-    state = program.new_state()
+    plan = plan_of(tiny("mesh.fsdp=2", "mesh.tensor=2"))
+    state = plan.new_state()
     matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 3]
     assert len(matrices) == 3 * 7 and all(leaf.addressable_data(0).size * 4 == leaf.size for leaf in matrices)
-    scale = jax.jit(ternarize, static_argnums=1)(state.params, program.model)["blocks"]["up"]["kernel"].scale
+    scale = jax.jit(ternarize, static_argnums=1)(state.params, plan.model)["blocks"]["up"]["kernel"].scale
     whole = np.abs(np.asarray(state.params["blocks"]["up"]["kernel"])).mean((1, 2))
     np.testing.assert_allclose(scale.ravel(), whole, rtol=1e-6)
 
@@ -56,7 +56,7 @@ def test_state_is_sharded_and_scales_are_those_of_whole_matrices(tiny):
 @pytest.mark.core
 @pytest.mark.parametrize("matmul", ["int8", "fake"])
 def test_fsdp_gathers_codes_not_floats(tiny, matmul):
-    compiled = program_of(tiny("mesh.fsdp=4", "model.ffn=96", f"model.matmul={matmul}"), 70).compile_step()
+    compiled = plan_of(tiny("mesh.fsdp=4", "model.ffn=96", f"model.matmul={matmul}"), 70).compile_step()
     shapes = {(32, 32), (32, 16), (32, 96), (96, 32)}
     gathered = [(dtype, shape[-2:]) for dtype, shape in inspection.all_gathers(compiled) if shape[-2:] in shapes]
     assert set(gathered) == {("s8", shape) for shape in shapes}

@@ -13,12 +13,12 @@ from bitnet_jax import load_config
 from bitnet_jax.config import OptimizerConfig, presets
 from bitnet_jax.data.prompts import PROMPT_FLAG
 from bitnet_jax.model import init_params
-from bitnet_jax.training import warm_start
-from bitnet_jax.training.adapting import compile_passes
+from bitnet_jax.training.lora_runner import compile_passes
 from bitnet_jax.training.objective import make_objective
 from bitnet_jax.training.optimizers import adamw
-from bitnet_jax.training.program import Program
+from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.schedules import make_schedule
+from bitnet_jax.training.startup import warm_start
 from bitnet_jax.training.step import LOSS_SCALE_GROWTH_STEPS, LossScale, loss_and_gradients
 from tests.reference import relative_error
 
@@ -27,8 +27,8 @@ pytestmark = pytest.mark.core
 ROWS = np.random.default_rng(0).integers(64, size=(4, 17), dtype=np.int32)
 
 
-def program_of(config, vocab_size=64):
-    return dataclasses.replace(Program.planned(config, jax.devices()), vocab_size=vocab_size)
+def plan_of(config, vocab_size=64):
+    return dataclasses.replace(TrainingPlan.planned(config, jax.devices()), vocab_size=vocab_size)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -37,8 +37,8 @@ def differentiate(model, params, batch, key):
 
 
 def gradients(config):
-    program = program_of(config)
-    return differentiate(program.model, program.new_state().params, program.put_batch(ROWS), jax.random.key(0))
+    plan = plan_of(config)
+    return differentiate(plan.model, plan.new_state().params, plan.put_batch(ROWS), jax.random.key(0))
 
 
 def assert_close(found, expected, bound):
@@ -62,29 +62,27 @@ def test_the_integer_model_matches_the_fake_quantized_one(tiny, matmul):
 
 @pytest.mark.parametrize(("matmul", "has_integer_dots"), [("int8", True), ("fake", False)])
 def test_the_compiled_step_holds_int8_dots(tiny, matmul, has_integer_dots):
-    program = program_of(tiny(f"model.matmul={matmul}"))
-    lowered = program.traced_step.lower().as_text()
+    plan = plan_of(tiny(f"model.matmul={matmul}"))
+    lowered = plan.traced_step.lower().as_text()
     assert bool(re.search(r"dot_general.*xi8>, tensor<\S*xi8>\) -> tensor<\S*xi32>", lowered)) == has_integer_dots
-    assert (
-        bool(re.search(r"s32\[[\d,]+\]\S* (dot|convolution)\(", program.compile_step().as_text())) == has_integer_dots
-    )
+    assert bool(re.search(r"s32\[[\d,]+\]\S* (dot|convolution)\(", plan.compile_step().as_text())) == has_integer_dots
 
 
-def test_the_program_does_not_grow_with_depth(tiny):
-    deep, deeper = (program_of(tiny(f"model.layers={layers}")).traced_step.lower().as_text() for layers in (33, 96))
+def test_the_plan_does_not_grow_with_depth(tiny):
+    deep, deeper = (plan_of(tiny(f"model.layers={layers}")).traced_step.lower().as_text() for layers in (33, 96))
     assert deep.count("\n") == deeper.count("\n")
 
 
 def test_the_step_donates_its_state(tiny):
-    program = program_of(tiny())
-    state = program.new_state()
-    program.compile_step()(state, program.put_batch(ROWS))
+    plan = plan_of(tiny())
+    state = plan.new_state()
+    plan.compile_step()(state, plan.put_batch(ROWS))
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.params))
 
 
 def test_float16_survives_an_overflow(tiny):
-    program = program_of(tiny("train.precision=float16", "train.steps=100"))
-    step, state, batch = program.compile_step(), program.new_state(), program.put_batch(ROWS)
+    plan = plan_of(tiny("train.precision=float16", "train.steps=100"))
+    step, state, batch = plan.compile_step(), plan.new_state(), plan.put_batch(ROWS)
     state = state._replace(loss_scale=jax.tree.map(lambda value: value * 256, state.loss_scale))
     before = jax.tree.map(np.array, (state.params, state.optimizer))
     state, first = step(state, batch)
@@ -106,13 +104,13 @@ def test_updates_match_clipped_adamw_in_numpy(tiny, matmul):
     config = tiny(
         matmul, "optimizer.clip=0.1", "optimizer.schedule=constant", "optimizer.warmup_steps=0", "model.weights=float"
     )
-    program = program_of(config)
-    step, state, batch = program.compile_step(), program.new_state(), program.put_batch(ROWS)
+    plan = plan_of(config)
+    step, state, batch = plan.compile_step(), plan.new_state(), plan.put_batch(ROWS)
     decays = [path[-1].key != "gain" for path, _ in jax.tree.leaves_with_path(state.params)]
     first, second = [0] * len(decays), [0] * len(decays)
     for count in (1, 2, 3):
         params = [np.array(leaf, np.float64) for leaf in jax.tree.leaves(state.params)]
-        grads = jax.tree.leaves(jax.device_get(differentiate(program.model, state.params, batch, jax.random.key(0))[1]))
+        grads = jax.tree.leaves(jax.device_get(differentiate(plan.model, state.params, batch, jax.random.key(0))[1]))
         norm = math.sqrt(sum((grad.astype(np.float64) ** 2).sum() for grad in grads))
         state, metrics = step(state, batch)
         assert norm > 0.1 and metrics.grad_norm == pytest.approx(norm, rel=1e-5)
@@ -144,19 +142,19 @@ def test_every_preset_traces_one_step(name):
     start = warm_start.resolve(load_config(name, ["mesh.data=1", "mesh.fsdp=1"]))
     assert start.config.model.weights == "ternary"
     tokenizer = start.config.tokenizer
-    program = program_of(start.config, start.vocab_size or (66 if tokenizer.kind == "char" else tokenizer.vocab_size))
+    plan = plan_of(start.config, start.vocab_size or (66 if tokenizer.kind == "char" else tokenizer.vocab_size))
     if start.config.lora.rank:
-        assert compile_passes(program).step_bytes > 0
+        assert compile_passes(plan).step_bytes > 0
         return
-    assert program.traced_step.out_info[1].loss.shape == ()
+    assert plan.traced_step.out_info[1].loss.shape == ()
     budgets = {"shakespeare_cpu": 0.81e6, "shakespeare_gpu": 10.7e6, "bitnet_135m": 135e6, "bitnet_2b4t": 2.42e9}
     if name in budgets:
-        assert 0.97 * budgets[name] < program.parameter_count <= budgets[name]
+        assert 0.97 * budgets[name] < plan.parameter_count <= budgets[name]
 
 
 @pytest.mark.parametrize("matmul", ["native", "fake"])
 def test_prompts_are_left_out_of_the_loss_and_every_gradient(tiny, matmul):
-    model = program_of(tiny(f"model.matmul={matmul}", "model.tie_head=false", "model.activation_bits=null"), 50).model
+    model = plan_of(tiny(f"model.matmul={matmul}", "model.tie_head=false", "model.activation_bits=null"), 50).model
     params, rng = init_params(model, jax.random.key(0)), np.random.default_rng(0)
     tokens, scored = rng.integers(50, size=(4, 17), dtype=np.int32), rng.random((4, 17)) < 0.5
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.reading import decoding
 from bitnet_jax.data.reading.compression import HEAD_BYTES, decompressed
+from bitnet_jax.data.reading.csv_records import table_records
 from bitnet_jax.data.reading.fields import record_documents
 from bitnet_jax.data.reading.json_records import json_records, starts_with_record
 from bitnet_jax.data.reading.options import Part, Reading, ReadOptions, Tally
 from bitnet_jax.data.reading.parquet import parquet_records
 from bitnet_jax.data.reading.plain import text_documents
-from bitnet_jax.data.reading.tables import table_records
 from bitnet_jax.errors import InputError
 
 logger = logging.getLogger(__name__)

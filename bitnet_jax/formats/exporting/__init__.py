@@ -1,0 +1,1 @@
+"""Writing a model for another program, and proving that it arrived whole."""

@@ -1,0 +1,41 @@
+"""Which models each format can hold. A runtime that lacks a feature loads the file anyway, and writes nonsense."""
+
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.data import Tokenizer
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
+from bitnet_jax.formats.vocabulary import tokenizer_json
+from bitnet_jax.model.shapes import projection_shapes
+
+
+def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: str) -> None:
+    """`tokenizer` is None for one that is yet to be learned."""
+    if format == "peft":  # It holds any adapters. These limits are their base's.
+        return
+    is_gguf, reasons = format == "gguf", []
+    if config.window is not None and config.window < config.context:
+        runtime = "llama.cpp" if is_gguf else "transformers"
+        reasons.append(f"{runtime} has no sliding window for this architecture. Train with model.window=null.")
+    if is_gguf and config.activation != "silu":
+        reasons.append("llama.cpp would use SiLU in place of ReLU². Train with model.activation=silu, or export as hf.")
+    if is_gguf and config.sub_norms and not config.tie_head:
+        reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
+    if config.per_channel:
+        reasons.append("Its ternary weights have one scale for each matrix. Train with model.per_channel=false.")
+    if config.activation_bits != 8:
+        reasons.append("Its activations would have 8 bits. Train with model.activation_bits=8.")
+    if format == "hf-latent" and config.quantizer != "absmean":
+        reasons.append("transformers would quantize by the mean. Train with model.quantizer=absmean, or export as hf.")
+    is_packed = format == "hf" and config.weights == "ternary"
+    if is_packed and any(outputs % 4 for _, outputs in projection_shapes(config).values()):
+        reasons.append(
+            "transformers packs four rows in a byte. Make model.width, model.ffn and model.kv_heads times a head's "
+            "size multiples of 4, or export as hf-latent."
+        )
+    if tokenizer is not None:
+        try:
+            vocabulary_keys(tokenizer, tokenizer.vocab_size) if is_gguf else tokenizer_json(tokenizer)
+        except InputError as error:
+            reasons.append(str(error))
+    if reasons:
+        raise InputError(f"This model can't be exported as {format}:" + "".join(f"\n  {reason}" for reason in reasons))

@@ -1,0 +1,120 @@
+"""GGUF's block types. Ternary ones go straight between bytes and codes, and never through floats."""
+
+import math
+
+import numpy as np
+
+from bitnet_jax.errors import import_extra
+from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Layout, Tensor, damaged, unsupported
+
+# The type's number, the values in a block, and a block's bytes.
+BLOCKS = {
+    "F32": (0, 1, 4),
+    "F16": (1, 1, 2),
+    "Q4_0": (2, 32, 18),
+    "Q8_0": (8, 32, 34),
+    "BF16": (30, 1, 2),
+    "TQ1_0": (34, 256, 54),
+    "TQ2_0": (35, 256, 66),
+}
+TERNARY_TYPES = ("TQ1_0", "TQ2_0")
+# TQ1_0 has three runs of bytes: (how many bytes, the base-3 digits in each). A byte's digits are a run's length apart.
+_TQ1_RUNS = ((32, 5), (16, 5), (4, 4))
+
+
+def byte_size(layout: Layout) -> int:
+    _, values, size = BLOCKS[layout.type]
+    return math.prod(layout.shape) // values * size
+
+
+def encode_floats(values_RC: np.ndarray, kind: str) -> np.ndarray:
+    if kind != "Q8_0":
+        with np.errstate(over="ignore"):  # Reading the file back reports it.
+            return values_RC.astype(PLAIN_TYPES[kind])
+    blocks = values_RC.reshape(-1, 32)
+    steps = (np.abs(blocks).max(axis=1, keepdims=True) / 127).astype("<f2")
+    levels = np.clip(np.rint(blocks / np.where(steps == 0, 1, steps)), -127, 127).astype(np.int8)
+    return np.concatenate([steps.view(np.uint8), levels.view(np.uint8)], axis=1)
+
+
+def decode_floats(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
+    if tensor.type in PLAIN_TYPES:
+        return tensor.floats(rows)
+    raw = tensor.raw(rows)
+    if tensor.type not in ("Q8_0", "Q4_0"):
+        gguf = import_extra("gguf", "gguf", f"The GGUF type {tensor.type}")
+        try:
+            return tensor.finite(gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[tensor.type]))
+        except NotImplementedError as error:
+            raise unsupported(tensor.path, f"the type {tensor.type}") from error
+    blocks = raw.reshape(-1, BLOCKS[tensor.type][2])
+    body, steps = blocks[:, 2:], tensor.finite(blocks[:, :2].view("<f2").astype(np.float32))
+    levels = body.view(np.int8) if tensor.type == "Q8_0" else np.hstack([body & 15, body >> 4]).view(np.int8) - 8
+    return (levels * steps).reshape(len(raw), tensor.shape[-1])
+
+
+def encode_codes(codes_IO: np.ndarray, scale: float, kind: str) -> np.ndarray:
+    """Packed before it is transposed, which is the slow part."""
+    if kind == "F16":
+        return codes_IO.T * np.float16(scale)
+    _, values, size = BLOCKS[kind]
+    outputs = codes_IO.shape[1]
+    digits = (codes_IO + np.int8(8 if kind == "Q4_0" else 1)).view(np.uint8).reshape(-1, values, outputs)
+    if kind == "Q4_0":
+        body = digits[:, :16] | digits[:, 16:] << 4
+    elif kind == "TQ2_0":
+        planes = digits.reshape(-1, 4, 32, outputs)
+        body = planes[:, 0] | planes[:, 1] << 2 | planes[:, 2] << 4 | planes[:, 3] << 6
+    else:
+        runs, start = [], 0
+        for length, count in _TQ1_RUNS:
+            planes = digits[:, start : start + length * count].reshape(-1, count, length, outputs)
+            number = sum(planes[:, place] * np.uint16(3 ** (4 - place)) for place in range(count))
+            # A fraction of 256, rounded up, so that multiplying by 3 brings each digit to the top.
+            runs.append(np.asarray((number * 256 + 242) // 243, np.uint8))
+            start += length * count
+        body = np.concatenate(runs, axis=1)
+    body = body.reshape(-1, size - 2, outputs).transpose(2, 0, 1)
+    step = np.broadcast_to(np.array([scale], "<f2").view(np.uint8), (*body.shape[:2], 2))
+    blocks = np.empty((*body.shape[:2], size), np.uint8)
+    return np.concatenate([step, body] if kind == "Q4_0" else [body, step], axis=2, out=blocks)
+
+
+def decode_codes(tensor: Tensor) -> tuple[np.ndarray, float] | None:
+    """int8 codes [inputs, outputs] and their scale, or None if the matrix isn't ternary with one scale."""
+    if tensor.type not in TERNARY_TYPES:
+        values = decode_floats(tensor)
+        scale, codes = np.abs(values).max(), np.sign(values).astype(np.int8)
+        return (codes.T, float(scale)) if np.array_equal(codes * scale, values) else None
+    outputs, inputs = tensor.shape
+    blocks = tensor.raw().reshape(outputs, inputs // 256, -1)
+    steps = tensor.finite(blocks[..., -2:].view("<f2").astype(np.float32)).transpose(1, 2, 0)
+    digits = np.empty((inputs // 256, 256, outputs), np.uint8)
+    for index, target in enumerate(digits):
+        body = np.ascontiguousarray(blocks[:, index, :-2].copy().T)  # The first copy fits the cache for the second.
+        if tensor.type == "TQ2_0":
+            planes = target.reshape(2, 4, 32, outputs)
+            np.right_shift(
+                body.reshape(2, 1, 32, outputs), np.arange(0, 8, 2, dtype=np.uint8)[:, None, None], out=planes
+            )
+            target &= 3
+        else:
+            runs = zip(np.split(body, [32, 48]), _TQ1_RUNS, strict=True)
+            shifted = np.concatenate([run * np.uint8(3**place) for run, (_, count) in runs for place in range(count)])
+            target[:] = shifted * np.uint16(3) >> 8
+        if target.max() > 2:
+            raise damaged(tensor.path, f"{tensor.name} holds a code that isn't ternary")
+        target -= 1
+    codes = digits.view(np.int8)
+    if steps.min() != steps.max():
+        # A block of zeros may have any scale, and has 0 from llama.cpp.
+        codes *= steps != 0
+        steps = steps[codes.any(axis=1, keepdims=True)]
+        if len(np.unique(steps)) > 1:
+            return None
+    return codes.reshape(inputs, outputs), float(steps.max()) if steps.size else 0.0
+
+
+def interleaved_order(outputs: int, head_dim: int) -> np.ndarray:
+    """For each row of a `llama` query or key, ours. That architecture's RoPE pairs neighbours."""
+    return np.arange(outputs).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).reshape(-1)

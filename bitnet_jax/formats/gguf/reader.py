@@ -1,0 +1,140 @@
+"""A GGUF file of the architecture `bitnet` or `llama`, as a StoredModel."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitnet_jax.config import DataConfig, ModelConfig
+from bitnet_jax.data import tokenizer_from_files
+from bitnet_jax.formats.details import Details, read_details
+from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
+from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES, decode_codes, decode_floats, interleaved_order
+from bitnet_jax.formats.gguf.container import read_gguf
+from bitnet_jax.formats.names import gguf_name, parts
+from bitnet_jax.formats.sizes import check_vocabulary, model_config
+from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, stamp_of_model, unsupported
+from bitnet_jax.weights.latent import from_codes
+from bitnet_jax.weights.stored import Projection, StoredModel
+
+log = logging.getLogger(__name__)
+
+DETAILS_KEY = "bitnet_jax.export"
+TOKENIZER_FILE_PREFIX = "bitnet_jax.tokenizer."
+SIZE_KEYS = {
+    "context": "context_length",
+    "width": "embedding_length",
+    "layers": "block_count",
+    "ffn": "feed_forward_length",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "rope_base": "rope.freq_base",
+    "norm_eps": "attention.layer_norm_rms_epsilon",
+}
+
+
+def open_gguf(path: Path) -> StoredModel:
+    origin = str(path)
+    metadata, tensors = read_gguf(path)
+    config = _read_config(metadata, tensors, origin)
+    if gguf_name(None, "embedding") not in tensors:
+        raise damaged(path, "it has no embedding")
+    vocab_size = tensors[gguf_name(None, "embedding")].shape[0]
+    expected = {}
+    for part in parts(config, vocab_size):
+        expected[gguf_name(part.layer, part.name)] = part.shape
+        if part.kind == "projection" and (scale := gguf_name(part.layer, part.name, "scale")) in tensors:
+            expected[scale] = (1,)
+    check_inventory(origin, tensors, expected)
+
+    if DETAILS_KEY in metadata:
+        details = _own_details(metadata, origin)
+        files = {
+            key.removeprefix(TOKENIZER_FILE_PREFIX): bytes(value)
+            for key, value in metadata.items()
+            if key.startswith(TOKENIZER_FILE_PREFIX)
+        }
+        tokenizer = tokenizer_from_files(files, origin)
+    else:
+        tokenizer, conventions = gguf_tokenizer.read_tokenizer(metadata, origin)
+        details = Details(_kind_of_weights(tensors), False, DataConfig(), conventions)
+        if config.sub_norms and (config.width, config.ffn, vocab_size) == (2560, 6912, 128_256):
+            log.warning("%s looks like BitNet b1.58 2B4T, which needs ReLU², but GGUF's bitnet means SiLU.", origin)
+    check_vocabulary(origin, vocab_size, tokenizer, details.conventions)
+    config = dataclasses.replace(config, weights=details.weights, document_mask=details.document_mask)  # type: ignore[arg-type]
+    return StoredModel(
+        origin,
+        config,
+        vocab_size,
+        tokenizer,
+        lambda name, rows: decode_floats(tensors[gguf_name(None, name)], rows),
+        lambda layer, name: decode_floats(tensors[gguf_name(layer, name)])[0],
+        lambda layer, name: _read_projection(config, tensors, layer, name),
+        details.conventions,
+        details.reading,
+        stamp=stamp_of_model(config, tensors),
+    )
+
+
+def _own_details(metadata: Mapping[str, Any], origin: str) -> Details:
+    try:
+        content = dict(json.loads(metadata[DETAILS_KEY]))
+    except (ValueError, TypeError) as error:
+        raise damaged(origin, f"{DETAILS_KEY} is unreadable") from error
+    details = read_details(content, origin)
+    # GGUF tools can replace the template.
+    template = metadata.get(gguf_tokenizer.TEMPLATE_KEY)
+    return details._replace(conventions=dataclasses.replace(details.conventions, chat_template=template))
+
+
+def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str) -> ModelConfig:
+    architecture = metadata.get("general.architecture")
+    if architecture not in ("bitnet", "llama"):
+        raise unsupported(origin, f"the architecture {architecture} (bitnet and llama load)")
+    if metadata.get("split.count", 1) > 1:
+        raise unsupported(origin, "several files (llama-gguf-split --merge joins them)")
+    prefix = f"{architecture}."
+    keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    keys = {"attention.head_count_kv": None, "rope.freq_base": 10_000.0} | keys
+    # The shortest decimal that gives the same float32, so that 1e-5 comes back as 1e-5.
+    keys = {key: float(str(np.float32(value))) if isinstance(value, float) else value for key, value in keys.items()}
+    is_tied = architecture == "bitnet" or gguf_name(None, "head") not in tensors
+    config = model_config(origin, keys, SIZE_KEYS, len(tensors), sub_norms=architecture == "bitnet", tie_head=is_tied)
+    neutral = {
+        **dict.fromkeys(("rope.dimension_count", "attention.key_length", "attention.value_length"), (config.head_dim,)),
+        **dict.fromkeys(("expert_count", "expert_used_count"), (0,)),
+        "rope.scaling.type": ("none", "linear"),
+        "rope.scaling.factor": (0, 1),
+        "attention.causal": (True,),
+        "hidden_activation": ("silu",),
+    }
+    for key, value in keys.items():
+        is_neutral = np.isscalar(value) and value in neutral.get(key, ())
+        if key not in (*SIZE_KEYS.values(), "vocab_size") and not is_neutral:
+            raise unsupported(origin, f"{prefix}{key}={value}")
+    return config
+
+
+def _kind_of_weights(tensors: Mapping[str, Tensor]) -> str:
+    has_ternary_type = any(tensor.type in TERNARY_TYPES for tensor in tensors.values())
+    return "ternary" if has_ternary_type or decode_codes(tensors[gguf_name(0, "key")]) else "float"
+
+
+def _read_projection(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
+    tensor, scale = tensors[gguf_name(layer, name)], tensors.get(gguf_name(layer, name, "scale"))
+    factor = 1.0 if scale is None else decode_floats(scale).item()
+
+    def in_our_order(matrix_IO: np.ndarray) -> np.ndarray:
+        if config.sub_norms or name not in ("query", "key"):
+            return matrix_IO
+        return matrix_IO.take(np.argsort(interleaved_order(tensor.shape[0], config.head_dim)), axis=1)
+
+    if config.weights == "float":
+        return Projection(in_our_order(decode_floats(tensor).T * np.float32(factor)), None)
+    if (ternary := decode_codes(tensor)) is None:
+        raise unsupported(tensor.path, f"weights of several magnitudes in {tensor.name} ({tensor.type})")
+    return from_codes(in_our_order(ternary[0]), ternary[1] * factor)

@@ -1,0 +1,165 @@
+"""A tokenizer as llama.cpp's `tokenizer.*` keys, and back."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bitnet_jax.data import Tokenizer, tokenizer_from_files
+from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, END_OF_TEXT, FORMAT_VERSION
+from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK
+from bitnet_jax.data.tokenizers.pretrained import JSON_FILE
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats import vocabulary
+from bitnet_jax.formats.tensor_files import damaged, unsupported
+from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Kind, Pieces, steps_of
+from bitnet_jax.weights.stored import Conventions
+
+PREFIX = "tokenizer.ggml."
+TEMPLATE_KEY = "tokenizer.chat_template"
+
+_GPT2_WORDS = BYTE_LEVEL | {"use_regex": True}
+_LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_WORDS = {"type": "Split", "pattern": {"Regex": _LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False}
+# GGUF holds only the name of a byte-level pre-tokenizer. These are its steps, and whether whole words skip the merges.
+_SPLITTERS: dict[str, tuple[list[Json], bool]] = {
+    "gpt-2": ([_GPT2_WORDS], False),
+    "smollm": ([{"type": "Digits", "individual_digits": True}, _GPT2_WORDS], False),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1"), ([_LLAMA3_WORDS, BYTE_LEVEL], True)),
+}
+# llama.cpp ends a generation at these whatever the file says.
+_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
+
+
+def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
+    """Without the prefix. Refuses a tokenizer that llama.cpp would run differently."""
+    files = tokenizer.to_files()
+    if JSON_FILE in files or tokenizer.kind == "byte":
+        pieces, keys = _from_json(vocabulary.tokenizer_json(tokenizer), tokenizer.vocab_size)
+    else:
+        pieces = vocabulary.sentencepiece_pieces(files[MODEL_FILE]) if MODEL_FILE in files else _characters(tokenizer)
+        keys = {"model": "llama", "pre": "default"}
+    spare = range(len(pieces.spellings), rows)
+    return keys | {
+        "tokens": pieces.spellings + [f"[PAD{token}]" for token in spare],
+        "scores": np.array(pieces.scores + [0.0] * len(spare), np.float32),
+        "token_type": np.array(pieces.kinds + [Kind.UNUSED] * len(spare), np.int32),
+        "add_space_prefix": pieces.adds_space,
+    }
+
+
+def tokenizer_metadata(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> dict[str, Any]:
+    bos_id = conventions.bos_id
+    named_bos = conventions.special_tokens.get(conventions.template_variables.get("bos_token", ""), tokenizer.eos_id)
+    keys = vocabulary_keys(tokenizer, rows) | {
+        "bos_token_id": named_bos if bos_id is None else bos_id,
+        "eos_token_id": tokenizer.eos_id,
+        "add_bos_token": bos_id is not None,
+        "add_eos_token": False,
+        **dict(zip(("eot_token_id", "eom_token_id"), sorted(conventions.stop_ids - {tokenizer.eos_id}), strict=False)),
+    }
+    template = {TEMPLATE_KEY: conventions.chat_template} if conventions.chat_template else {}
+    return {PREFIX + key: value for key, value in keys.items()} | template
+
+
+def _characters(tokenizer: Tokenizer) -> Pieces:
+    characters = [spelling.decode() for spelling in tokenizer.token_bytes[:-1]]
+    if SPACE_MARK in characters:
+        raise InputError(
+            "llama.cpp can't tell this char tokenizer's U+2581 from a space. Train with tokenizer.kind=bpe or byte."
+        )
+    spellings = [*(character.replace(" ", SPACE_MARK) for character in characters), END_OF_TEXT]
+    return Pieces(spellings, [0.0] * len(spellings), [*(Kind.NORMAL for _ in characters), Kind.CONTROL])
+
+
+def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
+    model = layout["model"]
+    normalizers, splitters = steps_of(layout.get("normalizer")), steps_of(layout.get("pre_tokenizer"))
+    if "merges" not in model or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise _no_match("isn't plain BPE")
+    spellings, kinds = [f"[PAD{token}]" for token in range(size)], [int(Kind.UNUSED)] * size
+    for spelling, token in model["vocab"].items():
+        is_byte = model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", spelling)
+        spellings[token], kinds[token] = spelling, Kind.BYTE if is_byte else Kind.NORMAL
+    for added in layout.get("added_tokens") or ():
+        special = Kind.UNKNOWN if added["content"] == model.get("unk_token") else Kind.CONTROL
+        spellings[added["id"]] = added["content"]
+        kinds[added["id"]] = special if added["special"] else Kind.USER_DEFINED
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    if model.get("byte_fallback"):
+        ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
+        scores = [-float(ranks.get(spelling, len(merges))) for spelling in spellings]
+        pieces = Pieces(spellings, scores, kinds, _adds_space(normalizers + splitters))
+        return pieces, {"model": "llama", "pre": "default"}
+    # Offsets don't change ids, and files from before `use_regex` existed leave it out.
+    defaults = {"use_regex": True}
+    steps = [defaults | step | {"trim_offsets": False} if step["type"] == "ByteLevel" else step for step in splitters]
+    if steps == [BYTE_LEVEL] and not merges and not normalizers:
+        # With nothing to join, any split gives the same ids. llama.cpp wants a merge, so one never applies.
+        steps, merges = [_GPT2_WORDS], [[END_OF_TEXT, END_OF_TEXT]]
+    name = next(
+        (name for name, known in _SPLITTERS.items() if known == (steps, bool(model.get("ignore_merges")))), None
+    )
+    if name is None or normalizers:
+        raise _no_match("splits or normalizes text unlike GPT-2, SmolLM and Llama 3")
+    return Pieces(spellings, [0.0] * size, kinds), {"model": "gpt2", "pre": name, "merges": [*map(" ".join, merges)]}
+
+
+def _adds_space(steps: list[Json]) -> bool:
+    if steps in ([MARK_SPACES], [PREPEND_MARK, MARK_SPACES]):
+        return len(steps) == 2
+    if len(steps) == 1 and steps[0]["type"] == "Metaspace" and steps[0].get("split") is False:
+        return steps[0].get("prepend_scheme") != "never"
+    raise _no_match("splits or normalizes text unlike SentencePiece")
+
+
+def _no_match(reason: str) -> InputError:
+    return InputError(
+        f"llama.cpp would get other token ids, as this tokenizer.json {reason}. "
+        "Train with tokenizer.kind=bpe, or export as hf."
+    )
+
+
+def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer, Conventions]:
+    """Of a file that another program wrote."""
+    keys = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
+    model, name = keys.get("model"), keys.get("pre", "default")
+    if model not in ("llama", "gpt2"):
+        raise unsupported(origin, f"the tokenizer {PREFIX}model={model}")
+    if model == "gpt2" and name not in _SPLITTERS:
+        raise unsupported(origin, f"the pre-tokenizer {PREFIX}pre={name}")
+    for flag in ("add_eos_token", "remove_extra_whitespaces"):
+        if keys.get(flag):
+            raise unsupported(origin, PREFIX + flag)
+    defaults = {"bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": True} if model == "llama" else {}
+    keys = defaults | {"add_bos_token": model == "llama" or _SPLITTERS[name][1]} | keys
+    try:
+        spellings = keys["tokens"]
+        kinds = list(map(int, keys.get("token_type", [Kind.NORMAL] * len(spellings))))
+        roles = [role for role in ("bos_token", "eos_token", "eot_token", "eom_token") if f"{role}_id" in keys]
+        named = {role: spellings[keys[f"{role}_id"]] for role in roles}
+        kinds[keys["eos_token_id"]] = Kind.CONTROL
+        if model == "llama":
+            scores = list(map(float, keys.get("scores", [0] * len(spellings))))
+            layout = vocabulary.pieces_json(Pieces(spellings, scores, kinds, keys["add_space_prefix"]))
+        else:
+            steps, whole_words = _SPLITTERS[name]
+            merges = [merge.split(" ") for merge in keys["merges"] if merge != f"{END_OF_TEXT} {END_OF_TEXT}"]
+            layout = vocabulary.bpe_json(spellings, kinds, merges, ignore_merges=whole_words)
+            layout |= {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": BYTE_LEVEL}
+        bos_id = keys["bos_token_id"] if keys["add_bos_token"] else None
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise damaged(origin, f"its tokenizer is incomplete ({error})") from error
+    description = {"format_version": FORMAT_VERSION, "kind": "pretrained", "eos_token": named["eos_token"]}
+    files = {JSON_FILE: json.dumps(layout).encode(), DESCRIPTION_FILE: json.dumps(description).encode()}
+    special = {added["content"]: added["id"] for added in layout["added_tokens"] if added["special"]}
+    stop_ids = {keys[f"{role}_id"] for role in roles if role != "bos_token"}
+    stop_ids |= {special[spelling] for spelling in _TURN_ENDS if spelling in special}
+    variables: dict[str, str] = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
+    conventions = Conventions(bos_id, frozenset(stop_ids), special, metadata.get(TEMPLATE_KEY), variables)
+    return tokenizer_from_files(files, origin), conventions

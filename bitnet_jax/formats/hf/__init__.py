@@ -1,0 +1,1 @@
+"""The folders of transformers and PEFT, and the Hub."""

@@ -1,0 +1,131 @@
+"""transformers' config.json, in and out."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.fields import convert
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats.sizes import model_config
+from bitnet_jax.formats.tensor_files import unsupported
+
+log = logging.getLogger(__name__)
+
+_CLASSES = {"bitnet": "BitNetForCausalLM", "llama": "LlamaForCausalLM"}
+_KEYS = {
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "ffn": "intermediate_size",
+    "context": "max_position_embeddings",
+    "activation": "hidden_act",
+    "tie_head": "tie_word_embeddings",
+    "rope_base": "rope_theta",
+    "norm_eps": "rms_norm_eps",
+}
+# What transformers assumes for a key that is left out. Sizes that the weights would contradict have no default here.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "bitnet": {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "num_key_value_heads": 5},
+    "llama": {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "num_key_value_heads": None},
+}
+_MUST_BE_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window", "is_encoder_decoder")
+_ALSO_READ = "model_type architectures auto_map vocab_size head_dim partial_rotary_factor quantization_config"
+_WITHOUT_EFFECT = """_name_or_path _attn_implementation_autoset transformers_version transformers.js_config dtype
+    torch_dtype use_cache initializer_range pretraining_tp is_llama_config bos_token_id eos_token_id pad_token_id"""
+
+
+class Described(NamedTuple):
+    config: ModelConfig
+    vocab_size: int
+    scale: str | None
+    """What `weight_scale` does to packed codes: "multiplies" or "divides". None where the weights are floats."""
+
+
+def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> Described:
+    kind = content.get("model_type")
+    check_architecture(content, origin)
+    values = {"max_position_embeddings": 2048, "tie_word_embeddings": False, **_DEFAULTS[str(kind)], **content}
+    values["rope_theta"] = _rope_base(values, origin)
+    values["hidden_act"] = "silu" if values["hidden_act"] == "swish" else values["hidden_act"]
+    if values["hidden_act"] not in ("silu", "relu2"):
+        raise unsupported(origin, f"hidden_act={values['hidden_act']}")
+    weights, scale = _quantization(values.get("quantization_config"), origin)
+    config = model_config(origin, values, _KEYS, tensor_count, weights=weights, sub_norms=kind == "bitnet")
+    neutral = {"head_dim": config.head_dim, "partial_rotary_factor": 1, **dict.fromkeys(_MUST_BE_OFF, False)}
+    for key, expected in neutral.items():
+        if values.get(key) not in (None, expected):
+            raise unsupported(origin, f"{key}={values[key]}")
+    if values.get("attention_dropout"):
+        log.warning("%s sets attention_dropout, which only training uses. Here that is model.dropout.", origin)
+    known = {*_KEYS.values(), *neutral, *f"{_ALSO_READ} {_WITHOUT_EFFECT}".split()}
+    if unknown := sorted(set(content) - known - {"attention_dropout", "rope_parameters", "rope_scaling"}):
+        log.warning("%s has keys that a %s model has no use for: %s.", origin, kind, ", ".join(unknown))
+    return Described(config, convert(values.get("vocab_size"), int, f"{origin}: vocab_size"), scale)
+
+
+def check_architecture(content: Mapping[str, Any], origin: str) -> None:
+    """Needs no weights, so it can precede their download."""
+    kind = content.get("model_type")
+    if not isinstance(kind, str) or kind not in _CLASSES:
+        raise unsupported(origin, f"model_type={kind} (bitnet and llama load)")
+    if content.get("architectures") not in (None, [_CLASSES[kind]]):
+        raise unsupported(origin, f"architectures={content['architectures']}")
+    # Microsoft's release names code of its own for what transformers has since built in.
+    if kind == "llama" and content.get("auto_map"):
+        raise unsupported(origin, "code of its own (auto_map)")
+    _rope_base({"rope_theta": None, **content}, origin)
+    _quantization(content.get("quantization_config"), origin)
+
+
+def _rope_base(values: Mapping[str, Any], origin: str) -> Any:
+    base = values["rope_theta"]
+    for key in ("rope_parameters", "rope_scaling"):
+        for name, value in _section(values.get(key), key, origin).items():
+            if name == "rope_theta":
+                base = value
+            elif (name, value) not in (("rope_type", "default"), ("type", "default"), ("partial_rotary_factor", 1)):
+                raise unsupported(origin, f"{key}={values[key]}")
+    return base
+
+
+def _quantization(section: Any, origin: str) -> tuple[str, str | None]:
+    if section is None:
+        return "float", None
+    settings = _section(section, "quantization_config", origin)
+    allowed: dict[str, tuple[Any, ...]] = {
+        "quant_method": ("bitnet",),
+        "linear_class": ("bitlinear", "autobitlinear"),
+        "quantization_mode": ("offline", "online"),
+        "use_rms_norm": (False, None),
+        "modules_to_not_convert": (None, ["lm_head"]),
+    }
+    for key, value in {"quant_method": None, **settings}.items():
+        if key != "rms_norm_eps" and value not in allowed.get(key, ()):
+            raise unsupported(origin, f"quantization_config.{key}={value}")
+    if settings.get("linear_class", "bitlinear") == "bitlinear":
+        return "ternary", "divides"
+    return "ternary", None if settings.get("quantization_mode") == "online" else "multiplies"
+
+
+def _section(section: Any, key: str, origin: str) -> dict[str, Any]:
+    if not isinstance(section, dict | None):
+        raise InputError(f"{origin}: {key} must hold keys and values, not {section!r}. Correct it.")
+    return section or {}
+
+
+def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:
+    """Every size is stated, as the defaults are those of other models."""
+    kind, ours = "bitnet" if config.sub_norms else "llama", vars(config) | {"kv_heads": config.kv_head_count}
+    mode = "offline" if packed else "online"
+    quantization = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": mode}
+    return {
+        "model_type": kind,
+        "architectures": [_CLASSES[kind]],
+        "vocab_size": vocab_size,
+        **{key: ours[name] for name, key in _KEYS.items()},
+        "dtype": "float32",
+        "torch_dtype": "float32",
+        **({"quantization_config": quantization} if config.weights == "ternary" else {}),
+    }

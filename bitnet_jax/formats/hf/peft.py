@@ -1,0 +1,122 @@
+"""LoRA adapters in PEFT's layout, in and out."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitnet_jax.config import LoraConfig, ModelConfig
+from bitnet_jax.config.fields import build
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats.details import describe, read_details
+from bitnet_jax.formats.hf.reader import EXPORT_FILE, sha256_of
+from bitnet_jax.formats.hf.safetensors import read_safetensors, write_safetensors
+from bitnet_jax.formats.names import hf_name
+from bitnet_jax.formats.tensor_files import Layout, check_inventory, damaged, json_bytes, read_json, unsupported
+from bitnet_jax.lora.adapters import as_pairs, as_params
+from bitnet_jax.model.shapes import projection_shapes
+from bitnet_jax.weights.stored import Adapters, BaseIdentity, StoredModel
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+# Anything else that is set would change what the adapters compute. Which layers are adapted shows in the tensors.
+_UNDERSTOOD = """peft_type task_type r lora_alpha use_rslora base_model_name_or_path target_modules exclude_modules
+    lora_dropout inference_mode peft_version revision auto_mapping megatron_core qalora_group_size"""
+_NEUTRAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian")}
+
+
+def write_peft(model: StoredModel, folder: Path) -> None:
+    adapters = model.adapters
+    assert adapters and adapters.lora.rank and adapters.base
+    tensors = {
+        _tensor_name(layer, name, side): np.asarray(stacked[layer].T, "<f4")
+        for name, pair in as_pairs(adapters.params).items()
+        for side, stacked in zip("AB", pair, strict=True)
+        for layer in range(model.config.layers)
+    }
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapters.base.origin,
+        "r": adapters.lora.rank,
+        "lora_alpha": adapters.lora.scale * adapters.lora.rank,
+        "target_modules": [hf_name(0, name).split(".")[-2] for name in adapters.lora.targets],
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    folder.mkdir(parents=True)
+    (folder / ADAPTER_CONFIG).write_bytes(json_bytes(config))
+    layouts = {name: Layout("F32", array.shape) for name, array in tensors.items()}
+    write_safetensors(folder / ADAPTER_WEIGHTS, layouts, tensors.items())
+    files = {name: sha256_of(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+    reach = {"context": model.config.context, "window": model.config.window}
+    base = {"stamp": adapters.base.stamp, "fingerprints": adapters.base.fingerprints}
+    (folder / EXPORT_FILE).write_bytes(json_bytes(describe(model) | {"base": base, "reach": reach, "files": files}))
+
+
+def read_base_identity(folder: Path) -> BaseIdentity:
+    """It has no fingerprints if PEFT itself wrote the folder."""
+    origin = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+    if not (folder / EXPORT_FILE).exists():
+        return BaseIdentity(origin, None, [])
+    try:
+        return BaseIdentity(origin, **read_json(folder / EXPORT_FILE)["base"])
+    except (KeyError, TypeError) as error:
+        raise damaged(folder / EXPORT_FILE, "it doesn't describe the base") from error
+
+
+def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) -> StoredModel:
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}. Pickled weights are never loaded: save it again in PEFT.")
+    tensors, shapes, layers = (
+        read_safetensors(folder / ADAPTER_WEIGHTS),
+        projection_shapes(base.config),
+        base.config.layers,
+    )
+    targets = [name for name in shapes if _tensor_name(0, name, "A") in tensors] or ["query"]
+    lora = _read_lora(folder / ADAPTER_CONFIG, targets)
+    assert lora.rank
+    expected: dict[str, tuple[int, ...]] = {}
+    for layer in range(layers):
+        for name in targets:
+            expected[_tensor_name(layer, name, "A")] = lora.rank, shapes[name][0]
+            expected[_tensor_name(layer, name, "B")] = shapes[name][1], lora.rank
+    check_inventory(str(folder), tensors, expected)
+
+    def stacked(name: str, side: str) -> np.ndarray:
+        return np.stack([tensors[_tensor_name(layer, name, side)].floats().T for layer in range(layers)])
+
+    params = as_params({name: (stacked(name, "A"), stacked(name, "B")) for name in targets})
+    model = dataclasses.replace(base, origin=str(folder), adapters=Adapters(lora, params, identity))
+    if not (folder / EXPORT_FILE).exists():
+        return model
+    content = read_json(folder / EXPORT_FILE)
+    details, reach = read_details(content, str(folder)), build(ModelConfig, content.get("reach") or {})
+    config = dataclasses.replace(
+        model.config, document_mask=details.document_mask, context=reach.context, window=reach.window
+    )
+    return dataclasses.replace(model, config=config, reading=details.reading)
+
+
+def _read_lora(path: Path, targets: list[str]) -> LoraConfig:
+    content: dict[str, Any] = read_json(path)
+    if content.get("peft_type") != "LORA":
+        raise unsupported(path, f"the method {content.get('peft_type')} (LORA loads)")
+    for key, value in content.items():
+        if value and key not in _UNDERSTOOD.split() and value not in _NEUTRAL.get(key, ()):
+            raise unsupported(path, f"{key}={value}")
+    try:
+        settings = {"rank": content.get("r") or 8, "alpha": content.get("lora_alpha", 8), "targets": targets}
+        lora = build(LoraConfig, settings)
+    except InputError as error:
+        raise InputError(f"{path} has an invalid r or lora_alpha: {error} Correct it.") from error
+    assert lora.alpha and lora.rank
+    return dataclasses.replace(lora, alpha=lora.alpha * math.sqrt(lora.rank)) if content.get("use_rslora") else lora
+
+
+def _tensor_name(layer: int, name: str, side: str) -> str:
+    return "base_model.model." + hf_name(layer, name, f"lora_{side}.weight")

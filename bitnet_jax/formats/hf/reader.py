@@ -1,0 +1,171 @@
+"""A transformers folder as a StoredModel: BitNet or Llama, with float, latent or packed weights."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitnet_jax.config import DataConfig
+from bitnet_jax.data import Tokenizer, tokenizer_from_files
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats.details import Details, read_details
+from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
+from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
+from bitnet_jax.formats.hf.safetensors import read_safetensors
+from bitnet_jax.formats.names import hf_name, parts
+from bitnet_jax.formats.sizes import check_vocabulary
+from bitnet_jax.formats.tensor_files import (
+    Tensor,
+    check_inventory,
+    damaged,
+    opened,
+    read_json,
+    row_ranges,
+    stamp_of_model,
+)
+from bitnet_jax.model.shapes import projection_shapes
+from bitnet_jax.weights.latent import from_codes, from_latent
+from bitnet_jax.weights.stored import Conventions, Projection, StoredModel
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+EXPORT_FILE = "bitnet_export.json"
+OWN_TOKENIZER = "tokenizer/"
+
+
+def open_transformers(folder: Path, origin: str) -> StoredModel:
+    content = read_json(folder / CONFIG_FILE)
+    check_architecture(content, f"{origin}/{CONFIG_FILE}")
+    tensors = _find_tensors(folder, origin)
+    described = read_config(content, f"{origin}/{CONFIG_FILE}", len(tensors))
+    _check_tensors(described, tensors, origin)
+    tokenizer, details = _read_text_side(folder, content, origin)
+    check_vocabulary(origin, described.vocab_size, tokenizer, details.conventions)
+    return StoredModel(
+        origin,
+        dataclasses.replace(described.config, document_mask=details.document_mask),
+        described.vocab_size,
+        tokenizer,
+        lambda name, rows: tensors[hf_name(None, name)].floats(rows),
+        lambda layer, name: tensors[hf_name(layer, name)].floats()[0],
+        lambda layer, name: _read_projection(described, tensors, layer, name),
+        details.conventions,
+        details.reading,
+        stamp=stamp_of_model(described, tensors),
+    )
+
+
+def shard_names(index: Path) -> list[str]:
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in names.values()
+    ):
+        raise damaged(index, "its weight_map must name files in the same folder")
+    return sorted(set(names.values()))
+
+
+def exported_files(folder: Path) -> dict[str, str]:
+    """The SHA-256 that each file had when it was exported."""
+    files = read_json(folder / EXPORT_FILE).get("files")
+    if not isinstance(files, dict) or any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
+        raise damaged(folder / EXPORT_FILE, "it must list files in its own folder")
+    return files
+
+
+def sha256_of(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with opened(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _find_tensors(folder: Path, origin: str) -> dict[str, Tensor]:
+    if (folder / WEIGHTS_FILE).exists():
+        names = [WEIGHTS_FILE]
+    elif (folder / INDEX_FILE).exists():
+        names = shard_names(folder / INDEX_FILE)
+    else:
+        raise InputError(
+            f"{origin} has no {WEIGHTS_FILE} or {INDEX_FILE}. Pickled weights (.bin, .pt) can run code, so they are "
+            "never loaded: save the model again with transformers, which writes safetensors."
+        )
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        shard = read_safetensors(folder / name)
+        if repeated := shard.keys() & tensors.keys():
+            raise damaged(origin, f"two of its files hold {min(repeated)}")
+        tensors |= shard
+    # Older checkpoints store RoPE's frequencies, which transformers works out afresh too.
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+
+
+def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str) -> None:
+    config, vocab_size, scale = described
+    expected: dict[str, tuple[int, ...]] = {}
+    embedding, head = hf_name(None, "embedding"), hf_name(None, "head")
+    if config.tie_head and head in tensors:
+        expected[head] = (vocab_size, config.width)
+        tensors.setdefault(embedding, tensors[head])
+    for part in parts(config, vocab_size):
+        name = hf_name(part.layer, part.name)
+        expected[name], kind = part.shape, tensors[name].type if name in tensors else None
+        if scale and part.kind == "projection":
+            scale_name = hf_name(part.layer, part.name, "weight_scale")
+            expected[scale_name] = () if scale_name in tensors and not tensors[scale_name].shape else (1,)
+            # AutoBitLinear holds its codes unpacked, and may have been saved so.
+            if kind == "U8" or (kind and tensors[name].shape != part.shape):
+                expected[name] = (part.shape[0] // 4, part.shape[1]) if part.shape[0] % 4 == 0 else part.shape
+        elif kind in ("U8", "I8"):
+            raise InputError(
+                f"{origin} is inconsistent: {name} holds integers, and its {CONFIG_FILE} calls for floats. "
+                "Restore the quantization_config that came with these weights."
+            )
+    check_inventory(origin, tensors, expected)
+    if config.tie_head and head in tensors:
+        pairs = ((tensors[head].floats(rows), tensors[embedding].floats(rows)) for rows in row_ranges(vocab_size))
+        if not all(np.array_equal(*pair) for pair in pairs):
+            raise InputError(
+                f"{origin} is inconsistent: its head isn't its embedding. Set tie_word_embeddings to false."
+            )
+
+
+def _read_projection(described: Described, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
+    tensor = tensors[hf_name(layer, name)]
+    if described.scale is None:
+        return from_latent(tensor.floats().T, described.config.weights)
+    stored = tensors[hf_name(layer, name, "weight_scale")].floats().item()
+    if described.scale == "divides" and not stored:
+        raise damaged(tensor.path, f"the scale of {tensor.name} is 0")
+    outputs = projection_shapes(described.config)[name][1]
+    if tensor.shape[0] == outputs:
+        values = tensor.floats().T
+        is_ternary, codes = np.isin(values, (-1, 0, 1)).all(), np.sign(values).astype(np.int8)
+    else:
+        packed = np.ascontiguousarray((tensor.raw() if tensor.type == "U8" else tensor.floats().astype(np.uint8)).T)
+        codes = np.concatenate([packed >> shift & 3 for shift in (0, 2, 4, 6)], axis=1).view(np.int8) - 1
+        is_ternary = codes.max() <= 1
+    if not is_ternary:
+        raise damaged(tensor.path, f"{tensor.name} isn't ternary, as quantization_config says that it is")
+    return from_codes(codes, stored if described.scale == "multiplies" else 1 / stored)
+
+
+def _read_text_side(folder: Path, config: Mapping[str, Any], origin: str) -> tuple[Tokenizer, Details]:
+    """An export has our own tokenizer too, which counts for as long as transformers' files are as they were written."""
+    details = Details("", False, DataConfig(), Conventions())
+    if (folder / EXPORT_FILE).exists():
+        details, files = read_details(read_json(folder / EXPORT_FILE), origin), exported_files(folder)
+        own = [name for name in files if name.startswith(OWN_TOKENIZER)]
+        changed = [name for name in (*hf_tokenizer.TEXT_FILES, *own) if sha256_of(folder / name) != files.get(name)]
+        if not changed:
+            contents = {name.removeprefix(OWN_TOKENIZER): (folder / name).read_bytes() for name in own}
+            return tokenizer_from_files(contents, origin), details
+        log.info("%s has changed since the export, so the tokenizer is read as transformers reads it.", changed[0])
+    tokenizer, conventions = hf_tokenizer.read_tokenizer(folder, config, origin)
+    return tokenizer, details._replace(conventions=conventions)

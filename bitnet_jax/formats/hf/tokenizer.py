@@ -1,0 +1,105 @@
+"""The tokenizer files and the text conventions of a transformers folder, in and out."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bitnet_jax.config import TokenizerConfig
+from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
+from bitnet_jax.data.tokenizers.bpe import MODEL_FILE
+from bitnet_jax.data.tokenizers.pretrained import CONFIG_FILE, JSON_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats.tensor_files import json_bytes, read_json, unsupported
+from bitnet_jax.formats.vocabulary import steps_of, tokenizer_json
+from bitnet_jax.weights.stored import Conventions, StoredModel
+
+GENERATION_FILE = "generation_config.json"
+TEXT_FILES = (JSON_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, GENERATION_FILE)
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tuple[Tokenizer, Conventions]:
+    path = next((folder / name for name in (JSON_FILE, MODEL_FILE) if (folder / name).is_file()), None)
+    if path is None:
+        raise InputError(f"{origin} has no {JSON_FILE} or {MODEL_FILE}. Save the model's tokenizer beside its weights.")
+    tokenizer = fixed_tokenizer(TokenizerConfig("pretrained", path=str(path)))
+    assert isinstance(tokenizer, PretrainedTokenizer)
+    for token in tokenizer.settings.get("added_tokens_decoder") or ():
+        if token.isdecimal() and int(token) >= tokenizer.vocab_size:
+            raise unsupported(origin, f"added tokens that its {path.name} lacks (added_tokens_decoder)")
+    generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}
+    ends = [source.get("eos_token_id") for source in (config, generation)]
+    stop_ids = [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
+    if not all(isinstance(token, int) for token in stop_ids):
+        raise InputError(f"{origin}: eos_token_id must be a whole number or a list of them, not {ends}. Correct it.")
+    variables = {role: spelling for role in _ROLES if (spelling := tokenizer.named_token(role))}
+    bos_id = _bos_id(tokenizer, config, origin)
+    special = tokenizer.special_tokens
+    return tokenizer, Conventions(bos_id, frozenset(stop_ids), special, tokenizer.chat_template, variables)
+
+
+def _bos_id(tokenizer: PretrainedTokenizer, config: Mapping[str, Any], origin: str) -> int | None:
+    """What transformers puts before a text. Many models name a BOS token that their tokenizer never adds."""
+    files = tokenizer.to_files()
+    if JSON_FILE not in files:
+        named = tokenizer.special_tokens.get(tokenizer.named_token("bos_token") or "", config.get("bos_token_id"))
+        return named if tokenizer.settings.get("add_bos_token", True) else None
+    for step in steps_of(json.loads(files[JSON_FILE]).get("post_processor")):
+        if step["type"] == "TemplateProcessing":
+            text_at = next((at for at, item in enumerate(step["single"]) if "Sequence" in item), 0)
+            names = [item["SpecialToken"]["id"] for item in step["single"][:text_at]]
+            ids = [token for name in names for token in step["special_tokens"][name]["ids"]]
+            if len(ids) > 1:
+                raise unsupported(origin, "several tokens before every text (post_processor)")
+            return ids[0] if ids else None
+    return None
+
+
+def token_ids(model: StoredModel) -> dict[str, Any]:
+    """For config.json and generation_config.json. With no prompt, transformers starts from the BOS id."""
+    eos_id, bos_id = model.tokenizer.eos_id, model.conventions.bos_id
+    others = sorted(model.conventions.stop_ids - {eos_id})
+    return {
+        "bos_token_id": eos_id if bos_id is None else bos_id,
+        "eos_token_id": [eos_id, *others] if others else eos_id,
+    }
+
+
+def tokenizer_files(model: StoredModel) -> dict[str, bytes]:
+    conventions, layout = model.conventions, tokenizer_json(model.tokenizer)
+    spellings = {added["id"]: added["content"] for added in layout["added_tokens"]}
+    end = spellings[model.tokenizer.eos_id]
+    roles = {role: text for role, text in conventions.template_variables.items() if role in _ROLES}
+    if conventions.bos_id is not None:
+        vocabulary = layout["model"]["vocab"]
+        bos = spellings.get(conventions.bos_id) or next(
+            key for key in vocabulary if vocabulary[key] == conventions.bos_id
+        )
+        roles["bos_token"], layout["post_processor"] = bos, _prepending(bos, conventions.bos_id)
+    settings = {
+        # Any other class may rebuild the tokenizer its own way.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "pad_token": end,
+        **roles,
+        "eos_token": end,
+        "model_max_length": model.config.context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    generation = token_ids(model) | {"pad_token_id": model.tokenizer.eos_id}
+    files = {JSON_FILE: json_bytes(layout), CONFIG_FILE: json_bytes(settings), GENERATION_FILE: json_bytes(generation)}
+    return files | ({TEMPLATE_FILE: conventions.chat_template.encode()} if conventions.chat_template else {})
+
+
+def _prepending(bos: str, bos_id: int) -> dict[str, Any]:
+    def text(name: str, type_id: int) -> list[dict[str, Any]]:
+        return [{"SpecialToken": {"id": bos, "type_id": type_id}}, {"Sequence": {"id": name, "type_id": type_id}}]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": text("A", 0),
+        "pair": text("A", 0) + text("B", 1),
+        "special_tokens": {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}},
+    }

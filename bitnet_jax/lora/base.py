@@ -1,0 +1,85 @@
+"""A frozen base, opened on the tier that `streaming.tier` names."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitnet_jax.config import StreamingConfig
+from bitnet_jax.lora.identity import identity_of, read_base
+from bitnet_jax.lora.streaming.disk import DiskReader
+from bitnet_jax.lora.streaming.layout import Layout, page_aligned
+from bitnet_jax.lora.streaming.sources import Layers, ReadAhead, Resident
+from bitnet_jax.lora.streaming.store import open_store
+from bitnet_jax.lora.tables import Tables, load_tables
+from bitnet_jax.model import Tree
+from bitnet_jax.system.console import format_bytes
+from bitnet_jax.weights.stored import BaseIdentity, StoredModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Base:
+    identity: BaseIdentity
+    tables: Tables
+    layers: Layers
+    path: dict[str, Any]
+    """How the layers really come: their tier, and from a disk the drives and the kind of I/O."""
+    first_layer: Callable[[], Tree]
+
+    def close(self) -> None:
+        self.layers.close()
+
+    def without_reads(self, layers: int) -> "Base":
+        """Closes this base. The result is only for timing: its first layer stands for them all."""
+        resident = Resident([self.first_layer()] * layers)
+        self.close()
+        return dataclasses.replace(self, layers=resident)
+
+
+def open_base(stored: StoredModel, config: StreamingConfig, sharding: jax.sharding.Sharding) -> Base:
+    layout, count = Layout(stored.config), stored.config.layers
+    path: dict[str, Any] = {"tier": config.tier}
+    held: list[Any] = []
+    layers: Layers
+
+    def place(block: np.ndarray) -> Tree:
+        return jax.block_until_ready(jax.device_put(layout.view(block), sharding))
+
+    if config.tier == "resident":
+        identity = read_base(stored, lambda _, layer: held.append(place(layout.join(layer))))
+        layers, first_layer = Resident(held), lambda: held[0]
+    else:
+        if config.tier == "host":
+            identity = read_base(stored, lambda _, layer: held.append(layout.join(layer)))
+            read: Callable[[int, np.ndarray], np.ndarray] = lambda index, _: held[index]  # noqa: E731
+        else:
+            store = open_store(stored, config.folders)
+            reader = DiskReader(store, config)
+            identity, read = identity_of(stored, store.fingerprints), reader.read
+            path |= {
+                "drives": len(store.folders),
+                "file_systems": len({folder.stat().st_dev for folder in store.folders}),
+                "io": reader.io,
+                "simulated_mb_per_second": config.simulated_mb_per_second,
+            }
+        layers = ReadAhead(lambda *into: place(read(*into)), count, layout.size, config.pool_size, config.drives)
+        first_layer = lambda: place(read(0, page_aligned(layout.size)))  # noqa: E731
+    pool = "" if config.tier == "resident" else f", through {config.pool_size} buffer(s)"
+    log.info("Base: %d frozen layers of %s, %s%s.", count, format_bytes(layout.size), describe_path(path), pool)
+    return Base(identity, load_tables(stored, sharding), layers, path, first_layer)
+
+
+def describe_path(path: dict[str, Any]) -> str:
+    if path["tier"] != "disk":
+        return "resident" if path["tier"] == "resident" else "streamed from host memory"
+    words = f"streamed from {path['drives']} folder(s) with {path['io']} I/O"
+    if path["file_systems"] < path["drives"]:
+        words += f", on {path['file_systems']} file system(s)"
+    rate = path["simulated_mb_per_second"]
+    return f"{words}, at a simulated {rate:g} MB/s each" if rate else words

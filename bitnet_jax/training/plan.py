@@ -1,0 +1,142 @@
+"""A config's model, state layout and jitted functions on a mesh. Making one allocates nothing."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from bitnet_jax.config import Config
+from bitnet_jax.data import Corpus, planned_vocab_size, training_batches
+from bitnet_jax.formats import StoredModel
+from bitnet_jax.model import Compute, Transformer, Tree
+from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.system.devices import Device
+from bitnet_jax.training.distributed.sharding import BATCH_AXES, MeshPlacement, make_mesh
+from bitnet_jax.training.objective import Teacher
+from bitnet_jax.training.step import TrainState, init_state, train_step
+from bitnet_jax.training.teacher import describe_teacher, load_variables, open_teacher
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    config: Config
+    vocab_size: int
+    total_steps: int
+    mesh: Mesh
+    compute: Compute
+    eos_id: int = 0
+    teacher: StoredModel | None = None
+
+    @staticmethod
+    def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "TrainingPlan":
+        """Without reading the data, so its vocabulary and length are those that the config asks for."""
+        mesh = make_mesh(config, devices)
+        compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat))
+        vocab_size = vocab_size or planned_vocab_size(config.tokenizer)
+        teacher = open_teacher(config)
+        return TrainingPlan(
+            config,
+            teacher.vocab_size if teacher else vocab_size,
+            config.train.steps or 1,
+            mesh,
+            compute,
+            teacher=teacher,
+        )
+
+    @cached_property
+    def placement(self) -> MeshPlacement:
+        return MeshPlacement(self.mesh)
+
+    @cached_property
+    def model(self) -> Transformer:
+        return Transformer(self.config.model, self.vocab_size, self.compute, self.placement, self.eos_id)
+
+    @cached_property
+    def abstract_state(self) -> TrainState:
+        """The state's shapes, dtypes and shardings."""
+        return self.placement.with_shardings(jax.eval_shape(partial(init_state, self.config, self.model)))
+
+    @cached_property
+    def abstract_teacher(self) -> Teacher | None:
+        return describe_teacher(self.config, self.teacher, self.model, self.placement) if self.teacher else None
+
+    @cached_property
+    def abstract_batch(self) -> jax.ShapeDtypeStruct:
+        shape = (self.config.train.accumulate, self.micro_batch_size, self.config.model.context + 1)
+        return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.placement.sharding(None, BATCH_AXES))
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.config.train.batch_size // self.config.train.accumulate
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
+
+    def local_rows(self) -> list[int]:
+        """The rows of a whole batch that this host reads."""
+        size, rows = self.micro_batch_size, self.placement.local_rows(self.micro_batch_size)
+        return [index * size + row for index in range(self.config.train.accumulate) for row in rows]
+
+    def batches(self, corpus: Corpus, step: int) -> Generator[np.ndarray, None, None]:
+        """This host's rows of each batch from `step` on."""
+        config = self.config
+        return training_batches(
+            corpus,
+            context=config.model.context,
+            batch_size=config.train.batch_size,
+            seed=config.run.seed,
+            start_step=step,
+            rows=self.local_rows(),
+        )
+
+    def put_batch(self, local_rows: np.ndarray) -> jax.Array:
+        batch = self.abstract_batch
+        local = local_rows.reshape(batch.shape[0], -1, batch.shape[2])
+        return jax.make_array_from_process_local_data(batch.sharding, local, batch.shape)
+
+    def new_state(self) -> TrainState:
+        """Created already sharded: no device ever holds the whole state."""
+        return jax.jit(partial(init_state, self.config, self.model), out_shardings=self.state_shardings)()
+
+    def state_around(self, params: Tree) -> TrainState:
+        """A new state with these weights. The random ones are never computed."""
+        shardings = self.state_shardings._replace(params={})
+        rest = jax.jit(lambda: init_state(self.config, self.model)._replace(params={}), out_shardings=shardings)()
+        return rest._replace(params=params)
+
+    @cached_property
+    def traced_step(self) -> Any:
+        teacher = self.abstract_teacher
+
+        def step(state: TrainState, batch: jax.Array, *variables: Tree) -> Any:
+            taught = teacher and teacher._replace(variables=variables[0])
+            return train_step(self.config, self.model, self.total_steps, state, batch, taught)
+
+        step.__name__ = "train_step"
+        jitted = jax.jit(step, out_shardings=(self.state_shardings, self.placement.sharding()), donate_argnums=0)
+        return jitted.trace(self.abstract_state, self.abstract_batch, *([teacher.variables] if teacher else []))
+
+    def teacher_arguments(self) -> list[Tree]:
+        """What the step takes after the state and the batch."""
+        return [load_variables(self.teacher, self.abstract_teacher)] if self.teacher and self.abstract_teacher else []
+
+    def compile_step(self) -> jax.stages.Compiled:
+        return self.traced_step.lower().compile(self.compiler_options)
+
+    @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        # Elsewhere XLA is deterministic without being asked.
+        on_gpu = self.mesh.devices.flat[0].platform == "gpu"
+        # Without autotuning XLA takes the first code generator on offer, which may be one that has no int8 matmul.
+        repeatable = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
+        return repeatable if on_gpu and self.config.train.deterministic else None
+
+    @property
+    def state_shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)

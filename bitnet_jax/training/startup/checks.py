@@ -1,0 +1,83 @@
+"""The checks and notices between a config and its first step."""
+
+import logging
+import math
+
+import jax
+from jax.sharding import Mesh
+
+from bitnet_jax.config import Config
+from bitnet_jax.data import Corpus
+from bitnet_jax.data.prompts import require_scored_text
+from bitnet_jax.errors import InputError
+from bitnet_jax.kernels import thread_count
+from bitnet_jax.system import inspection
+from bitnet_jax.system.console import format_bytes
+from bitnet_jax.system.devices import describe_devices
+from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.schedules import steps_until_ternary, warmup_steps
+from bitnet_jax.training.step import TrainState
+
+log = logging.getLogger(__name__)
+
+
+def count_steps(config: Config, corpus: Corpus) -> int:
+    train = config.train
+    if corpus.validation_tokens < 2:
+        raise InputError("The run has no validation text. Raise data.validation_fraction, or set data.validation.")
+    for name, stream in corpus.validation.items():
+        require_scored_text(stream, corpus.tokenizer, f"The validation text ({name})")
+    samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
+    steps = train.steps or math.ceil(samples / train.batch_size)
+    if steps_until_ternary(config) >= steps:
+        raise InputError(
+            f"train.float_steps and train.ramp_steps take up all {steps} steps, so none would be ternary. Lower them."
+        )
+    return steps
+
+
+def require_memory(needed: int, mesh: Mesh, what: str) -> None:
+    """A host grants more memory than it has, and then the kernel kills the process with no message."""
+    limit = inspection.memory_limit(mesh.local_devices[0], sharing=len(mesh.local_devices))
+    if limit is not None and needed > limit:
+        raise MemoryError(f"{what} {format_bytes(needed)} on each device, and a device has {format_bytes(limit)}")
+
+
+def announce(plan: TrainingPlan, corpus: Corpus, first_step: int) -> None:
+    config, steps = plan.config, plan.total_steps
+    tokens_per_step = config.train.batch_size * config.model.context
+    held_out = sum(len(stream) for stream in corpus.validation.values())
+    kind = f"in adapters of rank {config.lora.rank}" if config.lora.rank else f"{config.model.weights} weights"
+    log.info(
+        f"Model: {plan.parameter_count:,} parameters, {kind}, vocabulary "
+        f"{plan.vocab_size:,}. Data: {corpus.train_tokens:,} training and {held_out:,} validation tokens."
+    )
+    start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
+    log.info(f"{start}, {tokens_per_step:,} tokens each ({steps * tokens_per_step / corpus.train_tokens:.2f} epochs).")
+    if config.model.weights == "float" and (config.train.float_steps or config.train.ramp_steps):
+        log.warning("train.float_steps and train.ramp_steps have no effect with model.weights=float.")
+    if warmup_steps(config.optimizer, steps) >= steps:
+        log.warning("The run ends before optimizer.warmup_steps, so it never reaches optimizer.lr.")
+    # A forward pass costs about a third of a training step.
+    if config.eval.every and steps > config.eval.every and held_out > 3 * config.eval.every * tokens_per_step:
+        log.warning("Evaluation will take longer than training. Raise eval.every, or hold out less text.")
+
+
+def prove_device(plan: TrainingPlan, matmuls: dict[str, int], state: TrainState, batch: jax.Array) -> None:
+    """After a real step, say where its arrays are and what it multiplied."""
+    jax.block_until_ready(state)
+    devices, wanted = inspection.devices_of((state, batch)), plan.config.run.device
+    if wanted != "auto" and {device.platform for device in devices} != {wanted}:
+        raise InputError(
+            f"run.device={wanted}, but the arrays are on {describe_devices(devices)}. Check JAX_PLATFORMS."
+        )
+    axes = ", ".join(f"{axis} {size}" for axis, size in plan.mesh.shape.items())
+    log.info("Devices: %s%s.", describe_devices(devices), f", as a mesh of {axes}" if len(devices) > 1 else "")
+    compute, held = plan.compute, " and ".join(f"{count} {dtype}" for dtype, count in matmuls.items())
+    log.info("Precision: %s, with %s master weights.", compute.precision, jax.tree.leaves(state.params)[0].dtype)
+    backward = compute.precision if compute.backward == "float" else compute.backward
+    log.info(
+        "Matmul path: %s (the step holds %s matmuls), with the backward pass in %s.", compute.matmul, held, backward
+    )
+    kernels = f" Native kernels: {compute.kernels}, on {thread_count()} threads." if compute.kernels else ""
+    log.info("Attention: %s.%s", compute.attention, kernels)

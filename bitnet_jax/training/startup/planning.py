@@ -1,0 +1,75 @@
+"""From a complete config to its program, its corpus and its first state. Nothing is written to a run folder."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+from jax.sharding import Mesh
+
+from bitnet_jax.data import Corpus, planned_vocab_size, prepare
+from bitnet_jax.errors import InputError
+from bitnet_jax.model import Compute
+from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.runs.folder import RunFolder, RunRecord
+from bitnet_jax.system import inspection
+from bitnet_jax.system.devices import device_name
+from bitnet_jax.training import exports
+from bitnet_jax.training.distributed import hosts
+from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.startup import checks, warm_start
+from bitnet_jax.training.step import TrainState
+from bitnet_jax.training.teacher import check_vocabulary, open_teacher
+
+
+def plan_run(
+    start: warm_start.WarmStart, mesh: Mesh, resumed: RunFolder | None = None
+) -> tuple[TrainingPlan, Corpus, RunRecord]:
+    config, device = start.config, mesh.local_devices[0]
+    saved = hosts.on_every_host(partial(read_shared_record, resumed)) if resumed else None
+    same_hardware = saved is not None and saved.hardware == device_name(device)
+    kept = Compute(**saved.compute) if saved and same_hardware else None
+    compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat), kept)
+
+    # Preparing the data can take hours, so a model that can't fit or be exported is refused first.
+    exports.check(config, start.tokenizer)
+    teacher = hosts.on_every_host(partial(open_teacher, config))
+    sketch = TrainingPlan(config, start.vocab_size or planned_vocab_size(config.tokenizer), 1, mesh, compute)
+    checks.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
+
+    # A run keeps its own tokenizer: another SentencePiece release might train a different one.
+    own = resumed.read_tokenizer() if resumed and config.tokenizer == resumed.read_config().tokenizer else None
+    corpus = hosts.on_every_host(partial(prepare, config.data, config.tokenizer, start.tokenizer or own))
+    exports.check(config, corpus.tokenizer)
+    steps = checks.count_steps(config, corpus)
+    record = RunRecord(
+        corpus.fingerprint,
+        corpus.tokenizer.fingerprint,
+        steps,
+        device_name(device),
+        dataclasses.asdict(compute),
+        start.vocab_size,
+        start.conventions,
+    )
+    hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
+    vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
+    if teacher:
+        check_vocabulary(teacher, corpus.tokenizer, vocab_size)
+    return TrainingPlan(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id, teacher), corpus, record
+
+
+def read_shared_record(folder: RunFolder) -> RunRecord:
+    if not folder.is_run():
+        raise InputError(f"This host can't see the run in {folder.root}. Put run.dir on shared storage or in a bucket.")
+    return folder.read_record()
+
+
+def _check_same_data(ours: dict[str, Any], primary: dict[str, Any]) -> None:
+    if ours != primary:
+        raise InputError("This host's data differs from the first host's. Give every host the same files and config.")
+
+
+def first_state(plan: TrainingPlan, start: warm_start.WarmStart) -> TrainState:
+    if plan.config.model.init_from is None or plan.config.lora.rank:
+        return plan.new_state()
+    params = hosts.on_every_host(partial(warm_start.first_params, start, plan.abstract_state.params))
+    return plan.state_around(params)

@@ -1,0 +1,181 @@
+"""`model.init_from`: the settings, tokenizer and first weights that a run takes from another model."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitnet_jax.config import Config, TokenizerConfig, checked, flatten
+from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
+from bitnet_jax.config.loading import given_settings
+from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats import StoredModel, open_model
+from bitnet_jax.formats.details import conventions_to_json
+from bitnet_jax.lora.identity import check_base, refuse_adapters
+from bitnet_jax.model import Tree
+from bitnet_jax.model.shapes import norm_sizes
+from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.storage import Location
+from bitnet_jax.weights.latent import effective_weights, latent_weights
+
+log = logging.getLogger(__name__)
+
+_FIXED = ("width", "layers", "heads", "kv_heads", "ffn", "activation", "rope_base", "norm_eps")
+_QUANTIZATION = ("weights", "quantizer", "per_channel", "activation_bits")
+_CHANGEABLE = (*_QUANTIZATION, "window", "document_mask", "context")
+# Each may leave this value for the other, which only adds weights.
+_ONE_WAY = {"sub_norms": False, "tie_head": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStart:
+    """A config that is complete, and what comes with it. A run from scratch has only the config."""
+
+    config: Config
+    tokenizer: Tokenizer | None = None
+    vocab_size: int | None = None
+    conventions: dict[str, Any] | None = None
+    source: StoredModel | None = None
+
+
+def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
+    """Fill in what the config leaves to its source. A run that is `resumed` has all that, and needs no source."""
+    if (origin := config.model.init_from) is None:
+        return WarmStart(config)
+    given = given_settings(config)
+    if resumed is not None:
+        saved, record = resumed.read_config(), resumed.read_record()
+        inherited = {key: value for key, value in flatten(saved).items() if key not in given}
+        config = _with(config, inherited)
+        tokenizer = resumed.read_tokenizer() if config.tokenizer == saved.tokenizer else None
+        return WarmStart(config, tokenizer, record.vocab_size, record.conventions)
+    source = _open(origin, is_base=bool(config.lora.rank))
+    settings, conflicts = _model_settings(config, given, source)
+    tokenizer, tokenizer_settings, tokenizer_conflicts = _tokenizer(config, given, source)
+    if conflicts := conflicts + tokenizer_conflicts:
+        raise InputError(
+            f"The config conflicts with model.init_from={origin}:"
+            + "".join(f"\n  {conflict}" for conflict in conflicts)
+            + "\nRemove these settings, and they are taken from the source."
+        )
+    resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
+    _announce(resolved, source)
+    return WarmStart(resolved, tokenizer, source.vocab_size, conventions_to_json(source.conventions), source)
+
+
+def _open(model: str, is_base: bool) -> StoredModel:
+    try:
+        source = open_model(model)
+        check_base(source) if is_base else refuse_adapters(source)
+        return source
+    except InputError as error:
+        raise InputError(f"model.init_from: {error}") from error
+
+
+def _with(config: Config, settings: dict[str, Any]) -> Config:
+    def section(name: str) -> Any:
+        own = {key.removeprefix(f"{name}."): value for key, value in settings.items() if key.startswith(f"{name}.")}
+        return dataclasses.replace(getattr(config, name), **own)
+
+    return checked(
+        dataclasses.replace(config, model=section("model"), tokenizer=section("tokenizer"), implied=frozenset())
+    )
+
+
+def _model_settings(config: Config, given: dict[str, Any], source: StoredModel) -> tuple[dict[str, Any], list[str]]:
+    theirs = vars(source.config) | {"kv_heads": source.config.kv_head_count}
+    conflicts, is_frozen = [], bool(config.lora.rank)
+    for name in (*_FIXED, *_ONE_WAY, *_QUANTIZATION * is_frozen):
+        value = given.get(f"model.{name}", theirs[name])
+        value = theirs["heads"] if value is None else value  # kv_heads
+        if value != theirs[name] and (is_frozen or theirs[name] is not _ONE_WAY.get(name)):
+            conflicts.append(f"model.{name}: {value} in the config, {theirs[name]} in the source")
+    # A published model's context is often far more than the batch size was chosen for.
+    theirs["context"] = min(config.model.context, source.config.context)
+    return {f"model.{name}": theirs[name] for name in (*_FIXED, *_ONE_WAY, *_CHANGEABLE)}, conflicts
+
+
+def _tokenizer(
+    config: Config, given: dict[str, Any], source: StoredModel
+) -> tuple[Tokenizer, dict[str, Any], list[str]]:
+    tokenizer, wanted, origin = source.tokenizer, config.tokenizer, config.model.init_from
+    run = RunFolder(Location.of(origin)) if origin and not origin.startswith("hf://") else None
+    theirs = run.read_config().tokenizer if run and run.is_run() else _settings_of(tokenizer, origin)
+    settings = {f"tokenizer.{name}": value for name, value in vars(theirs).items()}
+    if "tokenizer.path" in given and wanted.kind == "pretrained" and wanted.path:
+        if (wanted.path, wanted.eos_token) == (theirs.path, theirs.eos_token):
+            return tokenizer, settings, []
+        named = fixed_tokenizer(wanted)
+        if named is not None and named.token_bytes == tokenizer.token_bytes:
+            return named, {"tokenizer.kind": "pretrained"}, []
+        return tokenizer, {}, [f"tokenizer.path: {wanted.path} has other tokens than the source"]
+    conflicts = [
+        f"{key}: {given[key]} in the config, {value} in the source"
+        for key, value in settings.items()
+        if given.get(key, value) != value
+    ]
+    return tokenizer, settings, conflicts
+
+
+def _settings_of(tokenizer: Tokenizer, origin: str | None) -> TokenizerConfig:
+    if tokenizer.kind == "bpe":
+        return TokenizerConfig("bpe", max(tokenizer.vocab_size, SMALLEST_BPE_VOCABULARY))
+    return TokenizerConfig(tokenizer.kind, path=origin if tokenizer.kind == "pretrained" else None)  # type: ignore[arg-type]
+
+
+def _announce(config: Config, source: StoredModel) -> None:
+    weights = "frozen base" if config.lora.rank else "first weights"
+    log.info("The shape, the tokenizer and the %s come from %s.", weights, source.origin)
+    for name in (*_ONE_WAY, *_CHANGEABLE):
+        if (old := getattr(source.config, name)) != (new := getattr(config.model, name)):
+            log.info("model.%s is %s, where the source has %s.", name, new, old)
+    if config.model.weights == source.config.weights == "float":
+        log.info("Its weights are floats, and stay so. To make them ternary, set model.weights=ternary.")
+
+
+def first_params(start: WarmStart, abstract: Tree) -> Tree:
+    """Shaped and sharded like `abstract`. The host holds one array at a time, and a device only its share."""
+    model, source = start.config.model, source_of(start)
+    # A ternary model's latent weights, used as they are, would be another model.
+    matrix = latent_weights if model.weights == "ternary" else effective_weights
+
+    def read(names: list[str], shape: tuple[int, ...]) -> np.ndarray:
+        if names[0] in ("embedding", "head"):
+            return source.table("embedding" if source.config.tie_head else names[0], slice(None))
+        if names[0] == "final_norm":
+            return source.gain(None, "final_norm")
+        stacked = np.ones(shape, np.float32)  # Added sub-norms stay at 1.
+        for layer in range(model.layers):
+            if names[2] == "kernel":
+                stacked[layer] = matrix(source.projection(layer, names[1]))
+            elif names[1] in norm_sizes(source.config):
+                stacked[layer] = source.gain(layer, names[1])
+        return stacked
+
+    def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        whole = read([entry.key for entry in path], leaf.shape)
+        # Copies, as a step overwrites its state, and a CPU device may share memory with NumPy.
+        return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: whole[index].copy())
+
+    return jax.tree.map_with_path(place, abstract)
+
+
+def source_of(start: WarmStart) -> StoredModel:
+    """A resumed run opens it again only as LoRA's base, or if it stopped before its first checkpoint."""
+    if start.source:
+        return start.source
+    model = start.config.model.init_from
+    if model and start.config.lora.rank:  # It may have moved, with its tokenizer. Its fingerprint identifies it.
+        return _open(model, is_base=True)
+    again = resolve(start.config)
+    assert again.source and again.tokenizer
+    if (
+        again.vocab_size != start.vocab_size
+        or again.tokenizer.token_bytes != (start.tokenizer or again.tokenizer).token_bytes
+    ):
+        raise InputError(f"{model} has changed since this run began. Set run.dir to start a new run.")
+    return again.source

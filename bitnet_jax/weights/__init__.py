@@ -1,0 +1,1 @@
+"""A model's weights apart from any file format."""
