@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import Config, load_config
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
-from bitnet_jax.system.plugins import register_optimizer, register_quantizer
 
 if TYPE_CHECKING:
     from bitnet_jax.ablation import AblationResult, ablate
     from bitnet_jax.formats import export
     from bitnet_jax.inference import LanguageModel, load
+    from bitnet_jax.quant.quantizers import register_quantizer
     from bitnet_jax.reporting.live import LivePlot
     from bitnet_jax.reporting.report import write_report
     from bitnet_jax.training.monitoring.result import RunResult
+    from bitnet_jax.training.optimizers import register_optimizer
     from bitnet_jax.training.run import train
 
 __version__ = "0.1.0"
@@ -49,8 +50,10 @@ _HOMES = {
     "LanguageModel": "inference",
     "export": "formats",
     "load": "inference",
-    "RunResult": "training.result",
+    "RunResult": "training.monitoring.result",
     "train": "training.run",
+    "register_optimizer": "training.optimizers",
+    "register_quantizer": "quant.quantizers",
 }
 
 

@@ -16,7 +16,7 @@ from bitnet_jax.ablation.plan import Trial, naming_arm
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
 from bitnet_jax.errors import BitnetError, InputError
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes
 from bitnet_jax.ops.choosing import choose_compute
 from bitnet_jax.quant.quantizers import QUANTIZERS
 from bitnet_jax.reporting.trackers import check_trackers
@@ -61,9 +61,9 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, Facts]:
 def packed_bytes(model: ModelConfig, vocab_size: int) -> int:
     """Ternary weights at two bits, and all the others at sixteen."""
     matrices = model.layers * sum(map(math.prod, projection_shapes(model).values()))
-    tables = (1 if model.tie_head else 2) * vocab_size * model.width
-    gains = model.layers * sum(norm_sizes(model).values()) + model.width
-    return matrices * (2 if model.weights == "ternary" else 16) // 8 + 2 * (tables + gains)
+    others = [*outer_tensors(model, vocab_size, "table"), *outer_tensors(model, vocab_size, "float")]
+    others += model.layers * block_tensors(model, "float")
+    return matrices * (2 if model.weights == "ternary" else 16) // 8 + 2 * sum(math.prod(each.shape) for each in others)
 
 
 def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> Facts:

@@ -9,7 +9,6 @@ from bitnet_jax.errors import InputError
 
 ExportFormat = Literal["hf", "hf-latent", "gguf", "peft"]
 EXPORT_FORMATS = get_args(ExportFormat)
-ProjectionName = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class ModelConfig:
     sub_norms: bool = True
     window: int | None = setting(None, at_least=1)
     document_mask: bool = False
-    matmul: Literal["auto", "native", "int8", "fake", "float"] = "auto"
+    matmul: Literal["auto", "native", "fused", "int8", "fake", "float"] = "auto"
     backward: Literal["auto", "float", "int8"] = "auto"
     attention: Literal["auto", "native", "cudnn", "splash", "blockwise", "dense"] = "auto"
     remat: Literal["none", "full", "matmuls"] = "none"
@@ -104,7 +103,7 @@ class DistillConfig:
 class LoraConfig:
     rank: int | None = setting(None, at_least=1)
     alpha: float | None = setting(None, above=0)
-    targets: tuple[ProjectionName, ...] = get_args(ProjectionName)
+    targets: tuple[str, ...] = ("query", "key", "value", "output", "gate", "up", "down")
 
     @property
     def scale(self) -> float:
@@ -222,7 +221,7 @@ def check_model(model: ModelConfig) -> None:
         )
     if model.heads % model.kv_head_count:
         raise InputError(f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads}).")
-    if model.matmul not in ("auto", "native") and (model.matmul == "float") != (model.weights == "float"):
+    if model.matmul not in ("auto", "native", "fused") and (model.matmul == "float") != (model.weights == "float"):
         raise InputError(f"model.matmul={model.matmul} doesn't suit model.weights={model.weights}. Leave it at auto.")
     if model.backward == "int8" and (model.weights == "float" or model.matmul == "fake"):
         raise InputError("model.backward=int8 needs ternary weights on an integer matmul path. Leave it at auto.")

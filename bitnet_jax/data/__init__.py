@@ -1,7 +1,7 @@
 """Text files -> documents -> tokens (a TensorStore cache) -> batches (Grain). Importing it loads no JAX."""
 
-from bitnet_jax.data.batches import evaluation_batches, training_batches
 from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.pipeline import evaluation_batches, training_batches
 from bitnet_jax.data.preparation import encode_files, prepare
 from bitnet_jax.data.sources import check_sources
 from bitnet_jax.data.streams import TokenStream

@@ -1,11 +1,10 @@
 """Prompts: text that the model reads, and that the loss leaves out.
 
-In a spool a prompt stands between two marks. In a token stream and in a batch, each of its ids carries a flag.
+In a spool a prompt stands between two marks. In a token stream, each of its ids carries a flag.
 """
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,14 +21,9 @@ PROMPT_FLAG = 1 << 30
 _MARKS = re.compile(f"({OPENING}|{CLOSING})".encode())
 
 
-def split_flags(tokens: Any) -> tuple[Any, Any]:
-    """The ids, and whether each is scored. Takes NumPy's arrays and JAX's."""
+def split_flags(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, and whether each is scored."""
     return tokens & (PROMPT_FLAG - 1), tokens < PROMPT_FLAG
-
-
-def scored_targets(tokens: Any) -> Any:
-    """How many tokens the mean loss of these rows is over. At least 1, as a batch may be all prompt."""
-    return split_flags(tokens[..., 1:])[1].sum().clip(1)
 
 
 def require_scored_text(stream: TokenStream, tokenizer: Tokenizer, what: str) -> None:

@@ -9,7 +9,7 @@ from bitnet_jax.config.fields import Unquoted, build, convert, nearest
 from bitnet_jax.config.schema import check_model
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes
 from bitnet_jax.quant import Packed, pack
 from bitnet_jax.quant.packing import PANEL_OUTPUTS, WORD_INPUTS, words_shape
 from bitnet_jax.weights.latent import from_codes
@@ -24,7 +24,10 @@ def open_generated(origin: str) -> StoredModel:
     """It reads bytes. Its weights come from PCG64's raw stream, which NumPy never changes."""
     tokenizer = ByteTokenizer()
     config, vocab_size, seed = _parse(origin, tokenizer.vocab_size)
-    shapes, sizes = projection_shapes(config), norm_sizes(config) | {"final_norm": config.width}
+    shapes = projection_shapes(config)
+    sizes = {
+        each.name: each.shape for each in block_tensors(config, "float") + outer_tensors(config, vocab_size, "float")
+    }
 
     def table(name: str, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(vocab_size)

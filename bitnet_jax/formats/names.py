@@ -1,10 +1,11 @@
 """What transformers and llama.cpp call our tensors."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model.tensors import block_tensors, outer_tensors
+from bitnet_jax.weights.stored import MissingTensorError
 
 _NAMES = {
     "embedding": ("model.embed_tokens", "token_embd"),
@@ -34,17 +35,39 @@ class Part(NamedTuple):
 
 
 def parts(config: ModelConfig, vocab_size: int) -> Iterator[Part]:
-    for name in ("embedding",) if config.tie_head else ("embedding", "head"):
-        yield Part("table", None, name, (vocab_size, config.width))
-    yield Part("gain", None, "final_norm", (config.width,))
+    """Those of the model's tensors that the formats have a name for."""
+    return (part for part in _all_parts(config, vocab_size) if part.name in _NAMES)
+
+
+def unnamed_tensors(config: ModelConfig) -> list[str]:
+    return sorted({part.name for part in _all_parts(config, 1)} - set(_NAMES))
+
+
+def _all_parts(config: ModelConfig, vocab_size: int) -> Iterator[Part]:
+    yield from (Part("table", None, each.name, each.shape) for each in outer_tensors(config, vocab_size, "table"))
+    yield from (Part("gain", None, each.name, each.shape) for each in outer_tensors(config, vocab_size, "float"))
+    gains, projections = block_tensors(config, "float"), block_tensors(config, "projection")
     for layer in range(config.layers):
-        yield from (Part("gain", layer, name, (size,)) for name, size in norm_sizes(config).items())
-        yield from (Part("projection", layer, name, shape[::-1]) for name, shape in projection_shapes(config).items())
+        yield from (Part("gain", layer, each.name, each.shape) for each in gains)
+        yield from (Part("projection", layer, each.name, each.shape[::-1]) for each in projections)
 
 
 def hf_name(layer: int | None, name: str, suffix: str = "weight") -> str:
-    return ("" if layer is None else f"model.layers.{layer}.") + f"{_NAMES[name][0]}.{suffix}"
+    return ("" if layer is None else f"model.layers.{layer}.") + f"{_names(name)[0]}.{suffix}"
 
 
 def gguf_name(layer: int | None, name: str, suffix: str = "weight") -> str:
-    return ("" if layer is None else f"blk.{layer}.") + f"{_NAMES[name][1]}.{suffix}"
+    return ("" if layer is None else f"blk.{layer}.") + f"{_names(name)[1]}.{suffix}"
+
+
+def stored_as(tensors: Mapping[str, Any], stored_name: str) -> Any:
+    """A file's tensor. It may lack one that the model has, such as a sub-norm."""
+    if stored_name not in tensors:
+        raise MissingTensorError(stored_name)
+    return tensors[stored_name]
+
+
+def _names(name: str) -> tuple[str, str]:
+    if name not in _NAMES:
+        raise MissingTensorError(name)
+    return _NAMES[name]

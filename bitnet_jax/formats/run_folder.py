@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Tokenizer
@@ -15,11 +16,11 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import conventions_from_json
 from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
-from bitnet_jax.runs.checkpoints import restore
+from bitnet_jax.runs.checkpoints import restore, saved_names
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
 from bitnet_jax.weights.latent import from_latent
-from bitnet_jax.weights.stored import Adapters, BaseIdentity, Projection, StoredModel
+from bitnet_jax.weights.stored import Adapters, BaseIdentity, MissingTensorError, Projection, StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +55,14 @@ def with_adapters(base: StoredModel, config: Config, adapters: Adapters, tokeniz
 
 
 def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tree]) -> Tree:
-    shapes = jax.eval_shape(init, jax.random.key(0))
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
-    params = restore(CheckpointFolder(folder.checkpoints).folder(step), weights=shapes)["weights"]
-    if jax.tree.map(lambda leaf: leaf.shape, params) != jax.tree.map(lambda leaf: leaf.shape, shapes):
+    """Those that the checkpoint has. The model's code may have gained others since."""
+    checkpoint = CheckpointFolder(folder.checkpoints).folder(step)
+    wanted, saved = flatten_dict(jax.eval_shape(init, jax.random.key(0)), sep="."), saved_names(checkpoint, "weights")
+    shapes = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in wanted.items() if name in saved}
+    params = restore(checkpoint, weights=shapes)["weights"]
+    if any(params[name].shape != leaf.shape for name, leaf in shapes.items()):
         raise InputError(f"The model section of {folder.root / 'config.yaml'} doesn't fit the weights. Undo its edit.")
-    return params
+    return unflatten_dict(params, sep=".")
 
 
 def _as_stored(model: ModelConfig) -> ModelConfig:
@@ -67,11 +70,15 @@ def _as_stored(model: ModelConfig) -> ModelConfig:
 
 
 def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer) -> StoredModel:
+    by_name = {name.removesuffix("/gain"): array for name, array in flatten_dict(params, sep="/").items()}
+
     def gain(layer: int | None, name: str) -> np.ndarray:
-        return params[name]["gain"] if layer is None else params["blocks"][name]["gain"][layer]
+        if (array := by_name.get(name if layer is None else f"blocks/{name}")) is None:
+            raise MissingTensorError(name)
+        return array if layer is None else array[layer]
 
     def projection(layer: int, name: str) -> Projection:
-        return from_latent(params["blocks"][name]["kernel"][layer], model.weights, model.quantizer, model.per_channel)
+        return from_latent(gain(layer, f"{name}/kernel"), model.weights, model.quantizer, model.per_channel)
 
     model = _as_stored(config.model)
     return StoredModel(
@@ -79,7 +86,7 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
         model,
         len(params["embedding"]),
         tokenizer,
-        lambda name, rows: params[name][rows],
+        lambda name, rows: gain(None, name)[rows],
         gain,
         projection,
         reading=config.data,

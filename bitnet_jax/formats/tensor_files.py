@@ -22,7 +22,6 @@ PLAIN_TYPES: dict[str, np.dtype] = {
     "I8": np.dtype("i1"),
     "U8": np.dtype("u1"),
 }
-_CHUNK_ROWS = 1024
 
 Chunks = Iterable[tuple[str, np.ndarray]]
 """Each array goes after what the tensor of that name has been given so far."""
@@ -104,10 +103,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def json_bytes(content: Any) -> bytes:
     return json.dumps(content, indent=1, ensure_ascii=False).encode() + b"\n"
-
-
-def row_ranges(rows: int) -> Iterator[slice]:
-    return (slice(start, min(start + _CHUNK_ROWS, rows)) for start in range(0, rows, _CHUNK_ROWS))
 
 
 def check_inventory(origin: str, found: Mapping[str, Tensor], expected: Mapping[str, tuple[int, ...]]) -> None:

@@ -3,57 +3,74 @@
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.inference.decoder import Chunk, Decoder, Weights
-from bitnet_jax.quant import Dense
+from bitnet_jax.data.batch import find_document_starts
+from bitnet_jax.inference.decoder import Chunk, Decoder
+from bitnet_jax.inference.sampling import Sampler
+from bitnet_jax.model import Tree
 
 # Each length compiles once, whatever the lengths of the prompts.
-SHORT_CHUNK, LONG_CHUNK = 16, 128
+SHORT_CHUNK, LONG_CHUNK, ACCELERATOR_CHUNK = 16, 128, 512
 MIN_SLOTS = 512
+ACCELERATOR_BURST = 16
+"""How many tokens are written between two visits to the host. On a CPU a visit is free."""
 
 
 class CachedRows:
-    def __init__(self, decoder: Decoder, weights: Weights, eos_id: int, batch: int, longest: int) -> None:
+    def __init__(self, decoder: Decoder, variables: Tree, batch: int, longest: int) -> None:
         """`longest` is the most tokens that a row will hold."""
         config = decoder.config
-        self._decoder, self._weights, self._eos_id = decoder, weights, eos_id
-        self._long_chunk = min(LONG_CHUNK, config.context)
+        self._decoder, self._variables = decoder, variables
+        self.burst = 1 if decoder.on_cpu else ACCELERATOR_BURST
+        self._long_chunk = min(LONG_CHUNK if decoder.on_cpu else ACCELERATOR_CHUNK, config.context)
         within_window = (config.window or config.context) + self._long_chunk - 1
         self.slots = min(config.context, within_window, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
         # Placed like the caches that a call returns, or the second call would compile again.
-        self._caches = jax.device_put(decoder.empty_caches(batch, self.slots), weights.final_gain.sharding)
+        place = variables["quantized"]["embedding"].scale_O.sharding
+        self._caches = jax.device_put(decoder.empty_caches(batch, self.slots), place)
         self._held: list[list[int]] = [[] for _ in range(batch)]
-
-    @property
-    def head(self) -> Dense:
-        return self._weights.untied_head or self._weights.embedding
 
     def next_logits(self, rows: Sequence[list[int]]) -> np.ndarray:
         """[B, vocab] after each row's last token. What the cache already holds of a row isn't read again."""
-        last_BD = np.zeros((len(rows), self._decoder.config.width), np.float32)
+        last_BD = np.zeros((len(rows), self._decoder.config.width), jnp.dtype(self._decoder.compute.precision))
         for chunk, hidden_BTD in self.read(rows):
             ending = np.flatnonzero((chunk.count_B > 0) & (chunk.start_B + chunk.count_B == [*map(len, rows)]))
             if len(ending):
                 last_BD[ending] = np.asarray(hidden_BTD)[ending, chunk.count_B[ending] - 1]
-        return np.asarray(self._decoder.logits(self.head, last_BD))
+        return np.asarray(self._decoder.logits(self._variables, last_BD))
 
-    def read(self, rows: Sequence[list[int]]) -> Iterator[tuple[Chunk, jax.Array]]:
-        """Bring the cache up to `rows`, yielding each chunk with its hidden states. A last token is always read."""
+    def write(self, rows: Sequence[list[int]], sampler: Sampler, draws_NB: np.ndarray) -> list[list[int]]:
+        """The next N tokens of each row. Those of an empty row, and those past the context, mean nothing."""
+        for _ in self.read(rows, leave_last=True):
+            pass
+        count_B = np.array([bool(row) for row in rows], np.int32)
+        last = self._chunk(rows, np.array([len(row) for row in rows], np.int32) - count_B, count_B, 1)
+        self._held = [[] for _ in rows]
+        tokens_NB, self._caches = self._decoder.write(self._variables, last, sampler, draws_NB, self._caches)
+        written = np.asarray(tokens_NB).T.tolist()
+        self._held = [row and row + new[:-1] for row, new in zip(rows, written, strict=True)]
+        return written
+
+    def read(self, rows: Sequence[list[int]], leave_last: bool = False) -> Iterator[tuple[Chunk, jax.Array]]:
+        """Bring the cache up to `rows`, yielding each chunk with its hidden states."""
         start_B = np.array([self._reusable(held, row) for held, row in zip(self._held, rows, strict=True)], np.int32)
-        end_B = np.array([len(row) for row in rows], np.int32)
+        end_B = np.array([max(len(row) - leave_last, 0) for row in rows], np.int32)
         while (remaining := (end_B - start_B).max()) > 0:
-            # Below this, short chunks cost less than a long one's padding.
-            length = 1 if remaining == 1 else SHORT_CHUNK if remaining <= 4 * SHORT_CHUNK else LONG_CHUNK
-            length = min(length, self._long_chunk)
+            # On a CPU, a few short chunks cost less than a long one's padding.
+            is_short = self._decoder.on_cpu and remaining <= 4 * SHORT_CHUNK
+            length = min(SHORT_CHUNK, self._long_chunk) if is_short else self._long_chunk
+            length = 1 if remaining == 1 and not leave_last else length
             chunk = self._chunk(rows, start_B, np.minimum(end_B - start_B, length), length)
             self._held = [[] for _ in rows]  # Stays so if Ctrl-C interrupts the call.
-            hidden_BTD, self._caches = self._decoder.read(self._weights, chunk, self._caches)
+            hidden_BTD, self._caches = self._decoder.read(self._variables, chunk, self._caches)
             start_B = start_B + chunk.count_B
             self._held = [row[:start] for row, start in zip(rows, start_B, strict=True)]
             yield chunk, hidden_BTD
 
     def _reusable(self, held: list[int], row: list[int]) -> int:
+        """How much of `row` the cache holds. Its last token never counts, as that one's output is wanted."""
         if row[:-1] == held:
             return len(held)
         if len(held) > self.slots:  # The ring has overwritten what an earlier position would see.
@@ -66,6 +83,6 @@ class CachedRows:
         for index, (row, start, count) in enumerate(zip(rows, start_B, count_B, strict=True)):
             tokens_BT[index, :count] = row[start : start + count]
             if self._decoder.config.document_mask:
-                openings = np.where(np.array(row[: start + count]) == self._eos_id, np.arange(start + count), 0)
-                document_start_BT[index, :count] = np.maximum.accumulate(openings)[start:]
+                ids = np.array(row[: start + count], np.int32)
+                document_start_BT[index, :count] = find_document_starts(ids, self._decoder.model.eos_id)[start:]
         return Chunk(tokens_BT, document_start_BT, start_B, count_B)

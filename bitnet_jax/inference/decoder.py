@@ -1,84 +1,81 @@
-"""The compiled part of inference: a few tokens through the blocks and their caches, and the head.
+"""The compiled part of inference: reading tokens into the caches, scoring them, and writing new ones."""
 
-Each layer keeps arrays of its own. Slicing a stacked array would copy a layer's weights for every token.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model import Block, Compute, KVCache, RMSNorm, Tree
-from bitnet_jax.model.loss import cross_entropy
-from bitnet_jax.model.positions import Positions, locate
-from bitnet_jax.ops.cpu.projection import dense_matmul
-from bitnet_jax.quant import Dense
-
-
-class Weights(NamedTuple):
-    embedding: Dense
-    layers: list[Tree]
-    final_gain: jax.Array
-    untied_head: Dense | None
+from bitnet_jax.inference.sampling import Sampler
+from bitnet_jax.model import Compute, KVCache, Transformer, Tree
+from bitnet_jax.model.positions import locate
 
 
 class Chunk(NamedTuple):
     """The next tokens of each row. Only the first `count_B` are real."""
 
-    tokens_BT: np.ndarray
-    document_start_BT: np.ndarray
-    start_B: np.ndarray
-    count_B: np.ndarray
+    tokens_BT: Any
+    document_start_BT: Any
+    start_B: Any
+    count_B: Any
 
 
 @dataclass(frozen=True)
 class Decoder:
-    config: ModelConfig
-    compute: Compute
+    model: Transformer
     cache_dtype: str
+    writable_tokens: int
+    """The tokenizer's. The embedding may have more rows."""
+    on_cpu: bool = True
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.model.config
+
+    @property
+    def compute(self) -> Compute:
+        return self.model.compute
 
     @partial(jax.jit, static_argnums=(0, 1, 2))
-    def empty_caches(self, batch: int, slots: int) -> list[KVCache]:
-        return [KVCache.empty(self.config, batch, slots, self.cache_dtype) for _ in range(self.config.layers)]
+    def empty_caches(self, batch: int, slots: int) -> tuple[KVCache, ...]:
+        return tuple(KVCache.empty(self.config, batch, slots, self.cache_dtype) for _ in range(self.config.layers))
 
     @partial(jax.jit, static_argnums=0, donate_argnames="caches")
-    def read(self, weights: Weights, chunk: Chunk, caches: list[KVCache]) -> tuple[jax.Array, list[KVCache]]:
+    def read(self, variables: Tree, chunk: Chunk, caches: Any) -> Any:
         """The last hidden states [B, T, D], and the caches with the chunk added."""
-        tokens_BT, document_start_BT, start_B, count_B = map(jnp.asarray, chunk)
-        positions = locate(self.config, start_B[:, None] + jnp.arange(tokens_BT.shape[1]), document_start_BT, count_B)
-        x_BTD, updated = weights.embedding.rows(tokens_BT), []
+        index_BT = chunk.start_B[:, None] + jnp.arange(chunk.tokens_BT.shape[1])
+        positions = locate(self.config, index_BT, chunk.document_start_BT, chunk.count_B)
         with self._exact_floats():
-            for variables, cache in zip(weights.layers, caches, strict=True):
-                x_BTD, cache = self._block(variables, x_BTD, positions, cache)
-                updated.append(cache)
-        normed: Any = RMSNorm(self.config.norm_eps).apply({"params": {"gain": weights.final_gain}}, x_BTD)
-        return normed, updated
+            return self.model.apply(variables, chunk.tokens_BT, positions, caches, method="read")
+
+    @partial(jax.jit, static_argnums=0, donate_argnames="caches")
+    def write(self, variables: Tree, last: Chunk, sampler: Sampler, draws_NB: jax.Array, caches: Any) -> Any:
+        """The N tokens [N, B] that follow each row's `last`, and the caches with all but the newest added."""
+
+        def step(state: tuple[Chunk, Any], draws_B: jax.Array) -> Any:
+            chunk, caches = state
+            hidden_B1D, caches = self.read(variables, chunk, caches)
+            logits_BV = self.logits(variables, hidden_B1D[:, 0])[:, : self.writable_tokens]
+            tokens_B1, start_B = sampler.choose(logits_BV, draws_B)[:, None], chunk.start_B + chunk.count_B
+            document_start_B1 = jnp.where(tokens_B1 == self.model.eos_id, start_B[:, None], chunk.document_start_BT)
+            return (Chunk(tokens_B1, document_start_B1, start_B, chunk.count_B), caches), tokens_B1[:, 0]
+
+        (_, caches), tokens_NB = jax.lax.scan(step, (last, caches), draws_NB)
+        return tokens_NB, caches
 
     @partial(jax.jit, static_argnums=0)
-    def logits(self, head: Dense, hidden: jax.Array) -> jax.Array:
-        if self.compute.native:
-            return dense_matmul(self.compute.native, hidden, *head)
+    def logits(self, variables: Tree, hidden: jax.Array) -> jax.Array:
         with self._exact_floats():
-            return head.multiply(hidden.astype(self.compute.precision))
+            return self.compute.ops.logits(hidden, self.model.apply(variables, method="head_table"))
 
     @partial(jax.jit, static_argnums=0)
-    def losses(self, head: Dense, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
-        """A row at a time, so that few logits exist at once."""
-        return jax.lax.map(lambda row: cross_entropy(self.logits(head, row[0]), row[1]), (hidden_BTD, targets_BT))
+    def losses(self, variables: Tree, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
+        head_VD = self.model.apply(variables, method="head_table")
+        with self._exact_floats():
+            return self.compute.ops.cross_entropy(hidden_BTD, head_VD, targets_BT, jnp.ones(targets_BT.shape))[1]
 
-    # Jitted so that it is traced once for all the layers.
-    @partial(jax.jit, static_argnums=0)
-    def _block(self, variables: Tree, x_BTD: jax.Array, positions: Positions, cache: KVCache) -> Any:
-        return Block(self.config, self.compute).apply(variables, x_BTD, positions, cache)
-
-    @contextmanager
-    def _exact_floats(self) -> Iterator[None]:
+    def _exact_floats(self) -> Any:
         """Accelerators round float32 operands unless told not to."""
-        with jax.default_matmul_precision("highest" if self.compute.precision == "float32" else "default"):
-            yield
+        return jax.default_matmul_precision("highest" if self.compute.precision == "float32" else "default")

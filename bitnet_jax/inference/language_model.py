@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
-from bitnet_jax.data import Tokenizer, encode_files, evaluation_batches
+from bitnet_jax.data import Tokenizer, encode_files
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.prompts import require_scored_text
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.inference.cached_rows import CachedRows
-from bitnet_jax.inference.decoder import Decoder, Weights
-from bitnet_jax.inference.sampling import Sampler
-from bitnet_jax.inference.scoring import Score
+from bitnet_jax.inference.decoder import Decoder
+from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
+from bitnet_jax.inference.scoring import Score, score_text
 from bitnet_jax.inference.text_stream import TextStream
+from bitnet_jax.model import Compute, Transformer, Tree
 from bitnet_jax.weights.stored import Conventions
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ EVALUATION_BATCH_TOKENS = 2048
 @dataclass(frozen=True, eq=False)
 class LanguageModel:
     decoder: Decoder
-    weights: Weights = field(repr=False)
+    weights: Tree = field(repr=False)
     tokenizer: Tokenizer
     conventions: Conventions = field(default=Conventions(), repr=False)
     reading: DataConfig = field(default=DataConfig(), repr=False)
@@ -39,10 +41,17 @@ class LanguageModel:
 
     @property
     def vocab_size(self) -> int:
-        return len(self.weights.embedding.values_OI)
+        return self.decoder.model.vocab_size
+
+    def as_flax(self) -> tuple[Transformer, Tree]:
+        """The Flax module and its variables, for `module.apply(variables, ids[None], capture_intermediates=True)`.
+
+        It computes in plain JAX and float32, so it can be transformed and differentiated like any other.
+        """
+        return self.decoder.model.clone(compute=Compute(matmul="fake")), self.weights
 
     def reader(self, batch: int, longest: int) -> CachedRows:
-        return CachedRows(self.decoder, self.weights, self.tokenizer.eos_id, batch, longest)
+        return CachedRows(self.decoder, self.weights, batch, longest)
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """float32 [len(ids), vocab]; row i predicts the token after ids[i]."""
@@ -52,7 +61,7 @@ class LanguageModel:
         reader, logits = self.reader(1, len(ids)), np.empty((len(ids), self.vocab_size), np.float32)
         for chunk, hidden_BTD in reader.read([ids]):
             start, count = chunk.start_B[0], chunk.count_B[0]
-            logits[start : start + count] = np.asarray(self.decoder.logits(reader.head, hidden_BTD))[0, :count]
+            logits[start : start + count] = np.asarray(self.decoder.logits(self.weights, hidden_BTD))[0, :count]
         return logits
 
     def generate(self, prompt: str, max_new_tokens: int = 100, temperature: float = 1.0, **options: Any) -> str:
@@ -104,20 +113,23 @@ class LanguageModel:
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         stream = encode_files([os.fspath(path) for path in paths], reading or self.reading, self.tokenizer)
         require_scored_text(stream, self.tokenizer, "The text")
-        context, byte_lengths, total = self.config.context, self.tokenizer.byte_lengths(), Score()
-        batch = max(1, min(EVALUATION_BATCH_TOKENS // context, -(-len(stream) // context)))
-        for tokens_BT, real_BT in evaluation_batches(stream, context=context, batch_size=batch):
-            lengths = (real_BT * np.arange(1, context + 1)).max(axis=1)
-            rows = [tokens[:length].tolist() for tokens, length in zip(tokens_BT, lengths, strict=True)]
-            reader = self.reader(batch, max(map(len, rows)))
-            for chunk, hidden_BTD in reader.read(rows):
-                offsets = np.arange(chunk.tokens_BT.shape[1])
-                places_BT = np.minimum(chunk.start_B[:, None] + offsets, context - 1)
-                targets_BT = np.take_along_axis(tokens_BT, places_BT + 1, 1)
-                counted = (offsets < chunk.count_B[:, None]) & np.take_along_axis(real_BT, places_BT, 1)
-                nats = np.asarray(self.decoder.losses(reader.head, hidden_BTD, targets_BT))[counted]
-                total += Score.of(nats, byte_lengths[targets_BT[counted]])
-        return total
+        context = self.config.context
+        batch_size = max(1, min(EVALUATION_BATCH_TOKENS // context, -(-len(stream) // context)))
+        return score_text(stream, self.tokenizer, context, batch_size, lambda batches: map(self._token_losses, batches))
+
+    def _token_losses(self, batch: Batch) -> np.ndarray:
+        targets_BT, weights_BT = batch.targets
+        context, nats_BT = targets_BT.shape[1], np.zeros(targets_BT.shape)
+        lengths = ((weights_BT > 0) * np.arange(1, context + 1)).max(axis=1)
+        rows = [tokens[:length].tolist() for tokens, length in zip(batch.tokens, lengths, strict=True)]
+        for chunk, hidden_BTD in self.reader(len(rows), max(map(len, rows))).read(rows):
+            places_BT = np.minimum(chunk.start_B[:, None] + np.arange(hidden_BTD.shape[1]), context - 1)
+            found_BT = np.asarray(
+                self.decoder.losses(self.weights, hidden_BTD, np.take_along_axis(targets_BT, places_BT, 1))
+            )
+            for row, (start, count) in enumerate(zip(chunk.start_B, chunk.count_B, strict=True)):
+                nats_BT[row, start : start + count] = found_BT[row, :count]
+        return nats_BT
 
     def _tokens(
         self,
@@ -140,26 +152,31 @@ class LanguageModel:
             raise InputError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
         if seed is not None and seed < 0:
             raise InputError(f"seed must be 0 or more, not {seed}.")
-        sampler, context, eos_id = Sampler(temperature, top_k, top_p), self.config.context, self.tokenizer.eos_id
+        sampler, context, eos_id = Sampler.of(temperature, top_k, top_p), self.config.context, self.tokenizer.eos_id
         if (longest := max(map(len, rows), default=0)) > context:
             log.warning("A prompt has %d tokens, so the model reads only its last %d.", longest, context)
         windows = [row[-context:] or [eos_id] for row in rows]
         # Each row draws its own numbers, so its text doesn't depend on the rows after it.
         rngs = np.random.default_rng(seed).spawn(len(rows))
         stop_ids = {eos_id, *self.conventions.stop_ids} if stop_at_eos else set()
-        for _ in range(max_new_tokens):
-            if len(finished) == len(rows):
-                return
+        counts = [0] * len(rows)
+        while max_new_tokens and len(finished) < len(rows):
             reader = reader or self.reader(len(rows), longest + max_new_tokens + 1)
-            logits = reader.next_logits([[] if row in finished else window for row, window in enumerate(windows)])
-            for row in sorted(set(range(len(rows))) - finished):
-                token = sampler.choose(logits[row, : self.tokenizer.vocab_size], rngs[row])
-                if token in stop_ids:
-                    finished.add(row)
-                    continue
-                window = [*windows[row], token]
-                windows[row] = window if len(window) <= context else window[-(context // 2) :]
-                yield row, token
+            unfinished = [[] if row in finished else window for row, window in enumerate(windows)]
+            draws_NB = np.stack([rng.random(reader.burst) for rng in rngs], axis=1, dtype=np.float32)
+            for row, tokens in enumerate(reader.write(unfinished, sampler, draws_NB)):
+                for token in tokens[: context + 1 - len(windows[row])]:
+                    if row in finished:
+                        break
+                    if token == NOT_FINITE:
+                        raise BitnetError("The model's logits aren't finite. If it ran in float16, load it in float32.")
+                    counts[row] += 1
+                    if token in stop_ids or counts[row] == max_new_tokens:
+                        finished.add(row)
+                    if token not in stop_ids:
+                        window = [*windows[row], token]
+                        windows[row] = window if len(window) <= context else window[-(context // 2) :]
+                        yield row, token
 
     def _prompt_ids(self, prompt: str) -> list[int]:
         bos_id = self.conventions.bos_id

@@ -9,19 +9,18 @@ import numpy as np
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
-from bitnet_jax.inference.decoder import Decoder, Weights
+from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.lora.adapters import adapter_variables, layer_of
-from bitnet_jax.model import Tree
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model import Transformer, Tree
 from bitnet_jax.ops.choosing import choose_for_inference
 from bitnet_jax.quant import Dense, Packed, pack
 from bitnet_jax.quant.quantizers import MIN_SCALE
 from bitnet_jax.system.devices import Device, explain_out_of_memory
-from bitnet_jax.weights.stored import Projection
+from bitnet_jax.weights.stored import Projection, row_ranges
+from bitnet_jax.weights.variables import block_variables, outer_variables, with_blocks
 
 STORAGE_TYPES = ("auto", "int8", "bfloat16", "float32")
-_TABLE_ROWS = 1024
 
 
 def load(
@@ -59,23 +58,28 @@ def pack_model(
         head = "int8" if precision == "auto" and config.weights == "ternary" else float_type
 
     def layer(index: int) -> Tree:
-        gains = {name: {"gain": stored.gain(index, name)} for name in norm_sizes(config)}
-        matrices = {
-            name: {"kernel": _ready(stored.projection(index, name), config, float_type)}
-            for name in projection_shapes(config)
-        }
-        variables = {"params": gains, "quantized": matrices}
+        variables = block_variables(
+            config,
+            lambda tensor: stored.gain(index, tensor.name),
+            lambda tensor: _ready(stored.projection(index, tensor.name), config, float_type),
+        )
         if adapters := stored.adapters:
             variables["adapters"] = adapter_variables(layer_of(adapters.params, index), adapters.lora)
         return jax.device_put(variables, device)
 
     # The tables come first: each briefly exists twice, and the layers aren't in memory yet.
-    embedding = jax.block_until_ready(jax.device_put(_table(stored, "embedding", head), device))
-    untied = None if config.tie_head else jax.block_until_ready(jax.device_put(_table(stored, "head", head), device))
-    final_gain = jax.device_put(stored.gain(None, "final_norm"), device)
-    weights = Weights(embedding, [layer(index) for index in range(config.layers)], final_gain, untied)
-    compute = choose_for_inference(config, precision, device)
-    decoder = Decoder(config, compute, float_type if kv_cache == "auto" else kv_cache)
+    outer = outer_variables(
+        config,
+        stored.vocab_size,
+        lambda tensor: jax.device_put(stored.gain(None, tensor.name), device),
+        lambda tensor: jax.block_until_ready(jax.device_put(_table(stored, tensor.name, head), device)),
+    )
+    weights = with_blocks(outer, [layer(index) for index in range(config.layers)])
+    compute, tokenizer = choose_for_inference(config, precision, device), stored.tokenizer
+    model = Transformer(config, stored.vocab_size, compute, eos_id=tokenizer.eos_id)
+    decoder = Decoder(
+        model, float_type if kv_cache == "auto" else kv_cache, tokenizer.vocab_size, device.platform == "cpu"
+    )
     return LanguageModel(decoder, weights, stored.tokenizer, stored.conventions, stored.reading)
 
 
@@ -93,8 +97,7 @@ def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Pack
 def _table(stored: StoredModel, name: str, dtype: str) -> Dense:
     values = np.empty((stored.vocab_size, stored.config.width), jnp.dtype(dtype))
     scales = np.ones(stored.vocab_size, np.float32)
-    for start in range(0, stored.vocab_size, _TABLE_ROWS):
-        rows = slice(start, min(start + _TABLE_ROWS, stored.vocab_size))
+    for rows in row_ranges(stored.vocab_size):
         floats = stored.table(name, rows)
         if dtype == "int8":
             scales[rows] = np.maximum(np.abs(floats).max(axis=1), MIN_SCALE) / 127

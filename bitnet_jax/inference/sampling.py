@@ -1,37 +1,56 @@
-"""Choosing the next token. It runs on the host, so that changing a setting compiles nothing."""
+"""Choosing the next token, on the device. The settings are values, so changing one compiles nothing."""
 
 import math
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.errors import InputError
+
+NOT_FINITE = -1
+"""Chosen in place of a token where a logit is NaN or infinite."""
+_EVERY_TOKEN = np.iinfo(np.int32).max
 
 
-@dataclass(frozen=True)
-class Sampler:
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
+class Sampler(NamedTuple):
+    temperature: Any
+    top_k: Any
+    top_p: Any
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"temperature must be 0 (always the likeliest token) or more, not {self.temperature}.")
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top_k must be at least 1, not {self.top_k}.")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+    @staticmethod
+    def of(temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None) -> "Sampler":
+        if not 0 <= temperature < math.inf:
+            raise InputError(f"temperature must be 0 (always the likeliest token) or more, not {temperature}.")
+        if top_k is not None and top_k < 1:
+            raise InputError(f"top_k must be at least 1, not {top_k}.")
+        if top_p is not None and not 0 < top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
+        return Sampler(
+            np.float32(temperature), np.int32(min(top_k or _EVERY_TOKEN, _EVERY_TOKEN)), np.float32(top_p or 1)
+        )
 
-    def choose(self, logits: np.ndarray, rng: np.random.Generator) -> int:
-        """Temperature, then top-k, then top-p over what is left."""
-        if not np.isfinite(logits).all():
-            raise BitnetError("The model's logits aren't finite. If it ran in float16, load it in float32.")
-        if self.temperature == 0:
-            return int(logits.argmax())
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        truncated = self.top_k is not None or self.top_p is not None
-        candidates = np.argsort(-logits, kind="stable")[: self.top_k] if truncated else np.arange(len(logits))
-        cumulative = np.cumsum(weights[candidates])
-        if self.top_p is not None:
-            cumulative = cumulative[: np.searchsorted(cumulative, self.top_p * cumulative[-1]) + 1]
-        return int(candidates[np.searchsorted(cumulative, rng.random() * cumulative[-1], side="right")])
+    def choose(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
+        """Temperature, then top-k, then top-p over what is left. The draws are uniform between 0 and 1."""
+
+        def odds() -> jax.Array:
+            return jnp.exp((logits_BV - logits_BV.max(-1, keepdims=True)) / self.temperature)
+
+        def pick(odds_BV: jax.Array) -> jax.Array:
+            sums_BV = jnp.cumsum(odds_BV, axis=-1)
+            # Rounding may put the goal past the last sum, or give a token with no odds a larger sum.
+            is_past_BV = (sums_BV > draws_B[:, None] * sums_BV[:, -1:]) & (odds_BV > 0)
+            return jnp.where(is_past_BV.any(-1), is_past_BV.argmax(-1), odds_BV.argmax(-1))
+
+        def among_the_likeliest() -> jax.Array:
+            order_BV = jnp.argsort(-logits_BV, axis=-1, stable=True)
+            odds_BV = jnp.take_along_axis(odds(), order_BV, -1) * (jnp.arange(order_BV.shape[1]) < self.top_k)
+            sums_BV = jnp.cumsum(odds_BV, axis=-1)
+            odds_BV *= sums_BV - odds_BV < self.top_p * sums_BV[:, -1:]
+            return jnp.take_along_axis(order_BV, pick(odds_BV)[:, None], -1)[:, 0]
+
+        is_truncated = (self.top_k < logits_BV.shape[1]) | (self.top_p < 1)
+        ways = [lambda: logits_BV.argmax(-1), lambda: pick(odds()), among_the_likeliest]
+        tokens_B = jax.lax.switch(jnp.where(self.temperature == 0, 0, 1 + is_truncated), ways)
+        return jnp.where(jnp.isfinite(logits_BV).all(-1), tokens_B, NOT_FINITE)

@@ -1,17 +1,15 @@
-"""Held-out loss and bits per byte: the one definition, for validation and for `bitnet-jax eval`."""
+"""Held-out loss and bits per byte: one loop for validation, LoRA and `bitnet-jax eval`."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.model import Transformer, Tree
-from bitnet_jax.model.loss import chunk_count, token_losses
+from bitnet_jax.data import Tokenizer, TokenStream, evaluation_batches
+from bitnet_jax.data.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -45,24 +43,24 @@ class Score:
         return self.text_nats / math.log(2) / self.text_bytes
 
 
-@partial(jax.jit, static_argnums=0)
-def _batch_sums(
-    model: Transformer, variables: Tree, byte_lengths_V: jax.Array, tokens_BT: jax.Array, real_BT: jax.Array
-) -> tuple[jax.Array, ...]:
-    targets_BT = tokens_BT[:, 1:]
-    chunks = chunk_count(len(targets_BT) // model.placement.batch_shards, targets_BT.shape[1], model.vocab_size)
-    features: Any = model.apply(variables, tokens_BT[:, :-1], method="features")
-    nats_BT = jnp.where(real_BT, token_losses(features[0], features[1], targets_BT, chunks, model.compute.native), 0)
-    bytes_BT = jnp.where(real_BT, byte_lengths_V[targets_BT], 0)
-    return nats_BT.sum(), real_BT.sum(), jnp.where(bytes_BT > 0, nats_BT, 0).sum(), bytes_BT.sum()
-
-
-def score(model: Transformer, variables: Tree, byte_lengths: np.ndarray, batches: Iterable[tuple[Any, Any]]) -> Score:
-    """Score batches of (tokens, mask of real targets). Sums are read a batch late, so the device stays busy."""
-    byte_lengths = np.asarray(byte_lengths, np.int32)
-    total = Score()
-    in_flight: tuple[jax.Array, ...] = ()
-    for tokens, real in batches:
-        finished, in_flight = in_flight, _batch_sums(model, variables, byte_lengths, tokens, real)
-        total += Score(*(value.item() for value in finished))
-    return total + Score(*(value.item() for value in in_flight))
+def score_text(
+    text: TokenStream,
+    tokenizer: Tokenizer,
+    context: int,
+    batch_size: int,
+    losses_of: Callable[[Iterator[Batch]], Iterable[Any]],
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Score:
+    """`losses_of` turns a stream of batches into one of their tokens' losses, each [rows, context]."""
+    windows = evaluation_batches(text, context=context, batch_size=batch_size)
+    wanted = itertools.takewhile(lambda _: not should_stop(), windows)
+    batches, again = itertools.tee(
+        Batch.of(tokens, np.pad(real, [(0, 0), (1, 0)]), tokenizer.eos_id) for tokens, real in wanted
+    )
+    results: Any = zip(losses_of(batches), again, strict=False)
+    byte_lengths, total = tokenizer.byte_lengths(), Score()
+    # Each result is read once the next batch has been started, so the device stays busy.
+    for (nats_BT, batch), _ in itertools.pairwise(itertools.chain(results, [None])):
+        targets_BT, is_scored_BT = batch.targets[0], batch.targets[1] > 0
+        total += Score.of(np.asarray(nats_BT)[is_scored_BT], byte_lengths[targets_BT[is_scored_BT]])
+    return total

@@ -1,4 +1,4 @@
-"""Native CPU kernels behind XLA's FFI. Each wrapper names its pure-JAX twin, which serves every other device."""
+"""The native CPU kernels: their C++ sources, and choosing and loading a build. `ops/cpu/` calls them."""
 
 from bitnet_jax.kernels.library import available_variants, chosen_variant, thread_count
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import LoraConfig, ModelConfig
-from bitnet_jax.model.compute import Tree
-from bitnet_jax.model.shapes import projection_shapes
+from bitnet_jax.errors import InputError
+from bitnet_jax.model import Tree
+from bitnet_jax.model.tensors import projection_shapes
 
 
 def as_params(pairs: Mapping[str, tuple[Any, Any]]) -> Tree:
@@ -23,9 +24,9 @@ def as_pairs(params: Tree) -> dict[str, tuple[Any, Any]]:
 def init_adapters(model: ModelConfig, lora: LoraConfig, key: jax.Array) -> Tree:
     """As in PEFT. `b` is zero, so training starts from the base itself."""
     assert lora.rank
-    shapes: dict[str, tuple[int, int]] = {
-        name: shape for name, shape in projection_shapes(model).items() if name in lora.targets
-    }
+    shapes = {name: shape for name, shape in projection_shapes(model).items() if name in lora.targets}
+    if unknown := set(lora.targets) - set(shapes):
+        raise InputError(f"lora.targets must be some of {', '.join(projection_shapes(model))}, not {min(unknown)!r}.")
     # One draw, as each takes half a second to compile.
     rows = sum(inputs for inputs, _ in shapes.values())
     drawn_LIR, pairs = jax.random.uniform(key, (model.layers, rows, lora.rank), jnp.float32, -1, 1), {}

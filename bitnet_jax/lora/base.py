@@ -15,7 +15,7 @@ from bitnet_jax.lora.streaming.disk import DiskReader
 from bitnet_jax.lora.streaming.layout import Layout, page_aligned
 from bitnet_jax.lora.streaming.sources import Layers, ReadAhead, Resident
 from bitnet_jax.lora.streaming.store import open_store
-from bitnet_jax.lora.tables import Tables, load_tables
+from bitnet_jax.lora.tables import load_tables
 from bitnet_jax.model import Tree
 from bitnet_jax.system.console import format_bytes
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel
@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Base:
     identity: BaseIdentity
-    tables: Tables
+    tables: Tree
+    """The variables of the model without its blocks."""
     layers: Layers
     path: dict[str, Any]
     """How the layers really come: their tier, and from a disk the drives and the kind of I/O."""

@@ -3,16 +3,17 @@
 import hashlib
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.tensor_files import row_ranges
 from bitnet_jax.model import Tree
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
-from bitnet_jax.quant import pack
-from bitnet_jax.weights.stored import BaseIdentity, StoredModel
+from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
+from bitnet_jax.quant import Packed, pack
+from bitnet_jax.weights.stored import BaseIdentity, StoredModel, row_ranges
+from bitnet_jax.weights.variables import block_variables
 
 
 def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = lambda *_: None) -> BaseIdentity:
@@ -24,32 +25,40 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     config = stored.config
     settings: list[object] = [config.heads, config.activation, config.activation_bits, config.tie_head]
     settings += [float(np.float32(value)) for value in (config.rope_base, config.norm_eps)]
-    floats = hashlib.sha256(json.dumps(settings).encode() + _bytes(stored.gain(None, "final_norm")).tobytes())
+    floats = hashlib.sha256(json.dumps(settings).encode())
     of_codes, of_latent = hashlib.sha256(), hashlib.sha256(f"{config.quantizer} {config.per_channel}".encode())
-    for name in ("embedding", "head")[: 2 - config.tie_head]:
+    digests = {"codes": of_codes}
+    for tensor in outer_tensors(config, stored.vocab_size, "float"):
+        floats.update(_bytes(stored.gain(None, tensor.name)))
+    for tensor in outer_tensors(config, stored.vocab_size, "table"):
         for rows in row_ranges(stored.vocab_size):
-            floats.update(_bytes(stored.table(name, rows)))
-    digests = [of_codes]
+            floats.update(_bytes(stored.table(tensor.name, rows)))
+
+    def read_packed(index: int, tensor: Tensor) -> Packed:
+        if stored.packed:
+            packed = stored.packed(index, tensor.name)
+        else:
+            latent, ternary = stored.projection(index, tensor.name)
+            assert ternary is not None
+            packed = pack(ternary)
+            if latent is not None:
+                digests.setdefault("latent", of_latent).update(_bytes(latent))
+        of_codes.update(np.asarray(packed.words).data)
+        of_codes.update(_bytes(np.asarray(packed.scale_O)))
+        return packed
+
+    def read_layer(index: int) -> Tree:
+        # Stored fingerprints have the sub-norms last.
+        tensors = sorted(block_tensors(config, "float"), key=lambda tensor: "sub_norm" in tensor.name)
+        gains = {tensor: np.asarray(stored.gain(index, tensor.name), np.float32) for tensor in tensors}
+        floats.update(b"".join(map(_bytes, gains.values())))
+        return block_variables(config, gains.__getitem__, partial(read_packed, index))
+
     for index in range(config.layers):
-        layer: Tree = {"params": {}, "quantized": {}}
-        for name in norm_sizes(config):
-            layer["params"][name] = {"gain": np.asarray(stored.gain(index, name), np.float32)}
-            floats.update(_bytes(layer["params"][name]["gain"]))
-        for name in projection_shapes(config):
-            if stored.packed:
-                packed = stored.packed(index, name)
-            else:
-                latent, ternary = stored.projection(index, name)
-                assert ternary is not None
-                packed = pack(ternary)
-                if latent is not None:
-                    of_latent.update(_bytes(latent))
-                    digests = [of_codes, of_latent]
-            of_codes.update(np.asarray(packed.words).data)
-            of_codes.update(_bytes(np.asarray(packed.scale_O)))
-            layer["quantized"][name] = {"kernel": packed}
-        take_layer(index, layer)
-    return identity_of(stored, [hashlib.sha256(floats.digest() + each.digest()).hexdigest() for each in digests])
+        take_layer(index, read_layer(index))
+    return identity_of(
+        stored, [hashlib.sha256(floats.digest() + each.digest()).hexdigest() for each in digests.values()]
+    )
 
 
 def identity_of(stored: StoredModel, fingerprints: list[str]) -> BaseIdentity:

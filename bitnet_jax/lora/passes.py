@@ -13,32 +13,37 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import LoraConfig
-from bitnet_jax.data.prompts import scored_targets, split_flags
+from bitnet_jax.data.batch import Batch
+from bitnet_jax.errors import InputError
 from bitnet_jax.lora.adapters import adapter_variables, layer_of
 from bitnet_jax.lora.base import Base
-from bitnet_jax.lora.tables import Tables, head_losses, widen
-from bitnet_jax.model import Block, RMSNorm, Transformer, Tree
-from bitnet_jax.model.loss import project
+from bitnet_jax.model import Transformer, Tree
 from bitnet_jax.model.positions import locate_rows
+from bitnet_jax.model.tensors import runs_in_stages
 
-Rows = Sequence[jax.Array]
-"""For each micro-batch, its tokens [rows, context + 1]."""
+# (the model, its last hidden states, its head, a micro-batch) -> the loss, summed over the tokens
+Loss = Callable[[Transformer, jax.Array, Any, Batch], jax.Array]
 
 
-class Passes:
-    def __init__(self, model: Transformer, lora: LoraConfig, jit: Callable[..., Any] = jax.jit) -> None:
-        self._model, self._lora = model, lora
+class LayerwisePasses:
+    def __init__(self, model: Transformer, lora: LoraConfig, loss: Loss, jit: Callable[..., Any] = jax.jit) -> None:
+        if not runs_in_stages(model.config):
+            raise InputError(
+                "LoRA runs Transformer.embed, each block, and Transformer.finish apart, and this model does more "
+                "between them. Move that edit into one of the three."
+            )
+        self._model, self._lora, self._loss = model, lora, loss
         self.embed, self.forward, self.head = jit(self._embed), jit(self._forward), jit(self._head)
         self.backward = jit(self._backward, donate_argnums=0)
-        self._begin = jit(self._first_sums)
+        self._begin, self._score = jit(self._first_sums), jit(self._token_losses)
 
     def loss_and_gradients(
-        self, base: Base, adapters: Tree, rows: Rows, key: jax.Array | None = None, loss_scale: Any = 1.0
+        self, base: Base, adapters: Tree, rows: Sequence[Batch], key: jax.Array | None = None, loss_scale: Any = 1.0
     ) -> tuple[jax.Array, Tree]:
-        """The mean loss and the adapters' gradients, both times `loss_scale`. `key` turns dropout on."""
+        """The micro-batches' mean loss and the adapters' gradients, both times `loss_scale`. `key` turns dropout on."""
         last = self._model.config.layers - 1
         grads, token_weight, keys = self._begin(adapters, rows, key, loss_scale)
-        states, saved_inputs = [self.embed(base.tables, tokens) for tokens in rows], []
+        states, saved_inputs = [self.embed(base.tables, batch) for batch in rows], []
         with closing(base.layers.visit([*range(last), *range(last, -1, -1)])) as visits:
             for visit, (index, weights) in enumerate(visits):
                 layer = weights, adapters, index
@@ -47,53 +52,50 @@ class Passes:
                     states = [self.forward(*layer, *each) for each in zip(rows, keys, states, strict=True)]
                 if visit == last:  # The last layer is at hand for both passes. From here `states` are gradients.
                     ends = [self.head(base.tables, *each, token_weight) for each in zip(rows, states, strict=True)]
-                    losses, states = [end[0] for end in ends], [end[2] for end in ends]
+                    losses, states = map(list, zip(*ends, strict=True))
                 if visit >= last:
                     for place, each in enumerate(zip(rows, keys, saved_inputs.pop(), states, strict=True)):
                         grads, states[place] = self.backward(grads, *layer, *each)
                 jax.block_until_ready((states, grads))
         return sum(losses[1:], losses[0]), grads
 
-    def last_states(self, base: Base, adapters: Tree, rows: Rows) -> list[jax.Array]:
-        states = [self.embed(base.tables, tokens) for tokens in rows]
+    def last_states(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
+        states = [self.embed(base.tables, batch) for batch in rows]
         with closing(base.layers.visit(range(self._model.config.layers))) as visits:
             for index, weights in visits:
                 through = partial(self.forward, weights, adapters, index)
-                states = jax.block_until_ready([through(t, None, x) for t, x in zip(rows, states, strict=True)])
+                states = jax.block_until_ready([through(b, None, x) for b, x in zip(rows, states, strict=True)])
         return states
 
-    def token_losses(self, base: Base, adapters: Tree, rows: Rows) -> list[jax.Array]:
-        ends = zip(rows, self.last_states(base, adapters, rows), strict=True)
-        unweighted = jax.device_put(jnp.float32(1), base.tables.final_gain.sharding)
-        return [self.head(base.tables, tokens, x_BTD, unweighted)[1] for tokens, x_BTD in ends]
+    def token_losses(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
+        states = self.last_states(base, adapters, rows)
+        return [self._score(base.tables, *each) for each in zip(rows, states, strict=True)]
 
-    def logits(self, base: Base, adapters: Tree, tokens_BT: jax.Array) -> jax.Array:
+    def logits(self, base: Base, adapters: Tree, batch: Batch) -> jax.Array:
         """Of all but the last token. They are held whole, so this is for checks."""
-        [x_BTD] = self.last_states(base, adapters, [tokens_BT])
-        return project(self._final_norm(base.tables, x_BTD), widen(base.tables.head_VD))
+        [x_BTD] = self.last_states(base, adapters, [batch])
+        return self._model.compute.ops.logits(*self._features(base.tables, x_BTD))
 
-    def _first_sums(self, adapters: Tree, rows: Rows, key: jax.Array | None, loss_scale: Any) -> tuple[Any, ...]:
+    def _first_sums(self, adapters: Tree, rows: Sequence[Batch], key: Any, loss_scale: Any) -> tuple[Any, ...]:
         keys = [None] * len(rows) if key is None else list(jax.random.split(key, len(rows)))
-        return jax.tree.map(jnp.zeros_like, adapters), jnp.float32(loss_scale) / scored_targets(jnp.stack(rows)), keys
+        whole = Batch(*map(jnp.stack, zip(*rows, strict=True)))
+        return jax.tree.map(jnp.zeros_like, adapters), jnp.float32(loss_scale) / whole.total_weight, keys
 
-    def _embed(self, tables: Tables, tokens_BT: jax.Array) -> jax.Array:
-        return self._model.placement.activations(widen(tables.embedding_VD[split_flags(tokens_BT)[0][:, :-1]]))
+    def _embed(self, tables: Tree, batch: Batch) -> Any:
+        return self._model.apply(tables, batch.inputs[0], method="embed")
 
-    def _block(self, weights: Tree, index: int, tokens_BT: jax.Array, key: Any, own: Tree, x_BTD: jax.Array) -> Any:
-        model = self._model
+    def _block(self, weights: Tree, index: int, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> jax.Array:
         variables = weights | {"adapters": adapter_variables(own, self._lora)}
-        positions = locate_rows(model.config, split_flags(tokens_BT)[0][:, :-1], model.eos_id)
         rngs = {} if key is None else {"dropout": jax.random.fold_in(key, index)}
-        outputs: Any = Block(model.config, model.compute, model.placement).apply(variables, x_BTD, positions, rngs=rngs)
-        return model.placement.activations(outputs[0])
+        return self._model.run_block(x_BTD, variables, rngs, locate_rows(self._model.config, batch.inputs[1]))[0]
 
-    def _forward(self, weights: Tree, adapters: Tree, index: int, tokens_BT: Any, key: Any, x_BTD: jax.Array) -> Any:
-        return self._block(weights, index, tokens_BT, key, layer_of(adapters, index), x_BTD)
+    def _forward(self, weights: Tree, adapters: Tree, index: int, batch: Batch, key: Any, x_BTD: jax.Array) -> Any:
+        return self._block(weights, index, batch, key, layer_of(adapters, index), x_BTD)
 
     def _backward(
-        self, grads: Tree, weights: Tree, adapters: Tree, index: int, tokens_BT: Any, key: Any, x_BTD: Any, d_BTD: Any
+        self, grads: Tree, weights: Tree, adapters: Tree, index: int, batch: Batch, key: Any, x_BTD: Any, d_BTD: Any
     ) -> tuple[Tree, jax.Array]:
-        _, pull_back = jax.vjp(partial(self._block, weights, index, tokens_BT, key), layer_of(adapters, index), x_BTD)
+        _, pull_back = jax.vjp(partial(self._block, weights, index, batch, key), layer_of(adapters, index), x_BTD)
         d_own, d_BTD = pull_back(d_BTD)
 
         def add(stacked: jax.Array, own: jax.Array) -> jax.Array:
@@ -103,15 +105,21 @@ class Passes:
 
         return jax.tree.map(add, grads, d_own), self._model.placement.activations(d_BTD)
 
-    def _head(self, tables: Tables, tokens_BT: jax.Array, x_BTD: jax.Array, token_weight: Any) -> tuple[Any, ...]:
-        """This micro-batch's share of the loss, each token's loss, and the share's gradient."""
-        targets_BT, scored_BT = split_flags(tokens_BT[:, 1:])
-        hidden_BTD, pull_back = jax.vjp(partial(self._final_norm, tables), x_BTD)
-        losses_BT, d_hidden_BTD = head_losses(hidden_BTD, tables.head_VD, targets_BT)
-        weights_BT = scored_BT * token_weight
-        [d_BTD] = pull_back((d_hidden_BTD * weights_BT[..., None]).astype(hidden_BTD.dtype))
-        return (losses_BT * weights_BT).sum(), losses_BT, self._model.placement.activations(d_BTD)
+    def _features(self, tables: Tree, x_BTD: jax.Array) -> Any:
+        return self._model.apply(tables, method=lambda model: (model.finish(x_BTD), model.head_table()))
 
-    def _final_norm(self, tables: Tables, x_BTD: jax.Array) -> jax.Array:
-        normed: Any = RMSNorm(self._model.config.norm_eps).apply({"params": {"gain": tables.final_gain}}, x_BTD)
-        return normed.astype(self._model.compute.precision)
+    def _head(self, tables: Tree, batch: Batch, x_BTD: jax.Array, token_weight: Any) -> tuple[jax.Array, jax.Array]:
+        """This micro-batch's share of the loss, and the share's gradient."""
+
+        def share(x_BTD: jax.Array) -> jax.Array:
+            hidden_BTD, head_VD = self._features(tables, x_BTD)
+            return self._loss(self._model, hidden_BTD, head_VD, batch) * token_weight
+
+        loss, d_BTD = jax.value_and_grad(share)(x_BTD)
+        return loss, self._model.placement.activations(d_BTD)
+
+    def _token_losses(self, tables: Tree, batch: Batch, x_BTD: jax.Array) -> jax.Array:
+        model = self._model
+        return model.compute.ops.cross_entropy(
+            *self._features(tables, x_BTD), *batch.targets, model.placement.batch_shards
+        )[1]

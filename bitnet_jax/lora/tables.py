@@ -6,31 +6,51 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.formats.tensor_files import row_ranges
 from bitnet_jax.lora.streaming.layout import page_aligned
-from bitnet_jax.model.loss import project
-from bitnet_jax.quant.products import einsum32
-from bitnet_jax.weights.stored import StoredModel
+from bitnet_jax.model import Tree
+from bitnet_jax.model.tensors import Tensor
+from bitnet_jax.quant.products import times_transposed
+from bitnet_jax.weights.stored import StoredModel, row_ranges
+from bitnet_jax.weights.variables import outer_variables
 
-MAX_STRETCH_VALUES = 1 << 22
+MAX_WIDENED_VALUES = 1 << 22
 
 
-class Tables(NamedTuple):
-    embedding_VD: jax.Array
-    untied_head_VD: jax.Array | None
-    final_gain: jax.Array
+class FrozenTable(NamedTuple):
+    """float32, or uint16 for bfloat16's bits: XLA's CPU code would widen a whole bfloat16 table to use a few rows."""
+
+    values_VD: Any
 
     @property
-    def head_VD(self) -> jax.Array:
-        return self.embedding_VD if self.untied_head_VD is None else self.untied_head_VD
+    def shape(self) -> tuple[int, ...]:
+        return self.values_VD.shape
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        return _widen(self.values_VD[indices])
+
+    def multiply(self, x: jax.Array) -> jax.Array:
+        """A few rows at a time, in the backward pass too, so that the table is never widened whole."""
+        vocab_size, width = self.shape
+        size = min(max(MAX_WIDENED_VALUES // width, 1), vocab_size)
+
+        @jax.checkpoint
+        def with_rows(x: jax.Array, start: jax.Array) -> jax.Array:
+            return times_transposed(x, _widen(jax.lax.dynamic_slice_in_dim(self.values_VD, start, size)))
+
+        # The last slice is moved back to fit, so it overlaps the one before.
+        pieces = jax.lax.map(lambda start: with_rows(x, start), jnp.arange(0, vocab_size, size))
+        whole = jnp.moveaxis(pieces[:-1], 0, -2).reshape(*x.shape[:-1], (len(pieces) - 1) * size)
+        return jnp.concatenate([whole, pieces[-1, ..., -vocab_size % size :]], axis=-1)
 
 
-def load_tables(stored: StoredModel, sharding: jax.sharding.Sharding) -> Tables:
-    def load(name: str) -> jax.Array:
-        return jax.block_until_ready(jax.device_put(_read_table(stored, name), sharding))
+def load_tables(stored: StoredModel, sharding: jax.sharding.Sharding) -> Tree:
+    """The variables of the model without its blocks."""
 
-    final_gain = jax.device_put(stored.gain(None, "final_norm"), sharding)
-    return Tables(load("embedding"), None if stored.config.tie_head else load("head"), final_gain)
+    def table(tensor: Tensor) -> FrozenTable:
+        return jax.block_until_ready(jax.device_put(FrozenTable(_read_table(stored, tensor.name)), sharding))
+
+    variables = outer_variables(stored.config, stored.vocab_size, lambda tensor: stored.gain(None, tensor.name), table)
+    return jax.device_put(variables, sharding)
 
 
 def _read_table(stored: StoredModel, name: str) -> np.ndarray:
@@ -48,33 +68,5 @@ def _read_table(stored: StoredModel, name: str) -> np.ndarray:
     return table
 
 
-def widen(rows: jax.Array) -> jax.Array:
-    """To float32. A table isn't typed bfloat16, as XLA's CPU code would widen all of it to take a few rows."""
+def _widen(rows: jax.Array) -> jax.Array:
     return rows if rows.dtype == jnp.float32 else jax.lax.bitcast_convert_type(jnp.uint32(rows) << 16, jnp.float32)
-
-
-def head_losses(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each token's loss, and its gradient for the hidden state.
-
-    One pass over stretches of the vocabulary, with flash attention's running softmax: the gradient is the head's
-    rows averaged by their probabilities, less the target's row.
-    """
-    (vocab_size, width), dtype = head_VD.shape, hidden_BTD.dtype
-    stretches = -(-vocab_size * max(width, targets_BT.size) // MAX_STRETCH_VALUES)
-    size = min(max(-(-vocab_size // stretches), 256), vocab_size)
-
-    def add_stretch(sums: Any, first: jax.Array) -> tuple[Any, None]:
-        top_BT, total_BT, mixed_BTD = sums
-        start = jnp.minimum(first, vocab_size - size)  # The last stretch overlaps the one before.
-        rows_VD = widen(jax.lax.dynamic_slice_in_dim(head_VD, start, size)).astype(dtype)
-        logits = jnp.where(start + jnp.arange(size) >= first, project(hidden_BTD, rows_VD), -jnp.inf)
-        new_top_BT = jnp.maximum(top_BT, logits.max(-1))
-        shares, kept_BT = jnp.exp(logits - new_top_BT[..., None]), jnp.exp(top_BT - new_top_BT)
-        mixed_BTD = kept_BT[..., None] * mixed_BTD + einsum32("btv,vd->btd", shares.astype(dtype), rows_VD)
-        return (new_top_BT, kept_BT * total_BT + shares.sum(-1), mixed_BTD), None
-
-    empty = jnp.full(targets_BT.shape, -jnp.inf), jnp.zeros(targets_BT.shape), jnp.zeros(hidden_BTD.shape)
-    (top_BT, total_BT, mixed_BTD), _ = jax.lax.scan(add_stretch, empty, jnp.arange(0, vocab_size, size))
-    target_BTD = jnp.float32(widen(head_VD[targets_BT]).astype(dtype))
-    losses_BT = top_BT + jnp.log(total_BT) - (target_BTD * hidden_BTD).sum(-1)
-    return losses_BT, mixed_BTD / total_BT[..., None] - target_BTD

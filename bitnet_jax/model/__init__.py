@@ -1,15 +1,19 @@
 """BitNet b1.58 as pure-functional Flax Linen modules."""
 
-from bitnet_jax.model.block import Block
-from bitnet_jax.model.cache import KVCache
-from bitnet_jax.model.compute import Compute, Placement, Tree
+from bitnet_jax.model.block import Attention, Block, FeedForward
 from bitnet_jax.model.layers import BitLinear, RMSNorm
-from bitnet_jax.model.transformer import Transformer, init_params, ternarize
+from bitnet_jax.model.tensors import init_params, ternarize
+from bitnet_jax.model.transformer import Transformer
+from bitnet_jax.ops.cache import KVCache
+from bitnet_jax.ops.compute import Compute
+from bitnet_jax.ops.interface import Placement, Tree
 
 __all__ = [
+    "Attention",
     "BitLinear",
     "Block",
     "Compute",
+    "FeedForward",
     "KVCache",
     "Placement",
     "RMSNorm",

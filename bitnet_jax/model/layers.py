@@ -7,10 +7,28 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from bitnet_jax.quant import Dense, Packed, Quantized, quantize_weights, ternary_matmul
+from bitnet_jax.ops import reference
+from bitnet_jax.ops.interface import Arithmetic, Weights
+from bitnet_jax.quant import Quantized, quantize_weights
 from bitnet_jax.quant.products import einsum32
 
 INIT_STD = 0.02
+
+
+class RMSNorm(nn.Module):
+    """Computes and returns float32: squares overflow float16."""
+
+    eps: float = 1e-5
+
+    @nn.compact
+    def weights(self, width: int) -> jax.Array:
+        return self.param("gain", nn.initializers.ones, (width,), jnp.float32)
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        x = x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + self.eps)
+        return x * self.weights(x.shape[-1])
 
 
 class BitLinear(nn.Module):
@@ -28,24 +46,22 @@ class BitLinear(nn.Module):
     activation_bits: int | None = 8
 
     @nn.compact
-    def weights(self, inputs: int) -> tuple[jax.Array | None, Quantized | Packed | Dense | None]:
-        """The float parameter and its ready form. At least one is there."""
-        ready: Quantized | Packed | Dense | None = self.get_variable("quantized", "kernel")
-        if ready is not None and not self.has_variable("params", "kernel"):
-            return None, ready
-        return self.param("kernel", self.kernel_init, (inputs, self.features), jnp.float32), ready
+    def __call__(self, x: jax.Array, multiply: Callable[[jax.Array, Weights], jax.Array] | None = None) -> jax.Array:
+        """A block passes `multiply`, which runs on its back end."""
+        weights = self.weights(x.shape[-1])
+        y = multiply(x, weights) if multiply else reference.linear(self.arithmetic, x, [weights])[0]
+        return self.adapt(x, y)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(self.dtype)
-        kernel, ready = self.weights(x.shape[-1])
-        if isinstance(ready, Dense):
-            return ready.multiply(x).astype(self.dtype)
-        if self.matmul == "float" and kernel is not None:
-            return einsum32("...i,io->...o", x, kernel.astype(self.dtype)).astype(self.dtype)
-        if isinstance(ready, Packed):
-            ready = ready.unpack(x.shape[-1])
-        weights = ready if ready is not None or kernel is None else self.quantize(kernel)
-        return ternary_matmul(x, kernel, weights, self.matmul, self.activation_bits)
+    @nn.compact
+    def weights(self, inputs: int) -> Weights:
+        ready = self.get_variable("quantized", "kernel")
+        if ready is not None and not self.has_variable("params", "kernel"):
+            return Weights(None, ready)
+        return Weights(self.param("kernel", self.kernel_init, (inputs, self.features), jnp.float32), ready)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.matmul, self.dtype, self.dtype, self.quantize, self.activation_bits)
 
     @property
     def is_adapted(self) -> bool:
@@ -58,17 +74,3 @@ class BitLinear(nn.Module):
         a_IR, b_RO = (self.variables["adapters"][name].astype(self.dtype) for name in "ab")
         narrow = einsum32("...i,ir->...r", x.astype(self.dtype), a_IR).astype(self.dtype)
         return (y + einsum32("...r,ro->...o", narrow, b_RO)).astype(y.dtype)
-
-
-class RMSNorm(nn.Module):
-    """Computes and returns float32: squares overflow float16."""
-
-    eps: float = 1e-5
-
-    @nn.compact
-    def weights(self, width: int) -> jax.Array:
-        return self.param("gain", nn.initializers.ones, (width,), jnp.float32)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
-        return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + self.eps) * self.weights(x.shape[-1])

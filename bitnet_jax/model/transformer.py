@@ -1,25 +1,31 @@
 """The language model: an embedding, a stack of blocks, a norm and a head.
 
-The blocks' variables are stacked on a leading axis of layers, so that they can run as a scan.
+In each collection of variables, "blocks" holds the layers' arrays stacked on a first axis, so that they can run as a
+scan. In a loaded model it is a tuple with each layer's own: slicing a stack would copy the weights for every token.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import flax.core
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model.block import PROJECTION, Block, weight_quantizer
-from bitnet_jax.model.compute import Compute, Placement, Tree
+from bitnet_jax.model.block import Block
 from bitnet_jax.model.layers import INIT_STD, RMSNorm
-from bitnet_jax.model.loss import project
-from bitnet_jax.model.positions import locate, locate_rows
+from bitnet_jax.model.positions import document_starts, locate_rows
+from bitnet_jax.model.sublayer import PROJECTIONS
+from bitnet_jax.ops.cache import KVCache
+from bitnet_jax.ops.compute import Compute
+from bitnet_jax.ops.interface import Placement, Positions, Tree
 
 REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
-    "matmuls": jax.checkpoint_policies.save_only_these_names(PROJECTION),
+    "matmuls": jax.checkpoint_policies.save_only_these_names(PROJECTIONS),
 }
+_WEIGHT_COLLECTIONS = ("params", "quantized", "adapters")
 
 
 class Transformer(nn.Module):
@@ -33,61 +39,117 @@ class Transformer(nn.Module):
     """The token that opens a document, for `config.document_mask`."""
 
     def setup(self) -> None:
-        table = (nn.initializers.normal(INIT_STD), (self.vocab_size, self.config.width), jnp.float32)
-        self.embedding = self.param("embedding", *table)
-        self.head = self.embedding if self.config.tie_head else self.param("head", *table)
+        self.embedding = self._table("embedding")
+        self.head = self.embedding if self.config.tie_head else self._table("head")
         self.blocks = self.variable("params", "blocks", self._init_blocks)
         self.final_norm = RMSNorm(self.config.norm_eps)
 
     def __call__(self, tokens_BT: jax.Array) -> jax.Array:
-        return project(*self.features(tokens_BT))
+        return self.compute.ops.logits(*self.features(tokens_BT))
 
-    def features(self, tokens_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def features(self, tokens_BT: jax.Array, document_start_BT: jax.Array | None = None) -> tuple[jax.Array, Any]:
         """The last hidden states and the head, for a loss that never holds all the logits."""
-        config, placement = self.config, self.placement
-        block = Block(config, self.compute, placement, parent=None)
-        positions = locate_rows(config, tokens_BT, self.eos_id)
+        starts_BT = document_starts(tokens_BT, self.eos_id) if document_start_BT is None else document_start_BT
+        return self.read(tokens_BT, locate_rows(self.config, starts_BT))[0], self.head_table()
 
-        def run_block(x_BTD: jax.Array, layer: tuple[Tree, Tree, Tree]) -> tuple[jax.Array, None]:
-            params, quantized, rngs = layer
-            variables = {"params": params, "quantized": placement.layer(quantized)}
-            outputs: Any = block.apply(variables, x_BTD, positions, rngs=rngs)
-            return placement.activations(outputs[0]), None
+    def read(
+        self, tokens_BT: jax.Array, positions: Positions, caches: Sequence[KVCache] | None = None
+    ) -> tuple[jax.Array, Any]:
+        """The last hidden states, and the layers' caches with these tokens added."""
+        x_BTD, caches = self.run_blocks(self.embed(tokens_BT), positions, caches)
+        return self.finish(x_BTD), caches
+
+    def embed(self, tokens_BT: jax.Array) -> jax.Array:
+        is_frozen = isinstance(self.embedding, tuple)
+        return self.placement.activations(self.embedding.rows(tokens_BT) if is_frozen else self.embedding[tokens_BT])
+
+    def finish(self, x_BTD: jax.Array) -> jax.Array:
+        return self.final_norm(x_BTD).astype(self.compute.precision)
+
+    def head_table(self) -> Any:
+        return self.head if isinstance(self.head, tuple) else self.placement.head(self.head)
+
+    @nn.nowrap
+    def run_block(
+        self,
+        x_BTD: jax.Array,
+        variables: Tree,
+        rngs: Tree,
+        positions: Positions,
+        cache: Any = None,
+        mutable: Any = False,
+    ) -> tuple[jax.Array, KVCache | None, Tree]:
+        """One layer, as a pure function of its own variables. It also returns what the layer has sown."""
+        variables = variables | {"quantized": self.placement.layer(variables.get("quantized", {}))}
+        # `bind`, since `apply` would switch off the caller's capture_intermediates.
+        block = Block(self.config, self.compute, self.placement, parent=None).bind(
+            variables, rngs=rngs, mutable=mutable
+        )
+        x_BTD, cache = block(x_BTD, positions, cache)
+        sown = {name: values for name, values in block.variables.items() if name not in (*variables, PROJECTIONS)}
+        return self.placement.activations(x_BTD), cache, sown
+
+    def run_blocks(
+        self, x_BTD: jax.Array, positions: Positions, caches: Sequence[KVCache] | None
+    ) -> tuple[jax.Array, Any]:
+        config, scope = self.config, self.scope
+        assert scope
+        mutable = flax.core.scope.subtract_filters(scope.mutable, _WEIGHT_COLLECTIONS)
+
+        def run(x_BTD: jax.Array, layer: tuple[Tree, Tree, Any]) -> tuple[jax.Array, Any]:
+            x_BTD, *outputs = self.run_block(x_BTD, *layer[:2], positions, layer[2], mutable)
+            return x_BTD, outputs
 
         if config.remat != "none":
-            run_block = jax.checkpoint(run_block, policy=REMAT_POLICIES[config.remat], prevent_cse=False)
+            # Outside a scan the compiler would merge each repeated computation with the first.
+            run = jax.checkpoint(run, policy=REMAT_POLICIES[config.remat], prevent_cse=self.compute.unroll)
+        stacked = {
+            name: self.get_variable(name, "blocks") for name in _WEIGHT_COLLECTIONS if self.has_variable(name, "blocks")
+        }
         rngs = {"dropout": jax.random.split(self.make_rng("dropout"), config.layers)} if self.has_rng("dropout") else {}
-        layers: Any = (self.blocks.value, self.get_variable("quantized", "blocks", {}), rngs)
-        x_BTD = placement.activations(self.embedding[tokens_BT])
-        if self.compute.unroll:
-            for layer in _unstack(layers):
-                x_BTD, _ = jax.jit(run_block)(x_BTD, layer)
+        if self.compute.unroll or caches or isinstance(stacked["params"], tuple):
+            run, outputs = jax.jit(run), []  # Jitted, so that it is traced once for all the layers.
+            for layer in zip(
+                *(_unstack(each, config.layers) for each in (stacked, rngs)),
+                caches or [None] * config.layers,
+                strict=True,
+            ):
+                x_BTD, output = run(x_BTD, layer)
+                outputs.append(output)
+            caches, by_layer = zip(*outputs, strict=True)
+            sown = jax.tree.map(lambda *values: jnp.stack(values), *by_layer)
         else:
-            x_BTD, _ = jax.lax.scan(run_block, x_BTD, layers)
-        return self.final_norm(x_BTD).astype(self.compute.precision), placement.head(self.head)
+            x_BTD, (_, sown) = jax.lax.scan(run, x_BTD, (stacked, rngs, None))
+        for collection, values in sown.items():
+            self.put_variable(collection, "blocks", values)
+        return x_BTD, caches
+
+    @nn.nowrap
+    def _table(self, name: str) -> Any:
+        """A loaded model has it in a compact form."""
+        shape = self.vocab_size, self.config.width
+        return self.get_variable("quantized", name) or self.param(
+            name, nn.initializers.normal(INIT_STD), shape, jnp.float32
+        )
 
     @nn.nowrap
     def _init_blocks(self) -> Tree:
-        block = Block(self.config, parent=None)
-        inputs = jnp.zeros((1, 1, self.config.width)), locate(self.config, jnp.zeros((1, 1), jnp.int32))
         keys = jax.random.split(self.make_rng("params"), self.config.layers)
-        return jax.vmap(lambda key: block.init(key, *inputs)["params"])(keys)
+        return jax.vmap(lambda key: init_block(self.config, key)["params"])(keys)
 
 
-def _unstack(layers: Any) -> list[Any]:
-    leaves, structure = jax.tree.flatten(layers)
-    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+def init_block(config: ModelConfig, key: jax.Array) -> Any:
+    positions = locate_rows(config, jnp.zeros((1, 1), jnp.int32))
+    return Block(config, parent=None).init(key, jnp.zeros((1, 1, config.width)), positions)
 
 
-def init_params(model: Transformer, key: jax.Array) -> Tree:
-    unplaced = Transformer(model.config, model.vocab_size)
-    return dict(unplaced.init(key, jnp.zeros((1, 1), jnp.int32))["params"])
+def _unstack(collections: Tree, count: int) -> list[Tree]:
+    def layers_of(stacked: Any) -> Sequence[Any]:
+        if isinstance(stacked, tuple):
+            return stacked
+        leaves, structure = jax.tree.flatten(stacked)
+        sliced = [jnp.unstack(leaf) for leaf in leaves]
+        return [jax.tree.unflatten(structure, [leaf[index] for leaf in sliced]) for index in range(count)]
 
-
-def ternarize(params: Tree, model: Transformer) -> Tree:
-    """The "quantized" collection: every projection quantized once, for any number of forward passes."""
-    if model.config.weights == "float":
-        return {}
-    quantize = weight_quantizer(model.config, model.compute)
-    kernels = {name: layer["kernel"] for name, layer in params["blocks"].items() if "kernel" in layer}
-    return {"blocks": {name: {"kernel": quantize(kernel)} for name, kernel in kernels.items()}}
+    split = {name: layers_of(stacked) for name, stacked in collections.items()}
+    return [{name: layers[index] for name, layers in split.items()} for index in range(count)]

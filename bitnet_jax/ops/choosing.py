@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.kernels.library import chosen_variant, why_none
-from bitnet_jax.model import Compute
-from bitnet_jax.model.attention import SPLASH_BLOCKS, cudnn_attention
+from bitnet_jax.ops.compute import Compute
+from bitnet_jax.ops.flash import SPLASH_BLOCKS, cudnn_attention
 from bitnet_jax.system.cpu import cpu_flags
 from bitnet_jax.system.devices import Device
 
@@ -126,7 +126,7 @@ def _cudnn_obstacle(model: ModelConfig, precision: str, devices: Sequence[Device
     if precision == "float32" or model.document_mask:
         return "It takes neither float32 nor model.document_mask."
     # Its limits on shapes change with each release, so it is asked.
-    attend = partial(cudnn_attention, first_visible_BT=jnp.zeros(()), window=model.window)
+    attend = partial(cudnn_attention, first_visible_BT=jnp.zeros(()), window=model.window, documents=False)
     # Across hosts, each asks a device of its own.
     device = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
     there = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "device"), jax.sharding.PartitionSpec())

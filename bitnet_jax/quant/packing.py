@@ -50,6 +50,10 @@ class Dense(NamedTuple):
     values_OI: jax.Array
     scale_O: jax.Array
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values_OI.shape
+
     def rows(self, indices: jax.Array) -> jax.Array:
         values = self.values_OI
         if values.dtype == jnp.bfloat16:  # XLA's CPU code would widen the whole table first.

@@ -46,9 +46,13 @@ def round_to_ternary(w_IO: jax.Array, scale: jax.Array) -> Quantized:
     return Quantized(jnp.clip(jnp.round(w_IO / scale), -1, 1).astype(jnp.int8), scale)
 
 
-QUANTIZERS: Registry[Callable[[jax.Array, tuple[int, ...]], Quantized]] = Registry(
-    "model.quantizer", "register_quantizer", absmean=absmean, median=median
-)
+Quantizer = Callable[[jax.Array, tuple[int, ...]], Quantized]
+QUANTIZERS: Registry[Quantizer] = Registry("model.quantizer", "register_quantizer", absmean=absmean, median=median)
+
+
+def register_quantizer(function: Quantizer) -> Quantizer:
+    """Offer `function(weights, axes) -> quant.Quantized` as model.quantizer, under its own name."""
+    return QUANTIZERS.add(function)
 
 
 def quantize_weights(w_IO: jax.Array, quantizer: str = "absmean", per_channel: bool = False) -> Quantized:

@@ -4,6 +4,7 @@ There are two items, "weights" and "trainer" (all else that a resume needs), so 
 optimizer. Each is a flat dict by dotted path, which doesn't depend on any library's container classes.
 """
 
+import json
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from bitnet_jax.errors import StorageError
+from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.storage import Location, reporting_write_errors
 
@@ -50,6 +51,12 @@ def _plainly_named(folder: Location) -> Iterator[Location]:
         yield Location(f"{links}/checkpoints")
 
 
+def saved_names(folder: Location, item: str) -> set[str]:
+    """The dotted paths of an item's arrays, from Orbax's own list of them."""
+    listed = json.loads((folder / item / "_METADATA").read())["tree_metadata"]
+    return {entry["key_metadata"][0]["key"] for entry in listed.values()}
+
+
 def restore(folder: Location, **targets: Any) -> dict[str, Any]:
     """Read items shaped like `targets`: onto their shardings, whatever mesh saved them, or as NumPy without any."""
 
@@ -59,6 +66,11 @@ def restore(folder: Location, **targets: Any) -> dict[str, Any]:
         return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
 
     flat = {item: by_path(target) for item, target in targets.items()}
+    if odd := sorted(saved_names(folder, "weights") ^ set(flat["weights"])):
+        raise InputError(
+            f"{folder} was saved by a model with other parameters: only one of the two has {', '.join(odd[:4])}. "
+            "Use the model's code and config.yaml as they were when it was trained."
+        )
     request = {item: ocp.args.PyTreeRestore(leaves, jax.tree.map(how, leaves)) for item, leaves in flat.items()}
     with ocp.Checkpointer(_handler()) as reader, _plainly_named(folder) as source:
         stored = reader.restore(source.url, args=ocp.args.Composite(**request))

@@ -49,19 +49,3 @@ def _run_once(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{PLUGINS_VARIABLE} names {path}, which doesn't exist. Name a Python file.")
     return runpy.run_path(str(path))
-
-
-def register_quantizer(function: F) -> F:
-    """Offer `function(weights, axes) -> quant.Quantized` as model.quantizer, under its own name."""
-    from bitnet_jax.quant.quantizers import QUANTIZERS
-
-    QUANTIZERS.add(function)
-    return function
-
-
-def register_optimizer(function: F) -> F:
-    """Offer `function(optimizer_config, learning_rate) -> optax.GradientTransformation` as optimizer.name."""
-    from bitnet_jax.training.optimizers import OPTIMIZERS
-
-    OPTIMIZERS.add(function)
-    return function

@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from bitnet_jax.data import Corpus
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.errors import LayerReadError
 from bitnet_jax.inference.scoring import Score
 from bitnet_jax.runs.checkpoints import CheckpointWriter
@@ -27,7 +29,7 @@ from bitnet_jax.training.monitoring.profiling import StepProfiler
 from bitnet_jax.training.monitoring.progress import Interval, Progress, take_training_row
 from bitnet_jax.training.monitoring.rates import peak_flops, training_flops
 from bitnet_jax.training.monitoring.statistics import Statistics, codes_of, measure, statistics_row
-from bitnet_jax.training.monitoring.validation import validation_row
+from bitnet_jax.training.monitoring.validation import validate, validation_row
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import Runner
 from bitnet_jax.training.schedules import steps_until_ternary
@@ -57,7 +59,7 @@ class Loop:
     lock: Lock
     stop_request: StopRequest
     report: Callable[[Row], None]
-    after_first_step: Callable[[TrainState, jax.Array], None]
+    after_first_step: Callable[[TrainState, Batch], None]
 
     stop_signal: int = 0
     _broken: bool = False
@@ -111,7 +113,7 @@ class Loop:
         self.checkpoints.wait()
         return status
 
-    def _launch(self, step: int, batch: jax.Array) -> StepMetrics:
+    def _launch(self, step: int, batch: Batch) -> StepMetrics:
         model = self.plan.model
         codes = codes_of(model, self.state.params) if self._has_statistics(step) else None
         self.state, metrics = self.runner.step(self.state, batch)
@@ -228,7 +230,7 @@ class Loop:
         self.progress.metrics_rows += 1
 
     def _evaluate(self) -> None:
-        scores = self.runner.validate(self.corpus, self.state.params, self._poll)
+        scores = validate(self.plan, self.corpus, partial(self.runner.token_losses, self.state.params), self._poll)
         if scores is None:
             return
         progress, total = self.progress, sum(scores.values(), Score())

@@ -1,30 +1,31 @@
 """LoRA in the training loop: opening the base, the memory that a step needs, the step and the validation."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from bitnet_jax.data import Corpus, TokenStream, evaluation_batches
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.errors import InputError
-from bitnet_jax.inference.scoring import Score
+from bitnet_jax.lora.base import Base, open_base
+from bitnet_jax.lora.passes import LayerwisePasses
 from bitnet_jax.lora.streaming.layout import Layout
-from bitnet_jax.lora.tables import Tables
+from bitnet_jax.lora.tables import FrozenTable
 from bitnet_jax.model import Tree
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.streaming import Base, Passes, open_base
 from bitnet_jax.system import inspection
 from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import explain_out_of_memory
 from bitnet_jax.system.host_memory import total_bytes
 from bitnet_jax.training.distributed.sharding import BATCH_AXES
+from bitnet_jax.training.objective import prediction_loss
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import checks, warm_start
 from bitnet_jax.training.step import StepMetrics, TrainState, finish_step, loss_scale_of, step_key
+from bitnet_jax.weights.variables import outer_variables
 
 MEMORY_ADVICE = (
     "These settings need less: streaming.tier=disk, fewer streaming.buffers, a larger train.accumulate, a smaller "
@@ -50,20 +51,20 @@ def _layer_bytes(plan: TrainingPlan) -> int:
     return Layout(model).size * (model.layers if is_resident else streaming.pool_size)
 
 
-class Compiled(NamedTuple):
-    passes: Passes
+class CompiledPasses(NamedTuple):
+    passes: LayerwisePasses
     update: Callable[..., tuple[TrainState, StepMetrics]]
     matmuls: dict[str, int]
     step_bytes: int
 
 
-def compile_passes(plan: TrainingPlan, tables: Tables | None = None) -> Compiled:
+def compile_passes(plan: TrainingPlan, tables: Tree | None = None) -> CompiledPasses:
     """Compiles the large programs now, so that no step's time includes it. Unknown `tables` count as float32."""
     config, model, placement, state = plan.config, plan.model, plan.placement, plan.abstract_state
     jit = partial(jax.jit, compiler_options=plan.compiler_options)
-    passes = Passes(model, config.lora, jit)
+    passes = LayerwisePasses(model, config.lora, prediction_loss, jit)
 
-    def update(state: TrainState, batch: jax.Array, loss: jax.Array, grads: Tree) -> tuple[TrainState, StepMetrics]:
+    def update(state: TrainState, batch: Batch, loss: jax.Array, grads: Tree) -> tuple[TrainState, StepMetrics]:
         loss, grads = jax.tree.map(lambda total: total / loss_scale_of(model, state), (loss, grads))
         return finish_step(config, model, plan.total_steps, state, batch, loss, grads)
 
@@ -71,10 +72,11 @@ def compile_passes(plan: TrainingPlan, tables: Tables | None = None) -> Compiled
         return jax.ShapeDtypeStruct(shape, dtype, sharding=placement.sharding(*axes))
 
     rows, width = plan.micro_batch_size, config.model.width
-    tokens = like((rows, config.model.context + 1), jnp.int32, [BATCH_AXES])
+    tokens = Batch(*(like(field.shape[1:], field.dtype, [BATCH_AXES]) for field in plan.abstract_batch))
     x = like((rows, config.model.context, width), axes=[BATCH_AXES])
-    table = like((plan.vocab_size, width))
-    tables = tables or Tables(table, None if config.model.tie_head else table, like((width,)))
+    tables = tables or outer_variables(
+        config.model, plan.vocab_size, lambda tensor: like(tensor.shape), lambda tensor: FrozenTable(like(tensor.shape))
+    )
     weights = jax.tree.map(lambda leaf: like(leaf.shape, leaf.dtype), Layout(config.model).shapes)
     key = like((), jax.random.key(0).dtype) if config.model.dropout else None
     layer = weights, state.params, 0, tokens, key, x
@@ -88,7 +90,9 @@ def compile_passes(plan: TrainingPlan, tables: Tables | None = None) -> Compiled
     temporary = max(each.lower().compile().memory_analysis().temp_size_in_bytes for each in traced)
     activations = (config.model.layers + 2) * config.train.accumulate * inspection.bytes_per_device(x)
     held = inspection.bytes_per_device((state, state.params, tables)) + _layer_bytes(plan)
-    return Compiled(passes, jitted_update, inspection.matmul_types(traced[0].jaxpr), held + activations + temporary)
+    return CompiledPasses(
+        passes, jitted_update, inspection.matmul_types(traced[0].jaxpr), held + activations + temporary
+    )
 
 
 class AdapterRunner:
@@ -99,10 +103,10 @@ class AdapterRunner:
         self._passes, self._update, self.matmuls, needed = compile_passes(plan, base.tables)
         with explain_out_of_memory(MEMORY_ADVICE):
             checks.require_memory(needed, plan.mesh, "a step needs")
-        self._unstack = jax.jit(jnp.unstack, out_shardings=plan.placement.sharding(BATCH_AXES))
+        self._unstack = jax.jit(_micro_batches, out_shardings=plan.placement.sharding(BATCH_AXES))
         self._steps, self._bytes_read, self._wait_seconds = 0, 0, 0.0
 
-    def step(self, state: TrainState, batch: jax.Array) -> tuple[TrainState, StepMetrics]:
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
         config, traffic = self._plan.config, self._base.layers.traffic
         read_before, waited_before = traffic.bytes_read, traffic.wait_seconds
         key = step_key(config, state) if config.model.dropout else None
@@ -113,29 +117,17 @@ class AdapterRunner:
         self._wait_seconds += traffic.wait_seconds - waited_before
         return jax.block_until_ready(self._update(state, batch, loss, grads))
 
-    def validate(self, corpus: Corpus, params: Tree, should_stop: Callable[[], bool]) -> dict[str, Score] | None:
-        byte_lengths = corpus.tokenizer.byte_lengths()
-        scores = {
-            name: self._score(text, byte_lengths, params, should_stop) for name, text in corpus.validation.items()
-        }
-        return None if should_stop() else scores
+    def token_losses(self, params: Tree, batches: Iterator[Batch]) -> Iterator[jax.Array]:
+        """No layer inputs are kept, so one pass over the layers has room for many batches."""
+        per_pass = self._plan.config.train.accumulate * -(-self._plan.config.model.layers // 2)
+        while group := list(itertools.islice(batches, per_pass)):
+            yield from self._passes.token_losses(self._base, params, group)
 
     def take_metrics(self) -> Row:
         steps, bytes_read, wait_seconds = self._steps, self._bytes_read, self._wait_seconds
         self._steps, self._bytes_read, self._wait_seconds = 0, 0, 0.0
         return {"weight_wait_time_ms": 1000 * wait_seconds / steps, "weight_bytes_read": bytes_read // steps}
 
-    def _score(
-        self, text: TokenStream, byte_lengths: np.ndarray, params: Tree, should_stop: Callable[[], bool]
-    ) -> Score:
-        """No layer inputs are kept, so one pass over the layers has room for many batches."""
-        plan, total = self._plan, Score()
-        config, sharding = plan.config, plan.placement.sharding(BATCH_AXES)
-        batches = evaluation_batches(text, context=config.model.context, batch_size=plan.micro_batch_size)
-        per_pass = config.train.accumulate * -(-config.model.layers // 2)
-        while not should_stop() and (group := list(itertools.islice(batches, per_pass))):
-            rows = [jax.device_put(tokens_BT, sharding) for tokens_BT, _ in group]
-            losses = self._passes.token_losses(self._base, params, rows)
-            for (tokens_BT, real_BT), nats_BT in zip(group, losses, strict=True):
-                total += Score.of(np.asarray(nats_BT)[real_BT], byte_lengths[tokens_BT[:, 1:][real_BT]])
-        return total
+
+def _micro_batches(batch: Batch) -> list[Batch]:
+    return [Batch(*fields) for fields in zip(*map(jnp.unstack, batch), strict=True)]

@@ -1,7 +1,6 @@
 """What a step differentiates: the cross-entropy, perhaps with a teacher, perhaps on weights that are part float."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import DistillConfig
-from bitnet_jax.data.prompts import split_flags
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.model import Transformer, Tree, ternarize
-from bitnet_jax.model.loss import Features, chunk_count, summed_divergence, summed_loss
+from bitnet_jax.ops import chunks
 from bitnet_jax.quant import straight_through
 
-# (params, rows of context + 1 tokens, a dropout key) -> the loss, summed over the tokens that aren't a prompt's
-Objective = Callable[[Tree, jax.Array, jax.Array], jax.Array]
+# (params, a micro-batch, a dropout key) -> the loss, summed over the tokens by their weights
+Objective = Callable[[Tree, Batch, jax.Array], jax.Array]
 
 
 class Teacher(NamedTuple):
@@ -24,41 +23,49 @@ class Teacher(NamedTuple):
     variables: Tree
 
 
+def prediction_loss(model: Transformer, hidden_BTD: jax.Array, head_VD: Any, batch: Batch) -> jax.Array:
+    """What whole models and LoRA's adapters are trained on. Validation measures the plain cross-entropy."""
+    targets_BT, weights_BT = batch.targets
+    loss, _ = model.compute.ops.cross_entropy(hidden_BTD, head_VD, targets_BT, weights_BT, model.placement.batch_shards)
+    return loss
+
+
 def make_objective(
     model: Transformer, params: Tree, teacher: Teacher | None = None, ternary_share: jax.Array | None = None
 ) -> Objective:
     """Quantizes `params` once, for any number of micro-batches. A `ternary_share` blends that with the floats."""
     quantized = ternarize(params, model)
     if ternary_share is not None:
-        on_floats = make_objective(_float_twin(model), params, teacher)
+        float_twin = model.clone(config=dataclasses.replace(model.config, weights="float"))
+        on_floats = make_objective(float_twin, params, teacher)
         return lambda params, *inputs: on_floats(_blend(params, quantized, ternary_share), *inputs)
 
-    def objective(params: Tree, tokens_BT: jax.Array, key: jax.Array) -> jax.Array:
-        tokens_BT, scored_BT = split_flags(tokens_BT)
-        inputs_BT, targets_BT, scored_BT = tokens_BT[:, :-1], tokens_BT[:, 1:], scored_BT[:, 1:]
-        chunks = chunk_count(len(inputs_BT) // model.placement.batch_shards, inputs_BT.shape[1], model.vocab_size)
+    def objective(params: Tree, batch: Batch, key: jax.Array) -> jax.Array:
         rngs = {"dropout": key} if model.config.dropout else {}
-
-        def features(model: Transformer, variables: Tree, rngs: Tree) -> Features:
-            # A zeroed state predicts every token alike, at a constant loss that gives the head no gradient.
-            found: Any = model.apply(variables, inputs_BT, rngs=rngs, method="features")
-            return jnp.where(scored_BT[..., None], found[0], 0), found[1]
-
-        ours = features(model, {"params": params, "quantized": quantized}, rngs)
-        loss = summed_loss(*ours, targets_BT, chunks, model.compute.native)
-        loss -= (~scored_BT).sum() * math.log(model.vocab_size)
+        ours: Any = model.apply({"params": params, "quantized": quantized}, *batch.inputs, rngs=rngs, method="features")
+        loss = prediction_loss(model, ours[0], ours[1], batch)
         if teacher is None:
             return loss
-        theirs = features(teacher.model, teacher.variables, {})
         weight, temperature = teacher.config.weight, teacher.config.temperature
-        return (1 - weight) * loss + weight * temperature**2 * summed_divergence(ours, theirs, temperature, chunks)
+        return (1 - weight) * loss + weight * temperature**2 * _divergence(model, ours, teacher, batch)
 
     return objective
 
 
-def _float_twin(model: Transformer) -> Transformer:
-    compute = dataclasses.replace(model.compute, matmul="native" if model.compute.native else "float", backward="float")
-    return model.clone(config=dataclasses.replace(model.config, weights="float"), compute=compute)
+def _divergence(student: Transformer, features: Any, teacher: Teacher, batch: Batch) -> jax.Array:
+    """KL(teacher || student) of the softened predictions."""
+    their_hidden_BTD, their_head_VD = teacher.model.apply(teacher.variables, *batch.inputs, method="features")
+
+    def of_tokens(our_hidden: jax.Array, our_head_VD: jax.Array, their_hidden: jax.Array) -> jax.Array:
+        ours, theirs = (
+            jax.nn.log_softmax(student.compute.ops.logits(*pair) / teacher.config.temperature)
+            for pair in ((our_hidden, our_head_VD), (their_hidden, their_head_VD))
+        )
+        return (jnp.exp(theirs) * (theirs - ours)).sum(-1)
+
+    hidden_BTD, head_VD = features
+    shards = student.placement.batch_shards
+    return chunks.weighted_sum(of_tokens, hidden_BTD, head_VD, their_hidden_BTD, batch.targets[1], shards)[0]
 
 
 def _blend(params: Tree, quantized: Tree, share: jax.Array) -> Tree:
@@ -67,7 +74,7 @@ def _blend(params: Tree, quantized: Tree, share: jax.Array) -> Tree:
 
     blocks = params["blocks"]
     changed = {
-        name: blended(blocks[name]["kernel"], layer["kernel"].dequantize())
+        name: blocks[name] | blended(blocks[name]["kernel"], layer["kernel"].dequantize())
         for name, layer in quantized["blocks"].items()
     }
     return params | {"blocks": blocks | changed}

@@ -1,6 +1,6 @@
 """A config's model, state layout and jitted functions on a mesh. Making one allocates nothing."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -8,10 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from bitnet_jax.config import Config
-from bitnet_jax.data import Corpus, planned_vocab_size, training_batches
+from bitnet_jax.data import Corpus, planned_vocab_size
+from bitnet_jax.data.batch import Batch
+from bitnet_jax.data.pipeline import training_rows
+from bitnet_jax.data.prompts import split_flags
 from bitnet_jax.formats import StoredModel
 from bitnet_jax.model import Compute, Transformer, Tree
 from bitnet_jax.ops.choosing import choose_compute
@@ -50,7 +54,7 @@ class TrainingPlan:
 
     @cached_property
     def placement(self) -> MeshPlacement:
-        return MeshPlacement(self.mesh)
+        return MeshPlacement(self.mesh, self.config.model)
 
     @cached_property
     def model(self) -> Transformer:
@@ -66,9 +70,12 @@ class TrainingPlan:
         return describe_teacher(self.config, self.teacher, self.model, self.placement) if self.teacher else None
 
     @cached_property
-    def abstract_batch(self) -> jax.ShapeDtypeStruct:
+    def abstract_batch(self) -> Batch:
         shape = (self.config.train.accumulate, self.micro_batch_size, self.config.model.context + 1)
-        return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.placement.sharding(None, BATCH_AXES))
+        sharding = self.placement.sharding(None, BATCH_AXES)
+        return Batch(
+            *(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in (jnp.int32, jnp.float32, jnp.int32))
+        )
 
     @property
     def micro_batch_size(self) -> int:
@@ -83,26 +90,26 @@ class TrainingPlan:
         size, rows = self.micro_batch_size, self.placement.local_rows(self.micro_batch_size)
         return [index * size + row for index in range(self.config.train.accumulate) for row in rows]
 
-    def batches(self, corpus: Corpus, step: int) -> Generator[np.ndarray, None, None]:
-        """This host's rows of each batch from `step` on."""
+    def batches(self, corpus: Corpus) -> Any:
+        """A Grain data set with each step's Batch, on the devices."""
         config = self.config
-        return training_batches(
-            corpus,
-            context=config.model.context,
-            batch_size=config.train.batch_size,
-            seed=config.run.seed,
-            start_step=step,
-            rows=self.local_rows(),
-        )
+        rows = training_rows(corpus, config.model.context, config.train.batch_size, config.run.seed, self.local_rows())
+        return rows.map(self.put_batch)
 
-    def put_batch(self, local_rows: np.ndarray) -> jax.Array:
-        batch = self.abstract_batch
-        local = local_rows.reshape(batch.shape[0], -1, batch.shape[2])
-        return jax.make_array_from_process_local_data(batch.sharding, local, batch.shape)
+    def put_batch(self, local_rows: np.ndarray) -> Batch:
+        """From this host's rows of ids, as the cache holds them."""
+        whole = self.abstract_batch.tokens
+        local = Batch.of(*split_flags(local_rows.reshape(whole.shape[0], -1, whole.shape[2])), self.eos_id)
+        return Batch(*(jax.make_array_from_process_local_data(whole.sharding, field, whole.shape) for field in local))
 
     def new_state(self) -> TrainState:
         """Created already sharded: no device ever holds the whole state."""
         return jax.jit(partial(init_state, self.config, self.model), out_shardings=self.state_shardings)()
+
+    def new_parameter(self, path: tuple[str, ...]) -> jax.Array:
+        """One array of `new_state`. The others are never computed."""
+        sharding = flatten_dict(self.state_shardings.params)[path]
+        return jax.jit(lambda: flatten_dict(init_state(self.config, self.model).params)[path], out_shardings=sharding)()
 
     def state_around(self, params: Tree) -> TrainState:
         """A new state with these weights. The random ones are never computed."""
@@ -114,7 +121,7 @@ class TrainingPlan:
     def traced_step(self) -> Any:
         teacher = self.abstract_teacher
 
-        def step(state: TrainState, batch: jax.Array, *variables: Tree) -> Any:
+        def step(state: TrainState, batch: Batch, *variables: Tree) -> Any:
             taught = teacher and teacher._replace(variables=variables[0])
             return train_step(self.config, self.model, self.total_steps, state, batch, taught)
 

@@ -15,6 +15,7 @@ from bitnet_jax.data import Corpus, check_sources
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.run_folder import from_params, with_adapters
 from bitnet_jax.inference.loading import pack_model
+from bitnet_jax.lora.base import Base
 from bitnet_jax.model import Tree
 from bitnet_jax.reporting.report import REPORT_FILE, report_on_ending
 from bitnet_jax.reporting.trackers import Trackers, check_trackers, complete_trackers
@@ -24,7 +25,6 @@ from bitnet_jax.runs.lock import Lock, lock_run
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.metrics_log import Row, open_metrics
 from bitnet_jax.runs.storage import Location
-from bitnet_jax.streaming import Base
 from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging, show_progress
 from bitnet_jax.system.devices import explain_out_of_memory, find_devices
@@ -73,7 +73,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         lock = hosts.on_every_host(partial(_claim, folder, config, resources))
         resuming = hosts.from_primary(folder.has_progress)
         plan, corpus, record = plan_run(start, mesh, folder if resuming else None)
-        plan.batches(corpus, 0).close()  # Refuses a corpus that is too small before anything is written.
+        plan.batches(corpus)  # Refuses a corpus that is too small before anything is written.
         base = resources.enter_context(closing(open_frozen_base(plan, start))) if config.lora.rank else None
         record = dataclasses.replace(record, base=dataclasses.asdict(base.identity) if base else None)
 
@@ -136,8 +136,7 @@ def _run(
     hosts.on_every_host(partial(read_shared_record, folder))
     log.info("Run folder: %s", folder.root)
     checks.announce(plan, corpus, progress.step)
-    batches = resources.enter_context(closing(plan.batches(corpus, progress.step)))
-    feed = resources.enter_context(closing(Feed(map(plan.put_batch, batches))))
+    feed = resources.enter_context(closing(Feed(plan.batches(corpus)[progress.step :])))
     runner = make_runner(plan, base)
     state = _restore_state(plan, shelf.folder(progress.step)) if progress.step else first_state(plan, start)
 

@@ -1,18 +1,17 @@
 """What the loop calls to take a step and to score a text: one jitted step, or LoRA's passes over a frozen base."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Protocol
 
 import jax
 
-from bitnet_jax.data import Corpus
-from bitnet_jax.inference.scoring import Score
-from bitnet_jax.model import Tree
+from bitnet_jax.data.batch import Batch
+from bitnet_jax.lora.base import Base
+from bitnet_jax.model import Transformer, Tree, ternarize
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.streaming import Base
 from bitnet_jax.system import inspection
 from bitnet_jax.training.lora_runner import AdapterRunner
-from bitnet_jax.training.monitoring.validation import validate
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import checks
 from bitnet_jax.training.step import StepMetrics, TrainState
@@ -23,9 +22,9 @@ class Runner(Protocol):
     """Whether a step has finished by the time that it returns."""
     matmuls: dict[str, int]
 
-    def step(self, state: TrainState, batch: jax.Array) -> tuple[TrainState, StepMetrics]: ...
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]: ...
 
-    def validate(self, corpus: Corpus, params: Tree, should_stop: Callable[[], bool]) -> dict[str, Score] | None: ...
+    def token_losses(self, params: Tree, batches: Iterator[Batch]) -> Iterator[jax.Array]: ...
 
     def take_metrics(self) -> Row:
         """Its own means over the steps since the last call."""
@@ -40,14 +39,23 @@ class WholeModelRunner:
         self._teacher = plan.teacher_arguments()
         self.matmuls = inspection.matmul_types(plan.traced_step.jaxpr)
 
-    def step(self, state: TrainState, batch: jax.Array) -> tuple[TrainState, StepMetrics]:
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
         return self._compiled(state, batch, *self._teacher)
 
-    def validate(self, corpus: Corpus, params: Tree, should_stop: Callable[[], bool]) -> dict[str, Score] | None:
-        return validate(self._plan, corpus, params, should_stop)
+    def token_losses(self, params: Tree, batches: Iterator[Batch]) -> Iterator[jax.Array]:
+        model = self._plan.model
+        variables = {"params": params, "quantized": jax.jit(ternarize, static_argnums=1)(params, model)}
+        return (_token_losses(model, variables, batch) for batch in batches)
 
     def take_metrics(self) -> Row:
         return {}
+
+
+@partial(jax.jit, static_argnums=0)
+def _token_losses(model: Transformer, variables: Tree, batch: Batch) -> jax.Array:
+    features: Any = model.apply(variables, *batch.inputs, method="features")
+    _, losses_BT = model.compute.ops.cross_entropy(*features, *batch.targets, model.placement.batch_shards)
+    return model.placement.everywhere(losses_BT)
 
 
 def make_runner(plan: TrainingPlan, base: Base | None) -> Runner:

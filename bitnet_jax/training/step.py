@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from bitnet_jax.config import Config
-from bitnet_jax.data.prompts import scored_targets, split_flags
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
+from bitnet_jax.ops.interface import Update
 from bitnet_jax.training.objective import Objective, Teacher, make_objective
-from bitnet_jax.training.optimizers import OPTIMIZERS
+from bitnet_jax.training.optimizers import optimizer_named
 from bitnet_jax.training.schedules import make_schedule, steps_until_ternary, ternary_share, weight_decay_at
-from bitnet_jax.training.update import Update, apply_update, gradient_norm
 
 INITIAL_LOSS_SCALE = 2.0**16
 MAX_LOSS_SCALE = 2.0**24
@@ -56,28 +56,28 @@ class StepMetrics(NamedTuple):
 def init_state(config: Config, model: Transformer) -> TrainState:
     key = jax.random.key(config.run.seed)
     params = init_adapters(config.model, config.lora, key) if config.lora.rank else init_params(model, key)
-    optimizer = OPTIMIZERS.named(config.optimizer.name)(config.optimizer, jnp.float32(0))
+    optimizer = optimizer_named(config.optimizer.name, model.compute)(config.optimizer, jnp.float32(0))
     loss_scale = LossScale(jnp.float32(INITIAL_LOSS_SCALE), jnp.int32(0))
     return TrainState(jnp.int32(0), params, optimizer.init(params), loss_scale)
 
 
 def loss_and_gradients(
-    objective: Objective, params: Tree, tokens_ABT: jax.Array, key: jax.Array, loss_scale: jax.Array | float = 1.0
+    objective: Objective, params: Tree, batch: Batch, key: jax.Array, loss_scale: jax.Array | float = 1.0
 ) -> tuple[jax.Array, Tree]:
-    """The mean loss and its float32 gradients, over A micro-batches of B rows of context + 1 tokens."""
-    micro_batches, token_weight = len(tokens_ABT), loss_scale / scored_targets(tokens_ABT)
+    """The mean loss and its float32 gradients, over the micro-batches that lie along the batch's first axis."""
+    micro_batches, token_weight = len(batch.tokens), loss_scale / batch.total_weight
 
-    def scaled_loss(params: Tree, tokens_BT: jax.Array, key: jax.Array) -> jax.Array:
-        return objective(params, tokens_BT, key) * token_weight
+    def scaled_loss(params: Tree, micro_batch: Batch, key: jax.Array) -> jax.Array:
+        return objective(params, micro_batch, key) * token_weight
 
-    def accumulate(totals: tuple[jax.Array, Tree], inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+    def accumulate(totals: tuple[jax.Array, Tree], inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, totals, jax.value_and_grad(scaled_loss)(params, *inputs)), None
 
     keys = jax.random.split(key, micro_batches)
     if micro_batches == 1:  # Spares a second copy of the gradients.
-        totals = jax.value_and_grad(scaled_loss)(params, tokens_ABT[0], keys[0])
+        totals = jax.value_and_grad(scaled_loss)(params, Batch(*(field[0] for field in batch)), keys[0])
     else:
-        totals, _ = jax.lax.scan(accumulate, (jnp.float32(0), optax.tree.zeros_like(params)), (tokens_ABT, keys))
+        totals, _ = jax.lax.scan(accumulate, (jnp.float32(0), optax.tree.zeros_like(params)), (batch, keys))
     return jax.tree.map(lambda total: total / loss_scale, totals)
 
 
@@ -86,14 +86,14 @@ def train_step(
     model: Transformer,
     total_steps: int,
     state: TrainState,
-    tokens_ABT: jax.Array,
+    batch: Batch,
     teacher: Teacher | None = None,
 ) -> tuple[TrainState, StepMetrics]:
     """One update of all the weights."""
 
     def differentiate(share: jax.Array | None = None) -> tuple[jax.Array, Tree]:
         objective = make_objective(model, state.params, teacher, share)
-        return loss_and_gradients(objective, state.params, tokens_ABT, step_key(config, state), loss_scale)
+        return loss_and_gradients(objective, state.params, batch, step_key(config, state), loss_scale)
 
     loss_scale = loss_scale_of(model, state)
     if steps_until_ternary(config):
@@ -101,7 +101,7 @@ def train_step(
         loss, grads = jax.lax.cond(share < 1, lambda: differentiate(share), differentiate)
     else:
         loss, grads = differentiate()
-    return finish_step(config, model, total_steps, state, tokens_ABT, loss, grads)
+    return finish_step(config, model, total_steps, state, batch, loss, grads)
 
 
 def step_key(config: Config, state: TrainState) -> jax.Array:
@@ -117,22 +117,24 @@ def finish_step(
     model: Transformer,
     total_steps: int,
     state: TrainState,
-    tokens_ABT: jax.Array,
+    batch: Batch,
     loss: jax.Array,
     grads: Tree,
 ) -> tuple[TrainState, StepMetrics]:
     """Clip and apply the gradients. If they or the loss aren't finite, the weights and the optimizer stay."""
-    grad_norm = gradient_norm(grads, model.compute.native)
+    ops = model.compute.ops
+    grad_norm = ops.gradient_norm(grads)
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
     clip = config.optimizer.clip
-    shrink = clip / jnp.maximum(grad_norm, clip) if clip else jnp.float32(1)
+    clip_factor = clip / jnp.maximum(grad_norm, clip) if clip else jnp.float32(1)
     learning_rate = jnp.float32(make_schedule(config.optimizer, total_steps)(state.step))
-    update = Update(grads, shrink, learning_rate, finite)
+    update = Update(grads, clip_factor, learning_rate, finite)
     decay: Any = weight_decay_at(config.optimizer, total_steps, state.step)
     settings = dataclasses.replace(config.optimizer, weight_decay=decay)
-    params, moments = apply_update(settings, update, state.params, state.optimizer, model.compute)
+    optimizer = optimizer_named(settings.name, model.compute)
+    params, moments = ops.update(optimizer, settings, update, state.params, state.optimizer)
 
     next_scale = state.loss_scale.after(finite) if model.compute.precision == "float16" else state.loss_scale
-    scored_share = 1 - (~split_flags(tokens_ABT[..., 1:])[1]).mean()
+    scored_share = 1 - (1 - batch.targets[1]).mean()
     metrics = StepMetrics(loss, grad_norm, learning_rate, loss_scale_of(model, state), finite, scored_share)
     return TrainState(state.step + 1, params, moments, next_scale), metrics

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bitnet_jax.config import Config
 from bitnet_jax.data import Tokenizer
@@ -13,9 +14,10 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.lora.identity import refuse_adapters
 from bitnet_jax.model import Transformer, Tree
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model.tensors import Tensor
 from bitnet_jax.training.distributed.sharding import MeshPlacement
 from bitnet_jax.training.objective import Teacher
+from bitnet_jax.weights.variables import block_variables, outer_variables, with_blocks
 
 
 def open_teacher(config: Config) -> StoredModel | None:
@@ -43,49 +45,43 @@ def check_vocabulary(stored: StoredModel, tokenizer: Tokenizer, vocab_size: int)
 def describe_teacher(config: Config, stored: StoredModel, student: Transformer, placement: MeshPlacement) -> Teacher:
     """With the shapes and shardings of its variables, and none of their values."""
     shape = dataclasses.replace(stored.config, context=config.model.context, dropout=0.0)
-    # A float teacher ignores the path, and a ternary one needs no speed from it.
-    compute = dataclasses.replace(
-        student.compute, matmul="native" if student.compute.native else "fake", backward="float"
-    )
-    model = student.clone(config=shape, compute=compute)
+    model = student.clone(config=shape)
 
-    def unallocated(count: int, read: Callable[[int], Any]) -> Any:
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), read(0))
+    def stacked(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((shape.layers, *leaf.shape), leaf.dtype)
 
-    shapes = _variables(
-        stored, unallocated, lambda name: jax.ShapeDtypeStruct((stored.vocab_size, shape.width), np.float32)
-    )
-    return Teacher(config.distill, model, placement.with_shardings(shapes))
+    variables = _variables(stored, 1, stacked, lambda tensor: jax.ShapeDtypeStruct(tensor.shape, np.float32))
+    return Teacher(config.distill, model, placement.with_shardings(variables))
 
 
 def load_variables(stored: StoredModel, described: Teacher) -> Tree:
-    def stacked(count: int, read: Callable[[int], Any]) -> Any:
-        return jax.tree.map(lambda *layers: np.stack(layers), *map(read, range(count)))
-
     def place(whole: np.ndarray, leaf: jax.ShapeDtypeStruct) -> jax.Array:
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
 
-    return jax.tree.map(
-        place, _variables(stored, stacked, lambda name: stored.table(name, slice(None))), described.variables
+    variables = _variables(
+        stored,
+        stored.config.layers,
+        lambda *layers: np.stack(layers),
+        lambda tensor: stored.table(tensor.name, slice(None)),
     )
+    return jax.tree.map(place, variables, described.variables)
 
 
-def _variables(
-    stored: StoredModel, stack: Callable[[int, Callable[[int], Any]], Any], table: Callable[[str], Any]
-) -> Tree:
+def _variables(stored: StoredModel, layers: int, stack: Callable[..., Any], table: Callable[[Tensor], Any]) -> Tree:
+    """Stacked, as in training. Only ternary projections have a compact form."""
     config, is_ternary = stored.config, stored.config.weights == "ternary"
-    gains = stack(
-        config.layers, lambda index: {name: {"gain": stored.gain(index, name)} for name in norm_sizes(config)}
-    )
 
     def layer(index: int) -> Tree:
-        projections = {name: stored.projection(index, name) for name in projection_shapes(config)}
-        return {name: {"kernel": both.ternary if is_ternary else both.latent} for name, both in projections.items()}
+        variables = block_variables(
+            config,
+            lambda tensor: stored.gain(index, tensor.name),
+            lambda tensor: stored.projection(index, tensor.name)[is_ternary],
+        )
+        return variables if is_ternary else _all_as_params(variables)
 
-    kernels = stack(config.layers, layer)
-    params = {name: table(name) for name in ("embedding", "head")[: 2 - config.tie_head]}
-    params |= {
-        "final_norm": {"gain": stored.gain(None, "final_norm")},
-        "blocks": gains if is_ternary else gains | kernels,
-    }
-    return {"params": params, "quantized": {"blocks": kernels if is_ternary else {}}}
+    outer = outer_variables(config, stored.vocab_size, lambda tensor: stored.gain(None, tensor.name), table)
+    return with_blocks(_all_as_params(outer), [*map(layer, range(layers))], lambda blocks: jax.tree.map(stack, *blocks))
+
+
+def _all_as_params(variables: Tree) -> Tree:
+    return {"params": unflatten_dict(flatten_dict(variables["params"]) | flatten_dict(variables["quantized"]))}

@@ -1,6 +1,6 @@
 """A model as any format holds it. Tensors are read one at a time, so that a packed model is never expanded whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,10 +8,19 @@ import numpy as np
 
 from bitnet_jax.config import DataConfig, LoraConfig, ModelConfig
 from bitnet_jax.data import Tokenizer
+from bitnet_jax.errors import InputError
 from bitnet_jax.model import Tree
-from bitnet_jax.model.shapes import norm_sizes as norm_sizes
-from bitnet_jax.model.shapes import projection_shapes as projection_shapes
 from bitnet_jax.quant import Packed, Quantized
+
+_ROWS_AT_ONCE = 1024
+
+
+class MissingTensorError(InputError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The stored model has no {name}, which the model's code now asks for. Undo that edit to load it, or "
+            "name it in model.init_from, which starts added tensors afresh."
+        )
 
 
 class Projection(NamedTuple):
@@ -47,7 +56,7 @@ class BaseIdentity:
 class Adapters(NamedTuple):
     lora: LoraConfig
     params: Tree
-    """As in `model.adapters`, in NumPy."""
+    """As in `lora.adapters`, in NumPy."""
     base: BaseIdentity
 
 
@@ -61,9 +70,9 @@ class StoredModel:
     table: Callable[[str, slice], np.ndarray]
     """Some rows of "embedding", or of an untied "head", in float32."""
     gain: Callable[[int | None, str], np.ndarray]
-    """A layer's norm by its name in `norm_sizes`, or (None, "final_norm"), in float32."""
+    """A norm's gain or any other float tensor, by layer and name: (0, "ffn_norm"), or (None, "final_norm")."""
     projection: Callable[[int, str], Projection]
-    """A layer's matrix by its name in `projection_shapes`."""
+    """A layer's matrix by its name, such as "query"."""
     conventions: Conventions = Conventions()
     reading: DataConfig = DataConfig()
     """How the training text was read, where that is known."""
@@ -73,3 +82,8 @@ class StoredModel:
     """Changes whenever the weights may have, and is known without reading them."""
     packed: Callable[[int, str], Packed] | None = None
     """A faster way to a packed projection, if the source has one."""
+
+
+def row_ranges(rows: int) -> Iterator[slice]:
+    """For reading a table a little at a time."""
+    return (slice(start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE))

@@ -25,7 +25,7 @@ from bitnet_jax.config import DataConfig, ModelConfig, TokenizerConfig
 from bitnet_jax.data import prepare
 from bitnet_jax.kernels import chosen_variant, thread_count
 from bitnet_jax.kernels.library import why_none
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.ops.cpu import passes
 from bitnet_jax.quant import Quantized
 from bitnet_jax.system.cpu import cpu_name
@@ -54,7 +54,7 @@ def write_random_model(path: Path, layers: int) -> None:
         VOCAB_SIZE,
         tokenizer,
         table=lambda _, rows: table[rows],
-        gain=lambda _, name: np.ones(norm_sizes(config).get(name, config.width), np.float32),
+        gain=lambda _, name: np.ones(config.ffn if name == "ffn_sub_norm" else config.width, np.float32),
         projection=lambda _, name: Projection(None, Quantized(codes[name], scale)),
     )
     export(model, "gguf", path, embedding_type="Q8_0")

@@ -109,11 +109,10 @@ def overlap(folder: Path, arguments: argparse.Namespace) -> Rows:
 def _overlap_of(config: Config, rounds: int) -> dict[str, Any]:
     """The step, its reads alone and its computing alone take turns."""
     start = warm_start.resolve(config)
-    program, corpus, _ = plan_run(start, make_mesh(start.config, find_devices(config.run.device)))
-    layers, state = program.config.model.layers, first_state(program, start)
-    with closing(program.batches(corpus, 0)) as batches:
-        batch = program.put_batch(next(batches))
-    floor = AdapterRunner(program, open_frozen_base(program, start).without_reads(layers))
+    plan, corpus, _ = plan_run(start, make_mesh(start.config, find_devices(config.run.device)))
+    layers, state = plan.config.model.layers, first_state(plan, start)
+    batch = plan.batches(corpus)[0]
+    floor = AdapterRunner(plan, open_frozen_base(plan, start).without_reads(layers))
 
     def step_of(runner: AdapterRunner) -> Callable[[], None]:
         def step() -> None:
@@ -122,10 +121,10 @@ def _overlap_of(config: Config, rounds: int) -> dict[str, Any]:
 
         return step
 
-    with closing(open_frozen_base(program, start)) as base:
+    with closing(open_frozen_base(plan, start)) as base:
         order = [*range(layers - 1), *reversed(range(layers))]
         work = {
-            "step": step_of(AdapterRunner(program, base)),
+            "step": step_of(AdapterRunner(plan, base)),
             "read": lambda: sum(1 for _ in base.layers.visit(order)),
             "compute": step_of(floor),
         }

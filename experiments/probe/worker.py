@@ -15,8 +15,10 @@ import numpy as np
 
 from bitnet_jax.config import Config, dump_config, load_config, parse_config
 from bitnet_jax.data import Corpus, check_sources
+from bitnet_jax.data.batch import Batch
+from bitnet_jax.data.prompts import PROMPT_FLAG
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
-from bitnet_jax.streaming import Base
+from bitnet_jax.lora.base import Base
 from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import describe_devices, explain_out_of_memory, find_devices
@@ -38,17 +40,17 @@ from experiments.probe.records import Record
 
 class Opened(NamedTuple):
     start: warm_start.WarmStart
-    program: TrainingPlan
+    plan: TrainingPlan
     corpus: Corpus
     base: Base | None
 
     @property
     def path(self) -> Record:
         """What really runs."""
-        config, devices = self.program.config, list(self.program.mesh.devices.flat)
+        config, devices = self.plan.config, list(self.plan.mesh.devices.flat)
         where = {"platform": devices[0].platform, "devices": describe_devices(devices)}
         layers = self.base.path if self.base else {"tier": config.streaming.tier if config.lora.rank else "ordinary"}
-        return where | dataclasses.asdict(self.program.compute) | layers
+        return where | dataclasses.asdict(self.plan.compute) | layers
 
 
 def check(job: Record) -> Record:
@@ -58,8 +60,8 @@ def check(job: Record) -> Record:
         with ExitStack() as resources:
             opened = _open(load_config(job["base"], overrides), resources, may_not_fit=True)
             config = opened.start.config
-            largest = dataclasses.replace(opened.program, config=arm_config(config, job["largest_batch"], None))
-            largest.batches(opened.corpus, 0).close()
+            largest = dataclasses.replace(opened.plan, config=arm_config(config, job["largest_batch"], None))
+            largest.batches(opened.corpus)
             for _ in opened.base.layers.visit(range(config.model.layers)) if opened.base else ():
                 pass
             found[layout] = {"config": dump_config(config), "path": opened.path, "row_tokens": config.model.context}
@@ -72,18 +74,18 @@ def arm(job: Record) -> Record:
     with ExitStack() as resources:
         resources.enter_context(caching_compiles(config.run.compile_cache))
         opened = _open(config, resources)
-        start, program, corpus, base = opened
-        runner, state = make_runner(program, base), first_state(program, start)
+        start, plan, corpus, base = opened
+        runner, state = make_runner(plan, base), first_state(plan, start)
         state = state._replace(step=state.step + steps_until_ternary(config))  # Most of a run comes after its ramp.
-        batches = resources.enter_context(closing(program.batches(corpus, 0)))
-        feed = resources.enter_context(closing(Feed(map(program.put_batch, batches))))
-        state, steps = _take_steps(program, runner, state, (feed.take(None)[0] for _ in range(count)))
+        feed = resources.enter_context(closing(Feed(plan.batches(corpus))))
+        state, steps = _take_steps(plan, runner, state, (feed.take(None)[0] for _ in range(count)))
         last_batch, floor = steps[-1]["batch"], list[Record]()
         if job["floor"]:
-            runner = make_runner(program, base.without_reads(program.config.model.layers)) if base else runner
-            _, floor = _take_steps(program, runner, state, itertools.repeat(last_batch, count))
+            runner = make_runner(plan, base.without_reads(plan.config.model.layers)) if base else runner
+            _, floor = _take_steps(plan, runner, state, itertools.repeat(last_batch, count))
     for index, step in enumerate(steps):
-        rows = np.asarray(step.pop("batch"), "<i4").reshape(job["batch"], -1)
+        tokens, weights, _ = jax.device_get(step.pop("batch"))
+        rows = np.asarray(np.where(weights > 0, tokens, tokens | PROMPT_FLAG), "<i4").reshape(job["batch"], -1)
         step |= {"timed": index >= warmup, "row_sha256": [hashlib.sha256(row.data).hexdigest() for row in rows]}
     return {"path": opened.path, "steps": steps, "floor_seconds": [step["seconds"] for step in floor[warmup:]]}
 
@@ -91,18 +93,18 @@ def arm(job: Record) -> Record:
 def _open(config: Config, resources: ExitStack, may_not_fit: bool = False) -> Opened:
     check_sources(config.data)
     start = warm_start.resolve(config)
-    program, corpus, _ = plan_run(start, make_mesh(start.config, find_devices(config.run.device)))
+    plan, corpus, _ = plan_run(start, make_mesh(start.config, find_devices(config.run.device)))
     try:
-        base = resources.enter_context(closing(open_frozen_base(program, start))) if config.lora.rank else None
+        base = resources.enter_context(closing(open_frozen_base(plan, start))) if config.lora.rank else None
     except OutOfMemoryError:
         if not may_not_fit or config.streaming.tier == "disk":
             raise
         base = None  # That it doesn't fit is a result, which its first arm will give.
-    return Opened(start, program, corpus, base)
+    return Opened(start, plan, corpus, base)
 
 
 def _take_steps(
-    program: TrainingPlan, runner: Runner, state: TrainState, batches: Iterator[jax.Array]
+    plan: TrainingPlan, runner: Runner, state: TrainState, batches: Iterator[Batch]
 ) -> tuple[TrainState, list[Record]]:
     """A step lasts from the end of the one before, so that no reading ahead happens off the clock."""
     steps: list[dict[str, Any]] = []
@@ -110,7 +112,7 @@ def _take_steps(
     for batch in batches:
         state, _ = jax.block_until_ready(runner.step(state, batch))
         ended, now = time.time(), time.perf_counter()
-        memory = {"resident_bytes": resident_bytes(), "peak_bytes": peak_memory(program.mesh.local_devices[0])}
+        memory = {"resident_bytes": resident_bytes(), "peak_bytes": peak_memory(plan.mesh.local_devices[0])}
         steps.append({"start": began, "seconds": now - clock, "batch": batch, **memory, **runner.take_metrics()})
         began, clock = ended, now
     return state, steps

@@ -13,7 +13,7 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.data.tokenizers.bpe import train_bpe
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats import StoredModel
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model.tensors import block_tensors, projection_shapes
 from bitnet_jax.quant import Quantized
 from bitnet_jax.weights.stored import Projection
 
@@ -44,6 +44,10 @@ def probe_texts():
 @functools.cache
 def bpe():
     return train_bpe([python_source("argparse")], 600)
+
+
+def norm_sizes(config):
+    return {tensor.name: tensor.shape[0] for tensor in block_tensors(config, "float")}
 
 
 def random_model(tokenizer=None, spare_rows=0, **settings):

@@ -2,6 +2,7 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from bitnet_jax import Config, InputError
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats.run_folder import from_params
 from bitnet_jax.inference import Chat
+from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.inference.sampling import Sampler
@@ -59,14 +61,16 @@ def test_cached_decoding_equals_the_full_forward_pass(monkeypatch, kernels, chan
 def test_low_precision_storage_keeps_the_perplexity(finished_run, model, text_file, storage):
     fast = bitnet_jax.load(finished_run.run_dir, **storage)
     assert fast.evaluate([text_file]).perplexity == pytest.approx(model.evaluate([text_file]).perplexity, rel=1e-3)
-    assert fast.weights.embedding.values_OI.dtype == storage.get("head", "int8")
+    assert fast.weights["quantized"]["embedding"].values_OI.dtype == storage.get("head", "int8")
     assert fast.decoder.cache_dtype == storage.get("kv_cache", "bfloat16")
 
 
 def test_projections_are_held_at_two_bits():
     config = dataclasses.replace(SHAPE, width=64, ffn=96)
     model, params = random_model(config)
-    held = sum(layer["kernel"].words.nbytes for block in model.weights.layers for layer in block["quantized"].values())
+    held = sum(
+        layer["kernel"].words.nbytes for block in model.weights["quantized"]["blocks"] for layer in block.values()
+    )
     assert 8 * held == 2 * sum(layer["kernel"].size for layer in params["blocks"].values() if "kernel" in layer)
 
 
@@ -80,15 +84,15 @@ def test_a_batch_writes_what_each_prompt_would_alone():
 def test_new_prompt_lengths_compile_nothing():
     model, _ = random_model(dataclasses.replace(SHAPE, context=300))
     model.generate_ids([1] * 140, 3, stop_at_eos=False)
-    compiled = Decoder.read._cache_size()
+    compiled = (Decoder.read._cache_size(), Decoder.write._cache_size())
     for length in (1, 2, 17, 50, 99, 250):
-        model.generate_ids([1] * length, 5)
-    assert Decoder.read._cache_size() == compiled
+        model.generate_ids([1] * length, 5, temperature=length / 100, top_k=length)
+    assert (Decoder.read._cache_size(), Decoder.write._cache_size()) == compiled
 
 
 def dictate(monkeypatch, model, text):
     tokens = iter([*model.tokenizer.encode(text), model.tokenizer.eos_id])
-    monkeypatch.setattr(Sampler, "choose", lambda *_: next(tokens))
+    monkeypatch.setattr(CachedRows, "write", lambda *_: [[next(tokens)]])
 
 
 def test_streamed_text_comes_in_whole_characters(model, monkeypatch):
@@ -158,16 +162,16 @@ def test_evaluation_scores_every_token_once(model, tmp_path):
 @pytest.mark.parametrize(
     ("sampler", "expected"),
     [
-        (Sampler(), [0.1, 0.4, 0.2, 0.3]),
-        (Sampler(temperature=0), [0, 1, 0, 0]),
-        (Sampler(temperature=0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        (Sampler(top_k=2), [0, 4 / 7, 0, 3 / 7]),
-        (Sampler(top_p=0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
+        (Sampler.of(), [0.1, 0.4, 0.2, 0.3]),
+        (Sampler.of(temperature=0), [0, 1, 0, 0]),
+        (Sampler.of(temperature=0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        (Sampler.of(top_k=2), [0, 4 / 7, 0, 3 / 7]),
+        (Sampler.of(top_p=0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
     ],
 )
 def test_sampling_frequencies(sampler, expected):
     rng, logits = np.random.default_rng(0), np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
-    shares = np.bincount([sampler.choose(logits, rng) for _ in range(5000)], minlength=4) / 5000
+    shares = np.bincount(sampler.choose(jnp.tile(logits, (5000, 1)), rng.random(5000)), minlength=4) / 5000
     np.testing.assert_allclose(shares, expected, atol=0.025)
     assert (shares > 0).tolist() == [share > 0 for share in expected]
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitnet_jax.ops.cpu.projection import Fusion, dense_matmul, no_gain, project_packed
+from bitnet_jax.ops.cpu.linear import Fusion, dense_matmul, no_gain, project_packed
 from bitnet_jax.quant import Dense, Quantized, pack, ternary_matmul
 from tests import reference
 from tests.reference import relative_error
@@ -59,7 +59,7 @@ def test_dense_matmul(variant, dtype, tokens):
     x, scale = np.float32(rng.normal(size=(tokens, 205))), np.float32(rng.uniform(size=1301))
     values = rng.uniform(-127, 127, (1301, 205)).astype(jnp.dtype(dtype))
     expected = np.float64(x) @ np.float64(values).T * scale
-    assert relative_error(dense_matmul(variant, x, values, scale), expected) < 1e-6
+    assert relative_error(dense_matmul(variant, x, Dense(values, scale)), expected) < 1e-6
     assert relative_error(Dense(values, scale).multiply(x), expected) < 1e-6
 
 

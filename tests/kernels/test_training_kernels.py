@@ -15,15 +15,14 @@ import pytest
 from bitnet_jax import InputError
 from bitnet_jax.config import ModelConfig, OptimizerConfig
 from bitnet_jax.kernels import available_variants, library
-from bitnet_jax.model import Compute
 from bitnet_jax.model.block import ACTIVATIONS
-from bitnet_jax.model.loss import summed_loss, token_losses
+from bitnet_jax.ops import reference
 from bitnet_jax.ops.choosing import choose_compute
 from bitnet_jax.ops.cpu import passes
-from bitnet_jax.ops.cpu.projection import Fusion, no_gain, project
+from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project
+from bitnet_jax.ops.interface import Update
 from bitnet_jax.quant import Quantized, quantize_weights, ternary_matmul
-from bitnet_jax.training.optimizers import NEWTON_SCHULZ, adamw, orthogonalize
-from bitnet_jax.training.update import Update, apply_update, gradient_norm
+from bitnet_jax.training.optimizers import adamw
 from tests.reference import relative_error
 from tests.support import ROOT, kernel_variants
 
@@ -132,14 +131,16 @@ def test_a_nan_is_never_rounded_away(variant, poisoned):
 def test_head(variant, dtype, bound, tokens, width, vocab):
     rng = np.random.default_rng(0)
     hidden, head = normal(rng, 2, tokens, width, dtype=dtype), normal(rng, vocab, width) / 2
-    targets = rng.integers(vocab, size=(2, tokens))
+    targets, weights = rng.integers(vocab, size=(2, tokens)), np.float32(rng.choice([0, 0.5, 1], (2, tokens)))
+    weights[0, 0] = 1
 
     @partial(jax.jit, static_argnums=0)
-    def results(native, hidden, head, targets):
-        gradients = jax.value_and_grad(summed_loss, (0, 1))(hidden, head, targets, 1, native)
-        return token_losses(hidden, head, targets, 1, native), gradients
+    def results(loss, hidden, head):
+        gradients = jax.value_and_grad(loss, (0, 1), has_aux=True)(hidden, head, targets, weights)
+        return loss(hidden, head, targets, weights), gradients
 
-    assert worst_error(results(variant, hidden, head, targets), results(None, hidden, head, targets)) < bound
+    found = results(partial(passes.cross_entropy, variant), hidden, head)
+    assert worst_error(found, results(reference.cross_entropy, hidden, head)) < bound
 
 
 @each_variant
@@ -148,7 +149,7 @@ def test_ternarize_and_the_gradient_norm(variant):
     (codes, scale), expected = passes.ternarize(variant, weights), quantize_weights(weights)
     np.testing.assert_allclose(scale, expected.scale, rtol=1e-6)
     np.testing.assert_array_equal(codes, np.clip(np.rint(weights / np.float64(scale)), -1, 1))
-    assert gradient_norm({"w": weights}, variant) == pytest.approx(
+    assert passes.gradient_norm(variant, {"w": weights}) == pytest.approx(
         np.linalg.norm(np.float64(weights).ravel()), rel=1e-6
     )
 
@@ -159,14 +160,10 @@ def test_adamw(variant):
     draw = lambda: {"norm": {"gain": normal(rng, 7)}, "up": {"kernel": normal(rng, 2, 150, 151)}}  # noqa: E731
     params = draw()
     native = through_optax = params, adamw(config, jnp.float32(0)).init(params)
-    on_kernels = Compute(matmul="native", kernels=variant)
-    apply = jax.jit(apply_update, static_argnums=(0, 4))
+    kernel, python = jax.jit(partial(passes.adamw, variant, config)), jax.jit(partial(reference.update, adamw, config))
     for wanted in (True, False, True):
         update = Update(draw(), jnp.float32(0.5), jnp.float32(0.1), jnp.bool(wanted))
-        native, through_optax = (
-            apply(config, update, *native, on_kernels),
-            apply(config, update, *through_optax, Compute()),
-        )
+        native, through_optax = kernel(update, *native), python(update, *through_optax)
     assert jax.tree.structure(native) == jax.tree.structure(through_optax) and optax.tree.get(native, "count") == 2
     assert worst_error(native, through_optax) < 1e-6
 
@@ -176,8 +173,10 @@ def test_adamw(variant):
 @pytest.mark.parametrize("shape", [(2, 37, 70), (3, 70, 37)])
 def test_orthogonalize(variant, precision, bound, shape):
     x = normal(np.random.default_rng(0), *shape)
-    expected = orthogonalize(x, precision if variant == "avx512_bf16" else "float32")  # No other has bfloat16 dots.
-    assert relative_error(passes.orthogonalize(variant, precision, NEWTON_SCHULZ, 5, x), expected) < bound
+    expected = reference.orthogonalize(
+        x, precision if variant == "avx512_bf16" else "float32"
+    )  # No other has bfloat16 dots.
+    assert relative_error(passes.orthogonalize(variant, x, precision), expected) < bound
 
 
 def test_the_thread_count_changes_no_bit(text_file, tmp_path):

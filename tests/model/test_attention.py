@@ -8,9 +8,9 @@ import pytest
 
 from bitnet_jax import InputError
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model import Compute, KVCache, Placement, attention
-from bitnet_jax.model.cache import attend_with_cache
+from bitnet_jax.model import Compute, KVCache, Placement
 from bitnet_jax.model.positions import document_starts, locate
+from bitnet_jax.ops import flash
 from bitnet_jax.ops.choosing import choose_compute
 from bitnet_jax.training.distributed.sharding import MeshPlacement, make_mesh
 from tests import reference
@@ -35,7 +35,7 @@ def operands(config, dtype="float32"):
 def both_ways(config, compute, placement, qkv, d_out, tokens):
     starts = document_starts(tokens, 0) if config.document_mask else 0
     positions = locate(config, jnp.arange(config.context)[None], starts)
-    out, pull_back = jax.vjp(lambda qkv: attention.attend(config, compute, placement, qkv, positions), qkv)
+    out, pull_back = jax.vjp(lambda qkv: compute.ops.attention(*qkv, positions, placement), qkv)
     return [out, *pull_back(d_out)[0]]
 
 
@@ -68,23 +68,23 @@ def test_a_back_end_matches_dense_attention(case, compute, dtype, bound):
 
 @pytest.mark.parametrize("changes", [{}, {"window": 70}, {"window": 200, "document_mask": True}], ids=str)
 def test_splash_matches_dense_attention(monkeypatch, changes):
-    monkeypatch.setattr(attention, "splash_attention", partial(attention.splash_attention, interpret=True))
+    monkeypatch.setattr(flash, "splash_attention", partial(flash.splash_attention, interpret=True))
     config = ModelConfig(width=256, heads=2, kv_heads=1, context=384, **changes)
     assert error_against_dense(config, Compute(attention="splash")) < 1e-5
 
 
-@pytest.mark.parametrize("case", ["causal", "window"])
+@pytest.mark.parametrize("case", CASES)
 def test_cudnn_is_asked_for_the_right_mask(monkeypatch, case):
-    monkeypatch.setattr(attention, "cudnn_attention", partial(attention.cudnn_attention, implementation="xla"))
+    monkeypatch.setattr(flash, "cudnn_attention", partial(flash.cudnn_attention, implementation="xla"))
     assert error_against_dense(CASES[case], Compute(attention="cudnn")) < 1e-5
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("back_end", ["blockwise", "splash"])
 def test_flash_attention_runs_under_sharding(tiny, monkeypatch, back_end):
-    monkeypatch.setattr(attention, "splash_attention", partial(attention.splash_attention, interpret=True))
-    placement = MeshPlacement(make_mesh(tiny("mesh.fsdp=2", "mesh.tensor=2"), jax.devices()))
+    monkeypatch.setattr(flash, "splash_attention", partial(flash.splash_attention, interpret=True))
     config = ModelConfig(width=768, heads=6, kv_heads=3, context=128, document_mask=True)
+    placement = MeshPlacement(make_mesh(tiny("mesh.fsdp=2", "mesh.tensor=2"), jax.devices()), config)
     assert error_against_dense(config, Compute(attention=back_end), placement=placement) < 1e-5
 
 
@@ -113,7 +113,7 @@ def test_cached_attention_matches_dense_attention(compute, dtype, bound, window,
 
 @partial(jax.jit, static_argnums=(0, 1))
 def through_cache(config, compute, qkv, index_BT, count_B, cache):
-    return attend_with_cache(compute, qkv, locate(config, index_BT, 0, count_B), cache)
+    return compute.ops.cached_attention(*qkv, locate(config, index_BT, 0, count_B), cache)
 
 
 @pytest.mark.parametrize(("back_end", "needs"), [("cudnn", "NVIDIA"), ("splash", "TPU"), ("native", "one CPU device")])

@@ -10,7 +10,8 @@ import pytest
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.kernels import chosen_variant
 from bitnet_jax.model import BitLinear, Compute, Transformer, init_params
-from bitnet_jax.model.loss import summed_loss, token_losses
+from bitnet_jax.ops import chunks
+from bitnet_jax.ops.reference import cross_entropy
 from tests import reference
 from tests.reference import kl_divergence, relative_error
 
@@ -96,14 +97,15 @@ def test_bit_linear_serves_in_another_flax_model():
     assert relative_error(model.apply(variables, x), expected) < 1e-5
 
 
-@pytest.mark.parametrize("chunks", [1, 4])
-def test_the_chunked_loss_is_the_cross_entropy(chunks):
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_chunked_loss_is_the_cross_entropy(monkeypatch, count):
+    monkeypatch.setattr(chunks, "MAX_LOGITS_PER_DEVICE", 3 * 8 * VOCAB // count)
     rng = np.random.default_rng(0)
     hidden, head = jnp.float32(rng.normal(size=(3, 8, 16))), jnp.float32(rng.normal(size=(VOCAB, 16)))
-    targets = rng.integers(VOCAB, size=(3, 8))
+    targets, weights = rng.integers(VOCAB, size=(3, 8)), np.float32(rng.integers(4, size=(3, 8)) / 2)
     log_shares, is_target = reference.log_softmax(np.asarray(hidden) @ np.asarray(head).T), np.eye(VOCAB)[targets]
-    assert relative_error(token_losses(hidden, head, targets, chunks), -(log_shares * is_target).sum(-1)) < 1e-6
-    d_hidden, d_head = jax.grad(lambda *x: 2 * summed_loss(*x, targets, chunks), (0, 1))(hidden, head)
-    d_logits = 2 * (np.exp(log_shares) - is_target)
+    assert relative_error(cross_entropy(hidden, head, targets, weights)[1], -(log_shares * is_target).sum(-1)) < 1e-6
+    d_hidden, d_head = jax.grad(lambda *x: 2 * cross_entropy(*x, targets, weights)[0], (0, 1))(hidden, head)
+    d_logits = 2 * weights[..., None] * (np.exp(log_shares) - is_target)
     assert relative_error(d_hidden, d_logits @ np.asarray(head)) < 1e-5
     assert relative_error(d_head, np.einsum("btv,btd->vd", d_logits, hidden)) < 1e-5

@@ -5,7 +5,7 @@ import numpy as np
 
 from bitnet_jax.config import LoraConfig
 from bitnet_jax.lora.adapters import as_params
-from bitnet_jax.model.shapes import projection_shapes
+from bitnet_jax.model.tensors import projection_shapes
 
 LORA = LoraConfig(rank=3, alpha=4.5)
 BASE = "random:width=32,layers=5,heads=4,kv_heads=2,ffn=72"

@@ -16,11 +16,12 @@ from bitnet_jax.lora import tables
 from bitnet_jax.lora.adapters import as_pairs
 from bitnet_jax.lora.streaming.sources import ReadAhead
 from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
+from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.ops.reference import cross_entropy
 from bitnet_jax.streaming import Passes, open_base
 from bitnet_jax.weights.latent import effective_weights
 from tests import reference
-from tests.formats.models import random_model
+from tests.formats.models import norm_sizes, random_model
 from tests.reference import relative_error
 from tests.streaming.adapted import LORA, one_device, random_adapters
 
@@ -139,12 +140,13 @@ def test_reads_run_ahead_as_far_as_the_pool_allows_and_a_used_layer_is_gone(buff
 
 
 @pytest.mark.parametrize("vocabulary", [5, 256, 777])
-def test_the_head_in_stretches_is_the_softmax(monkeypatch, vocabulary):
-    monkeypatch.setattr(tables, "MAX_STRETCH_VALUES", 100)
+def test_the_head_in_slices_is_the_softmax(monkeypatch, vocabulary):
+    monkeypatch.setattr(tables, "MAX_WIDENED_VALUES", 8 * 128)
     rng = np.random.default_rng(0)
     hidden, targets = np.float32(rng.normal(size=(2, 9, 8))), rng.integers(vocabulary, size=(2, 9))
     head = rng.normal(0, 3, (vocabulary, 8)).astype(jnp.bfloat16)
-    losses, gradient = tables.head_losses(hidden, jnp.asarray(head.view(np.uint16)), targets)
+    table = tables.FrozenTable(jnp.asarray(head.view(np.uint16)))
+    gradient, losses = jax.grad(cross_entropy, has_aux=True)(hidden, table, targets, jnp.ones((2, 9)))
     log_shares = reference.log_softmax(hidden @ np.float64(head).T)
     assert relative_error(losses, -np.take_along_axis(log_shares, targets[..., None], -1)[..., 0]) < 1e-6
     assert relative_error(gradient, np.exp(log_shares) @ np.float64(head) - np.float64(head)[targets]) < 1e-5

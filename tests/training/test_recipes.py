@@ -9,7 +9,9 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError, cli
 from bitnet_jax.config import OptimizerConfig
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.model import Transformer
+from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.objective import make_objective
 from bitnet_jax.training.optimizers import muon
@@ -82,7 +84,7 @@ def test_the_two_stage_and_stable_schedules():
 
 
 def test_a_ramp_blends_the_weights():
-    params, model, tokens = lively_params(SHAPE), Transformer(SHAPE, 50), IDS[None]
+    params, model, tokens = lively_params(SHAPE), Transformer(SHAPE, 50), Batch.of(IDS[None], np.ones((1, 32)), 0)
     found = jax.jit(lambda params: make_objective(model, params, None, jnp.float32(0.25))(params, tokens, None))(params)
     expected = reference.logits(params, SHAPE, IDS[:-1], lambda x, w: x @ (0.75 * w + 0.25 * reference.ternary(w)))
     assert found == pytest.approx(-reference.log_softmax(expected)[np.arange(31), IDS[1:]].sum(), rel=1e-5)
@@ -161,7 +163,7 @@ def test_the_statistics_are_those_of_the_checkpoints(tiny):
     )
     rows = [row for row in untimed_rows(result.run_dir) if "ternary/zero/0" in row]
     assert [row["step"] for row in rows] == [2, 6, 10, 12]
-    names = bitnet_jax.weights.stored.projection_shapes(SHAPE)
+    names = projection_shapes(SHAPE)
     before, after = (
         [bitnet_jax.formats.open_model(result.run_dir, step).projection(1, name).latent for name in names]
         for step in (11, 12)

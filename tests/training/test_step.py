@@ -11,7 +11,7 @@ import pytest
 
 from bitnet_jax import load_config
 from bitnet_jax.config import OptimizerConfig, presets
-from bitnet_jax.data.prompts import PROMPT_FLAG
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.model import init_params
 from bitnet_jax.training.lora_runner import compile_passes
 from bitnet_jax.training.objective import make_objective
@@ -49,6 +49,21 @@ def assert_close(found, expected, bound):
 @pytest.mark.parametrize("matmul", ["model.matmul=native", "model.matmul=int8"])
 def test_remat_and_accumulation_change_no_result(tiny, change, matmul):
     assert_close(gradients(tiny(change, matmul)), gradients(tiny(matmul)), 1e-5)
+
+
+@pytest.mark.parametrize(("matmul", "remat"), [("native", "full"), ("int8", "full"), ("int8", "matmuls")])
+def test_remat_keeps_less_for_the_backward_pass(tiny, matmul, remat):
+    def kept_bytes(*overrides):
+        plan = plan_of(tiny(f"model.matmul={matmul}", "model.layers=8", "model.context=128", *overrides))
+        batch = Batch(*(jnp.zeros(field.shape[1:], field.dtype) for field in plan.abstract_batch))
+
+        def pull_back(params):
+            return jax.vjp(lambda trained: make_objective(plan.model, params)(trained, batch, None), params)[1]
+
+        kept = jax.tree.leaves(jax.eval_shape(pull_back, plan.abstract_state.params))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in kept)
+
+    assert kept_bytes(f"model.remat={remat}") < {"full": 0.25, "matmuls": 0.5}[remat] * kept_bytes()
 
 
 def test_remat_repeats_the_same_dropout(tiny):
@@ -162,6 +177,8 @@ def test_prompts_are_left_out_of_the_loss_and_every_gradient(tiny, matmul):
         logits = model.apply({"params": params}, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(where=scored[:, 1:])
 
-    flagged = np.where(scored, tokens, tokens | PROMPT_FLAG).reshape(2, 2, 17)
-    found = loss_and_gradients(make_objective(model, params), params, flagged, jax.random.key(0))
-    assert max(jax.tree.leaves(jax.tree.map(relative_error, found, jax.value_and_grad(expected)(params)))) < 2e-5
+    batch = Batch.of(tokens.reshape(2, 2, 17), scored.reshape(2, 2, 17), model.eos_id)
+    found = differentiate(model, params, batch, jax.random.key(0))
+    assert (
+        max(jax.tree.leaves(jax.tree.map(relative_error, found, jax.jit(jax.value_and_grad(expected))(params)))) < 2e-5
+    )

@@ -3,9 +3,8 @@
 import numpy as np
 
 from bitnet_jax.formats.names import Part, parts
-from bitnet_jax.formats.tensor_files import row_ranges
 from bitnet_jax.weights.latent import codes_and_scale, effective_weights
-from bitnet_jax.weights.stored import StoredModel
+from bitnet_jax.weights.stored import StoredModel, row_ranges
 
 # The most that a type moves a value, as a share of its row's largest.
 ROUNDING = {"F32": 0.0, "F16": 2.0**-11, "BF16": 2.0**-8, "Q8_0": 0.51 / 127}

@@ -3,16 +3,17 @@
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.exporting.target import departures
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
 from bitnet_jax.formats.vocabulary import tokenizer_json
-from bitnet_jax.model.shapes import projection_shapes
+from bitnet_jax.model.tensors import projection_shapes
 
 
 def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: str) -> None:
     """`tokenizer` is None for one that is yet to be learned."""
     if format == "peft":  # It holds any adapters. These limits are their base's.
         return
-    is_gguf, reasons = format == "gguf", []
+    is_gguf, reasons = format == "gguf", departures(config, latent=format == "hf-latent")
     if config.window is not None and config.window < config.context:
         runtime = "llama.cpp" if is_gguf else "transformers"
         reasons.append(f"{runtime} has no sliding window for this architecture. Train with model.window=null.")

@@ -15,7 +15,7 @@ from bitnet_jax.formats.details import Details, read_details
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
 from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES, decode_codes, decode_floats, interleaved_order
 from bitnet_jax.formats.gguf.container import read_gguf
-from bitnet_jax.formats.names import gguf_name, parts
+from bitnet_jax.formats.names import gguf_name, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary, model_config
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, stamp_of_model, unsupported
 from bitnet_jax.weights.latent import from_codes
@@ -72,7 +72,7 @@ def open_gguf(path: Path) -> StoredModel:
         vocab_size,
         tokenizer,
         lambda name, rows: decode_floats(tensors[gguf_name(None, name)], rows),
-        lambda layer, name: decode_floats(tensors[gguf_name(layer, name)])[0],
+        lambda layer, name: decode_floats(stored_as(tensors, gguf_name(layer, name)))[0],
         lambda layer, name: _read_projection(config, tensors, layer, name),
         details.conventions,
         details.reading,

@@ -14,9 +14,9 @@ from bitnet_jax.formats.gguf.container import write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
 from bitnet_jax.formats.names import Part, gguf_name, parts
-from bitnet_jax.formats.tensor_files import Chunks, Layout, row_ranges
+from bitnet_jax.formats.tensor_files import Chunks, Layout
 from bitnet_jax.weights.latent import codes_and_scale, effective_weights
-from bitnet_jax.weights.stored import StoredModel
+from bitnet_jax.weights.stored import StoredModel, row_ranges
 
 log = logging.getLogger(__name__)
 

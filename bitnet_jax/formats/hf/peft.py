@@ -16,7 +16,7 @@ from bitnet_jax.formats.hf.safetensors import read_safetensors, write_safetensor
 from bitnet_jax.formats.names import hf_name
 from bitnet_jax.formats.tensor_files import Layout, check_inventory, damaged, json_bytes, read_json, unsupported
 from bitnet_jax.lora.adapters import as_pairs, as_params
-from bitnet_jax.model.shapes import projection_shapes
+from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.weights.stored import Adapters, BaseIdentity, StoredModel
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -16,7 +16,7 @@ from bitnet_jax.formats.details import Details, read_details
 from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
 from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
 from bitnet_jax.formats.hf.safetensors import read_safetensors
-from bitnet_jax.formats.names import hf_name, parts
+from bitnet_jax.formats.names import hf_name, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary
 from bitnet_jax.formats.tensor_files import (
     Tensor,
@@ -24,12 +24,11 @@ from bitnet_jax.formats.tensor_files import (
     damaged,
     opened,
     read_json,
-    row_ranges,
     stamp_of_model,
 )
-from bitnet_jax.model.shapes import projection_shapes
+from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.weights.latent import from_codes, from_latent
-from bitnet_jax.weights.stored import Conventions, Projection, StoredModel
+from bitnet_jax.weights.stored import Conventions, Projection, StoredModel, row_ranges
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
         described.vocab_size,
         tokenizer,
         lambda name, rows: tensors[hf_name(None, name)].floats(rows),
-        lambda layer, name: tensors[hf_name(layer, name)].floats()[0],
+        lambda layer, name: stored_as(tensors, hf_name(layer, name)).floats()[0],
         lambda layer, name: _read_projection(described, tensors, layer, name),
         details.conventions,
         details.reading,

@@ -5,25 +5,26 @@
 
 constexpr long kHeadTokens = 64, kHeadStretch = 256;
 
-// Turns a row of logits into the gradient of its loss, and returns the loss.
-inline float cross_entropy_row(float* logits, long vocabulary, long target) {
+// Turns a row of logits into the gradient of its weighted loss, and returns the loss itself.
+inline float cross_entropy_row(float* logits, long vocabulary, long target, float weight) {
   std::fill(logits + vocabulary, logits + round_up(vocabulary, kPanel), -INFINITY);
   Floats highest = splat(-INFINITY), totals{};
   FOR_VECTORS(at, vocabulary) highest = maximum(highest, load<Floats>(logits + at));
   const float top = max_of(highest), target_logit = logits[target];
   FOR_VECTORS(at, round_up(vocabulary, kPanel)) {
-    const Floats weights = exponential(load<Floats>(logits + at) - top);
-    store(logits + at, weights);
-    totals += weights;
+    const Floats odds = exponential(load<Floats>(logits + at) - top);
+    store(logits + at, odds);
+    totals += odds;
   }
   const float total = sum_of(totals);
-  FOR_VECTORS(at, vocabulary) store(logits + at, load<Floats>(logits + at) * (1 / total));
-  logits[target] -= 1;
+  FOR_VECTORS(at, vocabulary) store(logits + at, load<Floats>(logits + at) * (weight / total));
+  logits[target] -= weight;
   return top - target_logit + std::log(total);
 }
 
 template <class Kind>
-void run_head(Matrix hidden, Matrix head, const int32_t* targets, float* losses, Matrix d_hidden, Matrix d_head) {
+void run_head(Matrix hidden, Matrix head, const int32_t* targets, const float* weights, float* losses, Matrix d_hidden,
+              Matrix d_head) {
   const long width = hidden.columns(), vocabulary = head.rows;
   const bool differentiate = d_head.rows;
   const long chunk =
@@ -52,7 +53,7 @@ void run_head(Matrix hidden, Matrix head, const int32_t* targets, float* losses,
                [=](long row, long at, Floats sums) { logits.set(row, at, sums); });
       for (long row = 0; row < rows; ++row) {
         const long target = std::clamp<long>(targets[first + row], 0, vocabulary - 1);
-        losses[first + row] = cross_entropy_row(logits[row], vocabulary, target);
+        losses[first + row] = cross_entropy_row(logits[row], vocabulary, target, weights[first + row]);
         if (!differentiate) continue;
         FOR_VECTORS(at, vocabulary) left.put(row, at, logits.get(row, at));
       }
@@ -83,13 +84,15 @@ void run_head(Matrix hidden, Matrix head, const int32_t* targets, float* losses,
   }
 }
 
-// Inputs: hidden [T, D], head [V, D], targets [T]. Outputs: losses [T], and optionally the gradients of their sum.
+// Inputs: hidden [T, D], head [V, D], targets [T], weights [T].
+// Outputs: losses [T], and optionally the gradients of their weighted sum.
 inline void head_losses(Call& call) {
   const Matrix hidden = call.input(), head = call.input();
-  const Array targets = call.input(), losses = call.output();
+  const Array targets = call.input(), weights = call.input(), losses = call.output();
   Matrix d_hidden, d_head;
   if (call.has_output()) d_hidden = call.output(), d_head = call.output();
   with_float_kind(hidden.first.dtype, [&](auto kind) {
-    run_head<decltype(kind)>(hidden, head, targets.as<int32_t>(), losses.as<float>(), d_hidden, d_head);
+    run_head<decltype(kind)>(hidden, head, targets.as<int32_t>(), weights.as<float>(), losses.as<float>(), d_hidden,
+                             d_head);
   });
 }

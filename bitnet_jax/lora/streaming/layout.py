@@ -9,9 +9,9 @@ import numpy as np
 
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Tree
-from bitnet_jax.model.shapes import norm_sizes, projection_shapes
 from bitnet_jax.quant import Packed
 from bitnet_jax.quant.packing import words_shape
+from bitnet_jax.weights.variables import block_variables
 
 PAGE_BYTES = 4096
 """Direct I/O reads whole pages."""
@@ -33,13 +33,11 @@ class Layout:
         def array(dtype: str, *shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, np.dtype(dtype))
 
-        self.shapes: Tree = {
-            "params": {name: {"gain": array("<f4", size)} for name, size in norm_sizes(config).items()},
-            "quantized": {
-                name: {"kernel": Packed(array("<u4", *words_shape(inputs, outputs)), array("<f4", outputs))}
-                for name, (inputs, outputs) in projection_shapes(config).items()
-            },
-        }
+        self.shapes = block_variables(
+            config,
+            lambda tensor: array("<f4", *tensor.shape),
+            lambda tensor: Packed(array("<u4", *words_shape(*tensor.shape)), array("<f4", tensor.shape[1])),
+        )
         self._leaves, self._structure = jax.tree.flatten(self.shapes)
         self._offsets, end = [], 0
         for leaf in self._leaves:

@@ -1,4 +1,4 @@
-"""Flash attention with RoPE. Twins: `model.attention.dense_attention` and `model.cache.attend_with_cache`."""
+"""Flash attention with RoPE."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,12 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.kernels.library import call, like
+from bitnet_jax.ops.cache import KVCache
+from bitnet_jax.ops.interface import Positions
 
 Arrays = Sequence[jax.Array]
 
 
+def attention(variant: str, q: jax.Array, k: jax.Array, v: jax.Array, positions: Positions) -> jax.Array:
+    qkv = [x.astype(v.dtype) for x in (q, k, v)]
+    return _attention(variant, qkv, [positions.cos_BTE[0], positions.sin_BTE[0]], positions.first_visible_BT)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attention(variant: str, qkv: Arrays, rotation: Arrays, first_visible_BT: jax.Array) -> jax.Array:
+def _attention(variant: str, qkv: Arrays, rotation: Arrays, first_visible_BT: jax.Array) -> jax.Array:
     """`rotation` is the cosines and sines [T, E / 2]. `first_visible_BT` must not decrease along a row."""
     return _forward(variant, qkv, rotation, first_visible_BT)[0]
 
@@ -29,15 +36,14 @@ def _backward(variant: str, residuals: Any, d_out: jax.Array) -> tuple[Any, ...]
     return call(variant, "attention_backward", [*residuals, d_out], residuals[:3]), None, None
 
 
-attention.defvjp(_forward, _backward)
+_attention.defvjp(_forward, _backward)
 
 
 def cached_attention(
-    variant: str, cache: Arrays, qkv: Arrays, rotation: Arrays, first_visible_BT: jax.Array, spans: Arrays
-) -> tuple[jax.Array, list[jax.Array]]:
-    """`cache` is keys, their scales, values and theirs. `spans` is each row's first position and token count."""
-    integers = [array.astype(jnp.int32) for array in (first_visible_BT, *spans)]
+    variant: str, q: jax.Array, k: jax.Array, v: jax.Array, positions: Positions, cache: KVCache
+) -> tuple[jax.Array, KVCache]:
+    spans: Any = positions.first_visible_BT, positions.index_BT[:, 0], positions.count_B
+    inputs = [*cache, q, k, v, positions.cos_BTE, positions.sin_BTE, *(x.astype(jnp.int32) for x in spans)]
     in_place = {index: index + 1 for index in range(4)}
-    outputs = [like(qkv[0].shape), *cache]
-    out, *cache = call(variant, "cached_attention", [*cache, *qkv, *rotation, *integers], outputs, in_place=in_place)
-    return out, cache
+    out, *arrays = call(variant, "cached_attention", inputs, [like(q.shape), *cache], in_place=in_place)
+    return out, KVCache(*arrays)

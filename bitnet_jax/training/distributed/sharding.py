@@ -12,9 +12,10 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from bitnet_jax.config import Config
+from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.model import Placement, Tree
+from bitnet_jax.model.tensors import block_tensors
 from bitnet_jax.quant import Quantized
 from bitnet_jax.system.devices import Device
 
@@ -65,14 +66,10 @@ def _check_divisibility(config: Config, sizes: dict[str, int]) -> None:
             raise InputError(f"mesh.{axis} ({sizes[axis]}) must divide {name} ({size}). Change one of them.")
 
 
-def _matrix_axes(projection: str, fsdp: str | None) -> tuple[str | None, str | None]:
-    """Tensor parallelism splits the heads and the FFN's width; FSDP splits the other side."""
-    return ("tensor", fsdp) if projection in ("output", "down") else (fsdp, "tensor")
-
-
 @dataclass(frozen=True)
 class MeshPlacement(Placement):
     mesh: Mesh
+    config: ModelConfig
 
     @property
     def batch_shards(self) -> int:
@@ -87,7 +84,7 @@ class MeshPlacement(Placement):
         def of_leaf(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
             names = [getattr(key, "key", "") for key in path]
             if names[-1] == "kernel" and leaf.ndim == 3:
-                return self.sharding(None, *_matrix_axes(names[-2], "fsdp"))
+                return self.sharding(None, *self._matrix_axes(names[-2], "fsdp"))
             if names[-1] in ("embedding", "head") and leaf.ndim == 2:
                 return self.sharding(self._vocab_axis(leaf.shape[0]), "fsdp")
             return self.sharding()
@@ -109,9 +106,11 @@ class MeshPlacement(Placement):
 
         def gather(name: str, weights: Quantized) -> Quantized:
             # Without the first constraint the compiler may gather the float weights and round them afterwards.
-            codes = self._constrain(weights.codes, *_matrix_axes(name, "fsdp"))
-            return Quantized(self._constrain(codes, *_matrix_axes(name, None)), weights.scale)
+            codes = self._constrain(weights.codes, *self._matrix_axes(name, "fsdp"))
+            return Quantized(self._constrain(codes, *self._matrix_axes(name, None)), weights.scale)
 
+        if self.mesh.shape["fsdp"] == self.mesh.shape["tensor"] == 1:
+            return quantized
         return {name: {"kernel": gather(name, layer["kernel"])} for name, layer in quantized.items()}
 
     def head(self, head_VD: jax.Array) -> jax.Array:
@@ -132,6 +131,17 @@ class MeshPlacement(Placement):
             return sharded(q, jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2), first_visible)
 
         return with_whole_heads
+
+    def _matrix_axes(self, name: str, fsdp: str | None) -> tuple[str | None, ...]:
+        """Tensor parallelism splits the heads and the FFN's width, and FSDP the other side. Only of projections."""
+        for tensor in block_tensors(self.config, "projection"):
+            if tensor.name == name:
+                axes = ("tensor", fsdp) if tensor.writes_residual else (fsdp, "tensor")
+                return tuple(
+                    axis if axis and size % self.mesh.shape[axis] == 0 else None
+                    for axis, size in zip(axes, tensor.shape, strict=True)
+                )
+        return ()
 
     def _vocab_axis(self, vocab_size: int) -> str | None:
         return None if vocab_size % self.mesh.shape["tensor"] else "tensor"

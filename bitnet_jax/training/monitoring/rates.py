@@ -10,7 +10,7 @@ import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.kernels import chosen_variant
-from bitnet_jax.ops.cpu.projection import Fusion, no_gain, project
+from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project
 from bitnet_jax.system.devices import Device
 
 # Dense 16-bit TFLOP/s of one JAX device, from the makers' data sheets, by part of its name. The first match counts.

@@ -1,30 +1,35 @@
 """Scoring the held-out text on the training mesh."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 
-from bitnet_jax.data import Corpus, TokenStream, evaluation_batches
-from bitnet_jax.inference.scoring import Score, score
-from bitnet_jax.model import Tree, ternarize
+from bitnet_jax.data import Corpus
+from bitnet_jax.data.batch import Batch
+from bitnet_jax.inference.scoring import Score, score_text
 from bitnet_jax.runs.metrics_log import Row
 from bitnet_jax.training.distributed.sharding import BATCH_AXES
 from bitnet_jax.training.plan import TrainingPlan
 
-_ternarize = jax.jit(ternarize, static_argnums=1)
-
 
 def validate(
-    plan: TrainingPlan, corpus: Corpus, params: Tree, should_stop: Callable[[], bool]
+    plan: TrainingPlan,
+    corpus: Corpus,
+    token_losses: Callable[[Iterator[Batch]], Iterable[Any]],
+    should_stop: Callable[[], bool],
 ) -> dict[str, Score] | None:
     """A score for each source, or None if `should_stop` cut the evaluation short."""
-    variables = {"params": params, "quantized": _ternarize(params, plan.model)}
-    scores = {}
-    for name, stream in corpus.validation.items():
-        batches = itertools.takewhile(lambda _: not should_stop(), _device_batches(plan, stream))
-        scores[name] = score(plan.model, variables, corpus.tokenizer.byte_lengths(), batches)
+    sharding = plan.placement.sharding(BATCH_AXES)
+
+    def put(batch: Batch) -> Batch:
+        return Batch(*(jax.make_array_from_callback(field.shape, sharding, field.__getitem__) for field in batch))
+
+    shape = plan.config.model.context, plan.micro_batch_size  # A micro-batch is known to fit in memory.
+    scores = {
+        name: score_text(text, corpus.tokenizer, *shape, lambda batches: token_losses(map(put, batches)), should_stop)
+        for name, text in corpus.validation.items()
+    }
     return None if should_stop() else scores
 
 
@@ -34,12 +39,3 @@ def validation_row(step: int, total: Score, scores: dict[str, Score]) -> Row:
         for name, source in scores.items():
             row |= {f"val_loss/{name}": source.loss, f"val_bits_per_byte/{name}": source.bits_per_byte}
     return row
-
-
-def _device_batches(plan: TrainingPlan, stream: TokenStream) -> Iterator[tuple[jax.Array, jax.Array]]:
-    """Micro-batches, since those are known to fit in memory."""
-    size, placement = plan.micro_batch_size, plan.placement
-    put = partial(jax.make_array_from_process_local_data, placement.sharding(BATCH_AXES))
-    context = plan.config.model.context
-    for tokens, real in evaluation_batches(stream, context=context, batch_size=size, rows=placement.local_rows(size)):
-        yield put(tokens, (size, context + 1)), put(real, (size, context))

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from bitnet_jax.config import Config
 from bitnet_jax.data import Corpus
+from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.prompts import require_scored_text
 from bitnet_jax.errors import InputError
 from bitnet_jax.kernels import thread_count
@@ -63,7 +64,7 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int) -> None:
         log.warning("Evaluation will take longer than training. Raise eval.every, or hold out less text.")
 
 
-def prove_device(plan: TrainingPlan, matmuls: dict[str, int], state: TrainState, batch: jax.Array) -> None:
+def prove_device(plan: TrainingPlan, matmuls: dict[str, int], state: TrainState, batch: Batch) -> None:
     """After a real step, say where its arrays are and what it multiplied."""
     jax.block_until_ready(state)
     devices, wanted = inspection.devices_of((state, batch)), plan.config.run.device

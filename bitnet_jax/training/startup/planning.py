@@ -71,5 +71,7 @@ def _check_same_data(ours: dict[str, Any], primary: dict[str, Any]) -> None:
 def first_state(plan: TrainingPlan, start: warm_start.WarmStart) -> TrainState:
     if plan.config.model.init_from is None or plan.config.lora.rank:
         return plan.new_state()
-    params = hosts.on_every_host(partial(warm_start.first_params, start, plan.abstract_state.params))
+    params = hosts.on_every_host(
+        partial(warm_start.first_params, start, plan.abstract_state.params, plan.new_parameter)
+    )
     return plan.state_around(params)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bitnet_jax.config import Config, TokenizerConfig, checked, flatten
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
@@ -17,10 +19,11 @@ from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.formats.details import conventions_to_json
 from bitnet_jax.lora.identity import check_base, refuse_adapters
 from bitnet_jax.model import Tree
-from bitnet_jax.model.shapes import norm_sizes
+from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.weights.latent import effective_weights, latent_weights
+from bitnet_jax.weights.stored import MissingTensorError
 
 log = logging.getLogger(__name__)
 
@@ -137,31 +140,40 @@ def _announce(config: Config, source: StoredModel) -> None:
         log.info("Its weights are floats, and stay so. To make them ternary, set model.weights=ternary.")
 
 
-def first_params(start: WarmStart, abstract: Tree) -> Tree:
-    """Shaped and sharded like `abstract`. The host holds one array at a time, and a device only its share."""
+def first_params(start: WarmStart, abstract: Tree, fresh: Callable[[tuple[str, ...]], jax.Array]) -> Tree:
+    """Shaped and sharded like `abstract`. The host holds one array at a time, and a device only its share.
+
+    A tensor that the source lacks comes from `fresh`, by its path.
+    """
     model, source = start.config.model, source_of(start)
     # A ternary model's latent weights, used as they are, would be another model.
     matrix = latent_weights if model.weights == "ternary" else effective_weights
+    tensors = {
+        tensor.path: tensor for kind in ("table", "float") for tensor in outer_tensors(model, source.vocab_size, kind)
+    }
+    tensors |= {
+        ("blocks", *tensor.path): tensor for kind in ("projection", "float") for tensor in block_tensors(model, kind)
+    }
 
-    def read(names: list[str], shape: tuple[int, ...]) -> np.ndarray:
-        if names[0] in ("embedding", "head"):
-            return source.table("embedding" if source.config.tie_head else names[0], slice(None))
-        if names[0] == "final_norm":
-            return source.gain(None, "final_norm")
-        stacked = np.ones(shape, np.float32)  # Added sub-norms stay at 1.
-        for layer in range(model.layers):
-            if names[2] == "kernel":
-                stacked[layer] = matrix(source.projection(layer, names[1]))
-            elif names[1] in norm_sizes(source.config):
-                stacked[layer] = source.gain(layer, names[1])
-        return stacked
+    def read(tensor: Tensor, layer: int | None) -> np.ndarray:
+        if tensor.kind == "table":
+            return source.table("embedding" if source.config.tie_head else tensor.name, slice(None))
+        if tensor.kind == "projection" and layer is not None:
+            return matrix(source.projection(layer, tensor.name))
+        return source.gain(layer, tensor.name)
 
-    def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        whole = read([entry.key for entry in path], leaf.shape)
+    def place(path: tuple[str, ...], leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        whole = np.empty(leaf.shape, np.float32)
+        try:
+            for layer in range(model.layers) if path[0] == "blocks" else [None]:
+                whole[... if layer is None else layer] = read(tensors[path], layer)
+        except MissingTensorError:
+            log.info("The source has no %s, so that starts as in a new model.", tensors[path].name)
+            return fresh(path)
         # Copies, as a step overwrites its state, and a CPU device may share memory with NumPy.
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: whole[index].copy())
 
-    return jax.tree.map_with_path(place, abstract)
+    return unflatten_dict({path: place(path, leaf) for path, leaf in flatten_dict(abstract).items()})
 
 
 def source_of(start: WarmStart) -> StoredModel:

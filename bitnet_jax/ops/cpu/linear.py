@@ -1,4 +1,4 @@
-"""A gate, a norm and up to three matmuls in one kernel. Twin: the unfused half of `Block._project`."""
+"""A gate, a norm and up to three matmuls in one kernel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.kernels.library import call, like
+from bitnet_jax.ops.fusing import RawInput
+from bitnet_jax.ops.interface import Arithmetic, Weights
+from bitnet_jax.quant import Dense, Packed
 
 GATES = {None: 0, "silu": 1, "relu2": 2}
 
@@ -30,6 +33,16 @@ class Fusion:
     @property
     def attributes(self) -> dict[str, float]:
         return {"eps": self.eps, "gate": GATES[self.gate], "top_code": 2 ** (self.activation_bits - 1) - 1}
+
+
+def linear(variant: str, how: Arithmetic, raw: RawInput, layers: Sequence[Weights]) -> list[jax.Array]:
+    dtype, int8_backward = jnp.dtype(how.dtype).name, how.matmul == "all_int8"
+    fusion = Fusion(variant, raw.eps, raw.activation, dtype, int8_backward, how.activation_bits or 8)
+    latent, ready = ([item for item in column if item is not None] for column in zip(*layers, strict=True))
+    gain = no_gain() if raw.gain is None else raw.gain
+    if ready and isinstance(ready[0], Packed):
+        return project_packed(fusion, list(raw.arrays), gain, ready)
+    return project(fusion, list(raw.arrays), gain, latent, ready)
 
 
 def no_gain() -> jax.Array:
@@ -98,7 +111,7 @@ def _packed_backward(fusion: Fusion, operands: Any, d_outputs: Arrays) -> tuple[
 project_packed.defvjp(lambda fusion, *operands: (project_packed(fusion, *operands), operands), _packed_backward)
 
 
-def dense_matmul(variant: str, x: jax.Array, values_OI: jax.Array, scale_O: jax.Array) -> jax.Array:
-    """Twin: `quant.Dense.multiply`."""
-    operands = [x.astype(jnp.float32), values_OI, scale_O]
-    return call(variant, "dense_matmul", operands, [like((*x.shape[:-1], len(values_OI)))])[0]
+def dense_matmul(variant: str, x: jax.Array, weights: Dense) -> jax.Array:
+    return call(variant, "dense_matmul", [x.astype(jnp.float32), *weights], [like((*x.shape[:-1], weights.shape[0]))])[
+        0
+    ]

@@ -1,8 +1,9 @@
-"""Token streams -> batches. Runs resume by this order, so it must never change."""
+"""Token streams -> batches, through Grain. Runs resume by this order, so it must never change."""
 
 import hashlib
 import itertools
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,29 @@ from bitnet_jax.data.corpus import Corpus, whole_ratio, window_count
 from bitnet_jax.data.prompts import split_flags
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.errors import InputError
+
+_ENDLESS = 1 << 62
+
+
+def training_rows(corpus: Corpus, context: int, batch_size: int, seed: int, rows: Sequence[int] | None = None) -> Any:
+    """A Grain data set with each step's int32 [rows, context + 1]. Row r of step s is sample s * batch_size + r.
+
+    The ids are as the cache holds them: a prompt's carry a flag, which `prompts.split_flags` takes off.
+    """
+    import grain
+
+    if corpus.train_tokens <= context * batch_size:
+        raise InputError(
+            f"The corpus is too small for one batch: it has {corpus.train_tokens:,} training tokens, and "
+            f"train.batch_size={batch_size} sequences of model.context={context} need {context * batch_size + 1:,}. "
+            "Add text, or lower one of the two."
+        )
+    own_rows, streams = _checked_rows(rows, batch_size), list(corpus.train.values())
+    sources = [_shuffled_windows(stream, context, _derive(seed, index)) for index, stream in enumerate(streams)]
+    shares = whole_ratio(corpus.weights or [window_count(stream, context) for stream in streams])
+    mixed = grain.MapDataset.select_from_datasets(sources, _Mixture(shares))  # type: ignore[arg-type]
+    own = grain.MapDataset.select_from_datasets([mixed], _HostRows(own_rows, batch_size))  # type: ignore[arg-type]
+    return own.batch(len(own_rows), batch_fn=np.stack)
 
 
 def training_batches(
@@ -22,29 +46,9 @@ def training_batches(
     start_step: int = 0,
     rows: Sequence[int] | None = None,
 ) -> Generator[np.ndarray, None, None]:
-    """Endless int32 [rows, context + 1] batches. Row r of step s is sample s * batch_size + r.
-
-    The ids of prompts carry a flag, which `prompts.split_flags` takes off.
-    """
-    if corpus.train_tokens <= context * batch_size:
-        raise InputError(
-            f"The corpus is too small for one batch: it has {corpus.train_tokens:,} training tokens, and "
-            f"train.batch_size={batch_size} sequences of model.context={context} need {context * batch_size + 1:,}. "
-            "Add text, or lower one of the two."
-        )
-    own_rows = _checked_rows(rows, batch_size)
-    streams = list(corpus.train.values())
-    sources = [_shuffled_windows(stream, context, _derive(seed, index)) for index, stream in enumerate(streams)]
-    shares = whole_ratio(corpus.weights or [window_count(stream, context) for stream in streams])
-
-    def batch(step: int) -> np.ndarray:
-        tokens = np.empty((len(own_rows), context + 1), np.int32)
-        for place, row in enumerate(own_rows):
-            source, index = _interleave(step * batch_size + row, shares)
-            tokens[place] = sources[source][index]
-        return tokens
-
-    return (batch(step) for step in itertools.count(start_step))
+    """`training_rows` from `start_step` on, without end."""
+    steps = training_rows(corpus, context, batch_size, seed, rows)
+    return (steps[step] for step in itertools.count(start_step))
 
 
 def evaluation_batches(
@@ -82,7 +86,7 @@ def _shuffled_windows(stream: TokenStream, context: int, seed: int) -> Any:
     import grain
 
     count = window_count(stream, context)
-    order = _permutations(count, seed)
+    order: Any = grain.MapDataset.range(count).shuffle(seed=seed).repeat()
 
     def window(index: int) -> np.ndarray:
         epoch = index // count
@@ -93,24 +97,41 @@ def _shuffled_windows(stream: TokenStream, context: int, seed: int) -> Any:
             tokens = np.concatenate([tokens, stream.read(0, context + 1 - len(tokens))])
         return tokens
 
-    return grain.MapDataset.range(1 << 62).map(window)
+    return grain.MapDataset.range(_ENDLESS).map(window)
 
 
-def _permutations(count: int, seed: int) -> Any:
-    import grain
+@dataclass(frozen=True)
+class _Mixture:
+    """For Grain: each sample's source, and its place there. Grain's own `mix` rounds the turns differently."""
 
-    return grain.MapDataset.range(count).shuffle(seed=seed).repeat()
+    shares: Sequence[int]
+
+    def __len__(self) -> int:
+        return _ENDLESS
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        remaining = sum(self.shares)
+        for source, share in enumerate(self.shares[:-1]):
+            taken = index * share // remaining
+            if (index + 1) * share // remaining > taken:
+                return source, taken
+            index, remaining = index - taken, remaining - share
+        return len(self.shares) - 1, index
 
 
-def _interleave(index: int, shares: Sequence[int]) -> tuple[int, int]:
-    """The source of sample `index`, and the sample's place in it. Each source's turns are evenly spread."""
-    remaining = sum(shares)
-    for source, share in enumerate(shares[:-1]):
-        taken = index * share // remaining
-        if (index + 1) * share // remaining > taken:
-            return source, taken
-        index, remaining = index - taken, remaining - share
-    return len(shares) - 1, index
+@dataclass(frozen=True)
+class _HostRows:
+    """For Grain: the samples that one host reads. With micro-batches they are no plain slice."""
+
+    rows: Sequence[int]
+    batch_size: int
+
+    def __len__(self) -> int:
+        return _ENDLESS // self.batch_size * len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        step, place = divmod(index, len(self.rows))
+        return 0, step * self.batch_size + self.rows[place]
 
 
 def _derive(seed: int, purpose: int) -> int:

@@ -1,0 +1,38 @@
+"""What a step is given."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Batch(NamedTuple):
+    """Each field is [..., context + 1], in NumPy or on the devices. A row's first token is only read."""
+
+    tokens: Any
+    loss_weights: Any
+    """How much predicting this token counts: 0 for a prompt or padding."""
+    document_starts: Any
+    """The position in the row of the end-of-text token that opens this token's document, or 0."""
+
+    @staticmethod
+    def of(tokens: np.ndarray, loss_weights: np.ndarray, eos_id: int) -> "Batch":
+        return Batch(tokens, loss_weights.astype(np.float32), find_document_starts(tokens, eos_id))
+
+    @property
+    def inputs(self) -> tuple[Any, Any]:
+        """The tokens that the model reads, and their documents' starts."""
+        return self.tokens[..., :-1], self.document_starts[..., :-1]
+
+    @property
+    def targets(self) -> tuple[Any, Any]:
+        """The tokens that it predicts, and their weights."""
+        return self.tokens[..., 1:], self.loss_weights[..., 1:]
+
+    @property
+    def total_weight(self) -> Any:
+        """What the summed loss is divided by. At least 1, as a batch may be all prompt."""
+        return self.targets[1].sum().clip(1)
+
+
+def find_document_starts(tokens: np.ndarray, eos_id: int) -> np.ndarray:
+    return np.maximum.accumulate(np.where(tokens == eos_id, np.arange(tokens.shape[-1], dtype=np.int32), 0), axis=-1)

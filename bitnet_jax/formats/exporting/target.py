@@ -1,0 +1,80 @@
+"""The model as transformers and llama.cpp compute it, in NumPy. An export is refused if the code has left it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import expit, softmax
+
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.formats.names import unnamed_tensors
+from bitnet_jax.model import BitLinear, Transformer, Tree, init_params
+from bitnet_jax.ops.checking import ROW_SCALES, TOLERANCE, draw, tie_free_rows
+from bitnet_jax.quant import Quantized
+
+_FIX = "Undo that edit to export the model. bitnet_jax itself loads the run as it is."
+_VOCABULARY = 12
+
+
+def departures(config: ModelConfig, latent: bool) -> list[str]:
+    """Why the other programs would compute something else. With `latent` they quantize the weights themselves."""
+    if added := unnamed_tensors(config):
+        return [f"The other program has no place for {', '.join(added)}. {_FIX}"]
+    reasons = (
+        [] if _has_standard_blocks(config) else [f"The model's code doesn't compute BitNet's or Llama's logits. {_FIX}"]
+    )
+    if config.weights == "ternary" and not _has_standard_linear(latent):
+        reasons.append(f"BitLinear doesn't round and multiply as the other program does. {_FIX}")
+    return reasons
+
+
+def _has_standard_blocks(config: ModelConfig) -> bool:
+    """On a small model with float weights: in a quantized one, one tie that rounds the other way moves every logit."""
+    size = {"width": 16, "heads": 4, "kv_heads": 2, "ffn": 24, "layers": 2, "context": _VOCABULARY}
+    small = dataclasses.replace(config, weights="float", window=None, document_mask=False, **size)  # type: ignore[arg-type]
+    model, ids = Transformer(small, _VOCABULARY), np.arange(_VOCABULARY)
+    shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: init_params(model, jax.random.key(0))))
+    params = jax.tree.unflatten(structure, [draw(*leaf.shape, seed=seed) / 2 for seed, leaf in enumerate(shapes)])
+    params["embedding"] *= np.tile(ROW_SCALES, 2)[:, None]  # So that a changed epsilon, clip or cap shows.
+    return _agree(lambda params: model.apply({"params": params}, ids[None])[0], _logits(small, params, ids), params)
+
+
+def _has_standard_linear(latent: bool) -> bool:
+    x, w = tie_free_rows(256, 127), draw(256, 8)
+    step, scale = np.abs(x).max(-1, keepdims=True) / 127, np.abs(w).mean(keepdims=True)
+    codes: Any = np.clip(np.rint(w / scale), -1, 1).astype(np.int8)
+    variables = {"params": {"kernel": w}} if latent else {"quantized": {"kernel": Quantized(codes, scale)}}
+    return _agree(BitLinear(8).apply, np.rint(x / step) * step @ (codes * scale), variables, x)
+
+
+def _agree(function: Callable[..., Any], expected: np.ndarray, *arguments: Any) -> bool:
+    with jax.default_matmul_precision("highest"):
+        gaps = np.linalg.norm(np.asarray(jax.jit(function)(*arguments)) - expected, axis=-1)
+    return bool((gaps <= TOLERANCE * np.linalg.norm(expected, axis=-1)).all())
+
+
+def _logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
+    def norm(x: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
+        return x if gain is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * gain
+
+    def heads(x: np.ndarray, turns: Any = 1) -> np.ndarray:
+        """As complex numbers, so that RoPE is a product."""
+        real, imaginary = np.split(x.reshape(len(ids), -1, config.head_dim), 2, axis=-1)
+        return np.repeat((real + 1j * imaginary) * turns, config.heads // real.shape[1], axis=1)
+
+    turns = np.exp(1j * ids[:, None, None] / config.rope_base ** np.arange(0, 1, 2 / config.head_dim))
+    x = params["embedding"][ids].astype(np.float64)
+    for layer in range(config.layers):
+        w = {name: next(iter(own.values()))[layer] for name, own in params["blocks"].items()}
+        h = norm(x, w["attention_norm"])
+        scores = np.einsum("the,she->hts", heads(h @ w["query"], turns), heads(h @ w["key"], turns).conj()).real
+        shares = softmax(np.where(ids <= ids[:, None], scores / config.head_dim**0.5, -np.inf), axis=-1)
+        mixed = np.einsum("hts,she->the", shares, heads(h @ w["value"]))
+        mixed = np.concatenate([mixed.real, mixed.imag], axis=-1).reshape(x.shape)
+        x = x + norm(mixed, w.get("attention_sub_norm")) @ w["output"]
+        gate, up = (norm(x, w["ffn_norm"]) @ w[name] for name in ("gate", "up"))
+        gated = (gate * expit(gate) if config.activation == "silu" else np.maximum(gate, 0) ** 2) * up
+        x = x + norm(gated, w.get("ffn_sub_norm")) @ w["down"]
+    return norm(x, params["final_norm"]["gain"]) @ params.get("head", params["embedding"]).T

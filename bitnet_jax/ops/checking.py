@@ -1,0 +1,93 @@
+"""Whether a kernel computes what the Python says. Back ends ask while a program is traced, so no edit goes unseen.
+
+Both run on a small seeded probe in float32. Its rows range from tiny to huge, so that a changed epsilon or an added
+clip shows as well as a changed formula.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitnet_jax.ops.interface import Positions
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-4
+ROW_SCALES = np.float32([1e-4, 3e-3, 0.1, 1, 30, 1e4])
+
+Function = Callable[..., Any]
+
+# By the Python's traced program, so that code which a notebook reloads is checked again.
+_verdicts: dict[tuple[str, str], bool] = {}
+
+
+def agrees(back_end: str, what: str, kernel: Function, python: Function, *probe: Any, gradients: int = 0) -> bool:
+    """Compares the results, and the gradients for the first `gradients` arguments. Says once why they differ."""
+    try:
+        traced = jax.make_jaxpr(python)(*probe)
+        key = back_end, f"{what} {traced} {traced.consts}"
+    except Exception as error:  # Edited code may need more than the probe gives it, such as a random key.
+        key = back_end, f"{what} {type(error)}"
+    if key not in _verdicts:
+        try:
+            gap = difference(kernel, python, *probe, gradients=gradients)
+            problem = None if gap <= TOLERANCE else f"their results or gradients differ by {100 * gap:.2g}%"
+        except Exception as error:
+            problem = f"comparing them fails with {type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
+        _verdicts[key] = problem is None
+        if problem:
+            log.warning("Running the Python for %s, not the faster %s code: %s.", what, back_end, problem)
+    return _verdicts[key]
+
+
+def difference(first: Function, second: Function, *probe: Any, gradients: int = 0) -> float:
+    """The largest relative difference in any row of any result."""
+
+    def results(function: Function, *arguments: Any) -> list[jax.Array]:
+        if not gradients:
+            return jax.tree.leaves(function(*arguments))
+        values, pull_back = jax.vjp(lambda *varied: function(*varied, *arguments[gradients:]), *arguments[:gradients])
+        return jax.tree.leaves((values, pull_back(jax.tree.map(lambda value: draw(*value.shape), values))))
+
+    # Compiled by hand, as a jitted call would become part of the program that is being traced.
+    with jax.default_matmul_precision("highest"):
+        both = jax.jit(lambda *arguments: [results(function, *arguments) for function in (first, second)])
+        found, expected = jax.device_get(both.lower(*probe).compile({"xla_backend_optimization_level": 0})(*probe))
+    gaps = [0.0]
+    for pair in zip(found, expected, strict=True):
+        ours, theirs = (np.asarray(x, np.float64).reshape(len(x) if x.ndim > 1 else 1, -1) for x in pair)
+        sizes = np.linalg.norm(theirs, axis=1)
+        gaps += [*np.linalg.norm(ours - theirs, axis=1) / np.maximum(sizes, 1e-30)]
+    return float(np.max(gaps))
+
+
+def draw(*shape: int, seed: int = 0) -> Any:
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def tie_free_rows(width: int, top_code: int) -> np.ndarray:
+    """Activations that lie well away from the ties, where one bit of noise would round them the other way."""
+    codes = np.clip(np.rint(draw(len(ROW_SCALES), width) * top_code / 3), 1 - top_code, top_code - 1)
+    x = (codes + 0.3 * np.sin(np.arange(width))).astype(np.float32)
+    x[:, 0] = top_code
+    return x * ROW_SCALES[:, None]
+
+
+def attention_probe(q: jax.Array, k: jax.Array, length: int = 8) -> tuple[Any, ...]:
+    """Queries, keys, values and positions with a window. The second row's scores are large, but differ little."""
+    qkv = [draw(2, length, *x.shape[2:], seed=seed) for seed, x in enumerate((q, k, k))]
+    angles = draw(1, length, q.shape[-1] // 2)
+    angles[..., 0] = 0
+    qkv[0][1, ..., 0], qkv[1][1, ..., 0] = 4 * q.shape[-1] ** 0.5, 4 + qkv[1][1, ..., 0] / 8
+    index_BT: Any = np.arange(length, dtype=np.int32)[None]
+    return *qkv, Positions(index_BT, (index_BT - 4).clip(0), np.cos(angles), np.sin(angles))
+
+
+def loss_probe(vocabulary: int = 40, width: int = 16) -> tuple[Any, ...]:
+    """Hidden states, a head, targets and weights. The logits reach 100 or so."""
+    hidden_BTD = draw(3, 4, width) * np.float32([0.01, 1, 10])[:, None, None]
+    targets_BT = np.arange(12, dtype=np.int32).reshape(3, 4)
+    return hidden_BTD, draw(vocabulary, width, seed=1), targets_BT, np.float32(targets_BT % 3)

@@ -1,0 +1,42 @@
+"""How a model is computed, as opposed to what it is."""
+
+import dataclasses
+from functools import partial
+
+from bitnet_jax.ops import flash, reference
+from bitnet_jax.ops.cpu.back_end import Native
+from bitnet_jax.ops.interface import Ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """What the settings that say `auto` resolve to. `kernels` is the kernels' variant, if any is in use."""
+
+    precision: str = "float32"
+    matmul: str = "int8"
+    backward: str = "float"
+    attention: str = "dense"
+    kernels: str | None = None
+    unroll: bool = False
+    """Whether the layers run as a Python loop, not a scan."""
+
+    @property
+    def native(self) -> str | None:
+        """The kernels' variant, if the projections, the head and the update run on it."""
+        return self.kernels if self.matmul == "native" else None
+
+    @property
+    def ternary_path(self) -> str:
+        """The path of `quant.ternary_matmul` that defines this back end's results."""
+        return "all_int8" if self.backward == "int8" else "fake" if self.matmul in ("fake", "float") else "int8"
+
+    @property
+    def ops(self) -> Ops:
+        ops = Native(self.native).ops() if self.native else reference.ops()
+        if self.attention == "native":
+            assert self.kernels
+            native = Native(self.kernels)
+            return dataclasses.replace(ops, attention=native.attention, cached_attention=native.cached_attention)
+        if self.attention == "dense":
+            return ops
+        return dataclasses.replace(ops, attention=partial(flash.attention, self.attention))
