@@ -1,0 +1,88 @@
+"""What release 0.1.0 stored opens whole. stored.tar.xz holds a sample of each kind, made by record.py."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bitnet_jax
+from bitnet_jax.config import flatten
+from bitnet_jax.data import prepare
+from tests.released import programs
+from tests.support import ROOT, read_rows, snapshot
+
+
+def cases(names, core, others=()):
+    return [pytest.param(name, marks=pytest.mark.core if name in core else others) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(programs.MODELS, core=["muon", "exports/hf"]))
+def test_a_model_gives_the_released_logits_and_score(same_as_released, name):
+    same_as_released(programs.outputs_of, name, tolerance=programs.FORWARD_TOLERANCE)
+
+
+def test_a_stored_model_gives_its_tensors_and_tokenizer(same_as_released):
+    same_as_released(programs.stored_tensors, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("name", cases(programs.RUNS, core=["muon"], others=pytest.mark.slow))
+def test_an_interrupted_run_goes_on_as_the_release_did(same_as_released, name):
+    shutil.rmtree("cache")
+    before = read_rows(name)
+    same_as_released(programs.resumed, name, tolerance=programs.TRAINING_TOLERANCE)
+    # The timings show that these steps weren't trained again.
+    assert read_rows(name)[: len(before)] == before
+
+
+@pytest.mark.parametrize("name", programs.RUNS[:2])
+def test_a_config_file_still_means_what_its_run_recorded(stored, name):
+    written = bitnet_jax.load_config(f"configs/{name}.yaml", [f"run.dir={name}"])
+    assert flatten(written) == flatten(bitnet_jax.load_config(f"{name}/config.yaml"))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", programs.RUNS[:2])
+def test_the_token_cache_is_used_as_it_is(stored, name):
+    config, before = bitnet_jax.load_config(f"{name}/config.yaml"), snapshot(stored / "cache")
+    corpus = prepare(config.data, config.tokenizer)
+    assert corpus.folder.resolve().is_relative_to(stored / "cache") and snapshot(stored / "cache") == before
+    ids = np.concatenate([stream.read(0, len(stream)) for stream in corpus.train.values()])
+    assert len(ids) == corpus.train_tokens
+    assert corpus.fingerprint == json.loads(Path(name, "run.json").read_text())["data"]
+
+
+@pytest.mark.slow
+def test_the_layer_store_is_used_as_it_is(same_as_released, stored):
+    # The release names a store after its base's stamp and its absolute path, so this copy needs a new name.
+    key = ascii((json.loads(Path("lora/run.json").read_text())["base"]["stamp"], [str(stored / "store")]))
+    [folder] = (stored / "store").iterdir()
+    folder.rename(folder.with_name(f"layers-{hashlib.sha256(key.encode()).hexdigest()[:16]}"))
+    before = {path: path.stat().st_mtime_ns for path in Path("store").glob("*/layer-*")}
+    same_as_released(programs.lora_passes, "disk", tolerance=programs.FORWARD_TOLERANCE)
+    assert before and {path: path.stat().st_mtime_ns for path in Path("store").glob("*/layer-*")} == before
+
+
+def test_a_report_draws_released_runs(stored):
+    bitnet_jax.write_report(programs.RUNS, "all.html")
+    page = Path("all.html").read_text(encoding="utf-8")
+    assert "<svg" in page and all(name in page for name in programs.RUNS)
+
+
+def test_a_finished_ablation_gives_its_table_and_trains_nothing(same_as_released, stored):
+    before = {path: path.read_bytes() for path in Path("ablation").rglob("metrics.jsonl")}
+    same_as_released(programs.ablation_table, tolerance=1e-9)
+    assert len(before) == 4 and {path: path.read_bytes() for path in Path("ablation").rglob("metrics.jsonl")} == before
+
+
+def test_a_probe_gives_its_verdict_from_its_files(stored):
+    verdict = json.loads(Path("probe/verdict.json").read_text())
+    Path("probe/verdict.json").unlink()
+    command = [sys.executable, "-m", "experiments.probe", "--summarize", stored / "probe", "--json"]
+    current = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
+    del verdict["format_version"]
+    assert verdict["valid"] and {key: current[key] for key in verdict} == verdict
