@@ -23,8 +23,10 @@ from bitnet_jax.model import BitLinear, Block, Compute, Transformer, init_params
 from bitnet_jax.streaming import Passes, open_base
 
 # Another CPU may round an activation to the next int8 code, so these allow for more than float32's own error.
-FORWARD_TOLERANCE = 2e-2
-TRAINING_TOLERANCE = 3e-3
+# Many such roundings move a run's logits or losses by up to 3e-3, and an untrained model's outputs or a gradient by
+# 9e-3. A lost norm moves the logits by 8e-3, and batches that are off by a row move the losses by 1.4e-2.
+RUN_TOLERANCE = 5e-3
+MODULE_TOLERANCE = 2e-2
 
 
 def mixture(*weights):

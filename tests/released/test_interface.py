@@ -59,11 +59,11 @@ def test_a_seed_gives_the_released_weights(same_as_released):
 
 
 def test_the_modules_give_the_released_outputs(same_as_released):
-    same_as_released(programs.modules, tolerance=programs.FORWARD_TOLERANCE)
+    same_as_released(programs.modules, tolerance=programs.MODULE_TOLERANCE)
 
 
 def test_passes_take_training_batches_and_give_the_released_gradients(same_as_released):
-    same_as_released(programs.lora_passes, "resident", tolerance=programs.FORWARD_TOLERANCE)
+    same_as_released(programs.lora_passes, "resident", tolerance=programs.MODULE_TOLERANCE)
 
 
 def test_the_documented_options_of_generate_are_taken(stored):

@@ -13,6 +13,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax.config import flatten
 from bitnet_jax.data import prepare
+from bitnet_jax.formats import open_model
 from tests.released import programs
 from tests.support import ROOT, read_rows, snapshot
 
@@ -23,18 +24,30 @@ def cases(names, core, others=()):
 
 @pytest.mark.parametrize("name", cases(programs.MODELS, core=["muon", "exports/hf"]))
 def test_a_model_gives_the_released_logits_and_score(same_as_released, name):
-    same_as_released(programs.outputs_of, name, tolerance=programs.FORWARD_TOLERANCE)
+    same_as_released(programs.outputs_of, name, tolerance=programs.RUN_TOLERANCE)
 
 
 def test_a_stored_model_gives_its_tensors_and_tokenizer(same_as_released):
     same_as_released(programs.stored_tensors, tolerance=1e-6)
 
 
+@pytest.mark.parametrize("name", ["hf", "hf-latent", "q4.gguf"])
+def test_an_export_holds_its_runs_shape_codes_and_gains(stored, name):
+    run, export = open_model("muon"), open_model(f"exports/{name}")
+    for key in ("width", "layers", "heads", "kv_head_count", "ffn", "context", "rope_base", "norm_eps", "activation"):
+        assert getattr(export.config, key) == pytest.approx(getattr(run.config, key)), key
+    for layer in range(run.config.layers):
+        for matrix in ("query", "key", "value", "output", "gate", "up", "down"):
+            np.testing.assert_array_equal(*(model.projection(layer, matrix).ternary.codes for model in (export, run)))
+        for norm in ("attention_norm", "attention_sub_norm", "ffn_norm", "ffn_sub_norm"):
+            np.testing.assert_array_equal(export.gain(layer, norm), run.gain(layer, norm))
+
+
 @pytest.mark.parametrize("name", cases(programs.RUNS, core=["muon"], others=pytest.mark.slow))
 def test_an_interrupted_run_goes_on_as_the_release_did(same_as_released, name):
     shutil.rmtree("cache")
     before = read_rows(name)
-    same_as_released(programs.resumed, name, tolerance=programs.TRAINING_TOLERANCE)
+    same_as_released(programs.resumed, name, tolerance=programs.RUN_TOLERANCE)
     # The timings show that these steps weren't trained again.
     assert read_rows(name)[: len(before)] == before
 
@@ -63,7 +76,7 @@ def test_the_layer_store_is_used_as_it_is(same_as_released, stored):
     [folder] = (stored / "store").iterdir()
     folder.rename(folder.with_name(f"layers-{hashlib.sha256(key.encode()).hexdigest()[:16]}"))
     before = {path: path.stat().st_mtime_ns for path in Path("store").glob("*/layer-*")}
-    same_as_released(programs.lora_passes, "disk", tolerance=programs.FORWARD_TOLERANCE)
+    same_as_released(programs.lora_passes, "disk", tolerance=programs.MODULE_TOLERANCE)
     assert before and {path: path.stat().st_mtime_ns for path in Path("store").glob("*/layer-*")} == before
 
 
