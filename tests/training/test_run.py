@@ -1,17 +1,17 @@
-import itertools
 import json
 import math
 import shutil
 import threading
 import time
 
+import grain
 import jax.numpy as jnp
 import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.system.console import format_row
-from bitnet_jax.training import plan, run
+from bitnet_jax.training import run
 from bitnet_jax.training.feed import Feed
 from tests.support import read_rows, read_summary, sample_text, untimed_rows
 
@@ -113,13 +113,11 @@ def test_epochs_set_the_length(tiny):
 
 
 def test_a_slow_source_shows_in_the_data_wait(tiny, monkeypatch, capsys):
-    def slow_batches(*arguments, real=plan.training_batches, **options):
-        for batch in real(*arguments, **options):
-            time.sleep(0.25)
-            yield batch
+    def slowly(batch):
+        time.sleep(0.25)
+        return batch
 
-    monkeypatch.setattr(plan, "training_batches", slow_batches)
-    monkeypatch.setattr(run, "Feed", lambda batches: Feed(batches, depth=1))
+    monkeypatch.setattr(run, "Feed", lambda batches: Feed(batches.map(slowly), depth=1))
     result = bitnet_jax.train(tiny("train.data_wait_warning_ms=1", "train.log_every=12", "eval.every=0"))
     row = read_rows(result.run_dir)[0]
     assert 0 < row["data_wait_time_ms"] <= row["data_wait_max_ms"]
@@ -130,11 +128,7 @@ def test_a_ready_source_gives_a_wait_of_zero(tiny, monkeypatch):
     def filled_feed(batches):
         filled = threading.Event()
 
-        def counted():
-            yield from itertools.islice(batches, 12)
-            filled.set()
-
-        feed = Feed(counted(), depth=20)
+        feed = Feed(batches.map_with_index(lambda index, batch: filled.set() if index == 12 else batch), depth=20)
         filled.wait()
         return feed
 
@@ -147,19 +141,16 @@ def test_a_ready_source_gives_a_wait_of_zero(tiny, monkeypatch):
 def test_neither_the_first_wait_nor_one_behind_compute_counts():
     released, queued = threading.Event(), threading.Event()
 
-    def batches():
-        time.sleep(0.05)
-        yield 1
-        released.wait()
-        yield 2
-        queued.set()
+    def make(index):
+        [lambda: time.sleep(0.05), released.wait, queued.set][index]()
+        return index + 1
 
     class RunningStep:
         def block_until_ready(self):
             released.set()
             queued.wait()
 
-    feed = Feed(batches())
+    feed = Feed(grain.MapDataset.range(3).map(make))
     assert [feed.take(None), feed.take(RunningStep())] == [(1, 0.0), (2, 0.0)]
     feed.close()
 
