@@ -17,7 +17,7 @@ from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes
-from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.ops.choosing import choose_for_run
 from bitnet_jax.quant.quantizers import QUANTIZERS
 from bitnet_jax.reporting.trackers import check_trackers
 from bitnet_jax.runs.folder import RunFolder
@@ -70,7 +70,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> Facts:
     start = warm_start.resolve(trials[0].config())
     config = start.config
     mesh = make_mesh(config, find_devices(config.run.device))
-    choose_compute(config.model, config.train.precision, list(mesh.devices.flat), None)
+    choose_for_run(config, mesh)
     key = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint
     if key not in corpora:
         corpora[key] = prepare(config.data, config.tokenizer, start.tokenizer)

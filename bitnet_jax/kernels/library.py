@@ -40,24 +40,28 @@ def available_variants() -> list[str]:
 
 def chosen_variant() -> str | None:
     """The fastest variant, unless BITNET_JAX_KERNELS names another or is "off"."""
-    available, wanted = available_variants(), os.environ.get("BITNET_JAX_KERNELS") or "auto"
-    if wanted in ("auto", "off"):
-        return available[0] if available and wanted == "auto" else None
-    if wanted not in available:
+    available, asked = available_variants(), os.environ.get("BITNET_JAX_KERNELS") or "auto"
+    if asked in ("auto", "off", "triton"):  # The last is for the fused GPU operations.
+        return available[0] if available and asked == "auto" else None
+    if asked not in available:
         choices = ", ".join(["auto", "off", *available])
-        raise InputError(f"BITNET_JAX_KERNELS={wanted} doesn't run here. Use one of: {choices}.")
-    return wanted
+        raise InputError(f"BITNET_JAX_KERNELS={asked} doesn't run here. Use one of: {choices}.")
+    return asked
 
 
 def why_none() -> str:
-    return "BITNET_JAX_KERNELS=off turns the native kernels off." if available_variants() else NOT_BUILT
+    return (
+        f"BITNET_JAX_KERNELS={os.environ.get('BITNET_JAX_KERNELS')} turns the native kernels off."
+        if available_variants()
+        else NOT_BUILT
+    )
 
 
 def thread_count() -> int:
-    wanted = os.environ.get("BITNET_JAX_THREADS") or str(usable_cores())
-    if not wanted.isdecimal() or int(wanted) < 1:
-        raise InputError(f"BITNET_JAX_THREADS must be a whole number above 0, not {wanted!r}.")
-    return int(wanted)
+    asked = os.environ.get("BITNET_JAX_THREADS") or str(usable_cores())
+    if not asked.isdecimal() or int(asked) < 1:
+        raise InputError(f"BITNET_JAX_THREADS must be a whole number above 0, not {asked!r}.")
+    return int(asked)
 
 
 @cache

@@ -1,19 +1,23 @@
 """What `auto` means on each device. By rule, not by timing: noise would make two runs of one config differ."""
 
 import dataclasses
+import importlib.util
 import logging
-from collections.abc import Sequence
-from functools import partial
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.config import ModelConfig
+from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.kernels.library import chosen_variant, why_none
+from bitnet_jax.ops import flash
 from bitnet_jax.ops.compute import Compute
-from bitnet_jax.ops.flash import SPLASH_BLOCKS, cudnn_attention
+from bitnet_jax.ops.interface import Arithmetic, Weights
+from bitnet_jax.quant import quantize_weights
 from bitnet_jax.system.cpu import cpu_flags
 from bitnet_jax.system.devices import Device
 
@@ -23,56 +27,81 @@ MAX_DENSE_CONTEXT = 512
 MAX_UNROLLED_LAYERS = 32
 
 
-def choose_compute(
-    model: ModelConfig, precision: str, devices: Sequence[Device], saved: Compute | None = None
-) -> Compute:
+@dataclass(frozen=True)
+class Setting:
+    """What a back end has to work with, besides the model and the precision."""
+
+    devices: Sequence[Device]
+    rows: int = 1
+    """Of a micro-batch, on each device."""
+    fsdp: int = 1
+    tensor: int = 1
+    compiler_options: dict[str, Any] | None = None
+
+
+def compiler_options(config: Config, device: Device) -> dict[str, Any] | None:
+    """Only a GPU has to be asked to be deterministic."""
+    # Without autotuning XLA takes the first code generator on offer, which may be one that has no int8 matmul.
+    repeatable = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
+    return repeatable if device.platform == "gpu" and config.train.deterministic else None
+
+
+def choose_for_run(config: Config, mesh: jax.sharding.Mesh, saved: Compute | None = None) -> Compute:
+    devices, shape = list(mesh.devices.flat), mesh.shape
+    rows = config.train.batch_size // (config.train.accumulate * shape["data"] * shape["fsdp"])
+    setting = Setting(devices, rows, shape["fsdp"], shape["tensor"], compiler_options(config, devices[0]))
+    return choose_compute(config.model, config.train.precision, setting, saved)
+
+
+def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: Compute | None = None) -> Compute:
     """Resolve each `auto`: to a resumed run's `saved` choice where that still runs, or else to what is fastest."""
-    variant = chosen_variant() if devices[0].platform == "cpu" else None
+    devices, platform = setting.devices, setting.devices[0].platform
+    variant = chosen_variant() if platform == "cpu" else None
     # The portable build exists for inference: XLA trains faster than it does.
     fast_kernels = variant not in (None, "portable") and len(devices) == 1 and precision != "float16"
     fast_precision, xla_matmul = _fastest_in_xla(devices[0])
     if model.matmul == "native" or (model.matmul == "auto" and fast_kernels):
         fast_precision = "bfloat16" if variant == "avx512_bf16" else "float32"
-    if model.backward == "int8":
-        xla_matmul = "int8"
-    if model.weights == "float":
-        xla_matmul = "float"
+    xla_matmul = "float" if model.weights == "float" else "int8" if model.backward == "int8" else xla_matmul
     chosen = Compute(precision=(saved.precision if saved else fast_precision) if precision == "auto" else precision)
 
     def settle(key: str, candidates: list[str]) -> Compute:
-        wanted = getattr(model, key)
-        if wanted != "auto":
-            if obstacle := _obstacle(key, wanted, model, chosen, devices):
-                raise InputError(f"model.{key}={wanted} can't run here. {obstacle} Or set model.{key}=auto.")
-            return dataclasses.replace(chosen, **{key: wanted})
+        asked = getattr(model, key)
+        if asked != "auto":
+            if obstacle := _obstacle(key, asked, model, chosen, setting):
+                raise InputError(f"model.{key}={asked} can't run here. {obstacle} Or set model.{key}=auto.")
+            return dataclasses.replace(chosen, **{key: asked})
         candidate: Any
         for candidate in dict.fromkeys([getattr(saved, key), *candidates] if saved else candidates):
-            obstacle = _obstacle(key, candidate, model, chosen, devices)
+            obstacle = _obstacle(key, candidate, model, chosen, setting)
             if obstacle is None:
                 return dataclasses.replace(chosen, **{key: candidate})
             log.info("Not using model.%s=%s. %s", key, candidate, obstacle)
         raise AssertionError("The last candidate runs everywhere.")
 
-    wants_kernels = devices[0].platform == "cpu" and variant != "portable"
-    chosen = settle("matmul", ["native"] * wants_kernels + [xla_matmul])
-    is_native = chosen.matmul == "native"
-    # Whoever names a precision gets the backward pass in it.
+    fastest = {"cpu": ["native"] * (variant != "portable"), "gpu": ["fused"]}.get(platform, [])
+    chosen = settle("matmul", [*fastest, xla_matmul])
+    is_native, is_fused = chosen.matmul == "native", chosen.matmul == "fused"
+    # A user who sets train.precision expects the backward pass in that precision too, not in int8.
     integer_pays = is_native and precision == "auto" and model.weights == "ternary" and bool(model.activation_bits)
     chosen = settle("backward", ["int8"] * integer_pays + ["float"])
-    flash = {"gpu": ["cudnn"], "tpu": ["splash"]}.get(devices[0].platform, ["native"] * is_native)
-    chosen = settle("attention", [*flash, "dense" if model.context <= MAX_DENSE_CONTEXT else "blockwise"])
+    fastest = {"gpu": ["cudnn"], "tpu": ["splash"]}.get(platform, ["native"] * is_native)
+    chosen = settle("attention", [*fastest, "dense" if model.context <= MAX_DENSE_CONTEXT else "blockwise"])
     kernels = variant if "native" in (chosen.matmul, chosen.attention) else None
-    # A scan copies every saved activation twice, while a layer of kernel calls costs next to nothing to compile.
-    # Remat needs the scan: without it XLA's CPU scheduler recomputes all the layers at once.
-    unroll = is_native and model.layers <= MAX_UNROLLED_LAYERS and model.remat == "none"
+    if is_fused and not (saved and saved.matmul == "fused" and saved.kernels is None):
+        kernels = _gpu_kernels(model, chosen.precision, setting)
+    # A scan copies every saved activation twice. It stays where it bounds memory: with remat, and with FSDP's gathers.
+    unroll = (
+        (is_native or is_fused) and model.layers <= MAX_UNROLLED_LAYERS and model.remat == "none" and setting.fsdp == 1
+    )
     return dataclasses.replace(chosen, kernels=kernels, unroll=unroll)
 
 
 def choose_for_inference(model: ModelConfig, precision: str, device: Device) -> Compute:
     """`precision` is that of activations. A CPU gains nothing from 16 bits a token at a time."""
     if device.platform != "cpu":
-        fast_precision, matmul = _fastest_in_xla(device)
-        return Compute(fast_precision if precision == "auto" else precision, matmul)
+        precision = _fastest_in_xla(device)[0] if precision == "auto" else precision
+        return Compute(precision, "fused", kernels=_gpu_kernels(model, precision, Setting([device])))
     variant = chosen_variant()
     if variant is None:
         log.warning("Running on XLA's own code, which is several times slower. %s", why_none())
@@ -81,7 +110,7 @@ def choose_for_inference(model: ModelConfig, precision: str, device: Device) -> 
 
 
 def _fastest_in_xla(device: Device) -> tuple[str, str]:
-    """The precision and the matmul path."""
+    """The precision and the unfused matmul path."""
     if device.platform == "tpu":
         return "bfloat16", "fake" if device.device_kind.startswith(("TPU v2", "TPU v3")) else "int8"
     if device.platform == "gpu":
@@ -104,38 +133,70 @@ def _cuda_capability(device: Device) -> float | None:
         return None
 
 
-def _obstacle(key: str, value: str, model: ModelConfig, chosen: Compute, devices: Sequence[Device]) -> str | None:
+def _gpu_kernels(model: ModelConfig, precision: str, setting: Setting) -> str | None:
+    """Triton's, on the one generation where they have been timed. The compiler can't split them over devices."""
+    asked = os.environ.get("BITNET_JAX_KERNELS") or "auto"
+    if asked not in ("auto", "off", "triton") and setting.devices[0].platform != "cpu":
+        raise InputError(f"BITNET_JAX_KERNELS={asked} doesn't run here. Use one of: auto, off, triton.")
+    is_hopper = int(_cuda_capability(setting.devices[0]) or 0) == 9
+    if not (asked == "triton" or (asked == "auto" and is_hopper)):
+        return None
+
+    def project(x: jax.Array, w: jax.Array) -> jax.Array:
+        how = Arithmetic("int8", precision, precision, quantize_weights, 8)
+        return Compute(precision, "fused", kernels="triton").ops.linear(how, x, [Weights(w, None)])[0]
+
+    x, w = ((setting.rows * model.context, model.width), precision), ((model.width, model.ffn), "float32")
+    obstacle: str | None
+    if len(setting.devices) > 1:
+        obstacle = "They run on one device."
+    elif setting.devices[0].platform == "gpu" and not importlib.util.find_spec("jax.experimental.pallas.triton"):
+        obstacle = f'JAX {jax.__version__} has no Triton back end. For them, run: pip install "jax[cuda12]<0.12.2"'
+    else:
+        obstacle = _compile_error(project, setting, x, w)
+    if obstacle:
+        if asked == "triton":
+            raise InputError(f"BITNET_JAX_KERNELS=triton can't run here. {obstacle} Unset it.")
+        log.info("Not using the Triton kernels. %s", obstacle)
+    return None if obstacle else "triton"
+
+
+def _obstacle(key: str, value: str, model: ModelConfig, chosen: Compute, setting: Setting) -> str | None:
     """Why a setting can't run, given those already `chosen`."""
-    platform = devices[0].platform
+    device = setting.devices[0]
     if value == "native":
-        if platform != "cpu" or len(devices) > 1:
+        if device.platform != "cpu" or len(setting.devices) > 1:
             return "The native kernels run on one CPU device, with all its cores."
         if chosen.precision == "float16":
             return "The native kernels take float32 or bfloat16."
         return None if chosen_variant() else why_none()
+    if value == "fused" and (setting.tensor > 1 or model.backward == "int8"):
+        return "It takes neither mesh.tensor nor model.backward=int8."
     if (key, value) == ("backward", "int8") and chosen.matmul not in ("native", "int8"):
         return "It needs an integer matmul path."
-    if value == "splash" and (platform != "tpu" or model.context % SPLASH_BLOCKS[-1] or chosen.precision == "float16"):
-        return f"It needs a TPU, bfloat16 or float32, and a model.context that is a multiple of {SPLASH_BLOCKS[-1]}."
-    return _cudnn_obstacle(model, chosen.precision, devices) if value == "cudnn" else None
+    block = flash.SPLASH_BLOCKS[-1]
+    if value == "splash" and (device.platform != "tpu" or model.context % block or chosen.precision == "float16"):
+        return f"It needs a TPU, bfloat16 or float32, and a model.context that is a multiple of {block}."
+    if value == "cudnn" and ((_cuda_capability(device) or 0) < 8 or chosen.precision == "float32"):
+        return "It needs an NVIDIA GPU of the Ampere generation or later, and bfloat16 or float16."
+    if value not in ("splash", "cudnn"):
+        return None
+    # What these two accept changes from release to release, so they are tried.
+    attend, rows = flash.kernel(value, model.window, model.document_mask), (setting.rows, model.context)
+    q, kv = (((*rows, heads, model.head_dim), chosen.precision) for heads in (model.heads, model.kv_head_count))
+    return _compile_error(attend, setting, q, kv, kv, (rows, "int32"))
 
 
-def _cudnn_obstacle(model: ModelConfig, precision: str, devices: Sequence[Device]) -> str | None:
-    if (_cuda_capability(devices[0]) or 0) < 8:
-        return "It needs an NVIDIA GPU of the Ampere generation or later."
-    if precision == "float32" or model.document_mask:
-        return "It takes neither float32 nor model.document_mask."
-    # Its limits on shapes change with each release, so it is asked.
-    attend = partial(cudnn_attention, first_visible_BT=jnp.zeros(()), window=model.window, documents=False)
+def _compile_error(function: Callable[..., jax.Array], setting: Setting, *arguments: tuple[Any, str]) -> str | None:
+    """Compiles the function and its backward pass, for arguments of these shapes and types."""
     # Across hosts, each asks a device of its own.
-    device = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
+    device = next((each for each in setting.devices if each.process_index == jax.process_index()), setting.devices[0])
     there = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "device"), jax.sharding.PartitionSpec())
-    q, kv = (
-        jax.ShapeDtypeStruct((1, model.context, heads, model.head_dim), precision, sharding=there)
-        for heads in (model.heads, model.kv_head_count)
-    )
+    shapes = [jax.ShapeDtypeStruct(*argument, sharding=there) for argument in arguments]
+    floats = [index for index, shape in enumerate(shapes) if shape.dtype != jnp.int32]
     try:
-        jax.jit(jax.grad(lambda q, k, v: attend(q, k, v).sum(), (0, 1, 2))).lower(q, kv, kv).compile()
-    except (RuntimeError, ValueError) as error:
-        return f"cuDNN refuses it: {str(error).splitlines()[0]}"
+        both_ways = jax.value_and_grad(lambda *operands: jnp.float32(function(*operands)).sum(), floats)
+        jax.jit(both_ways).lower(*shapes).compile(setting.compiler_options)
+    except Exception as error:  # Each compiler raises types of its own.
+        return f"It fails to compile: {str(error).strip().splitlines()[0][:300]}"
     return None

@@ -5,6 +5,7 @@ from functools import partial
 
 from bitnet_jax.ops import flash, reference
 from bitnet_jax.ops.cpu.back_end import Native
+from bitnet_jax.ops.gpu import back_end as gpu
 from bitnet_jax.ops.interface import Ops
 
 
@@ -33,6 +34,8 @@ class Compute:
     @property
     def ops(self) -> Ops:
         ops = Native(self.native).ops() if self.native else reference.ops()
+        if self.matmul == "fused":
+            ops = gpu.ops(with_triton=self.kernels == "triton")
         if self.attention == "native":
             assert self.kernels
             native = Native(self.kernels)

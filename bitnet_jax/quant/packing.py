@@ -12,7 +12,7 @@ from bitnet_jax.quant.quantizers import Quantized
 PANEL_OUTPUTS = 32
 WORD_INPUTS = 16
 # Where a word holds each of its inputs: one shift and one mask give four neighbours, a byte each.
-_SHIFTS = np.array([2 * (index // 4) + 8 * (index % 4) for index in range(WORD_INPUTS)], np.uint32)
+SHIFTS = np.array([2 * (index // 4) + 8 * (index % 4) for index in range(WORD_INPUTS)], np.uint32)
 
 
 class Packed(NamedTuple):
@@ -22,7 +22,7 @@ class Packed(NamedTuple):
     scale_O: jax.Array
 
     def unpack(self, inputs: int) -> Quantized:
-        fields = (self.words[:, :, None, :] >> _SHIFTS[:, None]) & 3
+        fields = (self.words[:, :, None, :] >> SHIFTS[:, None]) & 3
         codes_IO = fields.astype(jnp.int8).transpose(1, 2, 0, 3).reshape(self.words.shape[1] * WORD_INPUTS, -1) - 1
         return Quantized(codes_IO[:inputs, : len(self.scale_O)], self.scale_O[None])
 

@@ -18,7 +18,7 @@ from bitnet_jax.data.pipeline import training_rows
 from bitnet_jax.data.prompts import split_flags
 from bitnet_jax.formats import StoredModel
 from bitnet_jax.model import Compute, Transformer, Tree
-from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.ops.choosing import choose_for_run, compiler_options
 from bitnet_jax.system.devices import Device
 from bitnet_jax.training.distributed.sharding import BATCH_AXES, MeshPlacement, make_mesh
 from bitnet_jax.training.objective import Teacher
@@ -40,7 +40,7 @@ class TrainingPlan:
     def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "TrainingPlan":
         """Without reading the data, so its vocabulary and length are those that the config asks for."""
         mesh = make_mesh(config, devices)
-        compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat))
+        compute = choose_for_run(config, mesh)
         vocab_size = vocab_size or planned_vocab_size(config.tokenizer)
         teacher = open_teacher(config)
         return TrainingPlan(
@@ -138,11 +138,7 @@ class TrainingPlan:
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
-        # Elsewhere XLA is deterministic without being asked.
-        on_gpu = self.mesh.devices.flat[0].platform == "gpu"
-        # Without autotuning XLA takes the first code generator on offer, which may be one that has no int8 matmul.
-        repeatable = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
-        return repeatable if on_gpu and self.config.train.deterministic else None
+        return compiler_options(self.config, self.mesh.devices.flat[0])
 
     @property
     def state_shardings(self) -> TrainState:

@@ -33,6 +33,8 @@ SHAPES = {
     "quickstart": "",
     "135m": "model.width=576 model.layers=30 model.heads=9 model.kv_heads=3 model.ffn=1536 model.context=1024 "
     "tokenizer.vocab_size=49152 train.batch_size=1",
+    "wide": "model.width=2560 model.layers=8 model.heads=20 model.kv_heads=5 model.ffn=6912 model.context=2048 "
+    "tokenizer.vocab_size=49152 train.batch_size=8",
 }
 GPU_BATCH = "train.batch_size=16"
 COMMON = """optimizer.name=adamw optimizer.lr=1e-4 train.steps=1000000 train.log_every=1 eval.every=0 mesh.data=1

@@ -12,7 +12,7 @@ import pytest
 
 from bitnet_jax import kernels
 from bitnet_jax.model import Compute
-from bitnet_jax.ops.cpu import attention, passes, projection
+from bitnet_jax.ops.cpu import attention, linear, passes
 from tests.kernels import test_inference_kernels as inference
 from tests.kernels import test_training_kernels as training
 from tests.model import test_attention
@@ -72,7 +72,7 @@ def test_the_neon_build_passes_the_kernels_tests(runner, monkeypatch):
 
         return jax.pure_callback(on_host, shapes, *inputs)
 
-    for module in (attention, passes, projection):
+    for module in (attention, passes, linear):
         monkeypatch.setattr(module, "call", emulated_call)
     for shape in inference.PACKED_SHAPES:
         inference.test_packed_sums_equal_the_twins("neon", *shape)

@@ -17,7 +17,7 @@ from bitnet_jax.config import ModelConfig, OptimizerConfig
 from bitnet_jax.kernels import available_variants, library
 from bitnet_jax.model.block import ACTIVATIONS
 from bitnet_jax.ops import reference
-from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.ops.choosing import Setting, choose_compute
 from bitnet_jax.ops.cpu import passes
 from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project
 from bitnet_jax.ops.interface import Update
@@ -201,16 +201,16 @@ def test_the_thread_count_changes_no_bit(text_file, tmp_path):
 def test_without_the_kernels_it_says_which_path_it_took(monkeypatch, caplog):
     monkeypatch.setattr(library, "_path", lambda variant: None)
     with caplog.at_level("INFO"):
-        compute = choose_compute(ModelConfig(), "auto", jax.devices()[:1])
+        compute = choose_compute(ModelConfig(), "auto", Setting(jax.devices()[:1]))
     assert compute.kernels is None and compute.matmul in ("int8", "fake") and "C++17 compiler" in caplog.text
     with pytest.raises(InputError, match="weren't built"):
-        choose_compute(ModelConfig(matmul="native"), "auto", jax.devices()[:1])
+        choose_compute(ModelConfig(matmul="native"), "auto", Setting(jax.devices()[:1]))
 
 
 @each_variant
 def test_a_variant_can_be_forced(variant, monkeypatch):
     monkeypatch.setenv("BITNET_JAX_KERNELS", variant)
-    assert choose_compute(ModelConfig(matmul="native"), "auto", jax.devices()[:1]).kernels == variant
+    assert choose_compute(ModelConfig(matmul="native"), "auto", Setting(jax.devices()[:1])).kernels == variant
     monkeypatch.setenv("BITNET_JAX_KERNELS", "avx9000")
     with pytest.raises(InputError, match=variant):
         library.chosen_variant()

@@ -11,7 +11,7 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Compute, KVCache, Placement
 from bitnet_jax.model.positions import document_starts, locate
 from bitnet_jax.ops import flash
-from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.ops.choosing import Setting, choose_compute
 from bitnet_jax.training.distributed.sharding import MeshPlacement, make_mesh
 from tests import reference
 from tests.reference import relative_error
@@ -119,8 +119,8 @@ def through_cache(config, compute, qkv, index_BT, count_B, cache):
 @pytest.mark.parametrize(("back_end", "needs"), [("cudnn", "NVIDIA"), ("splash", "TPU"), ("native", "one CPU device")])
 def test_a_forced_back_end_that_cannot_run_is_refused(back_end, needs):
     with pytest.raises(InputError, match=needs):
-        choose_compute(ModelConfig(attention=back_end), "auto", jax.devices())
+        choose_compute(ModelConfig(attention=back_end), "auto", Setting(jax.devices()))
 
 
 def test_a_long_context_never_gets_dense_attention():
-    assert choose_compute(ModelConfig(context=2048), "auto", jax.devices()).attention == "blockwise"
+    assert choose_compute(ModelConfig(context=2048), "auto", Setting(jax.devices())).attention == "blockwise"

@@ -81,4 +81,5 @@ def prove_device(plan: TrainingPlan, matmuls: dict[str, int], state: TrainState,
         "Matmul path: %s (the step holds %s matmuls), with the backward pass in %s.", compute.matmul, held, backward
     )
     kernels = f" Native kernels: {compute.kernels}, on {thread_count()} threads." if compute.kernels else ""
+    kernels = " Kernels: Triton." if compute.kernels == "triton" else kernels
     log.info("Attention: %s.%s", compute.attention, kernels)

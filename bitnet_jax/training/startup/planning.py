@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from bitnet_jax.data import Corpus, planned_vocab_size, prepare
 from bitnet_jax.errors import InputError
 from bitnet_jax.model import Compute
-from bitnet_jax.ops.choosing import choose_compute
+from bitnet_jax.ops.choosing import choose_for_run
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.system import inspection
 from bitnet_jax.system.devices import device_name
@@ -28,7 +28,7 @@ def plan_run(
     saved = hosts.on_every_host(partial(read_shared_record, resumed)) if resumed else None
     same_hardware = saved is not None and saved.hardware == device_name(device)
     kept = Compute(**saved.compute) if saved and same_hardware else None
-    compute = choose_compute(config.model, config.train.precision, list(mesh.devices.flat), kept)
+    compute = choose_for_run(config, mesh, kept)
 
     # Preparing the data can take hours, so a model that can't fit or be exported is refused first.
     exports.check(config, start.tokenizer)

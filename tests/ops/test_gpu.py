@@ -1,0 +1,106 @@
+"""The fused operations against the reference. Off a GPU, the Triton kernels are interpreted."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bitnet_jax.ops import reference
+from bitnet_jax.ops.fusing import RawInput
+from bitnet_jax.ops.gpu import back_end, linear, plain, triton
+from bitnet_jax.ops.interface import Arithmetic, Weights
+from bitnet_jax.quant import Quantized, pack, quantize_weights
+from tests.kernels.test_training_kernels import normal, worst_error
+
+pytestmark = pytest.mark.gpu
+
+each_form = pytest.mark.parametrize("pieces", [plain, triton], ids=["plain", "triton"])
+ACTIVATIONS = {"silu": jax.nn.silu, "relu2": lambda x: jax.nn.relu(x) ** 2}
+
+
+def by_the_reference(how, raw, layers):
+    x = jnp.float32(raw.arrays[0])
+    x = ACTIVATIONS[raw.activation](x) * raw.arrays[1] if raw.activation else x
+    if raw.gain is not None:
+        x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + raw.eps) * raw.gain
+    return reference.linear(how._replace(dtype="float32", result_dtype="float32"), x, layers)
+
+
+def both_ways(function, how, activation, inputs, gain, latent, ready, d_outputs):
+    def project(inputs, gain, latent):
+        outputs = function(how, RawInput(inputs, gain, activation, 1e-5), [*map(Weights, latent, ready)])
+        return [jnp.float32(y) for y in outputs]
+
+    def run(*operands):
+        outputs, pull_back = jax.vjp(project, *operands)
+        return project(*operands), outputs, pull_back(d_outputs)
+
+    return jax.jit(run)(inputs, gain, latent)
+
+
+@each_form
+@pytest.mark.parametrize(
+    ("weights", "dtype", "bound"),
+    # With ternary weights a few codes round the other way, each by a 127th of its token's peak.
+    [
+        ("float", "float32", 1e-5),
+        ("ternary", "float32", 3e-4),
+        ("packed", "float32", 3e-4),
+        ("ternary", "bfloat16", 1e-2),
+    ],
+)
+@pytest.mark.parametrize(
+    ("tokens", "width", "outputs", "activation", "has_norm"),
+    [(256, 96, [64, 32, 32], None, True), (3, 48, [64], "silu", True), (7, 37, [5, 70], "relu2", False)],
+)
+def test_the_linear_layer(pieces, weights, dtype, bound, tokens, width, outputs, activation, has_norm):
+    rng = np.random.default_rng(tokens)
+    inputs = [normal(rng, tokens, width, dtype=dtype) for _ in range(2 if activation else 1)]
+    gain, latent = 1 + normal(rng, width) / 4 if has_norm else None, [normal(rng, width, size) for size in outputs]
+    ready = [None if weights == "float" else quantize_weights(w, per_channel=not has_norm) for w in latent]
+    if weights == "packed":
+        latent, ready = [None] * len(ready), [pack(jax.device_get(each)) for each in ready]
+    how = Arithmetic("float" if weights == "float" else "int8", dtype, dtype, quantize_weights, 8)
+    operands = how, activation, inputs, gain, latent, ready, [normal(rng, tokens, size) for size in outputs]
+    assert (
+        worst_error(both_ways(partial(linear.linear, pieces), *operands), both_ways(by_the_reference, *operands))
+        < bound
+    )
+
+
+@each_form
+@pytest.mark.parametrize("tokens", [2, 32])
+def test_extreme_codes_give_exact_sums(pieces, tokens):
+    rng = np.random.default_rng(0)
+    x, codes = np.float32(rng.integers(-127, 128, (tokens, 2560))), rng.integers(-1, 2, (2560, 64), np.int8)
+    x[0], x[:, 0], codes[:, 0], codes[:, 1] = -127, 127, 1, -1
+    how, weights = Arithmetic("int8", "float32", "float32", quantize_weights, 8), pack(Quantized(codes, np.float32(1)))
+    [found] = jax.jit(lambda x: linear.linear(pieces, how, RawInput([x]), [Weights(None, weights)]))(x)
+    np.testing.assert_allclose(found, x @ codes, rtol=1e-6, atol=0.01)
+
+
+@each_form
+@pytest.mark.parametrize("has_norm", [True, False])
+def test_a_nan_is_never_rounded_away(pieces, has_norm):
+    x, w = np.ones((2, 32, 32), np.float32)
+    x[3, 4] = np.nan
+    how, raw = Arithmetic("int8", "float32", "float32", quantize_weights, 8), RawInput([x], w[0] if has_norm else None)
+    [y] = jax.jit(lambda: linear.linear(pieces, how, raw, [Weights(w, quantize_weights(w))]))()
+    assert np.isnan(y).any(axis=1).tolist() == [row == 3 for row in range(32)]
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+def test_the_loss(monkeypatch, dtype, bound):
+    monkeypatch.setattr(back_end, "MAX_LOGITS_PER_DEVICE", 10_000)
+    rng = np.random.default_rng(0)
+    hidden, head = normal(rng, 2, 64, 24, dtype=dtype), normal(rng, 257, 24) / 2
+    labels = rng.integers(257, size=(2, 64)), np.float32(rng.choice([0, 0.5, 1], (2, 64)))
+    found, expected = (
+        jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(hidden, head, *labels)
+        for loss in (back_end.cross_entropy, reference.cross_entropy)
+    )
+    assert worst_error(found, expected) < bound
+    validated = jax.jit(back_end.cross_entropy)(hidden, head, *labels)
+    assert worst_error(validated, expected[0]) < 1e-5
