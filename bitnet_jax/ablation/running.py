@@ -16,12 +16,13 @@ from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.runs.storage import Location, refuse_foreign_folder
 from bitnet_jax.system.console import console_logging
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
+_MARKER = "ablation.json"
 
 
 def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
@@ -34,7 +35,7 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
         with _claim(ablation.root, ablation.trials[0].config().run):
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
-            (ablation.root / "ablation.json").write_json({"name": ablation.name}, FORMAT_VERSION)
+            (ablation.root / _MARKER).write_json({"name": ablation.name}, FORMAT_VERSION)
             due = [each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED]
             log.info("%d of %d run(s) to train, in %s", len(due), len(ablation.trials), ablation.root)
             try:
@@ -48,16 +49,11 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
 
 @contextmanager
 def _claim(root: Location, run: RunConfig) -> Iterator[None]:
-    if root.local and root.exists() and not root.local.is_dir():
-        raise InputError(f"dir is {root}, which is a file. Name a new or empty folder.")
-    marker = root / "ablation.json"
-    if marker.exists():
-        marker.read_json(FORMAT_VERSION)
-    elif foreign := [name for name in root.names() if name != LEASE_FILE and not name.startswith(".")]:
-        raise InputError(
-            f"{root} is not an ablation's folder, and it holds {', '.join(foreign[:3])}. "
-            "Nothing was changed. Set dir to a new or empty folder."
-        )
+    refuse_foreign_folder(
+        root, _MARKER, "dir", "is not an ablation's folder", lambda name: name == LEASE_FILE or name.startswith(".")
+    )
+    if (root / _MARKER).exists():
+        (root / _MARKER).read_json(FORMAT_VERSION)
     with ExitStack() as held:
         try:
             held.enter_context(lock_run(root, force_lease=run.lock == "lease", take_over=run.take_over))

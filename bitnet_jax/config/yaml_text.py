@@ -9,6 +9,7 @@ import yaml
 
 from bitnet_jax.config.fields import Unquoted
 from bitnet_jax.errors import InputError
+from bitnet_jax.system.files import explain_read_errors
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _PLAIN_TAGS = {
@@ -19,12 +20,10 @@ _MAX_FILE_BYTES = 16 << 20
 
 
 def read_yaml_file(path: Path) -> Any:
-    try:
+    with explain_read_errors(path):
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise InputError(f"{path} is too large to be a config. Training text goes in data.train.")
         content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Can't read the config {path}: {error.strerror}.") from error
     boms = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
     encoding = next((name for bom, name in boms.items() if content.startswith(bom)), "utf-8-sig")
     try:

@@ -13,7 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from bitnet_jax.data import builtin, remote
-from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.errors import InputError
+from bitnet_jax.system.files import explain_read_errors
 
 logger = logging.getLogger(__name__)
 
@@ -52,17 +53,12 @@ class InputFile:
     @contextlib.contextmanager
     def open(self, *, seekable: bool = False) -> Iterator[BinaryIO]:
         """The stored bytes. A failure to read them is reported as this file's, and not as the cache's."""
-        # Each remote file system has its own exceptions.
-        failure = OSError if self.is_local else Exception
-        try:
-            with Path(self.path).open("rb") if self.is_local else remote.open_url(self.path, seekable) as handle:
+        if self.is_local:
+            with explain_read_errors(self.path), Path(self.path).open("rb") as handle:
                 yield handle
-        except (BitnetError, MemoryError):
-            raise
-        except failure as error:
-            if not self.is_local:
-                raise remote.unreachable(self.path, error) from error
-            raise _unreadable(self.path, error) from error
+        else:
+            with remote.explain_errors(self.path), remote.open_url(self.path, seekable) as handle:
+                yield handle
 
     def check_unchanged(self) -> None:
         if self.is_local and _local_file(Path(self.path)).stamp != self.stamp:
@@ -73,10 +69,8 @@ def expand(pattern: str) -> list[InputFile]:
     if pattern.startswith(builtin.PREFIX):
         return [_local_file(path) for path in builtin.builtin_paths(pattern)]
     pattern = pattern.removeprefix("file://")
-    try:
+    with explain_read_errors(pattern):
         files = _remote_files(pattern) if remote.is_url(pattern) else _local_files(pattern)
-    except OSError as error:
-        raise _unreadable(error.filename or pattern, error) from error
     if not files:
         raise InputError(f"There are no files in {pattern}, hidden ones aside. Name a folder or a glob that has some.")
     return _without_descriptions(sorted(files, key=lambda file: file.path.split("/")))
@@ -118,10 +112,8 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def _local_file(path: Path) -> InputFile:
-    try:
+    with explain_read_errors(path):
         status = path.stat()
-    except OSError as error:
-        raise _unreadable(path, error) from error
     if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{path} is a pipe or a device, which can't be read twice. Save its text to a file.")
     stamp = f"{status.st_ino}/{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}"
@@ -144,7 +136,3 @@ def _without_descriptions(files: list[InputFile]) -> list[InputFile]:
     left_out = ", ".join(sorted({file.name for file in set(files) - set(described)}))
     logger.info(f"Leaving out the data set's {left_out}.")
     return described
-
-
-def _unreadable(path: object, error: Exception) -> InputError:
-    return InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}. Check it and its permissions.")

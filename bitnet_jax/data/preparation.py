@@ -23,6 +23,7 @@ from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.data.tokenizer_training import learn_bpe, learn_characters
 from bitnet_jax.data.tokenizers import Tokenizer, fixed_tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
+from bitnet_jax.system.files import explain_write_errors, remove
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def prepare(data: DataConfig, tokenizer_config: TokenizerConfig, tokenizer: Toke
     _note_unused(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
     root = storage.cache_root(data.cache_dir)
-    with storage.explained_disk_errors(root):
+    with explain_write_errors(f"the token cache in {root}", "set data.cache_dir to another writable folder"):
         train = [source_identity(source, root, in_part=data.max_tokens is not None) for source in plan.train]
         validation = [source_identity(source, root, in_part=False) for source in plan.validation]
         entry = root / storage.key_of(train, validation, plan.fraction, plan.token_limits, plan.byte_limits)
@@ -71,12 +72,12 @@ def prepare(data: DataConfig, tokenizer_config: TokenizerConfig, tokenizer: Toke
 def encode_files(paths: Sequence[str], data: DataConfig, tokenizer: Tokenizer) -> TokenStream:
     """All the text of `paths`, read with the options of `data`. The ids are in a folder that goes with the stream."""
     source = evaluation_source(paths, data)
-    with storage.explained_disk_errors(Path(tempfile.gettempdir())):
+    with explain_write_errors(f"tokens in {tempfile.gettempdir()}", "set TMPDIR to a writable folder"):
         temporary = _TemporaryFolder()
         with contextlib.closing(Spool(source, temporary.path / "text")) as spool:
             whole = _read_and_split(spool, None, 0.0)
             stream = encode_spans(spool, whole.training_spans(whole.extent), tokenizer, temporary.path / "ids")
-        storage.remove(temporary.path / "text")
+        remove(temporary.path / "text")
     if spool.tally.skipped:
         logger.warning(f"Skipped {spool.tally.skipped:,} bad records, as data.skip_bad_records allows.")
     return dataclasses.replace(stream, keep_alive=temporary)
@@ -87,7 +88,7 @@ class _TemporaryFolder:
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="bitnet-jax-"))
-        weakref.finalize(self, storage.remove, self.path)
+        weakref.finalize(self, remove, self.path)
 
 
 def _note_unused(data: DataConfig, config: TokenizerConfig) -> None:
@@ -165,7 +166,7 @@ def _build(entry: Path, work: Path, plan: _Plan, config: TokenizerConfig, tokeni
         target = _ids_folder(entry, tokenizer)
         if target.exists():
             logger.warning(f"The token cache in {target} is damaged. Building it again.")
-            storage.remove(target)
+            remove(target)
         _encode_all(work / target.name, plan, tokenizer, train, given)
     storage.publish(work / target.name, target)
     corpus = _find(entry, plan, config, tokenizer)
@@ -202,7 +203,7 @@ def _learn(
     partial.mkdir(exist_ok=True)
     for name, content in tokenizer.to_files().items():
         (partial / name).write_bytes(content)
-    storage.remove(folder)
+    remove(folder)
     storage.publish(partial, folder)
     return tokenizer
 

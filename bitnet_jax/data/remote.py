@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from bitnet_jax.errors import InputError, import_extra
+from bitnet_jax.errors import BitnetError, InputError, import_extra
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ def without_query(url: str) -> str:
 
 
 def list_url(url: str) -> list[Found]:
-    system, path = _file_system(url)
-    try:
+    with explain_errors(url):
+        system, path = _file_system(url)
         system.invalidate_cache()
         if _protocol(url) in _WEB:  # a web server has no folders, and its ? is no wildcard
             return [_found(url, _web_info(system, url), ())]
@@ -53,10 +53,6 @@ def list_url(url: str) -> list[Found]:
         files: dict[str, Any] = {}
         for name, info in listing.items():
             files |= system.find(name, detail=True) if info["type"] == "directory" else {name: info}
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise unreachable(url, error) from error
     fixed = re.split(r"[*?[]", f"{path.rstrip('/')}/")[0].count("/")
     return [
         _found(f"{_protocol(url)}://{name}", info, tuple(name.split("/")[fixed:]))
@@ -85,10 +81,17 @@ def open_url(url: str, seekable: bool) -> Iterator[BinaryIO]:
             yield cast(BinaryIO, copy)
 
 
-def unreachable(url: str, error: BaseException) -> InputError:
-    cause = error.__cause__ or error  # fsspec reports a refused connection as a missing file
-    reason = "it doesn't exist" if isinstance(cause, FileNotFoundError) else str(cause) or type(cause).__name__
-    return InputError(f"Can't read {url}: {reason}. Check the address, the network and your access, and run again.")
+@contextlib.contextmanager
+def explain_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (BitnetError, MemoryError):
+        raise
+    except Exception as error:  # Each remote file system has its own exceptions.
+        cause = error.__cause__ or error  # fsspec reports a refused connection as a missing file
+        reason = "it doesn't exist" if isinstance(cause, FileNotFoundError) else str(cause) or type(cause).__name__
+        advice = "Check the address, the network and your access, and run again."
+        raise InputError(f"Can't read {url}: {reason}. {advice}") from error
 
 
 def _protocol(url: str) -> str:
@@ -108,8 +111,6 @@ def _file_system(url: str) -> tuple[Any, str]:
         return fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise InputError(f"Can't open {url}: {error}. Use a URL that fsspec knows, such as https, hf or gs.") from error
-    except Exception as error:
-        raise unreachable(url, error) from error
 
 
 def _web_info(system: Any, url: str) -> dict[str, Any]:

@@ -1,22 +1,16 @@
-"""The cache folder: where it is, who may write to it, and records that are whole or absent."""
+"""The token cache's folder: its keys, its small JSON records, and the lock on an entry that is being built."""
 
 import contextlib
-import errno
-import fcntl
 import hashlib
 import json
-import logging
-import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.system.cache_folder import cache_folder
-
-logger = logging.getLogger(__name__)
+from bitnet_jax.system.files import remove, replacing
+from bitnet_jax.system.locks import file_lock
 
 CACHE_VERSION = 1
 """Raise it whenever the same files and settings would give other ids, or the layout changes."""
@@ -31,24 +25,17 @@ def key_of(*parts: Any) -> str:
 
 
 def write_record(path: Path, content: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-    partial.write_text(json.dumps({"format_version": CACHE_VERSION, "content": content}))
-    partial.replace(path)
+    with replacing(path, durable=False) as temporary:
+        temporary.write_text(json.dumps({"format_version": CACHE_VERSION, "content": content}))
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    """What `write_record` stored, or None. All that is in the cache can be made again, so damage is only a miss."""
+    """What `write_record` stored, or None. A damaged record counts as missing, since it can be rebuilt."""
     try:
         record = json.loads(path.read_bytes())
         return record["content"] if record["format_version"] == CACHE_VERSION else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def remove(folder: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(folder)
 
 
 def publish(finished: Path, target: Path) -> None:
@@ -64,37 +51,11 @@ def publish(finished: Path, target: Path) -> None:
 def workspace(entry: Path) -> Iterator[Path]:
     """A folder in `entry` that only this builder writes to. It holds what a killed builder left, to resume from."""
     entry.mkdir(parents=True, exist_ok=True)
-    with (entry / "lock").open("a") as lock:
-        if _acquire(lock.fileno(), entry):
+    busy, unsupported = f"Another process is preparing the same text in {entry}.", "A build that is killed starts over."
+    with file_lock(entry / "lock", if_busy=busy, wait=True, if_unsupported=unsupported) as locked:
+        if locked:
             yield entry / "building"
             remove(entry / "building")
         else:
             with tempfile.TemporaryDirectory(prefix="building-", dir=entry) as private:
                 yield Path(private)
-
-
-def _acquire(descriptor: int, entry: Path) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        logger.info(f"Another process is preparing the same text in {entry}. Waiting for it.")
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    except OSError:
-        logger.warning(f"The disk of {entry} has no file locks, so a build that is killed there starts over.")
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def explained_disk_errors(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-            raise InputError(
-                f"Can't use {root} for the token cache: {error.strerror}. Set data.cache_dir to a writable folder."
-            ) from error
-        raise StorageError(
-            f"Can't write the token cache in {root}: {error.strerror or error}. "
-            "Free some space, or set data.cache_dir to another disk."
-        ) from error

@@ -98,12 +98,12 @@ class StreamWriter:
         """Wait for the flush that is under way."""
         writing, self._writing = self._writing, None
         if writing is not None:
-            _wait(writing, self.folder)
+            _wait(writing)
 
     def finish(self, documents: int, text_bytes: int) -> TokenStream:
         self.start_flush()
         self.close()
-        _wait(self._array.resize(exclusive_max=[self.tokens], resize_metadata_only=True), self.folder)
+        _wait(self._array.resize(exclusive_max=[self.tokens], resize_metadata_only=True))
         return TokenStream(self.folder, self.dtype, self.tokens, documents, text_bytes, self._digest.hexdigest())
 
 
@@ -124,14 +124,11 @@ def _open_array(folder: Path, dtype: np.dtype) -> Any:
         "context": {"file_io_locking": {"mode": "none"}},  # there is one writer, and not every disk has locks
     }
     (folder / "zarr.json").unlink(missing_ok=True)  # an earlier writer may have cut the shape to size
-    return _wait(tensorstore.open(spec, create=True), folder)
+    return _wait(tensorstore.open(spec, create=True))
 
 
-def _wait(future: Any, folder: Path) -> Any:
+def _wait(future: Any) -> Any:
     try:
         return future.result()
-    except ValueError as error:
-        reason = str(error).partition(" [source locations")[0]
-        raise StorageError(
-            f"Can't write the token cache {folder}: {reason}. Free some space, or set data.cache_dir to another disk."
-        ) from error
+    except ValueError as error:  # TensorStore's type for a failed write.
+        raise OSError(str(error).partition(" [source locations")[0]) from error

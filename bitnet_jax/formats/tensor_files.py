@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.errors import InputError
+from bitnet_jax.system.files import explain_read_errors
 
 PLAIN_TYPES: dict[str, np.dtype] = {
     "F64": np.dtype("<f8"),
@@ -84,11 +85,8 @@ def stamp_of_model(config: object, tensors: Mapping[str, Tensor]) -> str:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check that the model's files are all there.") from error
+    with explain_read_errors(path, "Check that the model's files are all there."), path.open("rb") as file:
+        yield file
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from bitnet_jax.config import Config, DistributedConfig, dump_config, parse_conf
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.lock import LEASE_FILE
-from bitnet_jax.runs.storage import TEMPORARY_SUFFIX, Location
+from bitnet_jax.runs.storage import Location, refuse_foreign_folder
+from bitnet_jax.system.files import TEMPORARY_SUFFIX
 
 # The version of the folder's layout, run.json, summary.json, sample.json and the rows of metrics.jsonl.
 FORMAT_VERSION = 1
@@ -52,17 +53,9 @@ class RunFolder:
         return (self.root / "run.json").exists()
 
     def refuse_foreign_content(self) -> None:
-        if self.root.local and self.root.exists() and not self.root.local.is_dir():
-            raise InputError(f"run.dir is {self.root}, which is a file. Name a new or empty folder.")
+        refuse_foreign_folder(self.root, "run.json", "run.dir", "is not a run folder", _is_ignored)
         if self.is_run():
             self.read_record()
-            return
-        foreign = [name for name in self.root.names() if name not in _IGNORED_ENTRIES and not _is_temporary(name)]
-        if foreign:
-            raise InputError(
-                f"{self.root} is not a run folder (it has no run.json), and it holds {', '.join(foreign[:3])}. "
-                "Nothing was changed. Set run.dir to a new or empty folder."
-            )
 
     def has_progress(self) -> bool:
         """False for a run that failed before it produced anything, which may start again with any config."""
@@ -114,7 +107,10 @@ class RunFolder:
         (self.root / "summary.json").write_json(summary, FORMAT_VERSION)
 
 
+def _is_ignored(name: str) -> bool:
+    return name in _IGNORED_ENTRIES or _is_temporary(name)
+
+
 def _is_temporary(name: str) -> bool:
-    ours = (".run.json.", ".config.yaml.", ".summary.json.", ".metrics.jsonl.", f".{LEASE_FILE}.")
-    reporting = (".report.html.", ".sample.json.", ".wandb.json.")
-    return name.startswith(ours + reporting) and name.endswith(TEMPORARY_SUFFIX)
+    ours = ("run.json", "config.yaml", "summary.json", "metrics.jsonl", "report.html", "sample.json", "wandb.json")
+    return name.startswith(".") and name.lstrip(".").startswith((*ours, LEASE_FILE)) and name.endswith(TEMPORARY_SUFFIX)

@@ -1,6 +1,10 @@
-"""One process at a time in a run folder: a kernel lock on local disks, a renewed lease everywhere else."""
+"""One process at a time in a run folder.
 
-import fcntl
+Every run holds a lease: a file that names its process, is renewed while it trains, and expires if it isn't. That works
+between machines, on any storage. In a local or mounted folder the run also holds the kernel's lock, which tells the
+next process on the same machine at once whether the lease's holder is still alive.
+"""
+
 import logging
 import os
 import socket
@@ -14,6 +18,8 @@ from typing import Any
 
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.files import explain_write_errors, temporary_beside
+from bitnet_jax.system.locks import file_lock
 
 log = logging.getLogger(__name__)
 
@@ -23,108 +29,60 @@ RENEW_SECONDS = 15.0
 EXPIRY_SECONDS = 90.0
 SETTLE_SECONDS = 1.0
 
-# A lock on these may succeed and still mean nothing to another machine.
-_SHARED_FILE_SYSTEMS = ("fuse", "nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "9p", "virtiofs", "wekafs")
+Holder = dict[str, Any]
+"""The content of a lease."""
 
 
 class Lock:
-    """The kernel's lock needs no upkeep, and can't be lost."""
+    """Holds nothing. It is for the hosts that don't write the run folder."""
 
     def check(self) -> None:
         """Raise if the folder is known to have been taken over. Touches no file."""
 
     def confirm(self) -> None:
-        """Like `check`, but asks the storage: for just before a write that matters."""
+        """Like `check`, but reads the lease. Call it just before a write that matters."""
 
 
 @contextmanager
 def lock_run(root: Location, *, force_lease: bool = False, take_over: bool = False) -> Iterator[Lock]:
+    """`force_lease` leaves the kernel's lock out, and relies on the lease alone."""
     with ExitStack() as held:
-        lease = Lease(root / LEASE_FILE)
-        needs_lease = True
-        if root.local:
-            held.enter_context(_folder(root.local))
-            needs_lease = force_lease or is_shared(root.local) or not held.enter_context(_kernel_lock(root.local))
-        lease.refuse_if_live(take_over)
-        if needs_lease:
-            yield held.enter_context(lease.hold())
-        else:
-            lease.file.remove()
-            yield Lock()
-
-
-def is_shared(path: Path, mounts: Path = Path("/proc/mounts")) -> bool:
-    try:
-        table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
-    except OSError:  # macOS keeps network shares and cloud drives in these.
-        return path.is_relative_to("/Volumes") or "CloudStorage" in path.parts
-    kinds = {Path(point.replace("\\040", " ")): kind for _, point, kind, *_ in table}
-    return next((kinds[part] for part in (path, *path.parents) if part in kinds), "").startswith(_SHARED_FILE_SYSTEMS)
+        kernel_lock = None
+        if path := root.local:
+            held.enter_context(_folder(path))
+            busy = f"{path} is locked: another process is training there. Stop it, or set another run.dir."
+            lock = file_lock(path, if_busy=busy, wait=False, if_unsupported="The run's lease alone guards it.")
+            if not force_lease and held.enter_context(lock):
+                kernel_lock = f"{_boot()} {path.stat().st_dev}"
+        yield held.enter_context(Lease(root / LEASE_FILE, kernel_lock).hold(take_over))
 
 
 @contextmanager
 def _folder(path: Path) -> Iterator[None]:
-    """Create the folder, and leave nothing behind if the run is refused before it writes."""
-    created = [folder for folder in (path, *path.parents) if not folder.exists()]
-    try:
+    """Create the folder, and remove it again if the run is refused before it writes anything."""
+    is_new = not path.exists()
+    with explain_write_errors(f"the run folder {path}", "choose another run.dir"):
         path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Can't create the run folder {path}: {error.strerror}. Choose another run.dir.") from error
     try:
         yield
     finally:
         # Only the folder itself: a parent may be about to receive another process's run.
         with suppress(OSError):
-            if created:
+            if is_new:
                 path.rmdir()
 
 
-@contextmanager
-def _kernel_lock(path: Path) -> Iterator[bool]:
-    """Lock the folder itself, until this process ends in any way. Yields whether the file system could."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            locked = True
-        except BlockingIOError:
-            raise InputError(
-                f"{path} is locked: another process on this machine is training there. Stop it, or set another run.dir."
-            ) from None
-        except OSError as error:
-            log.info("%s can't be locked (%s), so the run holds a lease.", path, error.strerror)
-            locked = False
-        yield locked
-    finally:
-        os.close(descriptor)
-
-
 class Lease(Lock):
-    def __init__(self, file: Location) -> None:
-        self.file = file
+    def __init__(self, file: Location, kernel_lock: str | None) -> None:
+        """`kernel_lock` names the kernel and the file system on which this process has locked the folder."""
+        self.file, self._kernel_lock = file, kernel_lock
         self._token = uuid.uuid4().hex
         self._lost_to: str | None = None
 
-    def refuse_if_live(self, take_over: bool) -> None:
-        holder = self._read()
-        if holder is None or holder["token"] == self._token:
-            return
-        age = time.time() - holder["renewed"]
-        if age > EXPIRY_SECONDS or (holder["machine"] == _machine() and not _is_alive(holder["pid"])):
-            return
-        if not take_over:
-            raise InputError(
-                f"The run is locked: {_describe(holder)} renewed {self.file} {age:.0f} s ago. If that process is "
-                f"gone, wait {EXPIRY_SECONDS - age:.0f} s for its lease to expire, or pass run.take_over=true."
-            )
-        log.warning("Taking the run over from %s, which stops when it notices.", _describe(holder))
-
     @contextmanager
-    def hold(self) -> Iterator["Lease"]:
-        self._write()
-        # Of two processes that found the folder free together, the later writer wins.
-        time.sleep(SETTLE_SECONDS)
-        self.refuse_if_live(take_over=False)
+    def hold(self, take_over: bool) -> Iterator["Lease"]:
+        if not self._create():
+            self._replace(take_over)
         released = threading.Event()
         renewer = threading.Thread(target=self._renew_until, args=(released,), name="lease", daemon=True)
         renewer.start()
@@ -143,26 +101,70 @@ class Lease(Lock):
 
     def confirm(self) -> None:
         holder = self._read()
-        if holder is None:  # A successor that has come and gone leaves no lease.
+        if holder is None:  # A process that took the run over and then ended has removed the lease.
             self._lost_to = self._lost_to or f"another process, or {self.file} was deleted"
         elif holder["token"] != self._token:
             self._lost_to = _describe(holder)
         self.check()
 
+    def _create(self) -> bool:
+        """Create the lease with a hard link, which only one process can do. False if it exists or links don't."""
+        if self.file.local is None:
+            return False
+        draft = Location(str(temporary_beside(self.file.local)))
+        self._write(draft)
+        try:
+            self.file.local.hardlink_to(draft.url)
+        except OSError:
+            return False
+        finally:
+            draft.remove()
+        return True
+
+    def _replace(self, take_over: bool) -> None:
+        holder = self._read()
+        self._refuse_if_live(holder, take_over)
+        # Other machines still respect an unexpired lease, and the kernel's lock keeps out this machine's processes.
+        is_uncontested = holder and self._had_our_kernel_lock(holder) and _age(holder) < EXPIRY_SECONDS - SETTLE_SECONDS
+        self._write(self.file)
+        if not is_uncontested:
+            # Two processes may have found the folder free at the same time. The later writer wins.
+            time.sleep(SETTLE_SECONDS)
+            self._refuse_if_live(self._read(), take_over=False)
+
+    def _refuse_if_live(self, holder: Holder | None, take_over: bool) -> None:
+        if holder is None or holder["token"] == self._token or self._is_gone(holder):
+            return
+        if not take_over:
+            raise InputError(
+                f"The run is locked: {_describe(holder)} renewed {self.file} {_age(holder):.0f} s ago. If that process "
+                f"is gone, wait {EXPIRY_SECONDS - _age(holder):.0f} s for its lease to expire, or pass "
+                "run.take_over=true."
+            )
+        log.warning("Taking the run over from %s, which stops when it notices.", _describe(holder))
+
+    def _is_gone(self, holder: Holder) -> bool:
+        has_rebooted = holder["host"] == socket.gethostname() and _age(holder) > time.monotonic()
+        has_exited = holder["machine"] == _machine() and not _is_alive(holder["pid"])
+        return _age(holder) > EXPIRY_SECONDS or self._had_our_kernel_lock(holder) or has_rebooted or has_exited
+
+    def _had_our_kernel_lock(self, holder: Holder) -> bool:
+        return self._kernel_lock is not None and holder.get("kernel_lock") == self._kernel_lock
+
     def _renew_until(self, released: threading.Event) -> None:
         while not released.wait(RENEW_SECONDS) and not self._lost_to:
             try:
                 self.confirm()
-                self._write()
+                self._write(self.file)
             except Exception as error:
                 if not self._lost_to:
                     log.warning("Couldn't renew the run's lease; trying again shortly. %s", error)
 
-    def _write(self) -> None:
+    def _write(self, file: Location) -> None:
         owner = {"token": self._token, "host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
-        self.file.write_json({**owner, "renewed": time.time()}, FORMAT_VERSION)
+        file.write_json({**owner, "kernel_lock": self._kernel_lock, "renewed": time.time()}, FORMAT_VERSION)
 
-    def _read(self) -> dict[str, Any] | None:
+    def _read(self) -> Holder | None:
         try:
             return self.file.read_json(FORMAT_VERSION)
         except FileNotFoundError:
@@ -171,16 +173,26 @@ class Lease(Lock):
             raise InputError(f"Can't read the lease {self.file}. If nothing is training there, delete it.") from error
 
 
-def _describe(holder: dict[str, Any]) -> str:
+def _describe(holder: Holder) -> str:
     return f"process {holder['pid']} on {holder['host']}"
+
+
+def _age(holder: Holder) -> float:
+    return time.time() - holder["renewed"]
+
+
+def _boot() -> str:
+    """Names the running kernel, which containers on one machine share."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
 
 
 def _machine() -> str:
     """Equal for two processes only if they can see each other's process ids."""
-    try:
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
-    except OSError:
-        return socket.gethostname()
+    with suppress(OSError):
+        return f"{_boot()} {Path('/proc/self/ns/pid').readlink()}"
+    return _boot()
 
 
 def _is_alive(pid: int) -> bool:

@@ -1,19 +1,18 @@
-"""The few file operations that a run needs, on a local disk or in a Google Cloud Storage bucket."""
+"""The few file operations that a run needs, on a local disk or in a Google Cloud Storage bucket, by fsspec."""
 
 import json
 import os
-import shutil
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from bitnet_jax.errors import BitnetError, InputError, StorageError, check_format_version, import_extra
+import fsspec
 
-TEMPORARY_SUFFIX = ".tmp"
+from bitnet_jax.errors import BitnetError, InputError, StorageError, check_format_version, import_extra
+from bitnet_jax.system.files import remove, replacing
 
 
 @dataclass(frozen=True)
@@ -43,47 +42,40 @@ class Location:
     def local(self) -> Path | None:
         return None if self.url.startswith("gs://") else Path(self.url)
 
+    @property
+    def _fs(self) -> Any:
+        return fsspec.filesystem("file") if self.local else _bucket()
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(self.url.removeprefix("gs://").rstrip("/") + "/")
+
     def exists(self) -> bool:
-        return self.local.exists() if self.local else _bucket().exists(self.url)
+        return self._fs.exists(self.url)
 
     def names(self) -> list[str]:
         """The entries of this folder; none if it doesn't exist."""
         with suppress(FileNotFoundError):
-            if self.local:
-                return sorted(path.name for path in self.local.iterdir())
-            prefix = self.url.removeprefix("gs://") + "/"
-            return sorted({path.removeprefix(prefix).rstrip("/") for path in _bucket().ls(self.url + "/")} - {""})
+            return sorted({self._relative(path).rstrip("/") for path in self._fs.ls(self.url + "/")} - {""})
         return []
 
     def files(self) -> list[str]:
         """Every file below this folder, by its relative path."""
-        if self.local:
-            return sorted(path.relative_to(self.local).as_posix() for path in self.local.rglob("*") if path.is_file())
-        prefix = self.url.removeprefix("gs://") + "/"
-        return sorted(path.removeprefix(prefix) for path in _bucket().find(self.url) if not path.endswith("/"))
+        return sorted(self._relative(path) for path in self._fs.find(self.url) if not path.endswith("/"))
 
     def open(self) -> IO[bytes]:
-        return self.local.open("rb") if self.local else _bucket().open(self.url, "rb")
+        return self._fs.open(self.url, "rb")
 
     def read(self) -> bytes:
-        return self.local.read_bytes() if self.local else _bucket().cat_file(self.url)
+        return self._fs.cat_file(self.url)
 
     def write(self, content: bytes) -> None:
-        """Replace the file whole: a crash leaves the old content or the new."""
+        """Replace the file atomically: a crash leaves the old content or the new."""
         with reporting_write_errors(self):
-            if self.local is None:
-                _bucket().pipe_file(self.url, content)
-                return
-            self.local.parent.mkdir(parents=True, exist_ok=True)
-            temporary = self.local.with_name(f".{self.local.name}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}")
-            try:
-                with temporary.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                temporary.replace(self.local)
-            finally:
-                temporary.unlink(missing_ok=True)
+            if self.local:
+                with replacing(self.local) as temporary:
+                    temporary.write_bytes(content)
+            else:
+                self._fs.pipe_file(self.url, content)
 
     def read_json(self, newest_version: int) -> dict[str, Any]:
         try:
@@ -99,28 +91,36 @@ class Location:
 
     def remove(self) -> None:
         """Delete this file or folder, if it is there."""
+        if self.local:
+            remove(self.local)
+            return
         with suppress(FileNotFoundError):
-            if self.local is None:
-                if found := _bucket().find(self.url):
-                    for path in found:
-                        _bucket().rm_file(path)
-            elif self.local.is_dir():
-                shutil.rmtree(self.local)
-            else:
-                self.local.unlink()
+            for path in self._fs.find(self.url):
+                self._fs.rm_file(path)
 
     def move_folder(self, target: "Location") -> None:
         if self.local:
             self.local.rename(target.url)
             return
         for name in self.files():
-            _bucket().cp_file((self / name).url, (target / name).url)
+            self._fs.cp_file((self / name).url, (target / name).url)
         self.remove()
+
+
+def refuse_foreign_folder(root: Location, marker: str, key: str, problem: str, ignore: Callable[[str], bool]) -> None:
+    """`root` must be new, empty, or ours, as the file `marker` shows. `key` is the setting that names it."""
+    if root.local and root.exists() and not root.local.is_dir():
+        raise InputError(f"{key} is {root}, which is a file. Name a new or empty folder.")
+    if not (root / marker).exists() and (foreign := [name for name in root.names() if not ignore(name)]):
+        raise InputError(
+            f"{root} {problem} (it has no {marker}), and it holds {', '.join(foreign[:3])}. "
+            f"Nothing was changed. Set {key} to a new or empty folder."
+        )
 
 
 @contextmanager
 def reporting_write_errors(location: Location) -> Iterator[None]:
-    """Orbax, TensorStore and gcsfs each raise their own types for a failed write."""
+    """Turn any failure into a StorageError, since Orbax, TensorStore and gcsfs each raise their own types."""
     try:
         yield
     except (BitnetError, MemoryError):

@@ -1,10 +1,8 @@
 """The sequence: a check of the store, the rule, a build arm, a rest, and two rounds of arms."""
 
 import dataclasses
-import fcntl
 import json
 import logging
-import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +16,8 @@ from bitnet_jax.ablation.processes import child_environment, failure_reason
 from bitnet_jax.config import Config
 from bitnet_jax.data import check_sources
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
-from bitnet_jax.runs.storage import Location, reporting_write_errors
+from bitnet_jax.system.files import explain_write_errors
+from bitnet_jax.system.locks import file_lock
 from experiments.probe import records
 from experiments.probe.evidence import MAX_VOIDS, gather
 from experiments.probe.plan import Plan, Position, positions
@@ -39,7 +38,10 @@ def run_protocol(plan: Plan, on_start: OnStart = lambda name, process: None) -> 
         check_sources(config.data)
     folder = ProbeFolder(plan.folder)
     folder.refuse_foreign_content()
-    with _claimed(plan.folder):
+    with explain_write_errors(plan.folder, "set dir to another folder"):
+        plan.folder.mkdir(parents=True, exist_ok=True)
+    busy = f"Another probe is running in {plan.folder}. Wait for it to end."
+    with file_lock(plan.folder, if_busy=busy, wait=False, if_unsupported="Start no second probe in it."):
         log.info("Checking the data and the layer store.")
         rule = _make_rule(plan, _check(plan))
         sequence = _Sequence(plan, folder, rule, folder.fix_rule(rule), on_start)
@@ -146,20 +148,3 @@ def _child(kind: str, job: Record, place: Path) -> Iterator[subprocess.Popen[byt
 
 def _reason(place: Path) -> str:
     return failure_reason((place / records.LOG).read_text(errors="replace"))
-
-
-@contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    with reporting_write_errors(Location(str(folder))):
-        folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another probe is running in {folder}. Wait for it to end.") from None
-        except OSError:
-            log.warning("The disk of %s has no file locks. Start no second probe in it.", folder)
-        yield
-    finally:
-        os.close(descriptor)

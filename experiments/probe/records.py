@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.errors import InputError, OutOfMemoryError
-from bitnet_jax.runs.storage import TEMPORARY_SUFFIX, Location
+from bitnet_jax.runs.storage import Location, refuse_foreign_folder
+from bitnet_jax.system.files import TEMPORARY_SUFFIX
 from experiments.probe.plan import Position
 
 FORMAT_VERSION = 1
@@ -67,11 +68,8 @@ class ProbeFolder:
     root: Path
 
     def refuse_foreign_content(self) -> None:
-        if self.root.exists() and not self.root.is_dir():
-            raise InputError(f"dir is {self.root}, which is a file. Name a new or empty folder.")
-        names = [name for name in Location(str(self.root)).names() if not name.endswith(TEMPORARY_SUFFIX)]
-        if names and RULE not in names:
-            raise InputError(f"{self.root} isn't a probe's folder, and holds {names[0]}. Set dir to a new folder.")
+        root = Location(str(self.root))
+        refuse_foreign_folder(root, RULE, "dir", "isn't a probe's folder", lambda name: name.endswith(TEMPORARY_SUFFIX))
 
     def fix_rule(self, rule: Record) -> str:
         """Write the rule, or check that it is the one already there. Returns its hash."""

@@ -1,10 +1,17 @@
+import errno
+import fcntl
 import json
 import os
 import resource
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -131,11 +138,58 @@ def test_a_run_that_lost_its_lease_writes_no_checkpoint(tiny, tmp_path):
     assert not (tmp_path / "run/checkpoints").exists() and (tmp_path / "run/lease.json").exists()
 
 
-def test_drive_is_known_to_need_a_lease(tmp_path):
-    mounts = tmp_path / "mounts"
-    mounts.write_text("overlay / overlay rw 0 0\ndrive /content/my\\040drive fuse.drive rw 0 0\n")
-    assert lock.is_shared(ROOT / "/content/my drive/runs/a", mounts)
-    assert not lock.is_shared(ROOT / "/content/runs/a", mounts)
+@pytest.mark.parametrize("has_links", [True, False])
+def test_two_machines_that_share_a_folder_never_both_hold_it(tmp_path, monkeypatch, has_links):
+    """As on Google Drive, where the kernel's lock succeeds and means nothing to another machine."""
+
+    def no_links(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    def claim(_):
+        together.wait()
+        try:
+            held.enter_context(lock.lock_run(Location.of(tmp_path)))
+        except InputError as error:
+            return "The run is locked" in str(error) and "refused"
+        return "holds"
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(lock, "_boot", threading.get_ident)
+    if not has_links:
+        monkeypatch.setattr(Path, "hardlink_to", no_links)
+    together = threading.Barrier(4)
+    with ExitStack() as held, ThreadPoolExecutor(4) as machines:
+        assert sorted(machines.map(claim, range(4))) == ["holds", "refused", "refused", "refused"]
+    assert not os.listdir(tmp_path)
+
+
+def test_a_local_start_never_waits_even_after_kill_9(tmp_path, monkeypatch):
+    hold = f"with lock.lock_run(lock.Location({str(tmp_path)!r})): print(flush=True); input()"
+    command = [sys.executable, "-c", f"from bitnet_jax.runs import lock\n{hold}"]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        for force_lease in (False, True):
+            with (
+                pytest.raises(InputError, match="locked"),
+                lock.lock_run(Location.of(tmp_path), force_lease=force_lease),
+            ):
+                pass
+        holder.kill()
+    monkeypatch.setattr(lock, "SETTLE_SECONDS", 30)
+    monkeypatch.setattr(lock, "_machine", lambda: "a new container")
+    began = time.monotonic()
+    for _ in ("after the kill", "after a clean end"):
+        with lock.lock_run(Location.of(tmp_path)):
+            assert json.loads((tmp_path / "lease.json").read_text())["pid"] == os.getpid()
+    assert time.monotonic() - began < 30
+
+
+def test_a_lease_from_before_a_reboot_never_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(time, "monotonic", lambda: 20.0)
+    foreign_lease(tmp_path, age=40, host=socket.gethostname())
+    with lock.lock_run(Location.of(tmp_path)):
+        assert json.loads((tmp_path / "lease.json").read_text())["pid"] == os.getpid()
 
 
 def test_a_newer_format_is_refused_not_misread(finished_run, tmp_path):

@@ -1,34 +1,24 @@
 """Where an export goes: it appears whole or not at all, and replaces only an earlier export."""
 
 import contextlib
-import errno
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from bitnet_jax.errors import InputError, StorageError
+from bitnet_jax.errors import InputError
 from bitnet_jax.formats.gguf.container import read_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY
 from bitnet_jax.formats.hf.reader import EXPORT_FILE, exported_files, sha256_of
+from bitnet_jax.system.files import explain_write_errors, replacing
 
-_BAD_PATH_ERRORS = (
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-    errno.ENOTDIR,
-    errno.EEXIST,
-    errno.ENAMETOOLONG,
-    errno.EBUSY,
-)
+_FIX = "name another path. Nothing was changed"
 
 
 def checked_destination(output: str | os.PathLike[str], is_folder: bool) -> Path:
     if "://" in os.fspath(output) or not os.fspath(output):
         raise InputError(f"An export is written to a local path, not to {os.fspath(output)!r}. Name one.")
     path = Path(output).expanduser().resolve()
-    with _explained(path):
+    with explain_write_errors(path, _FIX):
         if path.exists() and (obstacle := _folder_obstacle(path) if is_folder else _file_obstacle(path)):
             kind = "folder" if is_folder else "file"
             raise InputError(f"{path} {obstacle}. Nothing was changed. Name a new {kind}, or remove this first.")
@@ -62,31 +52,7 @@ def _folder_obstacle(path: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` if the block succeeds."""
-    with _explained(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        work = Path(tempfile.mkdtemp(prefix=f".{path.name[:100]}.", suffix=".tmp", dir=path.parent))
-        new, old = work / "new", work / "old"
-        try:
-            yield new
-            for written in filter(Path.is_file, (new, *new.rglob("*"))):
-                with written.open("rb+") as file:
-                    os.fsync(file.fileno())
-            if path.is_dir():
-                path.rename(old)
-            new.replace(path)
-        finally:
-            if old.exists() and not path.exists():
-                old.rename(path)
-            shutil.rmtree(work, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = InputError if error.errno in _BAD_PATH_ERRORS else StorageError
-        fix = "Name another path" if kind is InputError else "Free some space, or name another path"
-        raise kind(f"Can't write {path}: {error.strerror}. Nothing was changed. {fix}.") from error
+def writing_export(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which replaces `path` if the block succeeds."""
+    with explain_write_errors(path, _FIX), replacing(path) as temporary:
+        yield temporary

@@ -10,7 +10,7 @@ import numpy as np
 from bitnet_jax.config.schema import EXPORT_FORMATS
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.formats.exporting.comparing import ROUNDING, first_difference
-from bitnet_jax.formats.exporting.destination import checked_destination, replacing
+from bitnet_jax.formats.exporting.destination import checked_destination, writing_export
 from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES
 from bitnet_jax.formats.gguf.writer import write_gguf_model
@@ -65,7 +65,7 @@ def export(
         if source.tokenizer.kind == "char":
             outcome = "llama.cpp aborts on" if format == "gguf" else "transformers drops"
             log.warning("%s any character that this char tokenizer doesn't know.", outcome)
-        with replacing(path) as partial:
+        with writing_export(path) as partial:
             if format == "gguf":
                 types = embedding_type or "F16", "F16"
                 write_gguf_model(source, partial, path.stem, ternary_type or "TQ2_0", types[0])
@@ -106,7 +106,7 @@ def _export_adapters(source: StoredModel, path: Path) -> None:
         check_exportable(source.config, source.tokenizer, "hf")
     except InputError as error:
         log.warning("Only bitnet_jax will run these adapters as they were trained. %s", error)
-    with replacing(path) as partial:
+    with writing_export(path) as partial:
         write_peft(source, partial)
         copy = with_peft_adapters(source, partial, source.adapters.base).adapters
         if not (copy and jax.tree.all(jax.tree.map(np.array_equal, source.adapters.params, copy.params))):

@@ -4,24 +4,23 @@ Each folder holds its share in a sub-folder named after the base, with a copy of
 and every layer's SHA-256.
 """
 
-import contextlib
-import errno
-import fcntl
 import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitnet_jax.errors import InputError, StorageError
+from bitnet_jax.errors import InputError
 from bitnet_jax.lora.identity import read_base
 from bitnet_jax.lora.streaming.layout import Layout
 from bitnet_jax.model import Tree
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.cache_folder import cache_folder
 from bitnet_jax.system.console import format_bytes
+from bitnet_jax.system.files import explain_write_errors
+from bitnet_jax.system.locks import file_lock
 from bitnet_jax.system.progress import byte_progress
 from bitnet_jax.weights.stored import StoredModel
 
@@ -61,9 +60,14 @@ def open_store(stored: StoredModel, roots: Sequence[str]) -> Store:
         raise InputError(f"streaming.folders names a folder twice: {', '.join(roots)}. Name one on each drive.")
     layout = Layout(stored.config)
     if _needs_building(folders):
-        with _explained(folders), _locked(folders[0]):
-            if _needs_building(folders):  # Another process may have built it meanwhile.
-                _build(stored, layout, folders)
+        where = " and ".join(map(str, folders))
+        with explain_write_errors(f"the layer store in {where}", "name other writable folders in streaming.folders"):
+            folders[0].mkdir(parents=True, exist_ok=True)
+            busy = f"Another process is building the layer store in {where}."
+            unsupported = "Start no other run on it until the store is built."
+            with file_lock(folders[0] / "lock", if_busy=busy, wait=True, if_unsupported=unsupported):
+                if _needs_building(folders):  # Another process may have built it meanwhile.
+                    _build(stored, layout, folders)
     return _read(folders, layout.size, stored.config.layers)
 
 
@@ -148,29 +152,3 @@ def _check_space(folders: list[Path], layers: int, layer_bytes: int) -> None:
                 f"The layer store needs {format_bytes(needed)} on the disk of {folder.parent}, which has "
                 f"{format_bytes(free)} free. Free some space, or name other folders in streaming.folders."
             )
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Another process is building the layer store in %s. Waiting for it.", folder)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        except OSError:
-            log.warning("The disk of %s has no file locks. Start no other run on it until the store is built.", folder)
-        yield
-
-
-@contextlib.contextmanager
-def _explained(folders: list[Path]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = StorageError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG) else InputError
-        raise kind(
-            f"Can't write the layer store in {error.filename or folders[0]}: {error.strerror}. "
-            "Name writable folders with enough space in streaming.folders."
-        ) from error
