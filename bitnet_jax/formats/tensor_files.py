@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -126,8 +126,5 @@ def check_inventory(origin: str, found: Mapping[str, Tensor], expected: Mapping[
         )
 
 
-def write_chunks(file: IO[bytes], offsets: Mapping[str, int], chunks: Chunks) -> None:
-    cursors = dict(offsets)
-    for name, array in chunks:
-        file.seek(cursors[name])
-        cursors[name] += file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+def as_bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -75,18 +75,18 @@ class PretrainedTokenizer(Tokenizer):
         return match.start(1) if match else None
 
     def _encode_segments(self, segments: Sequence[Passage]) -> list[np.ndarray]:
-        # Many tokenizers put a space before their input. So a later segment is encoded after a word that then goes.
+        # Many tokenizers put a space before their input, which is wrong in the middle of a document. So such a
+        # segment is encoded after a dummy word, whose ids are then dropped.
         leads = ["" if starts else "a" if text.startswith(" ") else "a\n" for text, starts in segments]
         encoded = self._encode_plain([lead + segment.text for lead, segment in zip(leads, segments, strict=True)])
         for index, lead in enumerate(leads):
             if lead:
                 lead_ids = self._lead_ids[lead]
-                is_apart = np.array_equal(encoded[index][: len(lead_ids)], lead_ids)
-                encoded[index] = encoded[index][len(lead_ids) :] if is_apart else self._encode_alone(segments[index])
+                if np.array_equal(encoded[index][: len(lead_ids)], lead_ids):
+                    encoded[index] = encoded[index][len(lead_ids) :]
+                else:  # The dummy word merged with the text.
+                    encoded[index] = self._encode_plain([segments[index].text])[0]
         return encoded
-
-    def _encode_alone(self, segment: Passage) -> np.ndarray:
-        return self._encode_plain([segment.text])[0]
 
     @functools.cached_property
     def _lead_ids(self) -> dict[str, np.ndarray]:
@@ -120,12 +120,8 @@ class JsonTokenizer(PretrainedTokenizer):
     def _load(self, files: Mapping[str, bytes]) -> None:
         library = import_extra("tokenizers", "hf", "A tokenizer.json")
         self._layout = layout = json.loads(files[JSON_FILE])
-        # Each of these would drop text, pad it, or make the ids random.
-        usable = layout | {"truncation": None, "padding": None, "post_processor": None}
-        if layout["model"].get("dropout"):
-            usable["model"] = layout["model"] | {"dropout": None}
         try:
-            backend = library.Tokenizer.from_str(json.dumps(usable))
+            backend = library.Tokenizer.from_str(json.dumps(plain_layout(layout)))
             if hasattr(backend, "compile"):
                 self._backend = backend.compile()
                 self._encode_batch = functools.partial(self._backend.encode_batch, encode_special_tokens=True)
@@ -196,6 +192,12 @@ class JsonTokenizer(PretrainedTokenizer):
 
 def pretrained_from_files(files: Mapping[str, bytes], eos_token: str | None) -> PretrainedTokenizer:
     return (JsonTokenizer if JSON_FILE in files else SentencePieceTokenizer)(files, eos_token)
+
+
+def plain_layout(layout: dict[str, Any]) -> dict[str, Any]:
+    """The content of a tokenizer.json without the stages that drop text, add tokens or make the ids random."""
+    model = layout["model"] | {"dropout": None} if layout["model"].get("dropout") else layout["model"]
+    return layout | {"truncation": None, "padding": None, "post_processor": None, "model": model}
 
 
 def byte_alphabet() -> dict[str, bytes]:

@@ -1,29 +1,28 @@
-"""GGUF's block types. Ternary ones go straight between bytes and codes, and never through floats."""
+"""GGUF's block types.
+
+Ternary blocks are packed here, straight from int8 codes. The `gguf` package's quantizers go through floats, which takes
+six to fourteen times as long, and its Q4_0 can't hold -1, 0 and 1 exactly.
+"""
 
 import math
 
+import gguf
 import numpy as np
 
-from bitnet_jax.errors import import_extra
 from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Layout, Tensor, damaged, unsupported
 
-# The type's number, the values in a block, and a block's bytes.
-BLOCKS = {
-    "F32": (0, 1, 4),
-    "F16": (1, 1, 2),
-    "Q4_0": (2, 32, 18),
-    "Q8_0": (8, 32, 34),
-    "BF16": (30, 1, 2),
-    "TQ1_0": (34, 256, 54),
-    "TQ2_0": (35, 256, 66),
-}
 TERNARY_TYPES = ("TQ1_0", "TQ2_0")
 # TQ1_0 has three runs of bytes: (how many bytes, the base-3 digits in each). A byte's digits are a run's length apart.
 _TQ1_RUNS = ((32, 5), (16, 5), (4, 4))
 
 
+def block_size(kind: str) -> tuple[int, int]:
+    """The values in a block of this type, and the block's bytes."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
 def byte_size(layout: Layout) -> int:
-    _, values, size = BLOCKS[layout.type]
+    values, size = block_size(layout.type)
     return math.prod(layout.shape) // values * size
 
 
@@ -31,6 +30,7 @@ def encode_floats(values_RC: np.ndarray, kind: str) -> np.ndarray:
     if kind != "Q8_0":
         with np.errstate(over="ignore"):  # Reading the file back reports it.
             return values_RC.astype(PLAIN_TYPES[kind])
+    # The package's Q8_0 rounds the values before it rounds their step to float16, which adds to the error.
     blocks = values_RC.reshape(-1, 32)
     steps = (np.abs(blocks).max(axis=1, keepdims=True) / 127).astype("<f2")
     levels = np.clip(np.rint(blocks / np.where(steps == 0, 1, steps)), -127, 127).astype(np.int8)
@@ -40,24 +40,18 @@ def encode_floats(values_RC: np.ndarray, kind: str) -> np.ndarray:
 def decode_floats(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
     if tensor.type in PLAIN_TYPES:
         return tensor.floats(rows)
-    raw = tensor.raw(rows)
-    if tensor.type not in ("Q8_0", "Q4_0"):
-        gguf = import_extra("gguf", "gguf", f"The GGUF type {tensor.type}")
-        try:
-            return tensor.finite(gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[tensor.type]))
-        except NotImplementedError as error:
-            raise unsupported(tensor.path, f"the type {tensor.type}") from error
-    blocks = raw.reshape(-1, BLOCKS[tensor.type][2])
-    body, steps = blocks[:, 2:], tensor.finite(blocks[:, :2].view("<f2").astype(np.float32))
-    levels = body.view(np.int8) if tensor.type == "Q8_0" else np.hstack([body & 15, body >> 4]).view(np.int8) - 8
-    return (levels * steps).reshape(len(raw), tensor.shape[-1])
+    try:
+        with np.errstate(invalid="ignore"):  # `finite` reports it.
+            return tensor.finite(gguf.dequantize(tensor.raw(rows), gguf.GGMLQuantizationType[tensor.type]))
+    except NotImplementedError as error:
+        raise unsupported(tensor.path, f"the type {tensor.type}") from error
 
 
 def encode_codes(codes_IO: np.ndarray, scale: float, kind: str) -> np.ndarray:
-    """Packed before it is transposed, which is the slow part."""
+    """The blocks of the transposed matrix. Transposing is the slow part, so it is done last, on the packed bytes."""
     if kind == "F16":
         return codes_IO.T * np.float16(scale)
-    _, values, size = BLOCKS[kind]
+    values, size = block_size(kind)
     outputs = codes_IO.shape[1]
     digits = (codes_IO + np.int8(8 if kind == "Q4_0" else 1)).view(np.uint8).reshape(-1, values, outputs)
     if kind == "Q4_0":
@@ -91,7 +85,7 @@ def decode_codes(tensor: Tensor) -> tuple[np.ndarray, float] | None:
     steps = tensor.finite(blocks[..., -2:].view("<f2").astype(np.float32)).transpose(1, 2, 0)
     digits = np.empty((inputs // 256, 256, outputs), np.uint8)
     for index, target in enumerate(digits):
-        body = np.ascontiguousarray(blocks[:, index, :-2].copy().T)  # The first copy fits the cache for the second.
+        body = np.ascontiguousarray(blocks[:, index, :-2].copy().T)  # A compact copy transposes faster.
         if tensor.type == "TQ2_0":
             planes = target.reshape(2, 4, 32, outputs)
             np.right_shift(
@@ -116,5 +110,5 @@ def decode_codes(tensor: Tensor) -> tuple[np.ndarray, float] | None:
 
 
 def interleaved_order(outputs: int, head_dim: int) -> np.ndarray:
-    """For each row of a `llama` query or key, ours. That architecture's RoPE pairs neighbours."""
+    """Our index for each row of a `llama` query or key. Its RoPE pairs neighbouring rows, and ours a head's halves."""
     return np.arange(outputs).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).reshape(-1)

@@ -1,23 +1,29 @@
-"""The GGUF container. The `gguf` package maps files to read them, and takes seconds over a large vocabulary."""
+"""The GGUF container.
 
-import math
+The `gguf` package writes the header. It isn't used to read one: it maps the whole file, and makes an array for each
+token of the vocabulary.
+"""
+
+import contextlib
+import itertools
 import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import gguf
 import numpy as np
+from gguf import GGUFValueType as ValueType
 
-from bitnet_jax.errors import InputError, import_extra
-from bitnet_jax.formats.gguf.blocks import BLOCKS, byte_size
-from bitnet_jax.formats.tensor_files import Chunks, Layout, Tensor, damaged, opened, stamp_of, unsupported, write_chunks
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats.gguf.blocks import block_size, byte_size
+from bitnet_jax.formats.tensor_files import Chunks, Layout, Tensor, as_bytes, damaged, opened, stamp_of, unsupported
 
-MAGIC = b"GGUF"
-_ALIGNMENT = 32
-_STRING, _ARRAY = 8, 9
+_MAGIC = b"GGUF"
+_STRING, _ARRAY = ValueType.STRING, ValueType.ARRAY
 _CODES = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 _DTYPES = {number: np.dtype(f"<{code}") for number, code in _CODES.items()}
-_NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
+_VALUE_TYPES = {int: ValueType.UINT32, bytes: _ARRAY}  # Where the package would choose another.
 _I2_S = 36
 
 
@@ -52,14 +58,14 @@ class _Header:
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
         """Its name, shape, type and offset."""
-        name, shape = self.text(), self.numbers(_NUMBERS[np.dtype("<u8")], self.integer(4))
+        name, shape = self.text(), self.numbers(ValueType.UINT64, self.integer(4))
         return name, tuple(shape[::-1].tolist()) or (1,), self.integer(4), self.integer(8)
 
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with opened(path) as file:
         stamp = stamp_of(path)
-        if file.read(4) != MAGIC:
+        if file.read(4) != _MAGIC:
             raise InputError(f"{path} is a file, but not a GGUF file. Name a GGUF file, or the folder of a model.")
         header = _Header(file, stamp[0] - 4)
         try:
@@ -69,15 +75,15 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             tensor_count, key_count = header.integer(8), header.integer(8)
             metadata = {header.text(): header.value(header.integer(4)) for _ in range(key_count)}
             entries = [header.tensor() for _ in range(tensor_count)]
-            alignment = metadata.get("general.alignment", _ALIGNMENT)
+            alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
             start = file.tell() + -file.tell() % alignment
         except (ValueError, TypeError, ZeroDivisionError) as error:
             raise damaged(path, f"its header is unreadable ({error})") from error
     tensors, end = {}, 0
     for name, shape, number, offset in sorted(entries, key=lambda entry: entry[3]):
-        kind, values, block_bytes = _block_type(path, number)
-        size = math.prod(shape) // values * block_bytes
-        if shape[-1] % values or offset != end or name in tensors:
+        kind = _type_name(path, number)
+        size = byte_size(Layout(kind, shape))
+        if shape[-1] % block_size(kind)[0] or offset != end or name in tensors:
             raise damaged(path, f"the place of {name} doesn't fit the shapes")
         if start + offset + size > stamp[0]:
             raise damaged(path, f"it ends after {stamp[0]:,} bytes, before the end of {name}")
@@ -86,45 +92,38 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return metadata, tensors
 
 
-def _block_type(path: Path, number: int) -> tuple[str, int, int]:
-    for kind, (known, values, size) in BLOCKS.items():
-        if known == number:
-            return kind, values, size
+def _type_name(path: Path, number: int) -> str:
     if number == _I2_S:
         raise unsupported(path, "bitnet.cpp's type I2_S (the model's transformers folder loads)")
-    gguf = import_extra("gguf", "gguf", f"The tensor type {number} in {path}")
     if number not in gguf.GGML_QUANT_SIZES:
         raise unsupported(path, f"the tensor type {number}")
-    return gguf.GGMLQuantizationType(number).name, *gguf.GGML_QUANT_SIZES[number]
+    return gguf.GGMLQuantizationType(number).name
 
 
-def write_gguf(path: Path, metadata: Mapping[str, Any], layouts: Mapping[str, Layout], chunks: Chunks) -> None:
-    """An int is written as uint32 and a float as float32. A list holds strings."""
-    header = [MAGIC, struct.pack("<IQQ", 3, len(layouts), len(metadata))]
-    header += [_text(key) + _value(value) for key, value in metadata.items()]
-    offsets, end = {}, 0
-    for name, layout in layouts.items():
-        rank, offsets[name] = len(layout.shape), end
-        header += [_text(name), struct.pack(f"<I{rank}QIQ", rank, *layout.shape[::-1], BLOCKS[layout.type][0], end)]
-        end += byte_size(layout) + -byte_size(layout) % _ALIGNMENT
-    with path.open("wb") as file:
-        start = file.write(b"".join(header))
-        start += -start % _ALIGNMENT
-        file.truncate(start + end)
-        write_chunks(file, {name: start + offset for name, offset in offsets.items()}, chunks)
+class _Writer(gguf.GGUFWriter):
+    def _pack_val(self, val: Any, vtype: ValueType, *args: Any, **kwargs: Any) -> bytes:
+        if isinstance(val, bytes):  # The package packs a byte at a time, which takes 13 s for Llama 3's tokenizer.json.
+            return struct.pack("<IIQ", _ARRAY, ValueType.UINT8, len(val)) + val
+        return super()._pack_val(val.encode(errors="replace") if vtype == _STRING else val, vtype, *args, **kwargs)
 
 
-def _text(text: str) -> bytes:
-    content = text.encode(errors="replace")
-    return struct.pack("<Q", len(content)) + content
-
-
-def _value(value: Any) -> bytes:
-    if isinstance(value, str):
-        return struct.pack("<I", _STRING) + _text(value)
-    if isinstance(value, list):
-        return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_text, value))
-    if isinstance(value, np.ndarray):
-        return struct.pack("<IIQ", _ARRAY, _NUMBERS[value.dtype], len(value)) + value.tobytes()
-    scalar = np.array(value, "?" if isinstance(value, bool) else "<f4" if isinstance(value, float) else "<u4")
-    return struct.pack("<I", _NUMBERS[scalar.dtype]) + scalar.tobytes()
+def write_gguf(
+    path: Path, architecture: str, metadata: Mapping[str, Any], layouts: Mapping[str, Layout], chunks: Chunks
+) -> None:
+    """A lone int is written as uint32, one in a list as int32, and a float as float32."""
+    with contextlib.closing(_Writer(path, architecture)) as writer:
+        for key, value in metadata.items():
+            if value != []:  # The package refuses an empty list, whose type it can't tell.
+                writer.add_key_value(key, value, _VALUE_TYPES.get(type(value)) or ValueType.get_type(value))
+        for name, layout in layouts.items():
+            kind = gguf.GGMLQuantizationType[layout.type]
+            writer.add_tensor_info(name, layout.shape, np.dtype("f4"), byte_size(layout), kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    # The package takes only whole tensors, and an embedding is too large for that.
+    with path.open("ab") as file:
+        for _, pieces in itertools.groupby(chunks, key=lambda chunk: chunk[0]):
+            writer.write_padding(file, file.tell())
+            file.writelines(as_bytes(array) for _, array in pieces)
+        writer.write_padding(file, file.tell())

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from gguf import TokenType
 
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, END_OF_TEXT, FORMAT_VERSION
@@ -14,7 +14,7 @@ from bitnet_jax.data.tokenizers.pretrained import JSON_FILE
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import vocabulary
 from bitnet_jax.formats.tensor_files import damaged, unsupported
-from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Kind, Pieces, steps_of
+from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Pieces, steps_of
 from bitnet_jax.weights.stored import Conventions
 
 PREFIX = "tokenizer.ggml."
@@ -47,8 +47,8 @@ def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
     spare = range(len(pieces.spellings), rows)
     return keys | {
         "tokens": pieces.spellings + [f"[PAD{token}]" for token in spare],
-        "scores": np.array(pieces.scores + [0.0] * len(spare), np.float32),
-        "token_type": np.array(pieces.kinds + [Kind.UNUSED] * len(spare), np.int32),
+        "scores": pieces.scores + [0.0] * len(spare),
+        "token_type": pieces.kinds + [TokenType.UNUSED] * len(spare),
         "add_space_prefix": pieces.adds_space,
     }
 
@@ -74,7 +74,7 @@ def _characters(tokenizer: Tokenizer) -> Pieces:
             "llama.cpp can't tell this char tokenizer's U+2581 from a space. Train with tokenizer.kind=bpe or byte."
         )
     spellings = [*(character.replace(" ", SPACE_MARK) for character in characters), END_OF_TEXT]
-    return Pieces(spellings, [0.0] * len(spellings), [*(Kind.NORMAL for _ in characters), Kind.CONTROL])
+    return Pieces(spellings, [0.0] * len(spellings), [*(TokenType.NORMAL for _ in characters), TokenType.CONTROL])
 
 
 def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
@@ -82,14 +82,14 @@ def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
     normalizers, splitters = steps_of(layout.get("normalizer")), steps_of(layout.get("pre_tokenizer"))
     if "merges" not in model or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise _no_match("isn't plain BPE")
-    spellings, kinds = [f"[PAD{token}]" for token in range(size)], [int(Kind.UNUSED)] * size
+    spellings, kinds = [f"[PAD{token}]" for token in range(size)], [int(TokenType.UNUSED)] * size
     for spelling, token in model["vocab"].items():
         is_byte = model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", spelling)
-        spellings[token], kinds[token] = spelling, Kind.BYTE if is_byte else Kind.NORMAL
+        spellings[token], kinds[token] = spelling, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in layout.get("added_tokens") or ():
-        special = Kind.UNKNOWN if added["content"] == model.get("unk_token") else Kind.CONTROL
+        special = TokenType.UNKNOWN if added["content"] == model.get("unk_token") else TokenType.CONTROL
         spellings[added["id"]] = added["content"]
-        kinds[added["id"]] = special if added["special"] else Kind.USER_DEFINED
+        kinds[added["id"]] = special if added["special"] else TokenType.USER_DEFINED
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     if model.get("byte_fallback"):
         ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
@@ -140,10 +140,10 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
     keys = defaults | {"add_bos_token": model == "llama" or _SPLITTERS[name][1]} | keys
     try:
         spellings = keys["tokens"]
-        kinds = list(map(int, keys.get("token_type", [Kind.NORMAL] * len(spellings))))
+        kinds = list(map(int, keys.get("token_type", [TokenType.NORMAL] * len(spellings))))
         roles = [role for role in ("bos_token", "eos_token", "eot_token", "eom_token") if f"{role}_id" in keys]
         named = {role: spellings[keys[f"{role}_id"]] for role in roles}
-        kinds[keys["eos_token_id"]] = Kind.CONTROL
+        kinds[keys["eos_token_id"]] = TokenType.CONTROL
         if model == "llama":
             scores = list(map(float, keys.get("scores", [0] * len(spellings))))
             layout = vocabulary.pieces_json(Pieces(spellings, scores, kinds, keys["add_space_prefix"]))

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 
 from bitnet_jax.errors import InputError
@@ -20,7 +21,6 @@ from bitnet_jax.weights.stored import StoredModel
 
 log = logging.getLogger(__name__)
 
-_FILE_TYPES = {"F16": 1, "Q4_0": 2, "TQ1_0": 36, "TQ2_0": 37}
 _SCALE_RANGE = (1e-5, 65504.0)
 
 
@@ -42,30 +42,27 @@ def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: s
             f"{config.ffn}. So {len(used) - used.count(ternary_type)} of {len(used)} projections are stored as "
             f"{' or '.join(others)}, which holds the same codes in more space."
         )
-    metadata = _metadata(model, title, _FILE_TYPES[max(used, key=used[:7].count)])
-    layouts = {gguf_name(part.layer, part.name): Layout(kind, part.shape) for part, kind in types.items()}
-    write_gguf(path, metadata, layouts, _chunks(model, types))
-
-
-def _metadata(model: StoredModel, title: str, file_type: int) -> dict[str, Any]:
-    config = model.config
     architecture = "bitnet" if config.sub_norms else "llama"
+    commonest = max(used, key=used.count)
+    metadata = _metadata(model, architecture, title, gguf.LlamaFileType[f"MOSTLY_{commonest}"].value)
+    layouts = {gguf_name(part.layer, part.name): Layout(kind, part.shape) for part, kind in types.items()}
+    write_gguf(path, architecture, metadata, layouts, _chunks(model, types))
+
+
+def _metadata(model: StoredModel, architecture: str, title: str, file_type: int) -> dict[str, Any]:
+    config = model.config
     ours = vars(config) | {"kv_heads": config.kv_head_count}
     ours |= {"rope_base": float(config.rope_base), "norm_eps": float(config.norm_eps)}
     sizes = {key: ours[name] for name, key in SIZE_KEYS.items()}
     sizes |= {"vocab_size": model.vocab_size, "rope.dimension_count": config.head_dim}
     return {
-        "general.architecture": architecture,
         "general.name": title,
         "general.file_type": file_type,
         "general.quantization_version": 2,
         **{f"{architecture}.{key}": value for key, value in sizes.items()},
         **tokenizer_metadata(model.tokenizer, model.vocab_size, model.conventions),
         DETAILS_KEY: json.dumps(describe(model)),
-        **{
-            TOKENIZER_FILE_PREFIX + name: np.frombuffer(content, np.uint8)
-            for name, content in model.tokenizer.to_files().items()
-        },
+        **{TOKENIZER_FILE_PREFIX + name: content for name, content in model.tokenizer.to_files().items()},
     }
 
 

@@ -11,11 +11,11 @@ from bitnet_jax.formats.tensor_files import (
     Chunks,
     Layout,
     Tensor,
+    as_bytes,
     damaged,
     opened,
     stamp_of,
     unsupported,
-    write_chunks,
 )
 
 _LARGEST_HEADER = 100_000_000
@@ -61,7 +61,10 @@ def write_safetensors(path: Path, layouts: Mapping[str, Layout], chunks: Chunks)
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         start = file.write(len(header).to_bytes(8, "little") + header)
-        write_chunks(file, {name: start + entry["data_offsets"][0] for name, entry in entries.items()}, chunks)
+        cursors = {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
+        for name, array in chunks:
+            file.seek(cursors[name])
+            cursors[name] += file.write(as_bytes(array))
 
 
 def _size(layout: Layout) -> int:
