@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bitnet_jax.config import Config, load_config
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
 from bitnet_jax.system.plugins import register_optimizer, register_quantizer
+from bitnet_jax.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from bitnet_jax.ablation import AblationResult, ablate
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from bitnet_jax.reporting.report import write_report
     from bitnet_jax.training.monitoring.result import RunResult
     from bitnet_jax.training.run import train
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AblationResult",
@@ -49,7 +48,7 @@ _HOMES = {
     "LanguageModel": "inference",
     "export": "formats",
     "load": "inference",
-    "RunResult": "training.result",
+    "RunResult": "training.monitoring.result",
     "train": "training.run",
 }
 

@@ -33,15 +33,16 @@ class LayerReadError(StorageError):
     """A streamed layer is missing or damaged."""
 
 
-def resumable_status(command: Callable[[], int]) -> int:
-    """The exit status of a command that goes on where it stopped when it is run again."""
+def exit_status_of(command: Callable[[], int], *, resumable: bool = False) -> int:
+    """Run a command, and report these errors and Ctrl-C without a traceback."""
     try:
         return command()
     except BitnetError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        print("Stopped. Run the same command to go on.", file=sys.stderr)
+        if resumable:
+            print("Stopped. Run the same command to go on.", file=sys.stderr)
         return 128 + signal.SIGINT
 
 

@@ -21,6 +21,13 @@ def test_importing_the_package_starts_no_back_end():
     assert subprocess.run([sys.executable, "-c", f"{light}; {check}"], cwd=ROOT).returncode == 0
 
 
+@pytest.mark.parametrize("arguments", ["--help", "chat --help", "train --config quickstart model.widht=3"])
+def test_help_and_a_mistake_in_a_config_import_no_jax(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "bitnet_jax", *arguments.split()]
+    imported = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr.split()
+    assert "bitnet_jax.cli" in imported and "jax" not in imported
+
+
 def test_train_prints_results_to_stdout_and_logs_to_stderr(text_file, tmp_path, capsys):
     overrides = [*tiny_overrides(text_file, tmp_path), "run.sample_tokens=5", "run.sample_prompt=the cat"]
     assert cli.run(["train", *overrides[:3], "--config", "quickstart", *overrides[3:]]) == 0

@@ -9,12 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from bitnet_jax.config.fields import Unquoted, is_null
+from bitnet_jax.config.studies import Settings
 from bitnet_jax.errors import InputError
 
 MAX_GRID_ARMS = 1000
-
-Settings = dict[str, str]
-"""Each dotted key's value, as it would be typed in an override."""
 
 _OWN_KEYS = {"run.dir": "dir", "run.seed": "seeds"}
 

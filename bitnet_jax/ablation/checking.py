@@ -4,8 +4,8 @@ As a program, it reads the trials from the file that it is given, and replaces t
 """
 
 import dataclasses
-import json
 import math
+import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from bitnet_jax.ablation.outcomes import Facts
 from bitnet_jax.ablation.plan import Trial, naming_arm
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
-from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.errors import BitnetError, InputError, exit_status_of
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
 from bitnet_jax.ops.choosing import choose_compute
 from bitnet_jax.quant.quantizers import QUANTIZERS
@@ -113,15 +113,11 @@ def _check_folder(config: Config, corpus: Corpus) -> None:
 def _main(file: Path) -> int:
     try:
         with console_logging():
-            facts = check_trials([Trial(*fields) for fields in json.loads(file.read_text())])
+            file.write_bytes(pickle.dumps(check_trials(pickle.loads(file.read_bytes()))))
     except BitnetError as error:
-        file.write_text(json.dumps(str(error)))
-        return error.exit_status
-    except KeyboardInterrupt:
-        return 130
-    file.write_text(json.dumps({arm: dataclasses.astuple(found) for arm, found in facts.items()}))
+        file.write_bytes(pickle.dumps(error))
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_main(Path(sys.argv[1])))
+    sys.exit(exit_status_of(lambda: _main(Path(sys.argv[1]))))

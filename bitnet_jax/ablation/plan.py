@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from bitnet_jax.ablation.arms import Settings, folder_name, grid_arms, named_arms, read_settings
+from bitnet_jax.ablation.arms import folder_name, grid_arms, named_arms, read_settings
 from bitnet_jax.config import Config, load_config, presets
-from bitnet_jax.config.fields import build, convert, is_null, nearest, setting
-from bitnet_jax.config.yaml_text import read_yaml_file, split_override
-from bitnet_jax.errors import InputError, check_format_version
+from bitnet_jax.config.fields import build, is_null, nearest, setting
+from bitnet_jax.config.loading import pop_format_version
+from bitnet_jax.config.studies import Settings, apply_overrides
+from bitnet_jax.config.yaml_text import read_yaml_file
+from bitnet_jax.errors import InputError
 from bitnet_jax.runs.storage import Location
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,6 @@ class Options:
 
 
 _KEYS = (*(field.name for field in dataclasses.fields(Options)), "settings", "arms", "grid")
-_RIVALS = {"arms": "grid", "grid": "arms"}
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,13 @@ class Ablation:
         return _trial_folder(self.root, trial.arm, trial.seed)
 
 
-def ablation_presets() -> dict[str, Path]:
-    folder = next(iter(presets().values())).parent / "ablations"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
 def load_ablation(source: Source, overrides: Iterable[str] = ()) -> Ablation:
     """Read a file, a shipped ablation or a mapping. An override with a dotted key is a setting of every arm."""
     name, content = ("ablation", dict(source)) if isinstance(source, Mapping) else _read(os.fspath(source))
-    version = convert(content.pop("format_version", FORMAT_VERSION), int, "format_version")
-    check_format_version(version, FORMAT_VERSION, f"The ablation {name}")
-    everywhere = _apply_overrides(content, [overrides] if isinstance(overrides, str) else overrides)
+    pop_format_version(content, FORMAT_VERSION, f"The ablation {name}")
+    overridden = apply_overrides(content, overrides, alternatives={"arms": "grid", "grid": "arms"})
+    if "run.seed" in overridden:
+        raise InputError(f"run.seed differs for each run of an ablation. Write seeds=[{overridden['run.seed']}].")
     for key in map(str, content):
         if key not in _KEYS:
             is_setting = hasattr(Config, key.partition(".")[0])
@@ -99,14 +96,14 @@ def load_ablation(source: Source, overrides: Iterable[str] = ()) -> Ablation:
     shared = read_settings(content.pop("settings", None), "settings")
     options = build(Options, {"dir": f"runs/{name}", **content})
     _check(options, arms)
-    for key in everywhere:
+    for key in overridden:
         if owners := [arm for arm, settings in arms.items() if key in settings]:
             log.warning("The override of %s replaces the value that these arms set: %s.", key, ", ".join(owners))
-    arms = {arm: {key: value for key, value in own.items() if key not in everywhere} for arm, own in arms.items()}
+    arms = {arm: {key: value for key, value in own.items() if key not in overridden} for arm, own in arms.items()}
 
     def trial(arm: str, seed: int) -> Trial:
         place = json.dumps(_trial_folder(Location.of(options.dir), arm, seed).url, ensure_ascii=False)
-        layers = (shared, arms[arm], everywhere, {"run.seed": str(seed), "run.dir": place})
+        layers = (shared, arms[arm], overridden, {"run.seed": str(seed), "run.dir": place})
         return Trial(arm, seed, options.base, tuple(f"{key}={text}" for part in layers for key, text in part.items()))
 
     trials = tuple(trial(arm, seed) for seed in options.seeds for arm in arms)
@@ -130,7 +127,7 @@ def _trial_folder(root: Location, arm: str, seed: int) -> Location:
 
 
 def _read(source: str) -> tuple[str, dict[str, Any]]:
-    path, known = Path(source).expanduser(), ablation_presets()
+    path, known = Path(source).expanduser(), presets("ablations")
     if not path.is_file():
         if source not in known:
             raise InputError(f"{path} is neither an ablation's file nor a shipped one. {nearest(path.stem, known)}")
@@ -143,26 +140,6 @@ def _read(source: str) -> tuple[str, dict[str, Any]]:
         beside = path.parent / Path(base).expanduser()
         content["base"] = base if base in presets() and (beside == path or not beside.is_file()) else str(beside)
     return path.stem, content
-
-
-def _apply_overrides(content: dict[str, Any], overrides: Iterable[str]) -> Settings:
-    """Sets the ablation's own keys in `content`, and returns the settings for every arm."""
-    everywhere: Settings = {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        key = "dir" if key.strip() == "run.dir" else key.strip()
-        if not equals:
-            raise InputError(f"An override has the form key=value, with no spaces; got {override!r}.")
-        if key == "run.seed":
-            raise InputError(f"run.seed differs for each run of an ablation. Write seeds=[{text}].")
-        if "." in key:
-            everywhere.pop(key, None)  # The order decides between train.steps and train.epochs.
-            everywhere[key] = text
-            continue
-        _, value = split_override(f"{key}={text}", lambda key: key in ("base", "dir", "baseline"))
-        content.pop(_RIVALS.get(key, key), None)
-        content[key] = value
-    return everywhere
 
 
 def _check(options: Options, arms: dict[str, Settings]) -> None:

@@ -1,9 +1,8 @@
 """Checking and training in child processes, so that this one never holds the accelerator."""
 
-import dataclasses
-import json
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,10 +10,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import bitnet_jax
 from bitnet_jax.ablation.outcomes import Facts
 from bitnet_jax.ablation.plan import Trial
-from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
+from bitnet_jax.errors import BitnetError, OutOfMemoryError
 from bitnet_jax.runs.storage import Location, reporting_write_errors
 
 log = logging.getLogger(__name__)
@@ -22,16 +20,15 @@ log = logging.getLogger(__name__)
 
 def check_in_child(trials: Sequence[Trial]) -> dict[str, Facts]:
     with tempfile.TemporaryDirectory() as work:
-        file = Path(work) / "trials.json"
-        file.write_text(json.dumps([dataclasses.astuple(trial) for trial in trials]))
+        file = Path(work) / "trials.pickle"
+        file.write_bytes(pickle.dumps(trials))
         command = [sys.executable, "-m", "bitnet_jax.ablation.checking", str(file)]
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, env=child_environment()).returncode
-        answer = json.loads(file.read_text())
-    if status == 0:
-        return {arm: Facts(*fields) for arm, fields in answer.items()}
-    if not isinstance(answer, str):
-        raise BitnetError(f"Checking the arms failed with status {status}, and nothing was trained.")
-    raise {2: InputError, 3: OutOfMemoryError}.get(status, BitnetError)(answer)
+        if status := subprocess.run(command, stdin=subprocess.DEVNULL, env=child_environment()).returncode:
+            raise BitnetError(f"Checking the arms failed with status {status}, and nothing was trained.")
+        answer = pickle.loads(file.read_bytes())
+    if isinstance(answer, BitnetError):
+        raise answer
+    return answer
 
 
 class Child:
@@ -90,7 +87,7 @@ def failure_reason(output: str) -> str:
 
 def child_environment() -> dict[str, str]:
     """A notebook may have found the package through a change to sys.path, which a child wouldn't inherit."""
-    home = Path(bitnet_jax.__file__).resolve().parents[1]
+    home = Path(__file__).resolve().parents[2]
     if home.name in ("site-packages", "dist-packages"):
         return dict(os.environ)
     return dict(os.environ) | {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(home)]))}

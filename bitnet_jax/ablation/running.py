@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import bitnet_jax
 from bitnet_jax.ablation import processes
 from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Facts, read_outcome, write_note
 from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, load_ablation
@@ -71,12 +70,14 @@ def _check(ablation: Ablation) -> dict[str, Facts]:
 
 
 def _train_here(ablation: Ablation, due: list[Trial]) -> None:
+    from bitnet_jax.training.run import train
+
     for number, trial in enumerate(due, 1):
         log.info("[%d/%d] %s", number, len(due), trial)
         write_note(trial, ablation.folder(trial), shared_machine=False)
         failure, reason = None, ""
         try:
-            bitnet_jax.train(trial.config())
+            train(trial.config())
         except OutOfMemoryError as error:
             failure, reason = "out_of_memory", str(error)
         except BitnetError as error:

@@ -90,10 +90,16 @@ def _assignments_of(config: Config) -> list[Assignment]:
     return [(key, value if key in given else _Implied(value)) for key, value in flatten(config).items()]
 
 
-def presets() -> dict[str, Path]:
+def presets(subfolder: str = "") -> dict[str, Path]:
+    """The shipped configs by name, or the files in a `subfolder` of theirs, such as "ablations"."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted((folder / subfolder).glob("*.yaml"))}
+
+
+def pop_format_version(content: dict[str, Any], newest: int, what: str) -> None:
+    """Check and remove the key `format_version`, which a file written by hand may leave out."""
+    check_format_version(convert(content.pop("format_version", newest), int, "format_version"), newest, what)
 
 
 def _locate(source: str, base: Path) -> Path:
@@ -126,8 +132,7 @@ def _without_version(content: Any, origin: str) -> dict[str, Any]:
         return {}
     if not isinstance(content, dict):
         raise InputError(f"{origin} must hold sections such as `model:`, each with its keys indented below it.")
-    version = convert(content.pop("format_version", FORMAT_VERSION), int, "format_version")
-    check_format_version(version, FORMAT_VERSION, origin)
+    pop_format_version(content, FORMAT_VERSION, origin)
     return content
 
 

@@ -1,11 +1,17 @@
-"""SIGINT and SIGTERM as requests to save and leave."""
+"""Handling SIGINT and SIGTERM so that a run can save and clean up before it exits."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+
+
+def exit_on_sigterm() -> None:
+    """Make SIGTERM raise SystemExit, so that `finally` blocks release leases and stop child processes."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 @dataclass

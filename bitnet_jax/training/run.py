@@ -17,6 +17,7 @@ from bitnet_jax.formats.run_folder import from_params, with_adapters
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.model import Tree
 from bitnet_jax.reporting.report import REPORT_FILE, report_on_ending
+from bitnet_jax.reporting.terminal import show_progress
 from bitnet_jax.reporting.trackers import Trackers, check_trackers, complete_trackers
 from bitnet_jax.runs.checkpoints import CheckpointWriter, restore
 from bitnet_jax.runs.folder import RunFolder, RunRecord
@@ -26,7 +27,7 @@ from bitnet_jax.runs.metrics_log import Row, open_metrics
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.streaming import Base
 from bitnet_jax.system.compile_cache import caching_compiles
-from bitnet_jax.system.console import console_logging, show_progress
+from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory, find_devices
 from bitnet_jax.system.signals import deferring_signals
 from bitnet_jax.training import exports

@@ -2,15 +2,16 @@
 
 import argparse
 import json
-import signal
 import sys
 from collections.abc import Sequence
 
-from bitnet_jax.errors import resumable_status
+from bitnet_jax.config import presets
+from bitnet_jax.errors import exit_status_of
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.console import console_logging
+from bitnet_jax.system.signals import exit_on_sigterm
 from experiments.probe import records
-from experiments.probe.plan import load_plan, probe_presets
+from experiments.probe.plan import load_plan
 from experiments.probe.presenting import as_html, as_text
 from experiments.probe.protocol import run_protocol
 from experiments.probe.verdict import summarize
@@ -23,7 +24,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     what = parser.add_mutually_exclusive_group(required=True)
-    choices = f"any training config or preset, a probe's file, or a shipped probe: {', '.join(probe_presets())}"
+    choices = f"any training config or preset, a probe's file, or a shipped probe: {', '.join(presets('probes'))}"
     what.add_argument("--config", metavar="FILE_OR_PRESET", help=choices)
     what.add_argument("--summarize", metavar="DIR", help="compute the verdict again from a probe's files")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and its duration, and run nothing")
@@ -60,9 +61,9 @@ def carry_out(arguments: argparse.Namespace) -> int:
 def run(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     with console_logging():
-        return resumable_status(lambda: carry_out(arguments))
+        return exit_status_of(lambda: carry_out(arguments), resumable=True)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinding ends the arm under way.
+    exit_on_sigterm()
     sys.exit(run())

@@ -9,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bitnet_jax.ablation.arms import Settings, folder_name, read_settings
+from bitnet_jax.ablation.arms import folder_name, read_settings
 from bitnet_jax.config import Config, load_config, override, presets
 from bitnet_jax.config.fields import build, convert, nearest, setting
-from bitnet_jax.config.yaml_text import read_yaml_file, split_override
-from bitnet_jax.errors import InputError, check_format_version
+from bitnet_jax.config.loading import pop_format_version
+from bitnet_jax.config.studies import Settings, apply_overrides
+from bitnet_jax.config.yaml_text import read_yaml_file
+from bitnet_jax.errors import InputError
 
 FORMAT_VERSION = 1
 ROUNDS = 2
@@ -80,17 +82,11 @@ def arm_config(config: Config, batch: int, micro_batch: int | None) -> Config:
     return override(config, [f"train.batch_size={batch}", f"train.accumulate={accumulate}"])
 
 
-def probe_presets() -> dict[str, Path]:
-    folder = next(iter(presets().values())).parent / "probes"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
 def load_plan(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Plan:
     """An override with a dotted key is a setting of every arm."""
     name, content = _read(os.fspath(source))
-    version = convert(content.pop("format_version", FORMAT_VERSION), int, "format_version")
-    check_format_version(version, FORMAT_VERSION, f"The probe {name}")
-    everywhere = _apply_overrides(content, overrides)
+    pop_format_version(content, FORMAT_VERSION, f"The probe {name}")
+    overridden = apply_overrides(content, overrides, alternatives={})
     for key in map(str, content):
         if key not in _KEYS:
             raise InputError(f"Unknown probe key {key}. {nearest(key, _KEYS)}")
@@ -99,7 +95,7 @@ def load_plan(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     base, shared = convert(content.get("base"), str, "base"), read_settings(content.get("settings"), "settings")
 
     def overrides_of(own: Settings) -> list[str]:
-        settings = shared | own | everywhere
+        settings = shared | own | overridden
         for key in settings.keys() & _SET_BY_ARMS:
             raise InputError(f"{key} differs from arm to arm. Use the probe's key `{_SET_BY_ARMS[key]}`.")
         fixed = {"mesh.data": "1", "train.batch_size": "1", "train.accumulate": "1"}  # One row can't be split.
@@ -135,7 +131,7 @@ def _layouts_of(base: str, overrides: list[str]) -> dict[str, list[str]]:
 
 def _read(source: str) -> tuple[str, dict[str, Any]]:
     """The probe's name and keys. A training config stands for a probe with that base."""
-    path, known = Path(source).expanduser(), probe_presets()
+    path, known = Path(source).expanduser(), presets("probes")
     if not path.is_file() and source not in known:
         if source not in presets():
             raise InputError(f"{path} is neither a file nor a preset. {nearest(path.stem, [*known, *presets()])}")
@@ -150,20 +146,6 @@ def _read(source: str) -> tuple[str, dict[str, Any]]:
     if beside != path and beside.is_file():  # Like `extends`, it is relative to its file.
         content["base"] = str(beside)
     return path.stem, content
-
-
-def _apply_overrides(content: dict[str, Any], overrides: Iterable[str]) -> Settings:
-    everywhere: Settings = {}
-    for text in overrides:
-        key, equals, value = text.partition("=")
-        key = "dir" if key.strip() == "run.dir" else key.strip()
-        if not equals:
-            raise InputError(f"An override has the form key=value, with no spaces; got {text!r}.")
-        if "." in key:
-            everywhere[key] = value
-        else:
-            _, content[key] = split_override(f"{key}={value}", lambda key: key in ("base", "dir"))
-    return everywhere
 
 
 def _mapping(content: Mapping[str, Any], key: str, what: str) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from bitnet_jax.reporting.markup import escape, html_table, one_line, text_table
 from bitnet_jax.reporting.page import document
 from bitnet_jax.reporting.panels import grid
 from bitnet_jax.reporting.style import distinct_colour
-from bitnet_jax.system.console import format_bytes, format_speed
+from bitnet_jax.reporting.terminal import format_speed
+from bitnet_jax.system.console import format_bytes
 from experiments.probe.records import Record
 
 

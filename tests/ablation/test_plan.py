@@ -5,7 +5,7 @@ import pytest
 from bitnet_jax import InputError, load_config
 from bitnet_jax.ablation import load_ablation
 from bitnet_jax.ablation.arms import folder_name
-from bitnet_jax.ablation.plan import ablation_presets
+from bitnet_jax.config import presets
 
 ARMS = "base: quickstart\narms: {a: {}, b: {model.weights: float}}\n"
 
@@ -20,7 +20,7 @@ def load(tmp_path):
 
 
 def test_the_shipped_ablations_load_by_name():
-    shipped = ablation_presets()
+    shipped = presets("ablations")
     assert [load_ablation(name).name for name in shipped] == list(shipped)
 
 

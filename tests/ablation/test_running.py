@@ -86,7 +86,7 @@ def test_running_out_of_memory_is_a_result_until_the_settings_change(ablate, mon
         calls.append(config.train.accumulate)
         raise bitnet_jax.OutOfMemoryError("Out of memory (here).")
 
-    monkeypatch.setattr(bitnet_jax, "train", exhaust)
+    monkeypatch.setattr("bitnet_jax.training.run.train", exhaust)
     results = [ablate({"big": {}}, f"train.accumulate={count}") for count in (1, 1, 2)]
     assert calls == [1, 2] and all(result.complete and "1 out of memory" in result.table() for result in results)
 
@@ -97,7 +97,7 @@ def test_a_failure_after_the_last_step_is_tried_again(ablate, finished_run, monk
         raise bitnet_jax.StorageError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(bitnet_jax, "train", fail_to_export)
+        patch.setattr("bitnet_jax.training.run.train", fail_to_export)
         failed = ablate({"a": {}})
     assert not failed.complete and failed.arms["a"].runs[0].message == "the disk is full"
     assert ablate({"a": {}}).arms["a"].final.mean == finished_run.val_loss

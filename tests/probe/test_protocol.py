@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from bitnet_jax import BitnetError, InputError
+from bitnet_jax.config import presets
 from experiments.probe import sensors, watching
 from experiments.probe.__main__ import run
-from experiments.probe.plan import Options, load_plan, probe_presets
+from experiments.probe.plan import Options, load_plan
 from experiments.probe.protocol import run_protocol
 from experiments.probe.verdict import summarize
 from tests.streaming.adapted import BASE
@@ -179,5 +180,5 @@ def test_wrong_input_is_refused_before_any_arm(capsys, override, message):
 
 
 def test_the_presets_layouts():
-    layouts = {name: list(load_plan(name).layouts) for name in probe_presets()}
+    layouts = {name: list(load_plan(name).layouts) for name in presets("probes")}
     assert layouts == {"probe_batch": ["ordinary"], "probe_streaming": ["single", "striped"]}

@@ -10,7 +10,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
-from bitnet_jax.system.console import format_row
+from bitnet_jax.reporting.terminal import format_row
 from bitnet_jax.training import plan, run
 from bitnet_jax.training.feed import Feed
 from tests.support import read_rows, read_summary, sample_text, untimed_rows

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-import bitnet_jax
 from bitnet_jax.model import Tree
 from bitnet_jax.runs.checkpoints import by_path
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.devices import device_name
+from bitnet_jax.system.version import __version__
 from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.plan import TrainingPlan
 
@@ -93,5 +93,5 @@ def weights_sha256(params: Tree) -> str:
 
 
 def versions() -> dict[str, str]:
-    ours = {"bitnet_jax": bitnet_jax.__version__, "python": platform.python_version()}
+    ours = {"bitnet_jax": __version__, "python": platform.python_version()}
     return ours | {library: metadata.version(library) for library in _LIBRARIES}

@@ -1,13 +1,13 @@
 """`python -m experiments.ablate`: its arguments, output and exit status."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Sequence
 
-from bitnet_jax.ablation.plan import ablation_presets
 from bitnet_jax.ablation.running import ablate
-from bitnet_jax.errors import resumable_status
+from bitnet_jax.config import presets
+from bitnet_jax.errors import exit_status_of
+from bitnet_jax.system.signals import exit_on_sigterm
 
 
 def run(argv: Sequence[str] | None = None) -> int:
@@ -16,12 +16,12 @@ def run(argv: Sequence[str] | None = None) -> int:
         description="Train every arm with every seed and compare them, or resume doing so.",
         allow_abbrev=False,
     )
-    choices = f"a YAML file, or a shipped ablation: {', '.join(ablation_presets())}"
+    choices = f"a YAML file, or a shipped ablation: {', '.join(presets('ablations'))}"
     parser.add_argument("--config", required=True, metavar="FILE_OR_PRESET", help=choices)
     examples = "a key of the ablation, such as seeds=[0,1], or a setting of every arm, such as train.steps=200"
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=examples)
     arguments = parser.parse_intermixed_args(argv)
-    return resumable_status(lambda: _carry_out(arguments))
+    return exit_status_of(lambda: _carry_out(arguments), resumable=True)
 
 
 def _carry_out(arguments: argparse.Namespace) -> int:
@@ -33,6 +33,5 @@ def _carry_out(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    # Unwinding lets the runs under way save.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_sigterm()
     sys.exit(run(argv))

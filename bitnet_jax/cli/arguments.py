@@ -1,0 +1,55 @@
+"""The arguments that several commands share."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+from bitnet_jax.config import presets
+
+if TYPE_CHECKING:
+    from bitnet_jax.inference import LanguageModel
+
+
+def add_config(parser: ArgumentParser, required: bool = True) -> None:
+    choices = f"a YAML file, or a preset: {', '.join(presets())}"
+    parser.add_argument("--config", required=required, metavar="FILE_OR_PRESET", help=choices)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as optimizer.lr=3e-4")
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, an export, a GGUF file or a Hugging Face name")
+    parser.add_argument("--checkpoint", default="best", help="of a run: best (the default), last or a step")
+    parser.add_argument("--base", metavar="MODEL", help="of LoRA adapters: where their base is now, if it has moved")
+
+
+def add_loading(parser: ArgumentParser) -> None:
+    """What `load_model` reads."""
+    add_model(parser)
+    parser.add_argument("--precision", default="auto", help="float32 for no low-precision cache or head")
+    parser.add_argument("--kv-cache", default="auto", help="int8, bfloat16 (the default) or float32")
+    parser.add_argument("--head", default="auto", help="int8 (a ternary model's default), bfloat16 or float32")
+
+
+def load_model(arguments: Namespace) -> "LanguageModel":
+    from bitnet_jax.inference import load
+
+    options = {name: getattr(arguments, name) for name in ("base", "kv_cache", "head")}
+    return load(arguments.model, arguments.checkpoint, arguments.precision, **options)
+
+
+def add_sampling(parser: ArgumentParser, max_new_tokens: int, temperature: float) -> None:
+    default = "default: %(default)s"
+    parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help=default)
+    parser.add_argument("--temperature", type=float, default=temperature, metavar="T", help=f"0 is greedy; {default}")
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
+    parser.add_argument("--seed", type=int, metavar="S", help="makes the text repeatable")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before TEXT; may be repeated")
+
+
+def sampling_options(arguments: Namespace) -> dict[str, Any]:
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+    return {name: getattr(arguments, name) for name in names}

@@ -1,0 +1,27 @@
+"""`bitnet-jax chat`"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from bitnet_jax.cli.arguments import add_loading, add_sampling, load_model, sampling_options
+from bitnet_jax.cli.output import print_stream
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_loading(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    add_sampling(parser, max_new_tokens=256, temperature=0.7)
+
+
+def run(arguments: Namespace) -> int:
+    from bitnet_jax.inference import Chat
+
+    conversation = Chat(load_model(arguments), arguments.system)
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            return 0
+        if line.strip():
+            print_stream(conversation.reply(line.rstrip("\r\n"), **sampling_options(arguments)))

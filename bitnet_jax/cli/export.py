@@ -1,0 +1,24 @@
+"""`bitnet-jax export`"""
+
+from argparse import ArgumentParser, Namespace
+
+from bitnet_jax.cli.arguments import add_model
+from bitnet_jax.config.schema import EXPORT_FORMATS
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    formats = "hf is packed, hf-latent trains in transformers, gguf is for llama.cpp, and peft holds LoRA adapters"
+    parser.add_argument("--format", required=True, choices=EXPORT_FORMATS, help=formats)
+    parser.add_argument("--output", required=True, metavar="PATH", help="a folder, or a file for gguf")
+    parser.add_argument("--ternary-type", metavar="TYPE", help="for gguf: TQ2_0 (the default) or the smaller TQ1_0")
+    parser.add_argument("--embedding-type", metavar="TYPE", help="for gguf: F16 (the default), BF16, F32 or Q8_0")
+    parser.add_argument("--merge", action="store_true", help="round LoRA adapters into their base, which is lossy")
+
+
+def run(arguments: Namespace) -> int:
+    from bitnet_jax.formats import export
+
+    options = {name: getattr(arguments, name) for name in ("ternary_type", "embedding_type", "base", "merge")}
+    print(export(arguments.model, arguments.format, arguments.output, arguments.checkpoint, **options))
+    return 0

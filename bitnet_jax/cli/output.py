@@ -1,0 +1,39 @@
+"""What the commands print on standard output."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from bitnet_jax.system.console import format_bytes
+
+
+def print_stream(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print()
+
+
+def printable(text: str) -> str:
+    """A barely trained model writes control characters, which would garble the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t\u3000" else "\ufffd" for char in text)
+
+
+def print_report(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    width = max(map(len, report))
+    for key, value in report.items():
+        is_size = isinstance(value, int) and key.endswith(("bytes_per_device", "limit_bytes"))
+        print(f"{key.replace('_', ' '):<{width}}  {format_bytes(value) if is_size else _readable(value)}")
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key.replace('_', ' ')} {_readable(item)}" for key, item in value.items())
+    if value is None or isinstance(value, bool):
+        return {None: "unknown", True: "yes", False: "no"}[value]
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,32 @@
+"""`bitnet-jax train`"""
+
+from argparse import ArgumentParser, Namespace
+
+from bitnet_jax.cli.arguments import add_config
+from bitnet_jax.cli.output import printable
+from bitnet_jax.config import load_config
+from bitnet_jax.data import check_sources
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+
+
+def run(arguments: Namespace) -> int:
+    config = load_config(arguments.config, arguments.overrides)
+    check_sources(config.data)
+    from bitnet_jax.training.distributed.hosts import is_primary
+    from bitnet_jax.training.run import train
+
+    result = train(config)
+    if result.status == "diverged":
+        return 1
+    if is_primary():
+        print(
+            f"Run {result.status.replace('_', ' ')} at step {result.step}: {result.run_dir}\n"
+            f"Best validation, at step {result.best_step}: loss {result.best_val_loss:.4f}, "
+            f"{result.best_val_bits_per_byte:.4f} bits per byte."
+        )
+        if result.sample is not None:
+            print(f"\nSample:\n{printable(result.sample)}")
+    return 0
