@@ -1,4 +1,7 @@
-"""Does X help? Arms times seeds, trained and compared. Importing it loads no JAX."""
+"""Ablations: each arm (a set of overrides) is trained with each seed, and the arms are compared.
+
+Importing it loads no JAX.
+"""
 
 from bitnet_jax.ablation.plan import Ablation, load_ablation
 from bitnet_jax.ablation.results import AblationResult, ArmResult

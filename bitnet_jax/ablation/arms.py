@@ -18,7 +18,7 @@ _OWN_KEYS = {"run.dir": "dir", "run.seed": "seeds"}
 
 
 def read_settings(values: Any, where: str) -> Settings:
-    return {key: _typed(value) for key, value in _dotted(values, where).items()}
+    return {key: _as_text(value) for key, value in _dotted(values, where).items()}
 
 
 def named_arms(arms: Any) -> dict[str, Settings]:
@@ -36,7 +36,7 @@ def grid_arms(grid: Any) -> dict[str, Settings]:
     for key, values in _dotted(grid, "grid").items():
         if not isinstance(values, list | tuple) or not values:
             raise InputError(f"grid: {key} must list its values, as in [a, b]. A single value goes in settings.")
-        axes[key] = [_typed(value) for value in values]
+        axes[key] = [_as_text(value) for value in values]
         if len(set(axes[key])) < len(values):
             raise InputError(f"grid: {key} lists a value twice. Keep one.")
         count *= len(values)
@@ -80,11 +80,11 @@ def _dotted(values: Any, where: str) -> dict[str, Any]:
     return found
 
 
-def _typed(value: Any, nested: bool = False) -> str:
+def _as_text(value: Any, nested: bool = False) -> str:
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{json.dumps(str(key))}: {_typed(item, True)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{json.dumps(str(key))}: {_as_text(item, True)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(_typed(item, True) for item in value) + "]"
+        return "[" + ", ".join(_as_text(item, True) for item in value) + "]"
     if is_null(value):
         return "null"
     if isinstance(value, Unquoted) and not (nested and re.search(r"[][{},:?#]", value)):
@@ -94,5 +94,5 @@ def _typed(value: Any, nested: bool = False) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _unquoted(typed: str) -> str:
-    return json.loads(typed) if typed.startswith('"') else typed
+def _unquoted(text: str) -> str:
+    return json.loads(text) if text.startswith('"') else text

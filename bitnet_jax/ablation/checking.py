@@ -1,4 +1,4 @@
-"""All that can be known of the trials before any trains. It uses JAX, so it runs where they do.
+"""Checks every trial before any of them trains. It uses JAX, so it runs in a child process unless `in_process` is set.
 
 As a program, it reads the trials from the file that it is given, and replaces them with what it found.
 """
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bitnet_jax.ablation.outcomes import Facts
+from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial, naming_arm
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
@@ -31,14 +31,14 @@ from bitnet_jax.training.schedules import make_schedule
 from bitnet_jax.training.startup import checks, resume, warm_start
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
-# A run may be resumed with other changes too, such as its length, but is then no longer the arm that its config names.
+# What may differ in a run that is resumed. Training allows more, such as a new length, but that would be another arm.
 _HARMLESS = (
     *("run.", "checkpoint.", "mesh.", "streaming.", "data.", "tokenizer.path"),
     *("train.log_every", "train.statistics_every", "train.data_wait_warning_ms", "train.accumulate", "model.remat"),
 )
 
 
-def check_trials(trials: Sequence[Trial]) -> dict[str, Facts]:
+def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
     """Refuse any arm that couldn't start or resume. Builds the token cache that the runs share."""
     arms: dict[str, list[Trial]] = {}
     for trial in trials:
@@ -66,7 +66,7 @@ def packed_bytes(model: ModelConfig, vocab_size: int) -> int:
     return matrices * (2 if model.weights == "ternary" else 16) // 8 + 2 * (tables + gains)
 
 
-def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> Facts:
+def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     start = warm_start.resolve(trials[0].config())
     config = start.config
     mesh = make_mesh(config, find_devices(config.run.device))
@@ -83,7 +83,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> Facts:
     training_batches(corpus, context=config.model.context, batch_size=config.train.batch_size, seed=0).close()
     for trial in trials:
         _check_folder(dataclasses.replace(config, run=trial.config().run), corpus)
-    return Facts(
+    return ArmFacts(
         packed_bytes(config.model, vocab_size),
         corpus.tokenizer.fingerprint,
         str(corpus.fingerprint["validation_sha256"]),

@@ -17,7 +17,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Difference:
-    """An arm less the baseline, seed by seed. Negative is better."""
+    """An arm's score minus the baseline's, seed by seed. Negative is better."""
 
     mean: float
     margin: float | None
@@ -40,7 +40,7 @@ def spread(values: Sequence[float]) -> Spread | None:
 
 
 def paired_difference(arm: Mapping[int, float], baseline: Mapping[int, float]) -> Difference | None:
-    """Over the seeds that both have. A seed fixes the first weights and the batches, so pairs cancel much noise."""
+    """Uses the seeds that both have. A seed fixes the first weights and the batches, so pairs cancel much noise."""
     differences = [value - baseline[seed] for seed, value in arm.items() if seed in baseline]
     found, count = spread(differences), len(differences)
     if found is None:

@@ -1,4 +1,4 @@
-"""What is on disk of a trial: its run folder, and beside it a note of what the run itself can't record."""
+"""A trial's outcome, read from its run folder and from a note beside it that records crashes and a shared machine."""
 
 import dataclasses
 import hashlib
@@ -16,12 +16,12 @@ NOTE_VERSION = 1
 
 SCORED = ("completed", "early_stopped")
 SETTLED = (*SCORED, "diverged", "out_of_memory")
-"""The statuses that are results. A trial with any other is run again."""
+"""The statuses that count as a result. A trial with any other is run again."""
 
 
 @dataclass(frozen=True)
-class Facts:
-    """Of an arm, known before it trains."""
+class ArmFacts:
+    """What is known of an arm before it trains."""
 
     packed_bytes: int
     tokenizer: str
@@ -30,7 +30,7 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Note:
+class TrialNote:
     config_sha256: str = ""
     failure: str | None = None
     message: str = ""
@@ -39,7 +39,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one trial. Only a run that reached its end, or stopped early, has losses."""
+    """The result of one trial. Only a run that reached its end, or stopped early, has losses."""
 
     arm: str
     seed: int
@@ -58,7 +58,7 @@ class Outcome:
 
 def write_note(trial: Trial, folder: Location, shared_machine: bool, failure: str | None = None, why: str = "") -> None:
     was_shared = _read_note(folder).shared_machine and RunFolder(folder).has_progress()
-    note = Note(_digest(trial), failure, why, shared_machine or was_shared)
+    note = TrialNote(_digest(trial), failure, why, shared_machine or was_shared)
     _note_file(folder).write_json(dataclasses.asdict(note), NOTE_VERSION)
 
 
@@ -89,10 +89,10 @@ def _note_file(folder: Location) -> Location:
     return Location(f"{folder.url}.json")
 
 
-def _read_note(folder: Location) -> Note:
+def _read_note(folder: Location) -> TrialNote:
     file = _note_file(folder)
     try:
-        return Note(**file.read_json(NOTE_VERSION)) if file.exists() else Note()
+        return TrialNote(**file.read_json(NOTE_VERSION)) if file.exists() else TrialNote()
     except TypeError as error:
         raise InputError(f"{file} is damaged. Delete it.") from error
 

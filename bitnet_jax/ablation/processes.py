@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from bitnet_jax.ablation.outcomes import Facts
+from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial
 from bitnet_jax.errors import BitnetError, OutOfMemoryError
 from bitnet_jax.runs.storage import Location, reporting_write_errors
@@ -18,7 +18,7 @@ from bitnet_jax.runs.storage import Location, reporting_write_errors
 log = logging.getLogger(__name__)
 
 
-def check_in_child(trials: Sequence[Trial]) -> dict[str, Facts]:
+def check_in_child(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
     with tempfile.TemporaryDirectory() as work:
         file = Path(work) / "trials.pickle"
         file.write_bytes(pickle.dumps(trials))
@@ -62,7 +62,7 @@ class Child:
 
 
 def stop(children: Sequence[Child]) -> None:
-    """Let each one save. SIGTERM, since after the terminal's own Ctrl-C another SIGINT would mean "don't save"."""
+    """Let each child save. It gets SIGTERM, because it may have seen the terminal's Ctrl-C and a second would abort."""
     try:
         for child in children:
             child.process.terminate()

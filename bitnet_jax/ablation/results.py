@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitnet_jax.ablation.noise import CONFIDENCE, Difference, Spread, paired_difference, spread
-from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Facts, Outcome
+from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, Outcome
 from bitnet_jax.ablation.plan import Ablation
 from bitnet_jax.reporting.markup import html_table, text_table
 
@@ -71,7 +71,7 @@ class AblationResult:
         return html_table(self.cells(), self.notes)
 
 
-def compare(ablation: Ablation, facts: dict[str, Facts], outcomes: Sequence[Outcome]) -> AblationResult:
+def compare(ablation: Ablation, facts: dict[str, ArmFacts], outcomes: Sequence[Outcome]) -> AblationResult:
     same_tokenizer = len({found.tokenizer for found in facts.values()}) == 1
     metric = "val_loss" if same_tokenizer else "val_bits_per_byte"
     compared = metric if ablation.options.compare == "final" else f"best_{metric}"
@@ -106,7 +106,7 @@ def compare(ablation: Ablation, facts: dict[str, Facts], outcomes: Sequence[Outc
     )
 
 
-def _same_text(one: Facts, other: Facts) -> bool:
+def _same_text(one: ArmFacts, other: ArmFacts) -> bool:
     if one.tokenizer == other.tokenizer:
         return one.validation_sha256 == other.validation_sha256
     return one.validation_bytes == other.validation_bytes

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from bitnet_jax.ablation import processes
-from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Facts, read_outcome, write_note
+from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, read_outcome, write_note
 from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, load_ablation
 from bitnet_jax.ablation.results import AblationResult, compare
 from bitnet_jax.ablation.writing import write_results
@@ -35,10 +35,12 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
             (ablation.root / _MARKER).write_json({"name": ablation.name}, FORMAT_VERSION)
-            due = [each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED]
-            log.info("%d of %d run(s) to train, in %s", len(due), len(ablation.trials), ablation.root)
+            pending = [
+                each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED
+            ]
+            log.info("%d of %d run(s) to train, in %s", len(pending), len(ablation.trials), ablation.root)
             try:
-                (_train_here if ablation.options.in_process else _train_in_children)(ablation, due)
+                (_train_in_process if ablation.options.in_process else _train_in_children)(ablation, pending)
             finally:
                 outcomes = [read_outcome(each, ablation.folder(each)) for each in ablation.trials]
                 result = compare(ablation, facts, outcomes)
@@ -61,7 +63,7 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
         yield
 
 
-def _check(ablation: Ablation) -> dict[str, Facts]:
+def _check(ablation: Ablation) -> dict[str, ArmFacts]:
     if not ablation.options.in_process:
         return processes.check_in_child(ablation.trials)
     from bitnet_jax.ablation.checking import check_trials
@@ -69,19 +71,17 @@ def _check(ablation: Ablation) -> dict[str, Facts]:
     return check_trials(ablation.trials)
 
 
-def _train_here(ablation: Ablation, due: list[Trial]) -> None:
+def _train_in_process(ablation: Ablation, pending: list[Trial]) -> None:
     from bitnet_jax.training.run import train
 
-    for number, trial in enumerate(due, 1):
-        log.info("[%d/%d] %s", number, len(due), trial)
+    for number, trial in enumerate(pending, 1):
+        log.info("[%d/%d] %s", number, len(pending), trial)
         write_note(trial, ablation.folder(trial), shared_machine=False)
         failure, reason = None, ""
         try:
             train(trial.config())
-        except OutOfMemoryError as error:
-            failure, reason = "out_of_memory", str(error)
         except BitnetError as error:
-            failure, reason = "failed", str(error)
+            failure, reason = "out_of_memory" if isinstance(error, OutOfMemoryError) else "failed", str(error)
         except Exception as error:  # Such as a bug in one arm's plug-in. The other arms are still worth having.
             log.exception("%s raised %r", trial, error)
             failure, reason = "failed", repr(error)
@@ -89,8 +89,8 @@ def _train_here(ablation: Ablation, due: list[Trial]) -> None:
         _record(ablation, trial, False, failure, reason)
 
 
-def _train_in_children(ablation: Ablation, due: list[Trial]) -> None:
-    waiting, at_once = deque(due), min(ablation.options.parallel, len(due))
+def _train_in_children(ablation: Ablation, pending: list[Trial]) -> None:
+    waiting, at_once = deque(pending), min(ablation.options.parallel, len(pending))
     children: list[processes.Child] = []
     try:
         while waiting or children:
@@ -98,7 +98,7 @@ def _train_in_children(ablation: Ablation, due: list[Trial]) -> None:
                 trial = waiting.popleft()
                 write_note(trial, ablation.folder(trial), at_once > 1)
                 children.append(processes.Child(trial, ablation.folder(trial)))
-                log.info("[%d/%d] %s: %s", len(due) - len(waiting), len(due), trial, children[-1].log_file)
+                log.info("[%d/%d] %s: %s", len(pending) - len(waiting), len(pending), trial, children[-1].log_file)
             time.sleep(POLL_SECONDS)
             for child in [child for child in children if child.process.poll() is not None]:
                 children.remove(child)

@@ -5,18 +5,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from bitnet_jax.reporting.markup import showable
 from bitnet_jax.system.console import format_bytes
 
 
 def print_stream(pieces: Iterable[str]) -> None:
-    for piece in pieces:
-        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    for piece in pieces:  # A barely trained model writes control characters, which would garble a terminal.
+        print(showable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print()
-
-
-def printable(text: str) -> str:
-    """A barely trained model writes control characters, which would garble the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t\u3000" else "\ufffd" for char in text)
 
 
 def print_report(report: dict[str, Any], as_json: bool) -> None:

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from bitnet_jax.cli.arguments import add_config
-from bitnet_jax.cli.output import printable
 from bitnet_jax.config import load_config
 from bitnet_jax.data import check_sources
+from bitnet_jax.reporting.markup import showable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,5 +28,5 @@ def run(arguments: Namespace) -> int:
             f"{result.best_val_bits_per_byte:.4f} bits per byte."
         )
         if result.sample is not None:
-            print(f"\nSample:\n{printable(result.sample)}")
+            print(f"\nSample:\n{showable(result.sample)}")
     return 0

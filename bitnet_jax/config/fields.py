@@ -30,7 +30,7 @@ def setting(default: T, *, escapes: bool = False, **bounds: float) -> T:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows an unknown name."""
+    """A sentence that suggests the closest choice, or lists them all."""
     choices = list(choices)
     close = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {close[0]}?" if close else f"The choices are: {', '.join(choices)}."
@@ -63,7 +63,7 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 
 
 def convert(value: Any, hint: Any, key: str) -> Any:
-    """`value` as the type `hint`. Of a union of a scalar and a dataclass, a mapping takes the dataclass."""
+    """`value` as the type `hint`. In a union of a scalar and a dataclass, a mapping selects the dataclass."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         if type(None) in options and is_null(value):

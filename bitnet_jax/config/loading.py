@@ -20,7 +20,7 @@ _SECTIONS: dict[str, Any] = {name: cls for name, cls in typing.get_type_hints(Co
 _KEY_TYPES = {
     f"{section}.{name}": hint for section, cls in _SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
 }
-_RIVAL_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_EXCLUSIVE_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 Assignment = tuple[str, Any]
 
@@ -75,7 +75,7 @@ def flatten(config: Config) -> dict[str, Any]:
 
 
 def given_settings(config: Config) -> dict[str, Any]:
-    """`flatten`, less the model's and the tokenizer's settings that only a default or a preset chose."""
+    """`flatten`, without the model's and the tokenizer's settings that only a default or a preset chose."""
     implied = _implied_pairs(Config(), ()) if config.implied is None else config.implied
     return {key: value for key, value in flatten(config).items() if (key, value) not in list(implied)}
 
@@ -122,9 +122,9 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> Iterator[Assignment]:
     if parent is not None:
         yield from _read_chain(_locate(parent, path.parent), (*children, path.resolve()))
     own = _assignments(content, str(path))
-    # A preset that names a source has chosen its other settings for that source.
-    gives_way = path.resolve() in presets().values() and "model.init_from" not in dict(own)
-    yield from ((key, _Implied(value) if gives_way else value) for key, value in own)
+    # `model.init_from` may replace a preset's values, unless the preset itself sets it.
+    is_implied = path.resolve() in presets().values() and "model.init_from" not in dict(own)
+    yield from ((key, _Implied(value) if is_implied else value) for key, value in own)
 
 
 def _without_version(content: Any, origin: str) -> dict[str, Any]:
@@ -180,8 +180,8 @@ def _assemble(assignments: Iterable[Assignment]) -> Config:
     for key, value in assignments:
         is_chosen[key] = not isinstance(value, _Implied)
         values[key] = value = value if is_chosen[key] else value.value
-        if key in _RIVAL_KEYS and not is_null(value):
-            values[_RIVAL_KEYS[key]] = None
+        if key in _EXCLUSIVE_KEYS and not is_null(value):
+            values[_EXCLUSIVE_KEYS[key]] = None
     sections: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         section, name = key.split(".")

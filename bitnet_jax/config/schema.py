@@ -232,7 +232,7 @@ def _check_recipe(config: Config) -> None:
     """Refuse an option that the other settings would leave without effect."""
     model, optimizer, streaming = config.model, config.optimizer, config.streaming
     is_float = model.weights == "float"
-    idle = {
+    requirements = {
         "model.quantizer": (is_float and model.quantizer != "absmean", "model.weights=ternary"),
         "model.per_channel": (is_float and model.per_channel, "model.weights=ternary"),
         "model.activation_bits": (is_float and model.activation_bits != 8, "model.weights=ternary"),
@@ -250,9 +250,9 @@ def _check_recipe(config: Config) -> None:
     }
     for name in ("folders", "io", "verify", "simulated_mb_per_second"):
         is_set = getattr(streaming, name) != getattr(StreamingConfig, name)
-        idle[f"streaming.{name}"] = is_set and streaming.tier != "disk", "streaming.tier=disk"
-    for key, (is_idle, needed) in idle.items():
-        if is_idle:
+        requirements[f"streaming.{name}"] = is_set and streaming.tier != "disk", "streaming.tier=disk"
+    for key, (is_unmet, needed) in requirements.items():
+        if is_unmet:
             raise InputError(f"{key} has no effect without {needed}. Set that, or restore the default.")
 
 

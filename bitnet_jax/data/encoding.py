@@ -1,4 +1,4 @@
-"""Spooled text -> a token stream, on every core, in bounded memory, and from where a killed build stopped."""
+"""Encodes spooled text to a token stream, on every core and in bounded memory. A killed build resumes."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ from bitnet_jax.data.tokenizers.base import Tokenizer, Utf8Passage
 from bitnet_jax.system.cpu import usable_cores
 from bitnet_jax.system.progress import byte_progress
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 1 << 20
 SAVE_EVERY_TOKENS = 1 << 22
@@ -42,12 +42,12 @@ def encode_spans(
     state_path = folder.with_name(f"{folder.name}.json")
     state = read_record(state_path) or {"offset": 0, "tokens": 0, "documents": 0, "text_bytes": 0}
     if state["tokens"]:
-        logger.info(f"Resuming the token cache of {spool.source.label} after {state['tokens']:,} tokens.")
+        log.info(f"Resuming the token cache of {spool.source.label} after {state['tokens']:,} tokens.")
     has_prompts = bool(spool.source.options.prompt_key)
     writer = StreamWriter(folder, tokenizer.vocab_size + PROMPT_FLAG * has_prompts, kept=state["tokens"])
     encode = partial(encode_with_prompts, tokenizer) if has_prompts else tokenizer.encode_utf8
     encoded = _encode_in_order(_blocks(spool, spans, tokenizer, state["offset"]), encode)
-    on_disk = dict(state)  # a flush behind, so that encoding needn't wait for the disk
+    on_disk = dict(state)  # The saved state lags one flush behind, so that encoding needn't wait for the disk.
     with byte_progress("Encoding", spool.size) as report, contextlib.closing(encoded), contextlib.closing(writer):
         for block, ids in encoded:
             text_bytes, is_cut = block.text_bytes, max_tokens is not None and writer.tokens + len(ids) > max_tokens
@@ -68,7 +68,7 @@ def encode_spans(
 
 
 def _blocks(spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, offset: int) -> Iterator[Block]:
-    step = max(BLOCK_BYTES, 4 * tokenizer.longest_segment + 4)  # enough characters to hold a cut
+    step = max(BLOCK_BYTES, 4 * tokenizer.longest_segment + 4)  # more than a segment, even in 4-byte characters
     passages, size, stop = [], 0, 0
     for start, stop in spans:
         position = max(start, offset)

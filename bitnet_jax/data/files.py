@@ -16,7 +16,7 @@ from bitnet_jax.data import builtin, remote
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.files import explain_read_errors
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
@@ -39,7 +39,7 @@ class InputFile:
     changed_at: float = 0.0
     is_local: bool = True
     is_named: bool = True
-    """False for a file that a folder or a glob turned up, which is left out if it is binary."""
+    """False for a file found through a folder or a glob. Such a file is left out if it is binary."""
 
     @property
     def name(self) -> str:
@@ -52,7 +52,7 @@ class InputFile:
 
     @contextlib.contextmanager
     def open(self, *, seekable: bool = False) -> Iterator[BinaryIO]:
-        """The stored bytes. A failure to read them is reported as this file's, and not as the cache's."""
+        """The stored bytes. An error while they are read is reported as a problem with this file."""
         if self.is_local:
             with explain_read_errors(self.path), Path(self.path).open("rb") as handle:
                 yield handle
@@ -108,7 +108,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         elif path.is_file():
             yield path
         else:
-            logger.warning(f"Leaving out {path}, which is a broken link or not a regular file.")
+            log.warning(f"Leaving out {path}, which is a broken link or not a regular file.")
 
 
 def _local_file(path: Path) -> InputFile:
@@ -134,5 +134,5 @@ def _without_descriptions(files: list[InputFile]) -> list[InputFile]:
     if len(described) == len(files) or not any(file.format != "text" for file in described):
         return files
     left_out = ", ".join(sorted({file.name for file in set(files) - set(described)}))
-    logger.info(f"Leaving out the data set's {left_out}.")
+    log.info(f"Leaving out the data set's {left_out}.")
     return described

@@ -15,13 +15,13 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Holdout:
-    """A split of the first `extent` bytes of `spool`. Whatever is read after them is training text."""
+    """A split of the first `extent` bytes of `spool`. Any later bytes are training text."""
 
     spool: Spool
     extent: int
     fraction: float
     held_buckets: np.ndarray | None
-    """Which buckets of whole documents are held out; None if each document's tail is."""
+    """Documents are hashed into buckets, and these are held out. None holds out each document's tail instead."""
 
     def training_spans(self, limit: int) -> Iterator[Span]:
         """The training documents within `limit` bytes, which is at least the extent."""
@@ -29,7 +29,7 @@ class Holdout:
         for start, cut, stop in self._cuts():
             if start < cut and stop < self.extent:
                 yield start, cut
-        # The extent may have cut its last document short. If none of that was held out, it goes on unbroken.
+        # The extent may end inside a document. If no part of it is held out, it stays one span with its remainder.
         resume = start if cut == stop else stop
         if start < cut < stop:
             yield start, cut
@@ -66,14 +66,14 @@ def hold_out(spool: Spool, extent: int, fraction: float) -> Holdout:
     filled = np.flatnonzero(sizes)
     if len(filled) < MANY_DOCUMENTS:
         return Holdout(spool, extent, fraction, None)
-    wanted, taken = fraction * extent, 0.0
+    target_bytes, held_bytes = fraction * extent, 0.0
     for bucket, size in zip(filled.tolist(), sizes[filled].tolist(), strict=True):
-        if taken < wanted and taken + size <= min(1.1 * wanted, (wanted + extent) / 2):
+        if held_bytes < target_bytes and held_bytes + size <= min(1.1 * target_bytes, (target_bytes + extent) / 2):
             held[bucket] = True
-            taken += size
-    if sizes.max() > extent / 2 or (taken < wanted / 2 and sizes.max() > extent / 10):
+            held_bytes += size
+    if sizes.max() > extent / 2 or (held_bytes < target_bytes / 2 and sizes.max() > extent / 10):
         return Holdout(spool, extent, fraction, None)  # a few long documents hold much of the text
-    if not taken:
+    if not held_bytes:
         held[filled[sizes[filled].argmin()]] = True
     return Holdout(spool, extent, fraction, held)
 

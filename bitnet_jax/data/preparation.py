@@ -25,7 +25,7 @@ from bitnet_jax.data.tokenizers import Tokenizer, fixed_tokenizer, tokenizer_fro
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.files import explain_write_errors, remove
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # How much text to read at first for each token of data.max_tokens. More is read if that proves too little.
 _BYTES_PER_TOKEN = {"byte": 1, "char": 1}
@@ -50,27 +50,27 @@ def prepare(data: DataConfig, tokenizer_config: TokenizerConfig, tokenizer: Toke
     """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe."""
     check_data(tokenizer_config, data)
     plan = _make_plan(data, tokenizer_config)
-    _note_unused(data, tokenizer_config)
+    _warn_of_unused_settings(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
     root = storage.cache_root(data.cache_dir)
     with explain_write_errors(f"the token cache in {root}", "set data.cache_dir to another writable folder"):
-        train = [source_identity(source, root, in_part=data.max_tokens is not None) for source in plan.train]
-        validation = [source_identity(source, root, in_part=False) for source in plan.validation]
+        train = [source_identity(source, root, is_partial_read=data.max_tokens is not None) for source in plan.train]
+        validation = [source_identity(source, root, is_partial_read=False) for source in plan.validation]
         entry = root / storage.key_of(train, validation, plan.fraction, plan.token_limits, plan.byte_limits)
-        corpus = _find(entry, plan, tokenizer_config, tokenizer)
+        corpus = _find_corpus(entry, plan, tokenizer_config, tokenizer)
         if corpus is None:
             with storage.workspace(entry) as work:
-                corpus = _find(entry, plan, tokenizer_config, tokenizer)  # built while this process waited
+                corpus = _find_corpus(entry, plan, tokenizer_config, tokenizer)  # built while this process waited
                 corpus = corpus or _build(entry, work, plan, tokenizer_config, tokenizer)
         else:
-            logger.info(f"Using the token cache in {corpus.folder}.")
+            log.info(f"Using the token cache in {corpus.folder}.")
     if corpus.skipped_records:
-        logger.warning(f"Skipped {corpus.skipped_records:,} bad records, as data.skip_bad_records allows.")
+        log.warning(f"Skipped {corpus.skipped_records:,} bad records, as data.skip_bad_records allows.")
     return corpus
 
 
 def encode_files(paths: Sequence[str], data: DataConfig, tokenizer: Tokenizer) -> TokenStream:
-    """All the text of `paths`, read with the options of `data`. The ids are in a folder that goes with the stream."""
+    """All the text of `paths`, read with the options of `data`. The ids' folder is deleted with the stream."""
     source = evaluation_source(paths, data)
     with explain_write_errors(f"tokens in {tempfile.gettempdir()}", "set TMPDIR to a writable folder"):
         temporary = _TemporaryFolder()
@@ -78,8 +78,8 @@ def encode_files(paths: Sequence[str], data: DataConfig, tokenizer: Tokenizer) -
             whole = _read_and_split(spool, None, 0.0)
             stream = encode_spans(spool, whole.training_spans(whole.extent), tokenizer, temporary.path / "ids")
         remove(temporary.path / "text")
-    if spool.tally.skipped:
-        logger.warning(f"Skipped {spool.tally.skipped:,} bad records, as data.skip_bad_records allows.")
+    if spool.counts.skipped:
+        log.warning(f"Skipped {spool.counts.skipped:,} bad records, as data.skip_bad_records allows.")
     return dataclasses.replace(stream, keep_alive=temporary)
 
 
@@ -91,13 +91,13 @@ class _TemporaryFolder:
         weakref.finalize(self, remove, self.path)
 
 
-def _note_unused(data: DataConfig, config: TokenizerConfig) -> None:
-    """These aren't errors, since a preset's value can't be unset by the override that makes it idle."""
+def _warn_of_unused_settings(data: DataConfig, config: TokenizerConfig) -> None:
+    """Warnings rather than errors: a preset may have set the value that the user's override leaves unused."""
     for key in ("vocab_size", "sample_bytes"):
         if config.kind != "bpe" and getattr(config, key) != getattr(TokenizerConfig, key):
-            logger.warning(f"tokenizer.{key} is for bpe, and has no effect with tokenizer.kind={config.kind}.")
+            log.warning(f"tokenizer.{key} is for bpe, and has no effect with tokenizer.kind={config.kind}.")
     if data.validation and data.validation_fraction != DataConfig.validation_fraction:
-        logger.warning("data.validation_fraction has no effect, as data.validation names the validation text.")
+        log.warning("data.validation_fraction has no effect, as data.validation names the validation text.")
 
 
 def _make_plan(data: DataConfig, tokenizer_config: TokenizerConfig) -> _Plan:
@@ -127,7 +127,7 @@ def _stored_tokenizer(folder: Path) -> Tokenizer | None:
         return None
 
 
-def _find(entry: Path, plan: _Plan, config: TokenizerConfig, tokenizer: Tokenizer | None) -> Corpus | None:
+def _find_corpus(entry: Path, plan: _Plan, config: TokenizerConfig, tokenizer: Tokenizer | None) -> Corpus | None:
     tokenizer = tokenizer or _stored_tokenizer(_tokenizer_folder(entry, plan, config))
     if tokenizer is None:
         return None
@@ -159,17 +159,21 @@ def _build(entry: Path, work: Path, plan: _Plan, config: TokenizerConfig, tokeni
             read(source, f"text-train-{index}", limit, plan.fraction)
             for index, (source, limit) in enumerate(zip(plan.train, plan.byte_limits, strict=True))
         ]
-        given = [read(source, f"text-validation-{index}", None, 0.0) for index, source in enumerate(plan.validation)]
-        tokenizer = tokenizer or _learn(_tokenizer_folder(entry, plan, config), work, plan, config, train, given)
-        if corpus := _find(entry, plan, config, tokenizer):
+        validation = [
+            read(source, f"text-validation-{index}", None, 0.0) for index, source in enumerate(plan.validation)
+        ]
+        tokenizer = tokenizer or _learn_tokenizer(
+            _tokenizer_folder(entry, plan, config), work, plan, config, train, validation
+        )
+        if corpus := _find_corpus(entry, plan, config, tokenizer):
             return corpus
         target = _ids_folder(entry, tokenizer)
         if target.exists():
-            logger.warning(f"The token cache in {target} is damaged. Building it again.")
+            log.warning(f"The token cache in {target} is damaged. Building it again.")
             remove(target)
-        _encode_all(work / target.name, plan, tokenizer, train, given)
+        _encode_all(work / target.name, plan, tokenizer, train, validation)
     storage.publish(work / target.name, target)
-    corpus = _find(entry, plan, config, tokenizer)
+    corpus = _find_corpus(entry, plan, config, tokenizer)
     assert corpus is not None
     return corpus
 
@@ -185,20 +189,21 @@ def _read_and_split(spool: Spool, limit: int | None, fraction: float) -> Holdout
 
 
 def _fill(spool: Spool, limit: int | None) -> int:
-    """Read about `limit` bytes. What counts of them doesn't depend on how far the spool happens to have read."""
-    spool.fill(limit and limit + 3)  # past the next character, so that only the end of the source gives `spool.size`
+    """Read about `limit` bytes, and return how many to use. That doesn't depend on how far the spool has read ahead."""
+    # One character more is read, so that the result equals `spool.size` only at the end of the source.
+    spool.fill(limit and limit + 3)
     return spool.size if limit is None else spool.boundary(min(limit, spool.size))
 
 
-def _learn(
-    folder: Path, work: Path, plan: _Plan, config: TokenizerConfig, train: list[Holdout], given: list[Holdout]
+def _learn_tokenizer(
+    folder: Path, work: Path, plan: _Plan, config: TokenizerConfig, train: list[Holdout], validation: list[Holdout]
 ) -> Tokenizer:
     if stored := _stored_tokenizer(folder):
         return stored
     if config.kind == "bpe":
         tokenizer = learn_bpe(config, train, plan.weights)
     else:
-        tokenizer = learn_characters([(holdout.spool, holdout.extent) for holdout in (*train, *given)])
+        tokenizer = learn_characters([(holdout.spool, holdout.extent) for holdout in (*train, *validation)])
     partial = work / folder.name
     partial.mkdir(exist_ok=True)
     for name, content in tokenizer.to_files().items():
@@ -208,21 +213,23 @@ def _learn(
     return tokenizer
 
 
-def _encode_all(folder: Path, plan: _Plan, tokenizer: Tokenizer, train: list[Holdout], given: list[Holdout]) -> None:
-    held_out = [(whole.spool, whole.training_spans(whole.extent)) for whole in given]
+def _encode_all(
+    folder: Path, plan: _Plan, tokenizer: Tokenizer, train: list[Holdout], validation: list[Holdout]
+) -> None:
+    held_out = [(whole.spool, whole.training_spans(whole.extent)) for whole in validation]
     held_out = held_out or [(holdout.spool, holdout.validation_spans()) for holdout in train]
-    validation = [
+    validation_streams = [
         encode_spans(spool, spans, tokenizer, folder / f"validation-{index}")
         for index, (spool, spans) in enumerate(held_out)
     ]
-    training = [
+    train_streams = [
         _encode_training(holdout, tokenizer, folder / f"train-{index}", limit)
         for index, (holdout, limit) in enumerate(zip(train, plan.token_limits, strict=True))
     ]
     manifest = {
-        "train": [_describe(stream) for stream in training],
-        "validation": [_describe(stream) for stream in validation],
-        "skipped": sum(holdout.spool.tally.skipped for holdout in (*train, *given)),
+        "train": [_describe(stream) for stream in train_streams],
+        "validation": [_describe(stream) for stream in validation_streams],
+        "skipped": sum(holdout.spool.counts.skipped for holdout in (*train, *validation)),
         "split_documents": sum(holdout.split_documents() for holdout in train),
     }
     storage.write_record(folder / "manifest.json", manifest)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 from bitnet_jax.errors import BitnetError, InputError, import_extra
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _WEB = ("http", "https")
 _EXTRAS = {
@@ -25,7 +25,7 @@ _BLOCK_BYTES = 4 << 20
 _SILENCE_SECONDS = 60
 
 
-class Found(NamedTuple):
+class RemoteFile(NamedTuple):
     url: str
     size: int | None
     stamp: str | None
@@ -41,21 +41,21 @@ def without_query(url: str) -> str:
     return re.split("[?#]", url)[0] if _protocol(url) in _WEB else url
 
 
-def list_url(url: str) -> list[Found]:
+def list_url(url: str) -> list[RemoteFile]:
     with explain_errors(url):
         system, path = _file_system(url)
         system.invalidate_cache()
         if _protocol(url) in _WEB:  # a web server has no folders, and its ? is no wildcard
-            return [_found(url, _web_info(system, url), ())]
+            return [_remote_file(url, _web_info(system, url), ())]
         if not glob.has_magic(path) and (info := system.info(path))["type"] != "directory":
-            return [_found(url, info, ())]
+            return [_remote_file(url, info, ())]
         listing = system.glob(path, detail=True) if glob.has_magic(path) else {path: {"type": "directory"}}
         files: dict[str, Any] = {}
         for name, info in listing.items():
             files |= system.find(name, detail=True) if info["type"] == "directory" else {name: info}
     fixed = re.split(r"[*?[]", f"{path.rstrip('/')}/")[0].count("/")
     return [
-        _found(f"{_protocol(url)}://{name}", info, tuple(name.split("/")[fixed:]))
+        _remote_file(f"{_protocol(url)}://{name}", info, tuple(name.split("/")[fixed:]))
         for name, info in files.items()
         if not name.endswith("/")  # a bucket's marker for a folder
     ]
@@ -74,7 +74,7 @@ def open_url(url: str, seekable: bool) -> Iterator[BinaryIO]:
         if not seekable:
             yield stream
             return
-        logger.warning(f"The server of {url} can't send a part of a file, so all of it is downloaded first.")
+        log.warning(f"The server of {url} can't send a part of a file, so all of it is downloaded first.")
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
             copy.seek(0)
@@ -123,9 +123,9 @@ def _web_info(system: Any, url: str) -> dict[str, Any]:
     return info
 
 
-def _found(url: str, info: dict[str, Any], below: tuple[str, ...]) -> Found:
+def _remote_file(url: str, info: dict[str, Any], below: tuple[str, ...]) -> RemoteFile:
     tags = [str(info[name]) for name in _CONTENT_TAGS if info.get(name)]
-    return Found(url, info.get("size"), "/".join([str(info.get("size")), *tags]) if tags else None, below)
+    return RemoteFile(url, info.get("size"), "/".join([str(info.get("size")), *tags]) if tags else None, below)
 
 
 def _serves_ranges(handle: Any) -> bool:

@@ -11,7 +11,7 @@ from bitnet_jax.data.files import InputFile, expand
 from bitnet_jax.data.reading import ReadOptions
 from bitnet_jax.errors import InputError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _FORMATS_THAT_USE = {
     "text_key": {"jsonl", "json", "csv", "tsv", "parquet"},
@@ -26,9 +26,9 @@ _FORMATS_THAT_USE = {
 @dataclasses.dataclass(frozen=True)
 class Source:
     name: str
-    """What its metrics are called."""
+    """Its name in metrics, as in val_loss/NAME."""
     label: str
-    """What messages call it."""
+    """Its name in messages."""
     files: tuple[InputFile, ...]
     options: ReadOptions
     weight: float | None = None
@@ -50,15 +50,15 @@ def resolve_sources(data: DataConfig) -> tuple[list[Source], list[Source]]:
     )
     for option in _FORMATS_THAT_USE:
         pairs = zip([*train_entries, *validation_entries], [*train, *validation], strict=True)
-        heirs = [source for entry, source in pairs if getattr(entry, option) is None]
+        inheriting = [source for entry, source in pairs if getattr(entry, option) is None]
         if getattr(data, option) != getattr(DataConfig, option):
-            _check_used("data", option, heirs)
-    held_out = {_address(file) for source in validation for file in source.files}
-    return [_without(source, held_out) for source in train], validation
+            _check_used("data", option, inheriting)
+    held_out = {_canonical_path(file) for source in validation for file in source.files}
+    return [_without_validation_files(source, held_out) for source in train], validation
 
 
 def evaluation_source(paths: Sequence[str], data: DataConfig) -> Source:
-    """`paths`, read with the options of `data`. Those that don't suit the files come from training, so they pass."""
+    """`paths`, read with the options of `data`. Unused options are allowed, since they come from training."""
     if not paths:
         raise InputError("There is nothing to read. Name a file, a folder, a glob or a URL.")
     return _source(SourceConfig(tuple(paths)), "all", data)
@@ -102,9 +102,9 @@ def _source(entry: SourceConfig, name: str, data: DataConfig) -> Source:
         options[field.name] = getattr(data, field.name) if own is None else own
     files: dict[str, InputFile] = {}
     for pattern in entry.path:
-        found = {_address(file): file for file in expand(pattern)}
+        found = {_canonical_path(file): file for file in expand(pattern)}
         if repeated := found.keys() & files.keys():
-            logger.warning(f"{found[min(repeated)].path} is listed twice, and is read once. Use a weight to repeat it.")
+            log.warning(f"{found[min(repeated)].path} is listed twice, and is read once. Use a weight to repeat it.")
         files |= found
     label = ", ".join(entry.path[:3]) + (f" and {len(entry.path) - 3} more" if len(entry.path) > 3 else "")
     return Source(name, label, tuple(files.values()), ReadOptions(**options), entry.weight)
@@ -120,19 +120,17 @@ def _check_used(key: str, option: str, sources: Sequence[Source]) -> None:
         )
 
 
-def _address(file: InputFile) -> str:
+def _canonical_path(file: InputFile) -> str:
     return os.path.realpath(file.path) if file.is_local else file.path
 
 
-def _without(source: Source, held_out: set[str]) -> Source:
-    kept = tuple(file for file in source.files if _address(file) not in held_out) if held_out else source.files
+def _without_validation_files(source: Source, held_out: set[str]) -> Source:
+    kept = tuple(file for file in source.files if _canonical_path(file) not in held_out) if held_out else source.files
     if not kept:
         raise InputError(
             f"{source.label} is both training and validation text. "
             "Remove data.validation, and a part of the training text is held out."
         )
     if len(kept) < len(source.files):
-        logger.info(
-            f"Not training on {len(source.files) - len(kept):,} of {source.label}'s files: they are validation."
-        )
+        log.info(f"Not training on {len(source.files) - len(kept):,} of {source.label}'s files: they are validation.")
     return dataclasses.replace(source, files=kept)

@@ -1,4 +1,4 @@
-"""A source's documents as plain UTF-8 on disk, for as long as the cache is being built.
+"""The spool: a temporary copy of a source's documents as plain UTF-8, kept while the cache is built.
 
 Whatever the format, each file is then fetched and parsed once. Holding out, sampling, encoding and resuming all work
 on byte offsets.
@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bitnet_jax.data.reading import Tally, read_documents
+from bitnet_jax.data.reading import ReadCounts, read_documents
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.progress import byte_progress
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 ENTRY = np.dtype([("start", "<i8"), ("stop", "<i8"), ("checksum", "<u4")])
 _PACK_ENTRY = struct.Struct("<qqI").pack
@@ -40,7 +40,7 @@ class Spool:
         if not state or not self._is_intact(state["size"], state["documents"]):
             state = {"files": 0, "size": 0, "documents": 0, "skipped": 0}
         self.size: int = state["size"]
-        self.tally = Tally(skipped=state["skipped"])
+        self.counts = ReadCounts(skipped=state["skipped"])
         self._files_done: int = state["files"]
         self._documents = state["documents"]
         self._text.truncate(self.size)
@@ -52,7 +52,7 @@ class Spool:
         if limit is None or self.size <= limit:
             sizes = [file.size for file in self.source.files]
             total = limit or (None if None in sizes else sum(size or 0 for size in sizes))
-            before = sum(size or 0 for size in sizes[: self._files_done]) - self.tally.file_bytes
+            before = sum(size or 0 for size in sizes[: self._files_done]) - self.counts.file_bytes
             with byte_progress("Reading", total) as report:
                 due = 0
                 for _ in self._reading:
@@ -60,11 +60,11 @@ class Spool:
                         break
                     if self.size >= due:
                         due = self.size + (1 << 20)
-                        report(self.size if limit else before + self.tally.file_bytes)
+                        report(self.size if limit else before + self.counts.file_bytes)
         self._text.flush()
         self._index.flush()
         if not self.size:
-            skipped = f" All {self.tally.skipped:,} records were skipped as bad." if self.tally.skipped else ""
+            skipped = f" All {self.counts.skipped:,} records were skipped as bad." if self.counts.skipped else ""
             raise InputError(f"There is no text in {self.source.label}.{skipped} Name files that hold some.")
 
     def read(self, start: int, stop: int) -> bytes:
@@ -93,7 +93,7 @@ class Spool:
             pass
 
     def _is_intact(self, size: int, documents: int) -> bool:
-        """A spool isn't synced, since most are gone before they reach the disk. So a power cut may have damaged it."""
+        """A power cut may have damaged the spool. It is never flushed to disk, because it is usually deleted soon."""
         self._documents, position = documents, 0
         for entries in self.entries(size):
             for start, stop, stored in entries.tolist():
@@ -109,7 +109,7 @@ class Spool:
         saved = self.size
         for file in self.source.files[self._files_done :]:
             start, checksum = self.size, 0
-            for content, ends_document in read_documents(file, self.source.options, self.tally):
+            for content, ends_document in read_documents(file, self.source.options, self.counts):
                 self._text.write(content)
                 self.size += len(content)
                 checksum = zlib.crc32(content, checksum)
@@ -129,4 +129,4 @@ class Spool:
         self._text.flush()
         self._index.flush()
         state = {"files": self._files_done, "size": self.size, "documents": self._documents}
-        write_record(self._state_path, state | {"skipped": self.tally.skipped})
+        write_record(self._state_path, state | {"skipped": self.counts.skipped})

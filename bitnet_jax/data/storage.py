@@ -49,7 +49,7 @@ def publish(finished: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def workspace(entry: Path) -> Iterator[Path]:
-    """A folder in `entry` that only this builder writes to. It holds what a killed builder left, to resume from."""
+    """A folder in `entry` that only this builder writes to. It keeps a killed builder's work, to resume from."""
     entry.mkdir(parents=True, exist_ok=True)
     busy, unsupported = f"Another process is preparing the same text in {entry}.", "A build that is killed starts over."
     with file_lock(entry / "lock", if_busy=busy, wait=True, if_unsupported=unsupported) as locked:

@@ -65,7 +65,7 @@ def _read_ids(folder: Path, dtype: str, start: int, stop: int) -> np.ndarray:
 
 
 class StreamWriter:
-    """Appends ids to the array in `folder`, after the `kept` that an earlier writer left there."""
+    """Appends ids to the array in `folder`, keeping the first `kept` ids that an earlier writer left there."""
 
     def __init__(self, folder: Path, vocab_size: int, kept: int = 0) -> None:
         self.folder = folder
@@ -88,7 +88,7 @@ class StreamWriter:
         return self.tokens - self._stored
 
     def start_flush(self) -> None:
-        """Start to write the ids so far. It returns once those of the flush before are safely on disk."""
+        """Start to write the ids so far. It first waits until the previous flush is on disk."""
         self.close()
         if self.unflushed:
             self._writing = self._array[self._stored : self.tokens].write(np.concatenate(self._pending))
@@ -115,7 +115,7 @@ def _open_array(folder: Path, dtype: np.dtype) -> Any:
         "data_type": dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [CHUNK_TOKENS]}},
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-        "fill_value": int(np.iinfo(dtype).max),  # no id, as a chunk that holds only this value isn't stored
+        "fill_value": int(np.iinfo(dtype).max),  # never a real id: a chunk full of this value isn't stored
     }
     spec = {
         "driver": "zarr3",

@@ -11,7 +11,7 @@ from bitnet_jax.data.tokenizers import Tokenizer
 from bitnet_jax.data.tokenizers.bpe import train_bpe
 from bitnet_jax.data.tokenizers.simple import collect_characters
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _EXCERPT_BYTES = 2048
 
@@ -24,12 +24,12 @@ def learn_bpe(config: TokenizerConfig, holdouts: Sequence[Holdout], weights: Seq
         for holdout, share in zip(holdouts, shares, strict=True)
         for excerpt in _excerpts(holdout, config.sample_bytes * share / sum(shares))
     ]
-    logger.info(f"Training a BPE vocabulary of {config.vocab_size:,} on {sum(map(len, sample)):,} characters.")
+    log.info(f"Training a BPE vocabulary of {config.vocab_size:,} on {sum(map(len, sample)):,} characters.")
     return train_bpe(sample, config.vocab_size)
 
 
 def learn_characters(texts: Sequence[tuple[Spool, int]]) -> Tokenizer:
-    """Every character in the given number of bytes of each spool. Held-out text counts, or it couldn't be scored."""
+    """Every character in the given number of bytes of each spool. Held-out text is included, so it can be scored."""
     return collect_characters(
         _text(spool, spool.boundary(start), spool.boundary(min(start + (1 << 20), extent)))
         for spool, extent in texts

@@ -1,4 +1,4 @@
-"""What an export records for bitnet_jax alone, in JSON: the things that its format has no place for."""
+"""The JSON that an export adds for bitnet_jax, with the settings that the target format has no field for."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from bitnet_jax.weights.stored import Conventions, StoredModel
 FORMAT_VERSION = 1
 
 
-class Details(NamedTuple):
+class ExportDetails(NamedTuple):
     weights: str
     document_mask: bool
     reading: DataConfig
@@ -32,11 +32,11 @@ def describe(model: StoredModel) -> dict[str, Any]:
     }
 
 
-def read_details(content: Mapping[str, Any], origin: str) -> Details:
+def read_details(content: Mapping[str, Any], origin: str) -> ExportDetails:
     check_format_version(content.get("format_version"), FORMAT_VERSION, origin)
     try:
         reading, conventions = build(DataConfig, content["reading"]), conventions_from_json(content["conventions"])
-        return Details(content["weights"], content["document_mask"], reading, conventions)
+        return ExportDetails(content["weights"], content["document_mask"], reading, conventions)
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(origin, f"its description is incomplete ({error})") from error
 

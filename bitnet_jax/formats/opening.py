@@ -52,7 +52,7 @@ def _find(origin: str, checkpoint: str | int) -> RunFolder | Path | None:
         if folder.root.local is None:
             raise InputError(f"{origin} has no run.json, and only a run is read from a bucket. Copy it to a disk.")
     path = Path(origin).expanduser()
-    # A mistyped runs/name isn't sent to the Hub.
+    # If its first part is a folder here, it is a mistyped path such as runs/name, and not a Hub name.
     name = None if path.exists() or (path.parts and Path(path.parts[0]).is_dir()) else HUB_NAME.fullmatch(origin)
     if not (is_generated or name or path.exists()):
         raise InputError(f"{origin} doesn't exist. {_CHOICES}")

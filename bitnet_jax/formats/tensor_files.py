@@ -23,10 +23,9 @@ PLAIN_TYPES: dict[str, np.dtype] = {
     "I8": np.dtype("i1"),
     "U8": np.dtype("u1"),
 }
-_CHUNK_ROWS = 1024
 
 Chunks = Iterable[tuple[str, np.ndarray]]
-"""Each array goes after what the tensor of that name has been given so far."""
+"""Tensors by name, each in one or more consecutive pieces."""
 
 
 class Layout(NamedTuple):
@@ -104,12 +103,8 @@ def json_bytes(content: Any) -> bytes:
     return json.dumps(content, indent=1, ensure_ascii=False).encode() + b"\n"
 
 
-def row_ranges(rows: int) -> Iterator[slice]:
-    return (slice(start, min(start + _CHUNK_ROWS, rows)) for start in range(0, rows, _CHUNK_ROWS))
-
-
 def check_inventory(origin: str, found: Mapping[str, Tensor], expected: Mapping[str, tuple[int, ...]]) -> None:
-    """A tensor with no place in our model is a feature that would be dropped."""
+    """Refuse missing and misshapen tensors, and extra ones, which would mean silently dropping a feature."""
     for name, shape in expected.items():
         if name not in found:
             raise InputError(f"{origin} lacks the tensor {name}, which its settings call for. Get a complete copy.")

@@ -32,7 +32,7 @@ class Pieces:
 
 
 def sentencepiece_pieces(model: bytes) -> Pieces:
-    proto = sentencepiece_model_pb2.ModelProto.FromString(model)
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
     edits_spaces = normalizer.remove_extra_whitespaces or not normalizer.escape_whitespaces
     obstacles = {

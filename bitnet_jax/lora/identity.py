@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.tensor_files import row_ranges
 from bitnet_jax.model import Tree
 from bitnet_jax.model.shapes import norm_sizes, projection_shapes
 from bitnet_jax.quant import pack
+from bitnet_jax.weights.rows import row_ranges
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel
 
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.formats.tensor_files import row_ranges
 from bitnet_jax.lora.streaming.layout import page_aligned
 from bitnet_jax.model.loss import project
 from bitnet_jax.quant.products import einsum32
+from bitnet_jax.weights.rows import row_ranges
 from bitnet_jax.weights.stored import StoredModel
 
 MAX_STRETCH_VALUES = 1 << 22

@@ -79,12 +79,12 @@ def stacked_bars(title: str, positions: Sequence[int], parts: Sequence[tuple[str
     width = min(0.8 * _INNER_WIDTH / (x.high - x.low), 90)
     bars = []
     for index, position in enumerate(positions):
-        base, middle = 0.0, float(_across(x, position))
+        base, middle = 0.0, float(_x_pixels(x, position))
         for label, colour, shares in parts:
             if not math.isfinite(share := shares[index]):
                 continue
             base += share
-            top, height = float(_down(y, base)), share * _INNER_HEIGHT
+            top, height = float(_y_pixels(y, base)), share * _INNER_HEIGHT
             bars.append(
                 f'<rect x="{middle - width / 2:.1f}" y="{top:.1f}" width="{width:.1f}" height="{height:.1f}" '
                 f'fill="{colour}"><title>layer {position}, {escape(label)}: {share:.1%}</title></rect>'
@@ -120,12 +120,12 @@ def _svg(title: str, content: str) -> str:
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{content}</svg>'
 
 
-def _across(x: Axis, values: np.ndarray | float) -> np.ndarray:
+def _x_pixels(x: Axis, values: np.ndarray | float) -> np.ndarray:
     return LEFT + _INNER_WIDTH * x.fraction(values)
 
 
-def _down(y: Axis, values: np.ndarray | float) -> np.ndarray:
-    """What is off the top stays just outside the picture."""
+def _y_pixels(y: Axis, values: np.ndarray | float) -> np.ndarray:
+    """A value above the axis is drawn just outside the picture."""
     return TOP + _INNER_HEIGHT * (1 - np.clip(y.fraction(values), 0, 1.1))
 
 
@@ -137,13 +137,13 @@ def _frame(x: Axis, y: Axis, x_name: str) -> str:
     floor = TOP + _INNER_HEIGHT
     parts = [f'<path class="axis" d="M{LEFT} {floor}h{_INNER_WIDTH}"/>']
     for value, label in y.ticks():
-        down = float(_down(y, value))
+        down = float(_y_pixels(y, value))
         parts += [
             f'<path class="grid" d="M{LEFT} {down:.1f}h{_INNER_WIDTH}"/>',
             _text(LEFT - 7, down + 4, label, "end"),
         ]
     for value, label in x.ticks():
-        across = float(_across(x, value))
+        across = float(_x_pixels(x, value))
         parts += [f'<path class="axis" d="M{across:.1f} {floor}v4"/>', _text(across, floor + 17, label, "middle")]
     return "".join([*parts, _text(LEFT + _INNER_WIDTH / 2, HEIGHT - 4, x_name, "middle")])
 
@@ -154,12 +154,16 @@ def _points(across: np.ndarray, down: np.ndarray) -> str:
 
 def _line(line: Line, x: Axis, y: Axis, x_name: str, with_range: bool, dotted: bool) -> str:
     curve = line.curve
-    across, down, finite = _across(x, curve.steps), _down(y, curve.values), np.flatnonzero(np.isfinite(curve.values))
+    across, down, finite = (
+        _x_pixels(x, curve.steps),
+        _y_pixels(y, curve.values),
+        np.flatnonzero(np.isfinite(curve.values)),
+    )
     parts = [f"<title>{escape(line.label)}</title>"]
     for stretch in filter(len, np.split(finite, np.flatnonzero(np.diff(finite) > 1) + 1)):
         if with_range and curve.low is not None and curve.high is not None:
-            upper = _points(across[stretch], _down(y, curve.high[stretch]))
-            lower = _points(across[stretch][::-1], _down(y, curve.low[stretch])[::-1])
+            upper = _points(across[stretch], _y_pixels(y, curve.high[stretch]))
+            lower = _points(across[stretch][::-1], _y_pixels(y, curve.low[stretch])[::-1])
             parts.append(f'<polygon points="{upper} {lower}"/>')
         dashes = ' stroke-dasharray="5 4"' * line.dashed
         parts.append(f'<polyline points="{_points(across[stretch], down[stretch])}"{dashes}/>')
@@ -168,7 +172,7 @@ def _line(line: Line, x: Axis, y: Axis, x_name: str, with_range: bool, dotted: b
             parts.append(_circle(across[index], down[index], "dot", 2.4, hint))
     parts += [_text(at, TOP + 6, "×", "middle", "lost") for at in across[np.isnan(curve.values)].tolist()]
     if line.best:
-        at, height = float(_across(x, line.best[0])), float(_down(y, line.best[1]))
+        at, height = float(_x_pixels(x, line.best[0])), float(_y_pixels(y, line.best[1]))
         words = f"best {line.best[1]:.4f} at step {line.best[0]:,.0f}"
         parts.append(_circle(at, height, "best", 5, f"{line.label}: {words}"))
     group = "" if line.group is None else f" g g{line.group}"

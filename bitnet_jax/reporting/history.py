@@ -26,7 +26,7 @@ class Curve:
     high: np.ndarray | None = None
 
     def thinned(self, points: int) -> "Curve":
-        """Means of equal stretches, between the first and the last point, which stay as they are."""
+        """At most `points` points: the first, the last, and the means of equal stretches between them."""
         count = len(self.steps)
         if count <= points:
             return self

@@ -6,7 +6,7 @@ from typing import Any
 from bitnet_jax.config import Config
 from bitnet_jax.errors import import_extra
 from bitnet_jax.reporting.history import History, read_rows
-from bitnet_jax.reporting.panels import grid, own_loss_charts
+from bitnet_jax.reporting.panels import grid, single_run_loss_charts
 from bitnet_jax.reporting.recorded import POINTS
 from bitnet_jax.reporting.style import CHART_STYLE
 from bitnet_jax.runs.folder import RunFolder
@@ -46,7 +46,7 @@ class LivePlot:
         curves = self._history.curves()
         best = curves["val_loss"].lowest() if "val_loss" in curves else None
         thinned = {key: curve.thinned(POINTS) for key, curve in curves.items() if key in ("loss", "val_loss")}
-        charts = grid(own_loss_charts(thinned, best, self._last_step)) or "Waiting for the first steps."
+        charts = grid(single_run_loss_charts(thinned, best, self._last_step)) or "Waiting for the first steps."
         return f'<div class="bitnet" style="max-width:1000px"><style>{CHART_STYLE}</style>{charts}</div>'
 
     def _draw(self) -> None:

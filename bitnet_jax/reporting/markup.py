@@ -1,4 +1,4 @@
-"""Users' text in HTML and on a terminal, where it must stay text."""
+"""Escaping and tables, so that users' text can't act as HTML or as terminal control codes."""
 
 import html
 import unicodedata

@@ -33,7 +33,9 @@ def run_lines(runs: Sequence[RecordedRun], key: str, dashed: bool = False) -> li
     ]
 
 
-def own_loss_charts(curves: Mapping[str, Curve], best: tuple[float, float] | None, last_step: float = 0) -> list[str]:
+def single_run_loss_charts(
+    curves: Mapping[str, Curve], best: tuple[float, float] | None, last_step: float = 0
+) -> list[str]:
     """One run's training and validation loss together. The steps go on to `last_step`, if that is later."""
     kinds = (("loss", "training", _FIRST, None), ("val_loss", "validation", _SECOND, best))
     lines = [Line(label, curves[key], colour, best=mark) for key, label, colour, mark in kinds if key in curves]
@@ -43,7 +45,7 @@ def own_loss_charts(curves: Mapping[str, Curve], best: tuple[float, float] | Non
 
 def losses(runs: Sequence[RecordedRun]) -> str:
     if len(runs) == 1:
-        charts = own_loss_charts(runs[0].curves, runs[0].best.get("val_loss"))
+        charts = single_run_loss_charts(runs[0].curves, runs[0].best.get("val_loss"))
     else:
         charts = _loss_charts("Validation loss", run_lines(runs, "val_loss"), note="○ is the best step")
         charts += _loss_charts("Training loss", run_lines(runs, "loss"))
@@ -97,6 +99,6 @@ def _loss_charts(title: str, lines: list[Line], key: str = "", last_step: float 
 
 
 def _ceiling(lines: Sequence[Line]) -> float:
-    """Well above where the lines start. A run that blew up before its first point doesn't set it."""
+    """The top of a loss chart: 1.5 times the highest first value, ignoring runs that had already blown up."""
     starts = [float(finite[0]) for line in lines if len(finite := line.curve.values[np.isfinite(line.curve.values)])]
     return 1.5 * max(start for start in starts if start <= 4 * abs(min(starts))) if starts else math.inf

@@ -14,7 +14,7 @@ from bitnet_jax.runs.storage import Location
 log = logging.getLogger(__name__)
 
 REPORT_FILE = "report.html"
-# About a second's reading. A machine that is being taken away allows little more.
+# These take about a second to read. A machine that is being preempted may not have longer.
 MOST_ROWS_IN_A_HURRY = 50_000
 
 PathLike = str | os.PathLike[str]

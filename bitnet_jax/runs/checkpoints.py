@@ -40,8 +40,8 @@ def _handler() -> ocp.CompositeCheckpointHandler:
 
 
 @contextmanager
-def _plainly_named(folder: Location) -> Iterator[Location]:
-    """Orbax reads *, ? and [ in a path as a pattern, and then saves an unreadable checkpoint without a word."""
+def _without_wildcards(folder: Location) -> Iterator[Location]:
+    """Orbax reads *, ? and [ in a path as a pattern, and silently saves a broken checkpoint. A symlink avoids that."""
     if not set(folder.url) & set("*?["):
         yield folder
         return
@@ -53,14 +53,16 @@ def _plainly_named(folder: Location) -> Iterator[Location]:
 def restore(folder: Location, **targets: Any) -> dict[str, Any]:
     """Read items shaped like `targets`: onto their shardings, whatever mesh saved them, or as NumPy without any."""
 
-    def how(leaf: jax.ShapeDtypeStruct) -> ocp.RestoreArgs:
+    def restore_args(leaf: jax.ShapeDtypeStruct) -> ocp.RestoreArgs:
         if leaf.sharding is None:
             return ocp.RestoreArgs(restore_type=np.ndarray)
         return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
 
     flat = {item: by_path(target) for item, target in targets.items()}
-    request = {item: ocp.args.PyTreeRestore(leaves, jax.tree.map(how, leaves)) for item, leaves in flat.items()}
-    with ocp.Checkpointer(_handler()) as reader, _plainly_named(folder) as source:
+    request = {
+        item: ocp.args.PyTreeRestore(leaves, jax.tree.map(restore_args, leaves)) for item, leaves in flat.items()
+    }
+    with ocp.Checkpointer(_handler()) as reader, _without_wildcards(folder) as source:
         stored = reader.restore(source.url, args=ocp.args.Composite(**request))
     return {
         item: jax.tree.unflatten(jax.tree.structure(target), [stored[item][path] for path in flat[item]])
@@ -73,35 +75,35 @@ def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
 
 
 class CheckpointWriter:
-    """Saves in the background, one checkpoint at a time. Every host calls it; the first keeps the shelf."""
+    """Saves in the background, one checkpoint at a time. Every host calls it, and the first writes the manifests."""
 
     def __init__(
-        self, shelf: CheckpointFolder, keep: int, latest_step: int | None, before_commit: Callable[[], None]
+        self, checkpoints: CheckpointFolder, keep: int, latest_step: int | None, before_commit: Callable[[], None]
     ) -> None:
         self.latest_step = latest_step
-        self._shelf, self._keep, self._before_commit = shelf, keep, before_commit
-        self._keeps_shelf = jax.process_index() == 0
+        self._checkpoints, self._keep, self._before_commit = checkpoints, keep, before_commit
+        self._is_primary = jax.process_index() == 0
         self._orbax = ocp.AsyncCheckpointer(_handler())
         self._committer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         # When one write fails and is reported, asyncio would print a traceback for each of the others.
         logging.getLogger("asyncio").addFilter(_is_not_a_failed_write)
         self._links = ExitStack()
-        self._root = self._links.enter_context(_plainly_named(shelf.root))
+        self._root = self._links.enter_context(_without_wildcards(checkpoints.root))
 
     def save(self, progress: dict[str, Any], **items: Any) -> None:
         """Return once the arrays have left the device, so that the next step may overwrite them."""
         self.wait()
         step = progress["step"]
-        folder = self._shelf.folder(step)
+        folder = self._checkpoints.folder(step)
         if step == self.latest_step:
-            if self._keeps_shelf:
+            if self._is_primary:
                 self._before_commit()
-                self._shelf.amend(step, progress)
+                self._checkpoints.amend(step, progress)
             return
         with reporting_write_errors(folder):
-            if self._keeps_shelf:
-                self._shelf.begin(step)
+            if self._is_primary:
+                self._checkpoints.begin(step)
             request = {item: ocp.args.PyTreeSave(by_path(tree)) for item, tree in items.items()}
             self._orbax.save(CheckpointFolder(self._root).folder(step).url, args=ocp.args.Composite(**request))
         self.latest_step = step
@@ -126,14 +128,14 @@ class CheckpointWriter:
 
     def _commit(self, step: int, progress: dict[str, Any]) -> None:
         try:
-            with reporting_write_errors(self._shelf.folder(step)):
+            with reporting_write_errors(self._checkpoints.folder(step)):
                 self._orbax.wait_until_finished()
-                if self._keeps_shelf:
+                if self._is_primary:
                     self._before_commit()
-                    self._shelf.seal(step, progress)
-                    self._shelf.prune(self._keep)
+                    self._checkpoints.seal(step, progress)
+                    self._checkpoints.prune(self._keep)
         except StorageError:
-            if self._keeps_shelf:
+            if self._is_primary:
                 with suppress(OSError):  # Give a full disk its space back.
-                    self._shelf.discard_unfinished()
+                    self._checkpoints.discard_unfinished()
             raise

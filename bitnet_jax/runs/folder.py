@@ -27,10 +27,10 @@ class RunRecord:
     hardware: str
     compute: dict[str, Any]
     vocab_size: int | None = None
-    """This and `conventions` come with model.init_from, whose embedding may have more rows than there are tokens."""
+    """Set with model.init_from, like `conventions`: that model's embedding may have more rows than tokens."""
     conventions: dict[str, Any] | None = None
     base: dict[str, Any] | None = None
-    """Of a LoRA run: the fields of its `BaseIdentity`."""
+    """In a LoRA run, the fields of its `BaseIdentity`."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class RunFolder:
         return bool(self.checkpoints.names() or (self.metrics.exists() and self.metrics.read()))
 
     def start(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
-        # run.json comes first: it marks the folder as ours whenever the process dies.
+        # run.json comes first: if the process dies after it, the folder is still recognized as a run's.
         self.update(record, config)
         (self.root / "tokenizer").remove()
         for name, content in tokenizer.to_files().items():
@@ -72,7 +72,7 @@ class RunFolder:
 
     def update(self, record: RunRecord, config: Config) -> None:
         (self.root / "run.json").write_json(dataclasses.asdict(record), FORMAT_VERSION)
-        # These describe one launch: repeating the run must not wait for its hosts or seize a lease.
+        # These settings belong to one launch. A rerun from config.yaml must not wait for hosts or take a lease over.
         run = dataclasses.replace(config.run, take_over=False)
         repeatable = dataclasses.replace(config, run=run, distributed=DistributedConfig(), implied=frozenset())
         (self.root / "config.yaml").write(dump_config(repeatable).encode())

@@ -1,4 +1,4 @@
-"""Which checkpoints are whole.
+"""Telling complete checkpoints from unfinished and damaged ones.
 
 A checkpoint is a folder named after its step. Its manifest.json holds the size and CRC-32 of every other file, and
 the run's progress. While the folder is being written or deleted, a marker `STEP.partial` lies beside it: that tells
@@ -90,15 +90,15 @@ class CheckpointFolder:
         return None
 
     def prune(self, keep: int) -> None:
-        """Keep the newest few, and the best model of each, since a resume may fall back on any of them."""
+        """Keep the newest `keep`, and the checkpoint that each records as best, since a resume may use any of them."""
         steps = self.steps()
-        wanted = set(steps[:keep])
+        kept = set(steps[:keep])
         for step in steps[:keep]:
             try:
-                wanted.add(self.progress(step)["best_step"])
+                kept.add(self.progress(step)["best_step"])
             except DamagedCheckpointError:
-                wanted.update(steps[: keep + 1])
-        for step in set(steps) - wanted:
+                kept.update(steps[: keep + 1])
+        for step in set(steps) - kept:
             self.begin(step)
         self.discard_unfinished()
 

@@ -1,4 +1,4 @@
-"""Where the caches of tokens, compiled programs and layers lie."""
+"""The folder for the caches of tokens, compiled programs and layers."""
 
 import os
 from pathlib import Path

@@ -19,7 +19,7 @@ MIN_COMPILE_SECONDS = 0.1
 @contextmanager
 def caching_compiles(enabled: bool = True) -> Iterator[None]:
     """Keep compiled programs beside the token cache, unless the user has given JAX a folder of their own."""
-    # Only the first host writes entries, so hosts that share no disk would compile different ways.
+    # Only the first host writes entries, so hosts that share no disk would get out of step.
     if not enabled or jax.config.jax_compilation_cache_dir or jax.process_count() > 1:
         yield
         return

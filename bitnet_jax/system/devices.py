@@ -23,17 +23,17 @@ _MEMORY_ADVICE = (
 )
 
 
-def find_devices(wanted: str) -> list[Device]:
+def find_devices(kind: str) -> list[Device]:
     """All the devices of the kind in `run.device`. Never falls back to the CPU in silence."""
     try:
-        devices = jax.devices(None if wanted == "auto" else wanted)
+        devices = jax.devices(None if kind == "auto" else kind)
     except RuntimeError as error:
-        advice = unused_gpu_notice() if wanted == "gpu" else None
-        if advice is None and wanted in _INSTALL_COMMANDS:
-            advice = f"If this machine has one, run: {_INSTALL_COMMANDS[wanted]}. Otherwise set run.device=auto."
+        advice = unused_gpu_notice() if kind == "gpu" else None
+        if advice is None and kind in _INSTALL_COMMANDS:
+            advice = f"If this machine has one, run: {_INSTALL_COMMANDS[kind]}. Otherwise set run.device=auto."
         cause = str(error).splitlines()[0]
-        raise InputError(f"run.device={wanted}, but JAX has no such device ({cause}). {advice or ''}") from error
-    if wanted == "auto" and devices[0].platform == "cpu" and (notice := unused_gpu_notice()):
+        raise InputError(f"run.device={kind}, but JAX has no such device ({cause}). {advice or ''}") from error
+    if kind == "auto" and devices[0].platform == "cpu" and (notice := unused_gpu_notice()):
         log.warning("Running on the CPU. %s", notice)
     return devices
 

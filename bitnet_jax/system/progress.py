@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _LOG_EVERY_SECONDS = 30
 
@@ -27,10 +27,10 @@ def byte_progress(label: str, total: int | None) -> Iterator[Callable[[int], Non
         return
     due = time.monotonic() + _LOG_EVERY_SECONDS
 
-    def log(done: int) -> None:
+    def report(done: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _LOG_EVERY_SECONDS
-            logger.info(f"{label}: {done / 1e6:,.0f}{f' of {total / 1e6:,.0f}' if total else ''} MB")
+            log.info(f"{label}: {done / 1e6:,.0f}{f' of {total / 1e6:,.0f}' if total else ''} MB")
 
-    yield log
+    yield report

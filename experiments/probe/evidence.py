@@ -14,7 +14,7 @@ MAX_VOIDS = 2
 class Evidence:
     rule: Record
     arms: dict[Position, Arm] = field(default_factory=dict)
-    """Those that aren't void."""
+    """The arms that aren't void."""
     unfit: dict[str, tuple[int, str]] = field(default_factory=dict)
     """A layout's smallest batch that doesn't fit, and why."""
     voids: dict[Position, list[str]] = field(default_factory=dict)
@@ -69,7 +69,7 @@ def _spill(evidence: Evidence, position: Position) -> str | None:
 
 
 def problems(evidence: Evidence) -> list[str]:
-    """Each is a reason for giving no verdict."""
+    """The reasons, if any, for giving no verdict."""
     found = [
         f"{position.name} was void twice: {', then '.join(reasons)}. See its logs, and try again in a new dir."
         for position, reasons in evidence.voids.items()

@@ -57,7 +57,7 @@ class Plan:
     options: Options
     base: str
     overrides: dict[str, list[str]]
-    """Each layout's."""
+    """The overrides of each layout."""
     bands: dict[str, tuple[float, ...]]
     """For some layouts, the seconds between which batch 1's step must lie."""
 
@@ -118,7 +118,7 @@ def load_plan(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
 
 
 def _layouts_of(base: str, overrides: list[str]) -> dict[str, list[str]]:
-    """Several folders are set against the first one alone."""
+    """With several folders, striping over all of them is compared with using the first alone."""
     config = load_config(base, overrides)
     streaming = config.streaming
     if streaming.tier != "disk":

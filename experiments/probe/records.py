@@ -44,7 +44,7 @@ class Arm:
         return statistics.median(floor) if self.result and (floor := self.result["floor_seconds"]) else None
 
     def why_stopped(self) -> str | None:
-        """A known reason for leaving no result: it doesn't fit."""
+        """Why the arm left no result, if that is because its batch was too slow or too large."""
         if self.watch["timed_out"]:
             return "passed its time cap"
         is_out = self.watch["exit_status"] == OutOfMemoryError.exit_status or self.watch["killed_for_memory"]

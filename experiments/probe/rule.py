@@ -45,7 +45,7 @@ class Batch:
     """The rounds' range, as a share of their mean."""
     efficiency: float
     label: str | None
-    """Batch 1 is the yardstick, and has no class."""
+    """None for batch 1, which the others are compared with."""
     rounds_disagree: bool
     model_seconds: float | None
     model_label: str | None
@@ -59,7 +59,7 @@ class Judgement:
     batches: list[Batch]
     model_crossover_tokens: float | None
     measured_crossover_tokens: tuple[int, int | None]
-    """It lies above the first, and at most at the second. None: beyond the largest batch that ran."""
+    """The crossover is above the first and at most the second, which is None beyond the largest batch that ran."""
 
 
 def classify(batch: int, efficiency: float, limits: Thresholds) -> str:

@@ -6,12 +6,12 @@ from scipy import stats
 
 from bitnet_jax.ablation import load_ablation
 from bitnet_jax.ablation.noise import paired_difference, spread
-from bitnet_jax.ablation.outcomes import Facts, Outcome
+from bitnet_jax.ablation.outcomes import ArmFacts, Outcome
 from bitnet_jax.ablation.results import compare
 from bitnet_jax.ablation.writing import write_results
 from tests.reporting.made_up import Page
 
-FACTS = Facts(1000, "tokenizer", "text", 50)
+FACTS = ArmFacts(1000, "tokenizer", "text", 50)
 
 
 def compared(losses, tmp_path, facts=None, **options):
@@ -56,10 +56,10 @@ def test_only_seeds_that_both_arms_scored_are_paired(tmp_path):
 def test_what_is_compared(tmp_path):
     losses = {"a": [1, 2], "b": [2, 3]}
     assert compared(losses, tmp_path, compare="best").arms["b"].difference.mean == -1
-    retokenized = compared(losses, tmp_path, {"b": Facts(1000, "other", "other ids", 50)})
+    retokenized = compared(losses, tmp_path, {"b": ArmFacts(1000, "other", "other ids", 50)})
     assert retokenized.metric == "val_bits_per_byte" and retokenized.arms["b"].difference.mean == 2
     assert retokenized.arms["b"].verdict == "worse"
-    assert compared(losses, tmp_path, {"b": Facts(1000, "tokenizer", "other", 50)}).arms["b"].verdict == "other text"
+    assert compared(losses, tmp_path, {"b": ArmFacts(1000, "tokenizer", "other", 50)}).arms["b"].verdict == "other text"
 
 
 def test_names_stay_text(tmp_path):

@@ -1,4 +1,4 @@
-"""Stored bytes -> plain bytes. Compression is told by content: servers undo it and keep the name."""
+"""Decompression. The format is detected from the content, because a server may decompress a file and keep its name."""
 
 import bz2
 import contextlib
@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from bitnet_jax.data.reading.options import Reading
+from bitnet_jax.data.reading.options import FileReading
 from bitnet_jax.errors import InputError, import_extra
 
 HEAD_BYTES = 1 << 16
@@ -25,12 +25,12 @@ _SIGNATURES = {
 
 
 @contextlib.contextmanager
-def decompressed(handle: BinaryIO, reading: Reading) -> Iterator[tuple[bytes, BinaryIO]]:
+def decompressed(handle: BinaryIO, reading: FileReading) -> Iterator[tuple[bytes, BinaryIO]]:
     """The first bytes of the content, and a stream of all of it."""
 
     def stored_blocks() -> Iterator[bytes]:
         while block := handle.read(_BLOCK_BYTES):
-            reading.tally.file_bytes += len(block)
+            reading.counts.file_bytes += len(block)
             yield block
 
     head, stream = _peek(stored_blocks())

@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the first line that has the wanted columns, which also settles the delimiter."""
+"""CSV and TSV. The header is the first line that has the requested columns, and it decides the delimiter."""
 
 import csv
 import io
@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from bitnet_jax.data.reading.fields import Records, explain_missing, template_of
-from bitnet_jax.data.reading.options import Reading
+from bitnet_jax.data.reading.options import FileReading
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TITLE_LINES = 50
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
@@ -27,7 +27,7 @@ class _Header(NamedTuple):
     dialect: dict[str, Any]
 
 
-def table_records(text: TextIO, start: str, kind: str, reading: Reading) -> Records:
+def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> Records:
     """`start` is the first lines of `text`."""
     lines = io.StringIO(start, newline="").readlines()
     if not start.strip():
@@ -56,7 +56,7 @@ def _stripped(cells: list[str]) -> list[str]:
     return [cell.strip(_PADDING) for cell in cells]
 
 
-def _find_header(lines: list[str], kind: str, reading: Reading) -> _Header:
+def _find_header(lines: list[str], kind: str, reading: FileReading) -> _Header:
     hint = _EXCEL_HINT.fullmatch(lines[0])
     delimiters = reading.options.delimiter or (hint[1] if hint else _DELIMITERS[kind])
     keys = template_of(reading.options).keys
@@ -72,7 +72,7 @@ def _find_header(lines: list[str], kind: str, reading: Reading) -> _Header:
         if repeated := [key for key in keys if folded.count(fold(key)) > 1]:
             raise reading.error(number, f"two columns are called {repeated[0]!r}. Rename one.")
         if any(line.strip() for line in lines[bool(hint) : number - 1]):
-            logger.warning(f"{reading.path}: the header is on line {number}, and what is above it is left out.")
+            log.warning(f"{reading.path}: the header is on line {number}, and what is above it is left out.")
         dialect = {
             # One column needs no delimiter, and a spreadsheet that would use ; leaves its commas unquoted.
             "delimiter": delimiter if len(names) > 1 else _NO_DELIMITER,
@@ -85,8 +85,8 @@ def _find_header(lines: list[str], kind: str, reading: Reading) -> _Header:
     raise reading.error(number, f"{explain_missing(missing, names)} The file needs a header row.")
 
 
-def _has_literal_quotes(lines: list[str], header: _Header, reading: Reading) -> bool:
-    """Whether this is the TSV that never quotes: its quotes don't parse, yet each line is a whole row."""
+def _has_literal_quotes(lines: list[str], header: _Header, reading: FileReading) -> bool:
+    """Whether quotes are plain text in this TSV: they don't parse as quoting, yet each line is a whole row."""
     rows = [line for line in lines if line.strip()]
     if header.dialect["delimiter"] != "\t" or any(row.count("\t") != len(header.names) - 1 for row in rows):
         return False
@@ -95,7 +95,7 @@ def _has_literal_quotes(lines: list[str], header: _Header, reading: Reading) -> 
     except csv.Error as error:
         if "end of data" in str(error):  # the cell may be closed further on
             return False
-        logger.info(f"{reading.path} doesn't quote its cells, so its quotation marks are read as text.")
+        log.info(f"{reading.path} doesn't quote its cells, so its quotation marks are read as text.")
         return True
     if len(parsed) < len(rows) and not any('""' in row for row in rows):
         problem = "quotes may join several lines into one cell, or be text. Set data.quotes to true or to false."
@@ -103,7 +103,7 @@ def _has_literal_quotes(lines: list[str], header: _Header, reading: Reading) -> 
     return False
 
 
-def _rows(text: TextIO, header: _Header, reading: Reading) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: TextIO, header: _Header, reading: FileReading) -> Iterator[tuple[int, list[str]]]:
     limit = reading.options.max_record_bytes
     first, size = header.line + 1, 0
 
@@ -129,6 +129,6 @@ def _rows(text: TextIO, header: _Header, reading: Reading) -> Iterator[tuple[int
                 'a quoted cell is never closed, or has a lone " inside. Write such a quote as "", '
                 "or set data.quotes=false if the file doesn't quote its cells."
             )
-            if header.line + rows.line_num > first:  # there is no telling how many rows it has swallowed
+            if header.line + rows.line_num > first:  # the open quote may have consumed other rows
                 raise reading.error(first, problem) from None
             reading.reject(first, problem)

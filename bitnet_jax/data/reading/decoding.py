@@ -5,7 +5,7 @@ import io
 import re
 from typing import BinaryIO, TextIO, cast
 
-from bitnet_jax.data.reading.options import Reading
+from bitnet_jax.data.reading.options import FileReading
 
 MARK_ERRORS = "bitnet_jax.mark"
 """Decodes a bad byte to a lone surrogate. The error then surfaces with the record that holds it, which has a line."""
@@ -46,7 +46,7 @@ def is_binary(head: bytes, encoding: str | None) -> bool:
     return controls > len(head) / 4
 
 
-def choose_encoding(head: bytes, reading: Reading) -> str:
+def choose_encoding(head: bytes, reading: FileReading) -> str:
     if marked := _marked_encoding(head):
         return marked
     chosen = codecs.lookup(reading.options.encoding or "utf-8").name
@@ -61,7 +61,7 @@ def text_stream(stream: BinaryIO, encoding: str, keep_line_ends: bool) -> TextIO
     return io.TextIOWrapper(stream, encoding, MARK_ERRORS, newline="" if keep_line_ends else None)
 
 
-def explain_surrogate(error: UnicodeEncodeError, reading: Reading) -> str:
+def explain_surrogate(error: UnicodeEncodeError, reading: FileReading) -> str:
     """Why some text couldn't be written as UTF-8."""
     point = ord(error.object[error.start])
     if not 0xDC00 <= point <= 0xDCFF:

@@ -10,19 +10,19 @@ from bitnet_jax.data.reading.compression import HEAD_BYTES, decompressed
 from bitnet_jax.data.reading.csv_records import table_records
 from bitnet_jax.data.reading.fields import record_documents
 from bitnet_jax.data.reading.json_records import json_records, starts_with_record
-from bitnet_jax.data.reading.options import Part, Reading, ReadOptions, Tally
+from bitnet_jax.data.reading.options import FileReading, Part, ReadCounts, ReadOptions
 from bitnet_jax.data.reading.parquet import parquet_records
 from bitnet_jax.data.reading.plain import text_documents
 from bitnet_jax.errors import InputError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[Part]:
+def read_documents(file: InputFile, options: ReadOptions, counts: ReadCounts) -> Iterator[Part]:
     """The text of `file` in parts of bounded size."""
-    reading, kind = Reading(file.path, options, tally), options.format_of(file)
+    reading, kind = FileReading(file.path, options, counts), options.format_of(file)
     if kind == "parquet":
         reading = reading._replace(unit="row")
         with file.open(seekable=True) as handle:
@@ -62,4 +62,4 @@ def _leave_out(file: InputFile, kind: str, head: bytes) -> None:
             f"{file.path} is a binary file, not {kind}. Unpack an archive, save a PDF, Word or Excel file as text or "
             "CSV, or set data.encoding if it is UTF-16 with no byte-order mark."
         )
-    logger.warning(f"Leaving out {file.path}, which is a binary file.")
+    log.warning(f"Leaving out {file.path}, which is a binary file.")

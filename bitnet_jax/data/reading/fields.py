@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bitnet_jax.data.prompts import CLOSING, MAX_PROMPT_BYTES, OPENING
 from bitnet_jax.data.reading.decoding import explain_surrogate
-from bitnet_jax.data.reading.options import BadRecord, Part, Reading, ReadOptions
+from bitnet_jax.data.reading.options import BadRecord, FileReading, Part, ReadOptions
 
 REPEATED = object()
 """The value of a key that a record has twice."""
@@ -53,7 +53,7 @@ def template_of(options: ReadOptions) -> Template:
     )
 
 
-def record_documents(records: Records, reading: Reading) -> Iterator[Part]:
+def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
     options = reading.options
     template = template_of(options)
     for place, record in records:

@@ -1,4 +1,4 @@
-"""JSON records: one to a line, in an array, or one after another over several lines. None is loaded whole."""
+"""JSON records: one to a line, in an array, or one after another over several lines. A file is never loaded whole."""
 
 import collections
 import json
@@ -6,7 +6,7 @@ import re
 from typing import Any, TextIO
 
 from bitnet_jax.data.reading.fields import REPEATED, Records, parse_template
-from bitnet_jax.data.reading.options import Reading
+from bitnet_jax.data.reading.options import FileReading
 
 BLOCK_CHARACTERS = 1 << 18
 _PADDING = " \t\r\n\ufeff\x1a"  # files that were joined have byte-order marks inside, and a DOS file ends in Ctrl-Z
@@ -25,8 +25,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)  # a raw tab in a string means a tab
 
 
-def json_records(text: TextIO, start: str, kind: str, reading: Reading) -> Records:
-    """The layout is told from `start`, the first of the text, as .json and .jsonl are each used for the other."""
+def json_records(text: TextIO, start: str, kind: str, reading: FileReading) -> Records:
+    """The layout is detected from `start`, the beginning of the text, since .json and .jsonl are often mixed up."""
     first = _first_line(start)
     if first.startswith("["):
         return _array(_Scanner(text, reading))
@@ -52,7 +52,7 @@ def _explain(error: Exception) -> str:
     return f"not valid JSON ({reason}). Repair it, or download the file again if it is cut off."
 
 
-def _lines(text: TextIO, reading: Reading) -> Records:
+def _lines(text: TextIO, reading: FileReading) -> Records:
     limit, number = reading.options.max_record_bytes, 0
     while line := text.readline(limit + 1):
         number += 1
@@ -70,9 +70,9 @@ def _lines(text: TextIO, reading: Reading) -> Records:
 
 
 class _Scanner:
-    """Takes JSON values from a window onto the text. There is no way on after a syntax error, so none is skipped."""
+    """Takes JSON values from a window onto the text. It can't recover from a syntax error, so those are fatal."""
 
-    def __init__(self, text: TextIO, reading: Reading) -> None:
+    def __init__(self, text: TextIO, reading: FileReading) -> None:
         self.reading = reading
         self.line = 1
         self._text = text

@@ -1,4 +1,4 @@
-"""What every reader shares: its options, its counts, and what becomes of a bad record."""
+"""What every reader shares: its options, its counts, and the handling of bad records."""
 
 import dataclasses
 import logging
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from bitnet_jax.data.files import InputFile
 from bitnet_jax.errors import InputError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SKIPS_SHOWN = 5
 
@@ -35,7 +35,7 @@ class ReadOptions:
 
 
 @dataclasses.dataclass
-class Tally:
+class ReadCounts:
     skipped: int = 0
     file_bytes: int = 0
     """As stored, so before decompression."""
@@ -45,12 +45,12 @@ class BadRecord(Exception):
     """Says what is wrong with one record, and how to put it right."""
 
 
-class Reading(NamedTuple):
-    """One file as it is being read."""
+class FileReading(NamedTuple):
+    """The file that is being read, with the options and the counts that its reader needs."""
 
     path: str
     options: ReadOptions
-    tally: Tally
+    counts: ReadCounts
     unit: str = "line"
 
     def error(self, place: int, problem: object) -> InputError:
@@ -60,9 +60,9 @@ class Reading(NamedTuple):
         """Stop at a bad record, or count it if the user chose to go on."""
         if not self.options.skip_bad_records:
             raise self.error(place, f"{problem} To skip and count bad records, set data.skip_bad_records=true.")
-        self.tally.skipped += 1
-        if self.tally.skipped <= _SKIPS_SHOWN:
-            logger.warning(f"Skipping {self.error(place, problem)}")
+        self.counts.skipped += 1
+        if self.counts.skipped <= _SKIPS_SHOWN:
+            log.warning(f"Skipping {self.error(place, problem)}")
 
     @property
     def too_large(self) -> str:

@@ -1,19 +1,19 @@
-"""Parquet, a batch of rows at a time, and only the wanted columns."""
+"""Parquet, a batch of rows at a time, and only the requested columns."""
 
 from typing import BinaryIO
 
 from bitnet_jax.data.reading.fields import Records, explain_missing, template_of
-from bitnet_jax.data.reading.options import Reading
+from bitnet_jax.data.reading.options import FileReading
 from bitnet_jax.errors import InputError, import_extra
 
 _BATCH_BYTES = 4 << 20
 _MOST_ROWS = 1024
 
 
-def parquet_records(handle: BinaryIO, size: int, reading: Reading) -> Records:
+def parquet_records(handle: BinaryIO, size: int, reading: FileReading) -> Records:
     arrow = import_extra("pyarrow", "parquet", f"Reading {reading.path}")
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {reading.path}")
-    row, before = 0, reading.tally.file_bytes
+    row, before = 0, reading.counts.file_bytes
     try:
         # Without a buffer size, a row group's whole column is loaded, and that may be the whole file.
         file = parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
@@ -25,7 +25,7 @@ def parquet_records(handle: BinaryIO, size: int, reading: Reading) -> Records:
                 for record in batch.to_pylist():
                     row += 1
                     yield row, record
-                reading.tally.file_bytes = before + size * row // file.metadata.num_rows
+                reading.counts.file_bytes = before + size * row // file.metadata.num_rows
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise
@@ -34,7 +34,7 @@ def parquet_records(handle: BinaryIO, size: int, reading: Reading) -> Records:
         ) from error
 
 
-def _columns(names: list[str], reading: Reading) -> list[str]:
+def _columns(names: list[str], reading: FileReading) -> list[str]:
     columns = []
     for key in template_of(reading.options).keys:
         column = key if key in names else key.partition(".")[0]

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from bitnet_jax.data.reading.decoding import MARK_ERRORS, explain_surrogate
-from bitnet_jax.data.reading.options import Part, Reading
+from bitnet_jax.data.reading.options import FileReading, Part
 from bitnet_jax.data.tokenizers.base import END_OF_TEXT
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 1 << 18
-_SURROGATE_LEAD = b"\xed"  # in UTF-8, the mark of a bad byte starts with it, and little else does
+_SURROGATE_LEAD = b"\xed"  # bad bytes become surrogates, which start with this byte; little else does
 
 
-def text_documents(stream: BinaryIO, encoding: str, reading: Reading) -> Iterator[Part]:
+def text_documents(stream: BinaryIO, encoding: str, reading: FileReading) -> Iterator[Part]:
     options = reading.options
     separator, blocks = (options.separator or "").encode(), _utf8_blocks(stream, encoding)
     if not options.keep_line_ends:
@@ -42,7 +42,7 @@ def text_documents(stream: BinaryIO, encoding: str, reading: Reading) -> Iterato
             held, size, is_bad, line_ends = [], 0, False, b""
 
 
-def _check_bytes(content: bytes, line: int, size_before: int, reading: Reading) -> bool:
+def _check_bytes(content: bytes, line: int, size_before: int, reading: FileReading) -> bool:
     """Whether the document is to be skipped for a bad byte in this part of it."""
     text = content.decode(errors="surrogatepass")
     try:
@@ -87,10 +87,10 @@ def _lf_blocks(blocks: Iterator[bytes]) -> Iterator[bytes]:
         after_cr = block.endswith(b"\r")
 
 
-def _whole(blocks: Iterator[bytes], reading: Reading) -> Iterator[Part]:
+def _whole(blocks: Iterator[bytes], reading: FileReading) -> Iterator[Part]:
     for index, block in enumerate(blocks):
         if index == 0 and block.count(END_OF_TEXT.encode()) > 1:
-            logger.warning(
+            log.warning(
                 f"{reading.path} has {END_OF_TEXT} in it, which is read as text. "
                 f"If it separates documents, set data.separator='{END_OF_TEXT}'."
             )
@@ -98,7 +98,7 @@ def _whole(blocks: Iterator[bytes], reading: Reading) -> Iterator[Part]:
     yield b"", True
 
 
-def _split(blocks: Iterator[bytes], separator: bytes, reading: Reading) -> Iterator[Part]:
+def _split(blocks: Iterator[bytes], separator: bytes, reading: FileReading) -> Iterator[Part]:
     rest, is_empty, is_found = b"", True, False
     for block in filter(None, blocks):
         *ended, rest = (rest + block).split(separator)
@@ -111,5 +111,5 @@ def _split(blocks: Iterator[bytes], separator: bytes, reading: Reading) -> Itera
         yield rest[:settled], False
         rest = rest[settled:]
     if not (is_empty or is_found):
-        logger.warning(f"{reading.path} doesn't have the separator {separator.decode()!r}, so it is one document.")
+        log.warning(f"{reading.path} doesn't have the separator {separator.decode()!r}, so it is one document.")
     yield rest, True

@@ -18,7 +18,7 @@ END_OF_TEXT = "<|endoftext|>"
 
 
 Utf8Passage = tuple[bytes, bool]
-"""A `Passage` as it is stored."""
+"""A `Passage` with its text as UTF-8."""
 
 
 class Passage(NamedTuple):
@@ -77,10 +77,10 @@ class Tokenizer(abc.ABC):
         return self._spell_tokens()
 
     def cuts(self, text: str) -> list[int]:
-        """Where `text` is cut: at the last safe place within reach, or at the end of the reach if there is none.
+        """Where `text` is cut into segments: at the last safe place within `longest_segment`, or else at that length.
 
-        A cut depends only on the text from the cut before to just past the reach. So a reader that holds only a part
-        of a document finds the same cuts as one that holds it all.
+        A cut depends only on the `longest_segment` + 1 characters after the previous cut. So a reader that holds only
+        a part of a document finds the same cuts as one that holds it all.
         """
         found, start = [], 0
         while len(text) - start > self.longest_segment:

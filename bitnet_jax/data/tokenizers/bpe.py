@@ -1,4 +1,4 @@
-"""SentencePiece BPE with byte fallback, set up to lose nothing."""
+"""SentencePiece BPE with byte fallback, set up so that every text decodes back exactly."""
 
 import functools
 import io
@@ -15,14 +15,14 @@ from bitnet_jax.data.tokenizers.base import END_OF_TEXT, Passage, Tokenizer, Utf
 from bitnet_jax.data.tokenizers.native import NativeEncoder, load_library
 from bitnet_jax.data.tokenizers.simple import code_points
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MODEL_FILE = "tokenizer.model"
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 _RESERVED_TOKENS = 258  # <unk>, end of text and the bytes
 _CHARACTER_COVERAGE = 0.9999
-_BULK_BYTES = 1 << 17  # for less, as in a prompt, SentencePiece is done before the compiler would be
+_BULK_BYTES = 1 << 17  # less text, such as a prompt, isn't worth compiling merge.c for
 _COMPILING = threading.Lock()
 
 
@@ -130,7 +130,7 @@ def train_bpe(sample: Sequence[str], vocab_size: int) -> BpeTokenizer:
     )
     tokenizer = BpeTokenizer(model.getvalue())
     if tokenizer.vocab_size < vocab_size:
-        logger.warning(
+        log.warning(
             f"The training text yields only {tokenizer.vocab_size} tokens, so the vocabulary has that size "
             f"and not tokenizer.vocab_size={vocab_size}."
         )

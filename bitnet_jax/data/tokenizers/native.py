@@ -1,4 +1,4 @@
-"""The bulk BPE encoder of merge.c, compiled on first use."""
+"""The bulk BPE encoder of merge.c, compiled on first use. docs/tokenizers.md compares it with the libraries."""
 
 import ctypes
 import functools
@@ -16,9 +16,9 @@ import numpy as np
 
 from bitnet_jax.data.tokenizers.base import Utf8Passage
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
-# UTF-8 has neither byte.
+# Markers in the text that merge.c reads. Neither byte occurs in UTF-8.
 _DOCUMENT_START = b"\xff"
 _FORCED_CUT = b"\xfe"
 _CACHE_LINE = 64
@@ -43,7 +43,7 @@ def load_library() -> ctypes.CDLL | None:
             subprocess.run(command, check=True, capture_output=True)
             library = ctypes.CDLL(str(target))
     except (OSError, subprocess.CalledProcessError) as error:
-        logger.warning(
+        log.warning(
             f"Can't compile the fast BPE encoder ({error}). SentencePiece gives the same ids, about ten times slower. "
             "For a large corpus, install a C compiler or name one in CC."
         )
@@ -73,7 +73,7 @@ class NativeEncoder:
         self._tables = breaks, character_ids, np.array(byte_ids, np.int32), np.zeros((1 << bits, 3), np.int32)
         self._vocabulary = _Vocabulary(*(table.ctypes.data for table in self._tables), bits, eos_id)
         self._library = library
-        self._idle_scratch: list[np.ndarray] = []  # each holds the words that it has seen
+        self._idle_scratch: list[np.ndarray] = []  # reused, since each caches the ids of the words it has seen
         listed = np.array(merges, np.int32)
         library.add_merges(ctypes.byref(self._vocabulary), listed.ctypes.data, len(merges))
 

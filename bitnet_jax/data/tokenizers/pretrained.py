@@ -1,4 +1,4 @@
-"""Other people's tokenizers: a SentencePiece model or a tokenizer.json, with the files that go with it."""
+"""Pretrained tokenizers: a SentencePiece model or a tokenizer.json, with the files that go with it."""
 
 import abc
 import functools
@@ -29,12 +29,12 @@ class PretrainedTokenizer(Tokenizer):
     longest_segment = 1 << 14
 
     special_tokens: dict[str, int]
-    """The id of each special token, by its spelling. `encode` never gives one of these for its spelling."""
+    """The id of each special token, by its spelling. `encode` treats such a spelling as ordinary text."""
 
     def __init__(self, files: Mapping[str, bytes], eos_token: str | None) -> None:
         self._files = dict(files)
         self.settings: dict[str, Any] = {}
-        """The content of tokenizer_config.json, over that of special_tokens_map.json."""
+        """The content of special_tokens_map.json, updated with that of tokenizer_config.json."""
         for name in (SPECIAL_TOKENS_FILE, CONFIG_FILE):
             self.settings |= json.loads(files.get(name, b"{}"))
         own_end = self._load(files)
@@ -115,7 +115,7 @@ class SentencePieceTokenizer(PretrainedTokenizer):
 
 
 class JsonTokenizer(PretrainedTokenizer):
-    """Through Hugging Face `tokenizers`, before and since its version 1.0."""
+    """Through Hugging Face `tokenizers`, in either its 0.2x or its 1.x interface."""
 
     def _load(self, files: Mapping[str, bytes]) -> None:
         library = import_extra("tokenizers", "hf", "A tokenizer.json")
@@ -148,7 +148,7 @@ class JsonTokenizer(PretrainedTokenizer):
         return reserved
 
     def _as_text(self, ids: np.ndarray) -> np.ndarray:
-        """A Unigram or word model has its special tokens in its vocabulary too, and finds them whatever it is told."""
+        """Spell special tokens out again. Unigram and word models match them even when that is switched off."""
         spelled = []
         for token in ids.tolist():
             if not self._is_reserved[token]:

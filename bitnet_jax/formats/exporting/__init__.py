@@ -1,1 +1,1 @@
-"""Writing a model for another program, and proving that it arrived whole."""
+"""Writing a model for another program, and checking it by reading it back."""

@@ -1,13 +1,13 @@
-"""Whether an export, read back, is its source."""
+"""Comparing an export, read back, with its source."""
 
 import numpy as np
 
 from bitnet_jax.formats.names import Part, parts
-from bitnet_jax.formats.tensor_files import row_ranges
 from bitnet_jax.weights.latent import codes_and_scale, effective_weights
+from bitnet_jax.weights.rows import row_ranges
 from bitnet_jax.weights.stored import StoredModel
 
-# The most that a type moves a value, as a share of its row's largest.
+# Each type's largest rounding error, relative to the largest value in the row.
 ROUNDING = {"F32": 0.0, "F16": 2.0**-11, "BF16": 2.0**-8, "Q8_0": 0.51 / 127}
 _HALF_STEP = 2.0**-24  # between the smallest float16 values
 _SETTINGS = """width layers heads kv_head_count ffn context activation weights tie_head sub_norms document_mask

@@ -11,7 +11,7 @@ import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.data import tokenizer_from_files
-from bitnet_jax.formats.details import Details, read_details
+from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
 from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES, decode_codes, decode_floats, interleaved_order
 from bitnet_jax.formats.gguf.container import read_gguf
@@ -61,7 +61,7 @@ def open_gguf(path: Path) -> StoredModel:
         tokenizer = tokenizer_from_files(files, origin)
     else:
         tokenizer, conventions = gguf_tokenizer.read_tokenizer(metadata, origin)
-        details = Details(_kind_of_weights(tensors), False, DataConfig(), conventions)
+        details = ExportDetails(_kind_of_weights(tensors), False, DataConfig(), conventions)
         if config.sub_norms and (config.width, config.ffn, vocab_size) == (2560, 6912, 128_256):
             log.warning("%s looks like BitNet b1.58 2B4T, which needs ReLU², but GGUF's bitnet means SiLU.", origin)
     check_vocabulary(origin, vocab_size, tokenizer, details.conventions)
@@ -80,7 +80,7 @@ def open_gguf(path: Path) -> StoredModel:
     )
 
 
-def _own_details(metadata: Mapping[str, Any], origin: str) -> Details:
+def _own_details(metadata: Mapping[str, Any], origin: str) -> ExportDetails:
     try:
         content = dict(json.loads(metadata[DETAILS_KEY]))
     except (ValueError, TypeError) as error:

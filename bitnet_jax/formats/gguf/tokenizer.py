@@ -37,7 +37,7 @@ _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|
 
 
 def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
-    """Without the prefix. Refuses a tokenizer that llama.cpp would run differently."""
+    """The vocabulary's keys, without their prefix. Refuses a tokenizer that llama.cpp would run differently."""
     files = tokenizer.to_files()
     if JSON_FILE in files or tokenizer.kind == "byte":
         pieces, keys = _from_json(vocabulary.tokenizer_json(tokenizer), tokenizer.vocab_size)
@@ -100,7 +100,7 @@ def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
     defaults = {"use_regex": True}
     steps = [defaults | step | {"trim_offsets": False} if step["type"] == "ByteLevel" else step for step in splitters]
     if steps == [BYTE_LEVEL] and not merges and not normalizers:
-        # With nothing to join, any split gives the same ids. llama.cpp wants a merge, so one never applies.
+        # With nothing to join, any split gives the same ids. llama.cpp needs a merge, so it gets a dummy.
         steps, merges = [_GPT2_WORDS], [[END_OF_TEXT, END_OF_TEXT]]
     name = next(
         (name for name, known in _SPLITTERS.items() if known == (steps, bool(model.get("ignore_merges")))), None
@@ -126,7 +126,7 @@ def _no_match(reason: str) -> InputError:
 
 
 def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer, Conventions]:
-    """Of a file that another program wrote."""
+    """The tokenizer of a file that another program wrote."""
     keys = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
     model, name = keys.get("model"), keys.get("pre", "default")
     if model not in ("llama", "gpt2"):

@@ -15,8 +15,9 @@ from bitnet_jax.formats.gguf.container import write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
 from bitnet_jax.formats.names import Part, gguf_name, parts
-from bitnet_jax.formats.tensor_files import Chunks, Layout, row_ranges
+from bitnet_jax.formats.tensor_files import Chunks, Layout
 from bitnet_jax.weights.latent import codes_and_scale, effective_weights
+from bitnet_jax.weights.rows import row_ranges
 from bitnet_jax.weights.stored import StoredModel
 
 log = logging.getLogger(__name__)

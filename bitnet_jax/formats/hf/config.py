@@ -25,7 +25,7 @@ _KEYS = {
     "rope_base": "rope_theta",
     "norm_eps": "rms_norm_eps",
 }
-# What transformers assumes for a key that is left out. Sizes that the weights would contradict have no default here.
+# What transformers assumes for a key that is left out. The model's main sizes must be stated.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "bitnet": {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "num_key_value_heads": 5},
     "llama": {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "num_key_value_heads": None},
@@ -36,14 +36,14 @@ _WITHOUT_EFFECT = """_name_or_path _attn_implementation_autoset transformers_ver
     torch_dtype use_cache initializer_range pretraining_tp is_llama_config bos_token_id eos_token_id pad_token_id"""
 
 
-class Described(NamedTuple):
+class ParsedConfig(NamedTuple):
     config: ModelConfig
     vocab_size: int
     scale: str | None
     """What `weight_scale` does to packed codes: "multiplies" or "divides". None where the weights are floats."""
 
 
-def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> Described:
+def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> ParsedConfig:
     kind = content.get("model_type")
     check_architecture(content, origin)
     values = {"max_position_embeddings": 2048, "tie_word_embeddings": False, **_DEFAULTS[str(kind)], **content}
@@ -62,7 +62,7 @@ def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> D
     known = {*_KEYS.values(), *neutral, *f"{_ALSO_READ} {_WITHOUT_EFFECT}".split()}
     if unknown := sorted(set(content) - known - {"attention_dropout", "rope_parameters", "rope_scaling"}):
         log.warning("%s has keys that a %s model has no use for: %s.", origin, kind, ", ".join(unknown))
-    return Described(config, convert(values.get("vocab_size"), int, f"{origin}: vocab_size"), scale)
+    return ParsedConfig(config, convert(values.get("vocab_size"), int, f"{origin}: vocab_size"), scale)
 
 
 def check_architecture(content: Mapping[str, Any], origin: str) -> None:
@@ -116,7 +116,7 @@ def _section(section: Any, key: str, origin: str) -> dict[str, Any]:
 
 
 def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:
-    """Every size is stated, as the defaults are those of other models."""
+    """Every size is written out, because transformers' defaults describe other models."""
     kind, ours = "bitnet" if config.sub_norms else "llama", vars(config) | {"kv_heads": config.kv_head_count}
     mode = "offline" if packed else "online"
     quantization = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": mode}

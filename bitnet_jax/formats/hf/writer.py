@@ -11,8 +11,9 @@ from bitnet_jax.formats.hf.reader import CONFIG_FILE, EXPORT_FILE, OWN_TOKENIZER
 from bitnet_jax.formats.hf.safetensors import write_safetensors
 from bitnet_jax.formats.hf.tokenizer import token_ids, tokenizer_files
 from bitnet_jax.formats.names import hf_name, parts
-from bitnet_jax.formats.tensor_files import Chunks, Layout, json_bytes, row_ranges
+from bitnet_jax.formats.tensor_files import Chunks, Layout, json_bytes
 from bitnet_jax.weights.latent import codes_and_scale, unambiguous_latent_weights
+from bitnet_jax.weights.rows import row_ranges
 from bitnet_jax.weights.stored import StoredModel
 
 

@@ -1,4 +1,4 @@
-"""Reading a store's layers, past the page cache where the file system allows."""
+"""Reading a store's layers, bypassing the page cache where the file system allows."""
 
 import fcntl
 import hashlib
@@ -75,6 +75,6 @@ class DiskReader:
 
 def _open(path: Path, direct: bool) -> int:
     descriptor = os.open(path, os.O_RDONLY | (getattr(os, "O_DIRECT", 0) if direct else 0))
-    if direct and hasattr(fcntl, "F_NOCACHE"):  # macOS's form of it.
+    if direct and hasattr(fcntl, "F_NOCACHE"):  # macOS's equivalent of O_DIRECT.
         fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
     return descriptor

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _MANIFEST = "manifest.json"
-_BUILDING = "building"  # Tells a build that was cut short from a drive that is missing.
+_BUILDING = "building"  # A marker that distinguishes an interrupted build from a missing drive.
 
 
 @dataclass(frozen=True)

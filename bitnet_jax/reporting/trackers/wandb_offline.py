@@ -16,7 +16,7 @@ def last_logged_step(file: Path) -> int:
 
 
 def _records(content: bytes) -> Iterator[bytes]:
-    """The whole ones. The file's own header is as long as a fragment's."""
+    """The complete records. The file starts with a header that has the same length as a fragment's."""
     position, record = _HEADER, b""
     while position + _HEADER <= len(content):
         if (room := -position % _BLOCK) and room < _HEADER:

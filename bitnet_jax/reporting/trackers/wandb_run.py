@@ -1,6 +1,6 @@
 """One W&B run for each of ours. Its step is our step, so the rows that share a step are sent as one.
 
-W&B can't take a step back. A resume therefore sends only the steps after the last that W&B has.
+W&B's step can only increase. A resume therefore sends only the steps after the last that W&B has.
 """
 
 import logging
