@@ -8,10 +8,14 @@ import pytest
 from huggingface_hub import errors
 
 from bitnet_jax import InputError, StorageError
+from bitnet_jax.config import TokenizerConfig
+from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.formats import export, open_model
 from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.files import explain_write_errors, replacing
 from bitnet_jax.system.hub import hub_file
 from bitnet_jax.system.locks import file_lock
+from tests.formats.models import bpe, random_model
 
 pytestmark = pytest.mark.core
 
@@ -62,6 +66,22 @@ def test_a_lock_is_exclusive_or_says_that_it_is_none(tmp_path, monkeypatch, capl
     monkeypatch.setattr(fcntl, "flock", unsupported)
     with lock() as locked_without_support:
         assert locked and not locked_without_support and "no file locks. Take care." in caplog.text
+
+
+def test_a_model_and_a_tokenizer_load_by_their_hub_name(tmp_path, monkeypatch):
+    def download(model, file, revision):
+        revisions.append(revision)
+        if not (snapshot / file).exists():
+            raise errors.EntryNotFoundError(file)
+        return snapshot / file
+
+    snapshot, revisions = export(random_model(bpe()), "hf", tmp_path / "commit"), []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert open_model("owner/model@branch").tokenizer.fingerprint == bpe().fingerprint
+    assert revisions[0] == "branch" and set(revisions[1:]) == {"commit"}
+    assert fixed_tokenizer(TokenizerConfig("pretrained", path="owner/model")).encode("the") == bpe().encode("the")
+    with pytest.raises(InputError, match=r"has no m\.gguf"):
+        open_model("owner/model/m.gguf")
 
 
 @pytest.mark.parametrize(("status", "is_cached_as_absent"), [(404, False), (None, True), (None, False), (503, False)])

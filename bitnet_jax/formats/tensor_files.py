@@ -78,6 +78,7 @@ def stamp_of(path: Path) -> tuple[int, int]:
 
 
 def stamp_of_model(config: object, tensors: Mapping[str, Tensor]) -> str:
+    """Changes when the files or the repr of `config` do. Layer stores and LoRA runs record it."""
     files = sorted({(str(tensor.path.resolve()), tensor.stamp) for tensor in tensors.values()})
     return hashlib.sha256(ascii((config, files)).encode()).hexdigest()
 

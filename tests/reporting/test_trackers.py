@@ -185,7 +185,9 @@ def test_a_missing_login_is_named_before_anything_is_written(tiny, tmp_path, mon
 
 
 @pytest.mark.slow
-def test_a_killed_run_continues_both_series(text_file, tmp_path):
+def test_a_killed_run_continues_both_series(text_file, tmp_path, monkeypatch):
+    # Otherwise both processes would share an earlier test's W&B service, in which the killed run stays open.
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)
     run = tmp_path / "run"
     overrides = [*tiny_overrides(text_file, run), BOTH, "eval.every=100", "checkpoint.every_steps=100"]
     process = launch([*overrides, "train.steps=1000000"])

@@ -36,14 +36,16 @@ _WITHOUT_EFFECT = """_name_or_path _attn_implementation_autoset transformers_ver
     torch_dtype use_cache initializer_range pretraining_tp is_llama_config bos_token_id eos_token_id pad_token_id"""
 
 
-class ParsedConfig(NamedTuple):
+class Described(NamedTuple):
+    """The model that a config.json describes. Its repr is hashed into the keys of layer stores, so keep the names."""
+
     config: ModelConfig
     vocab_size: int
     scale: str | None
     """What `weight_scale` does to packed codes: "multiplies" or "divides". None where the weights are floats."""
 
 
-def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> ParsedConfig:
+def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> Described:
     kind = content.get("model_type")
     check_architecture(content, origin)
     values = {"max_position_embeddings": 2048, "tie_word_embeddings": False, **_DEFAULTS[str(kind)], **content}
@@ -62,7 +64,7 @@ def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> P
     known = {*_KEYS.values(), *neutral, *f"{_ALSO_READ} {_WITHOUT_EFFECT}".split()}
     if unknown := sorted(set(content) - known - {"attention_dropout", "rope_parameters", "rope_scaling"}):
         log.warning("%s has keys that a %s model has no use for: %s.", origin, kind, ", ".join(unknown))
-    return ParsedConfig(config, convert(values.get("vocab_size"), int, f"{origin}: vocab_size"), scale)
+    return Described(config, convert(values.get("vocab_size"), int, f"{origin}: vocab_size"), scale)
 
 
 def check_architecture(content: Mapping[str, Any], origin: str) -> None:

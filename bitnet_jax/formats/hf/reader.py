@@ -14,7 +14,7 @@ from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
-from bitnet_jax.formats.hf.config import ParsedConfig, check_architecture, read_config
+from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
 from bitnet_jax.formats.hf.safetensors import read_safetensors
 from bitnet_jax.formats.names import hf_name, parts
 from bitnet_jax.formats.sizes import check_vocabulary
@@ -37,21 +37,21 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
     content = read_json(folder / CONFIG_FILE)
     check_architecture(content, f"{origin}/{CONFIG_FILE}")
     tensors = _find_tensors(folder, origin)
-    parsed = read_config(content, f"{origin}/{CONFIG_FILE}", len(tensors))
-    _check_tensors(parsed, tensors, origin)
+    described = read_config(content, f"{origin}/{CONFIG_FILE}", len(tensors))
+    _check_tensors(described, tensors, origin)
     tokenizer, details = _read_tokenizer(folder, content, origin)
-    check_vocabulary(origin, parsed.vocab_size, tokenizer, details.conventions)
+    check_vocabulary(origin, described.vocab_size, tokenizer, details.conventions)
     return StoredModel(
         origin,
-        dataclasses.replace(parsed.config, document_mask=details.document_mask),
-        parsed.vocab_size,
+        dataclasses.replace(described.config, document_mask=details.document_mask),
+        described.vocab_size,
         tokenizer,
         lambda name, rows: tensors[hf_name(None, name)].floats(rows),
         lambda layer, name: tensors[hf_name(layer, name)].floats()[0],
-        lambda layer, name: _read_projection(parsed, tensors, layer, name),
+        lambda layer, name: _read_projection(described, tensors, layer, name),
         details.conventions,
         details.reading,
-        stamp=stamp_of_model(parsed, tensors),
+        stamp=stamp_of_model(described, tensors),
     )
 
 
@@ -99,8 +99,8 @@ def _find_tensors(folder: Path, origin: str) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
 
 
-def _check_tensors(parsed: ParsedConfig, tensors: dict[str, Tensor], origin: str) -> None:
-    config, vocab_size, scale = parsed
+def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str) -> None:
+    config, vocab_size, scale = described
     expected: dict[str, tuple[int, ...]] = {}
     embedding, head = hf_name(None, "embedding"), hf_name(None, "head")
     if config.tie_head and head in tensors:
@@ -129,14 +129,14 @@ def _check_tensors(parsed: ParsedConfig, tensors: dict[str, Tensor], origin: str
             )
 
 
-def _read_projection(parsed: ParsedConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
+def _read_projection(described: Described, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
     tensor = tensors[hf_name(layer, name)]
-    if parsed.scale is None:
-        return from_latent(tensor.floats().T, parsed.config.weights)
+    if described.scale is None:
+        return from_latent(tensor.floats().T, described.config.weights)
     stored = tensors[hf_name(layer, name, "weight_scale")].floats().item()
-    if parsed.scale == "divides" and not stored:
+    if described.scale == "divides" and not stored:
         raise damaged(tensor.path, f"the scale of {tensor.name} is 0")
-    outputs = projection_shapes(parsed.config)[name][1]
+    outputs = projection_shapes(described.config)[name][1]
     if tensor.shape[0] == outputs:
         values = tensor.floats().T
         is_ternary, codes = np.isin(values, (-1, 0, 1)).all(), np.sign(values).astype(np.int8)
@@ -146,7 +146,7 @@ def _read_projection(parsed: ParsedConfig, tensors: Mapping[str, Tensor], layer:
         is_ternary = codes.max() <= 1
     if not is_ternary:
         raise damaged(tensor.path, f"{tensor.name} isn't ternary, as quantization_config says that it is")
-    return from_codes(codes, stored if parsed.scale == "multiplies" else 1 / stored)
+    return from_codes(codes, stored if described.scale == "multiplies" else 1 / stored)
 
 
 def _read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tuple[Tokenizer, ExportDetails]:
