@@ -102,7 +102,7 @@ def _type_name(path: Path, number: int) -> str:
 
 class _Writer(gguf.GGUFWriter):
     def _pack_val(self, val: Any, vtype: ValueType, *args: Any, **kwargs: Any) -> bytes:
-        if isinstance(val, bytes):  # The package packs a byte at a time, which takes 13 s for Llama 3's tokenizer.json.
+        if isinstance(val, bytes):  # The package packs a byte at a time, which takes over a second for each megabyte.
             return struct.pack("<IIQ", _ARRAY, ValueType.UINT8, len(val)) + val
         return super()._pack_val(val.encode(errors="replace") if vtype == _STRING else val, vtype, *args, **kwargs)
 
