@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import Config, load_config
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
+from bitnet_jax.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from bitnet_jax.ablation import AblationResult, ablate
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from bitnet_jax.training.monitoring.result import RunResult
     from bitnet_jax.training.optimizers import register_optimizer
     from bitnet_jax.training.run import train
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AblationResult",

@@ -7,21 +7,21 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import bitnet_jax
 from bitnet_jax.ablation import processes
-from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Facts, read_outcome, write_note
+from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, read_outcome, write_note
 from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, load_ablation
 from bitnet_jax.ablation.results import AblationResult, compare
 from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.runs.storage import Location, refuse_foreign_folder
 from bitnet_jax.system.console import console_logging
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
+_MARKER = "ablation.json"
 
 
 def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
@@ -34,11 +34,13 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
         with _claim(ablation.root, ablation.trials[0].config().run):
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
-            (ablation.root / "ablation.json").write_json({"name": ablation.name}, FORMAT_VERSION)
-            due = [each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED]
-            log.info("%d of %d run(s) to train, in %s", len(due), len(ablation.trials), ablation.root)
+            (ablation.root / _MARKER).write_json({"name": ablation.name}, FORMAT_VERSION)
+            pending = [
+                each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED
+            ]
+            log.info("%d of %d run(s) to train, in %s", len(pending), len(ablation.trials), ablation.root)
             try:
-                (_train_here if ablation.options.in_process else _train_in_children)(ablation, due)
+                (_train_in_process if ablation.options.in_process else _train_in_children)(ablation, pending)
             finally:
                 outcomes = [read_outcome(each, ablation.folder(each)) for each in ablation.trials]
                 result = compare(ablation, facts, outcomes)
@@ -48,16 +50,11 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
 
 @contextmanager
 def _claim(root: Location, run: RunConfig) -> Iterator[None]:
-    if root.local and root.exists() and not root.local.is_dir():
-        raise InputError(f"dir is {root}, which is a file. Name a new or empty folder.")
-    marker = root / "ablation.json"
-    if marker.exists():
-        marker.read_json(FORMAT_VERSION)
-    elif foreign := [name for name in root.names() if name != LEASE_FILE and not name.startswith(".")]:
-        raise InputError(
-            f"{root} is not an ablation's folder, and it holds {', '.join(foreign[:3])}. "
-            "Nothing was changed. Set dir to a new or empty folder."
-        )
+    refuse_foreign_folder(
+        root, _MARKER, "dir", "is not an ablation's folder", lambda name: name == LEASE_FILE or name.startswith(".")
+    )
+    if (root / _MARKER).exists():
+        (root / _MARKER).read_json(FORMAT_VERSION)
     with ExitStack() as held:
         try:
             held.enter_context(lock_run(root, force_lease=run.lock == "lease", take_over=run.take_over))
@@ -66,7 +63,7 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
         yield
 
 
-def _check(ablation: Ablation) -> dict[str, Facts]:
+def _check(ablation: Ablation) -> dict[str, ArmFacts]:
     if not ablation.options.in_process:
         return processes.check_in_child(ablation.trials)
     from bitnet_jax.ablation.checking import check_trials
@@ -74,17 +71,17 @@ def _check(ablation: Ablation) -> dict[str, Facts]:
     return check_trials(ablation.trials)
 
 
-def _train_here(ablation: Ablation, due: list[Trial]) -> None:
-    for number, trial in enumerate(due, 1):
-        log.info("[%d/%d] %s", number, len(due), trial)
+def _train_in_process(ablation: Ablation, pending: list[Trial]) -> None:
+    from bitnet_jax.training.run import train
+
+    for number, trial in enumerate(pending, 1):
+        log.info("[%d/%d] %s", number, len(pending), trial)
         write_note(trial, ablation.folder(trial), shared_machine=False)
         failure, reason = None, ""
         try:
-            bitnet_jax.train(trial.config())
-        except OutOfMemoryError as error:
-            failure, reason = "out_of_memory", str(error)
+            train(trial.config())
         except BitnetError as error:
-            failure, reason = "failed", str(error)
+            failure, reason = "out_of_memory" if isinstance(error, OutOfMemoryError) else "failed", str(error)
         except Exception as error:  # Such as a bug in one arm's plug-in. The other arms are still worth having.
             log.exception("%s raised %r", trial, error)
             failure, reason = "failed", repr(error)
@@ -92,8 +89,8 @@ def _train_here(ablation: Ablation, due: list[Trial]) -> None:
         _record(ablation, trial, False, failure, reason)
 
 
-def _train_in_children(ablation: Ablation, due: list[Trial]) -> None:
-    waiting, at_once = deque(due), min(ablation.options.parallel, len(due))
+def _train_in_children(ablation: Ablation, pending: list[Trial]) -> None:
+    waiting, at_once = deque(pending), min(ablation.options.parallel, len(pending))
     children: list[processes.Child] = []
     try:
         while waiting or children:
@@ -101,7 +98,7 @@ def _train_in_children(ablation: Ablation, due: list[Trial]) -> None:
                 trial = waiting.popleft()
                 write_note(trial, ablation.folder(trial), at_once > 1)
                 children.append(processes.Child(trial, ablation.folder(trial)))
-                log.info("[%d/%d] %s: %s", len(due) - len(waiting), len(due), trial, children[-1].log_file)
+                log.info("[%d/%d] %s: %s", len(pending) - len(waiting), len(pending), trial, children[-1].log_file)
             time.sleep(POLL_SECONDS)
             for child in [child for child in children if child.process.poll() is not None]:
                 children.remove(child)

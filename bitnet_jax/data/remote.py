@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from bitnet_jax.errors import InputError, import_extra
+from bitnet_jax.errors import BitnetError, InputError, import_extra
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _WEB = ("http", "https")
 _EXTRAS = {
@@ -25,7 +25,7 @@ _BLOCK_BYTES = 4 << 20
 _SILENCE_SECONDS = 60
 
 
-class Found(NamedTuple):
+class RemoteFile(NamedTuple):
     url: str
     size: int | None
     stamp: str | None
@@ -41,25 +41,21 @@ def without_query(url: str) -> str:
     return re.split("[?#]", url)[0] if _protocol(url) in _WEB else url
 
 
-def list_url(url: str) -> list[Found]:
-    system, path = _file_system(url)
-    try:
+def list_url(url: str) -> list[RemoteFile]:
+    with explain_errors(url):
+        system, path = _file_system(url)
         system.invalidate_cache()
         if _protocol(url) in _WEB:  # a web server has no folders, and its ? is no wildcard
-            return [_found(url, _web_info(system, url), ())]
+            return [_remote_file(url, _web_info(system, url), ())]
         if not glob.has_magic(path) and (info := system.info(path))["type"] != "directory":
-            return [_found(url, info, ())]
+            return [_remote_file(url, info, ())]
         listing = system.glob(path, detail=True) if glob.has_magic(path) else {path: {"type": "directory"}}
         files: dict[str, Any] = {}
         for name, info in listing.items():
             files |= system.find(name, detail=True) if info["type"] == "directory" else {name: info}
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise unreachable(url, error) from error
     fixed = re.split(r"[*?[]", f"{path.rstrip('/')}/")[0].count("/")
     return [
-        _found(f"{_protocol(url)}://{name}", info, tuple(name.split("/")[fixed:]))
+        _remote_file(f"{_protocol(url)}://{name}", info, tuple(name.split("/")[fixed:]))
         for name, info in files.items()
         if not name.endswith("/")  # a bucket's marker for a folder
     ]
@@ -78,17 +74,24 @@ def open_url(url: str, seekable: bool) -> Iterator[BinaryIO]:
         if not seekable:
             yield stream
             return
-        logger.warning(f"The server of {url} can't send a part of a file, so all of it is downloaded first.")
+        log.warning(f"The server of {url} can't send a part of a file, so all of it is downloaded first.")
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
             copy.seek(0)
             yield cast(BinaryIO, copy)
 
 
-def unreachable(url: str, error: BaseException) -> InputError:
-    cause = error.__cause__ or error  # fsspec reports a refused connection as a missing file
-    reason = "it doesn't exist" if isinstance(cause, FileNotFoundError) else str(cause) or type(cause).__name__
-    return InputError(f"Can't read {url}: {reason}. Check the address, the network and your access, and run again.")
+@contextlib.contextmanager
+def explain_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (BitnetError, MemoryError):
+        raise
+    except Exception as error:  # Each remote file system has its own exceptions.
+        cause = error.__cause__ or error  # fsspec reports a refused connection as a missing file
+        reason = "it doesn't exist" if isinstance(cause, FileNotFoundError) else str(cause) or type(cause).__name__
+        advice = "Check the address, the network and your access, and run again."
+        raise InputError(f"Can't read {url}: {reason}. {advice}") from error
 
 
 def _protocol(url: str) -> str:
@@ -108,8 +111,6 @@ def _file_system(url: str) -> tuple[Any, str]:
         return fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise InputError(f"Can't open {url}: {error}. Use a URL that fsspec knows, such as https, hf or gs.") from error
-    except Exception as error:
-        raise unreachable(url, error) from error
 
 
 def _web_info(system: Any, url: str) -> dict[str, Any]:
@@ -122,9 +123,9 @@ def _web_info(system: Any, url: str) -> dict[str, Any]:
     return info
 
 
-def _found(url: str, info: dict[str, Any], below: tuple[str, ...]) -> Found:
+def _remote_file(url: str, info: dict[str, Any], below: tuple[str, ...]) -> RemoteFile:
     tags = [str(info[name]) for name in _CONTENT_TAGS if info.get(name)]
-    return Found(url, info.get("size"), "/".join([str(info.get("size")), *tags]) if tags else None, below)
+    return RemoteFile(url, info.get("size"), "/".join([str(info.get("size")), *tags]) if tags else None, below)
 
 
 def _serves_ranges(handle: Any) -> bool:

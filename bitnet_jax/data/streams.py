@@ -65,7 +65,7 @@ def _read_ids(folder: Path, dtype: str, start: int, stop: int) -> np.ndarray:
 
 
 class StreamWriter:
-    """Appends ids to the array in `folder`, after the `kept` that an earlier writer left there."""
+    """Appends ids to the array in `folder`, keeping the first `kept` ids that an earlier writer left there."""
 
     def __init__(self, folder: Path, vocab_size: int, kept: int = 0) -> None:
         self.folder = folder
@@ -88,7 +88,7 @@ class StreamWriter:
         return self.tokens - self._stored
 
     def start_flush(self) -> None:
-        """Start to write the ids so far. It returns once those of the flush before are safely on disk."""
+        """Start to write the ids so far. It first waits until the previous flush is on disk."""
         self.close()
         if self.unflushed:
             self._writing = self._array[self._stored : self.tokens].write(np.concatenate(self._pending))
@@ -98,12 +98,12 @@ class StreamWriter:
         """Wait for the flush that is under way."""
         writing, self._writing = self._writing, None
         if writing is not None:
-            _wait(writing, self.folder)
+            _wait(writing)
 
     def finish(self, documents: int, text_bytes: int) -> TokenStream:
         self.start_flush()
         self.close()
-        _wait(self._array.resize(exclusive_max=[self.tokens], resize_metadata_only=True), self.folder)
+        _wait(self._array.resize(exclusive_max=[self.tokens], resize_metadata_only=True))
         return TokenStream(self.folder, self.dtype, self.tokens, documents, text_bytes, self._digest.hexdigest())
 
 
@@ -115,7 +115,7 @@ def _open_array(folder: Path, dtype: np.dtype) -> Any:
         "data_type": dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [CHUNK_TOKENS]}},
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-        "fill_value": int(np.iinfo(dtype).max),  # no id, as a chunk that holds only this value isn't stored
+        "fill_value": int(np.iinfo(dtype).max),  # never a real id: a chunk full of this value isn't stored
     }
     spec = {
         "driver": "zarr3",
@@ -124,14 +124,11 @@ def _open_array(folder: Path, dtype: np.dtype) -> Any:
         "context": {"file_io_locking": {"mode": "none"}},  # there is one writer, and not every disk has locks
     }
     (folder / "zarr.json").unlink(missing_ok=True)  # an earlier writer may have cut the shape to size
-    return _wait(tensorstore.open(spec, create=True), folder)
+    return _wait(tensorstore.open(spec, create=True))
 
 
-def _wait(future: Any, folder: Path) -> Any:
+def _wait(future: Any) -> Any:
     try:
         return future.result()
-    except ValueError as error:
-        reason = str(error).partition(" [source locations")[0]
-        raise StorageError(
-            f"Can't write the token cache {folder}: {reason}. Free some space, or set data.cache_dir to another disk."
-        ) from error
+    except ValueError as error:  # TensorStore's type for a failed write.
+        raise OSError(str(error).partition(" [source locations")[0]) from error

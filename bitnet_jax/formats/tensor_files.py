@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.errors import InputError
+from bitnet_jax.system.files import explain_read_errors
 
 PLAIN_TYPES: dict[str, np.dtype] = {
     "F64": np.dtype("<f8"),
@@ -24,7 +25,7 @@ PLAIN_TYPES: dict[str, np.dtype] = {
 }
 
 Chunks = Iterable[tuple[str, np.ndarray]]
-"""Each array goes after what the tensor of that name has been given so far."""
+"""Tensors by name, each in one or more consecutive pieces."""
 
 
 class Layout(NamedTuple):
@@ -77,17 +78,15 @@ def stamp_of(path: Path) -> tuple[int, int]:
 
 
 def stamp_of_model(config: object, tensors: Mapping[str, Tensor]) -> str:
+    """Changes when the files or the repr of `config` do. Layer stores and LoRA runs record it."""
     files = sorted({(str(tensor.path.resolve()), tensor.stamp) for tensor in tensors.values()})
     return hashlib.sha256(ascii((config, files)).encode()).hexdigest()
 
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check that the model's files are all there.") from error
+    with explain_read_errors(path, "Check that the model's files are all there."), path.open("rb") as file:
+        yield file
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -106,7 +105,7 @@ def json_bytes(content: Any) -> bytes:
 
 
 def check_inventory(origin: str, found: Mapping[str, Tensor], expected: Mapping[str, tuple[int, ...]]) -> None:
-    """A tensor with no place in our model is a feature that would be dropped."""
+    """Refuse missing and misshapen tensors, and extra ones, which would mean silently dropping a feature."""
     for name, shape in expected.items():
         if name not in found:
             raise InputError(f"{origin} lacks the tensor {name}, which its settings call for. Get a complete copy.")
@@ -123,8 +122,5 @@ def check_inventory(origin: str, found: Mapping[str, Tensor], expected: Mapping[
         )
 
 
-def write_chunks(file: IO[bytes], offsets: Mapping[str, int], chunks: Chunks) -> None:
-    cursors = dict(offsets)
-    for name, array in chunks:
-        file.seek(cursors[name])
-        cursors[name] += file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+def as_bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

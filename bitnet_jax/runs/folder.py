@@ -8,7 +8,8 @@ from bitnet_jax.config import Config, DistributedConfig, dump_config, parse_conf
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.lock import LEASE_FILE
-from bitnet_jax.runs.storage import TEMPORARY_SUFFIX, Location
+from bitnet_jax.runs.storage import Location, refuse_foreign_folder
+from bitnet_jax.system.files import TEMPORARY_SUFFIX
 
 # The version of the folder's layout, run.json, summary.json, sample.json and the rows of metrics.jsonl.
 FORMAT_VERSION = 1
@@ -26,10 +27,10 @@ class RunRecord:
     hardware: str
     compute: dict[str, Any]
     vocab_size: int | None = None
-    """This and `conventions` come with model.init_from, whose embedding may have more rows than there are tokens."""
+    """Set with model.init_from, like `conventions`: that model's embedding may have more rows than tokens."""
     conventions: dict[str, Any] | None = None
     base: dict[str, Any] | None = None
-    """Of a LoRA run: the fields of its `BaseIdentity`."""
+    """In a LoRA run, the fields of its `BaseIdentity`."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,9 @@ class RunFolder:
         return (self.root / "run.json").exists()
 
     def refuse_foreign_content(self) -> None:
-        if self.root.local and self.root.exists() and not self.root.local.is_dir():
-            raise InputError(f"run.dir is {self.root}, which is a file. Name a new or empty folder.")
+        refuse_foreign_folder(self.root, "run.json", "run.dir", "is not a run folder", _is_ignored)
         if self.is_run():
             self.read_record()
-            return
-        foreign = [name for name in self.root.names() if name not in _IGNORED_ENTRIES and not _is_temporary(name)]
-        if foreign:
-            raise InputError(
-                f"{self.root} is not a run folder (it has no run.json), and it holds {', '.join(foreign[:3])}. "
-                "Nothing was changed. Set run.dir to a new or empty folder."
-            )
 
     def has_progress(self) -> bool:
         """False for a run that failed before it produced anything, which may start again with any config."""
@@ -71,7 +64,7 @@ class RunFolder:
         return bool(self.checkpoints.names() or (self.metrics.exists() and self.metrics.read()))
 
     def start(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
-        # run.json comes first: it marks the folder as ours whenever the process dies.
+        # run.json comes first: if the process dies after it, the folder is still recognized as a run's.
         self.update(record, config)
         (self.root / "tokenizer").remove()
         for name, content in tokenizer.to_files().items():
@@ -79,7 +72,7 @@ class RunFolder:
 
     def update(self, record: RunRecord, config: Config) -> None:
         (self.root / "run.json").write_json(dataclasses.asdict(record), FORMAT_VERSION)
-        # These describe one launch: repeating the run must not wait for its hosts or seize a lease.
+        # These settings belong to one launch. A rerun from config.yaml must not wait for hosts or take a lease over.
         run = dataclasses.replace(config.run, take_over=False)
         repeatable = dataclasses.replace(config, run=run, distributed=DistributedConfig(), implied=frozenset())
         (self.root / "config.yaml").write(dump_config(repeatable).encode())
@@ -114,7 +107,10 @@ class RunFolder:
         (self.root / "summary.json").write_json(summary, FORMAT_VERSION)
 
 
+def _is_ignored(name: str) -> bool:
+    return name in _IGNORED_ENTRIES or _is_temporary(name)
+
+
 def _is_temporary(name: str) -> bool:
-    ours = (".run.json.", ".config.yaml.", ".summary.json.", ".metrics.jsonl.", f".{LEASE_FILE}.")
-    reporting = (".report.html.", ".sample.json.", ".wandb.json.")
-    return name.startswith(ours + reporting) and name.endswith(TEMPORARY_SUFFIX)
+    ours = ("run.json", "config.yaml", "summary.json", "metrics.jsonl", "report.html", "sample.json", "wandb.json")
+    return name.startswith(".") and name.lstrip(".").startswith((*ours, LEASE_FILE)) and name.endswith(TEMPORARY_SUFFIX)

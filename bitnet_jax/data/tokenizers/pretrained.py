@@ -1,4 +1,4 @@
-"""Other people's tokenizers: a SentencePiece model or a tokenizer.json, with the files that go with it."""
+"""Pretrained tokenizers: a SentencePiece model or a tokenizer.json, with the files that go with it."""
 
 import abc
 import functools
@@ -29,12 +29,12 @@ class PretrainedTokenizer(Tokenizer):
     longest_segment = 1 << 14
 
     special_tokens: dict[str, int]
-    """The id of each special token, by its spelling. `encode` never gives one of these for its spelling."""
+    """The id of each special token, by its spelling. `encode` treats such a spelling as ordinary text."""
 
     def __init__(self, files: Mapping[str, bytes], eos_token: str | None) -> None:
         self._files = dict(files)
         self.settings: dict[str, Any] = {}
-        """The content of tokenizer_config.json, over that of special_tokens_map.json."""
+        """The content of special_tokens_map.json, updated with that of tokenizer_config.json."""
         for name in (SPECIAL_TOKENS_FILE, CONFIG_FILE):
             self.settings |= json.loads(files.get(name, b"{}"))
         own_end = self._load(files)
@@ -75,18 +75,18 @@ class PretrainedTokenizer(Tokenizer):
         return match.start(1) if match else None
 
     def _encode_segments(self, segments: Sequence[Passage]) -> list[np.ndarray]:
-        # Many tokenizers put a space before their input. So a later segment is encoded after a word that then goes.
+        # Many tokenizers put a space before their input, which is wrong in the middle of a document. So such a
+        # segment is encoded after a dummy word, whose ids are then dropped.
         leads = ["" if starts else "a" if text.startswith(" ") else "a\n" for text, starts in segments]
         encoded = self._encode_plain([lead + segment.text for lead, segment in zip(leads, segments, strict=True)])
         for index, lead in enumerate(leads):
             if lead:
                 lead_ids = self._lead_ids[lead]
-                is_apart = np.array_equal(encoded[index][: len(lead_ids)], lead_ids)
-                encoded[index] = encoded[index][len(lead_ids) :] if is_apart else self._encode_alone(segments[index])
+                if np.array_equal(encoded[index][: len(lead_ids)], lead_ids):
+                    encoded[index] = encoded[index][len(lead_ids) :]
+                else:  # The dummy word merged with the text.
+                    encoded[index] = self._encode_plain([segments[index].text])[0]
         return encoded
-
-    def _encode_alone(self, segment: Passage) -> np.ndarray:
-        return self._encode_plain([segment.text])[0]
 
     @functools.cached_property
     def _lead_ids(self) -> dict[str, np.ndarray]:
@@ -115,17 +115,13 @@ class SentencePieceTokenizer(PretrainedTokenizer):
 
 
 class JsonTokenizer(PretrainedTokenizer):
-    """Through Hugging Face `tokenizers`, before and since its version 1.0."""
+    """Through Hugging Face `tokenizers`, in either its 0.2x or its 1.x interface."""
 
     def _load(self, files: Mapping[str, bytes]) -> None:
         library = import_extra("tokenizers", "hf", "A tokenizer.json")
         self._layout = layout = json.loads(files[JSON_FILE])
-        # Each of these would drop text, pad it, or make the ids random.
-        usable = layout | {"truncation": None, "padding": None, "post_processor": None}
-        if layout["model"].get("dropout"):
-            usable["model"] = layout["model"] | {"dropout": None}
         try:
-            backend = library.Tokenizer.from_str(json.dumps(usable))
+            backend = library.Tokenizer.from_str(json.dumps(plain_layout(layout)))
             if hasattr(backend, "compile"):
                 self._backend = backend.compile()
                 self._encode_batch = functools.partial(self._backend.encode_batch, encode_special_tokens=True)
@@ -152,7 +148,7 @@ class JsonTokenizer(PretrainedTokenizer):
         return reserved
 
     def _as_text(self, ids: np.ndarray) -> np.ndarray:
-        """A Unigram or word model has its special tokens in its vocabulary too, and finds them whatever it is told."""
+        """Spell special tokens out again. Unigram and word models match them even when that is switched off."""
         spelled = []
         for token in ids.tolist():
             if not self._is_reserved[token]:
@@ -196,6 +192,12 @@ class JsonTokenizer(PretrainedTokenizer):
 
 def pretrained_from_files(files: Mapping[str, bytes], eos_token: str | None) -> PretrainedTokenizer:
     return (JsonTokenizer if JSON_FILE in files else SentencePieceTokenizer)(files, eos_token)
+
+
+def plain_layout(layout: dict[str, Any]) -> dict[str, Any]:
+    """The content of a tokenizer.json without the stages that drop text, add tokens or make the ids random."""
+    model = layout["model"] | {"dropout": None} if layout["model"].get("dropout") else layout["model"]
+    return layout | {"truncation": None, "padding": None, "post_processor": None, "model": model}
 
 
 def byte_alphabet() -> dict[str, bytes]:

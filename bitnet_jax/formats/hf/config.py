@@ -25,7 +25,7 @@ _KEYS = {
     "rope_base": "rope_theta",
     "norm_eps": "rms_norm_eps",
 }
-# What transformers assumes for a key that is left out. Sizes that the weights would contradict have no default here.
+# What transformers assumes for a key that is left out. The model's main sizes must be stated.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "bitnet": {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "num_key_value_heads": 5},
     "llama": {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "num_key_value_heads": None},
@@ -37,6 +37,8 @@ _WITHOUT_EFFECT = """_name_or_path _attn_implementation_autoset transformers_ver
 
 
 class Described(NamedTuple):
+    """The model that a config.json describes. Its repr is hashed into the keys of layer stores, so keep the names."""
+
     config: ModelConfig
     vocab_size: int
     scale: str | None
@@ -116,7 +118,7 @@ def _section(section: Any, key: str, origin: str) -> dict[str, Any]:
 
 
 def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:
-    """Every size is stated, as the defaults are those of other models."""
+    """Every size is written out, because transformers' defaults describe other models."""
     kind, ours = "bitnet" if config.sub_norms else "llama", vars(config) | {"kv_heads": config.kv_head_count}
     mode = "offline" if packed else "online"
     quantization = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": mode}

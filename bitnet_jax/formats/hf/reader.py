@@ -12,20 +12,13 @@ import numpy as np
 from bitnet_jax.config import DataConfig
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.details import Details, read_details
+from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
 from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
 from bitnet_jax.formats.hf.safetensors import read_safetensors
 from bitnet_jax.formats.names import hf_name, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary
-from bitnet_jax.formats.tensor_files import (
-    Tensor,
-    check_inventory,
-    damaged,
-    opened,
-    read_json,
-    stamp_of_model,
-)
+from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, opened, read_json, stamp_of_model
 from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.weights.latent import from_codes, from_latent
 from bitnet_jax.weights.stored import Conventions, Projection, StoredModel, row_ranges
@@ -45,7 +38,7 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
     tensors = _find_tensors(folder, origin)
     described = read_config(content, f"{origin}/{CONFIG_FILE}", len(tensors))
     _check_tensors(described, tensors, origin)
-    tokenizer, details = _read_text_side(folder, content, origin)
+    tokenizer, details = _read_tokenizer(folder, content, origin)
     check_vocabulary(origin, described.vocab_size, tokenizer, details.conventions)
     return StoredModel(
         origin,
@@ -155,9 +148,9 @@ def _read_projection(described: Described, tensors: Mapping[str, Tensor], layer:
     return from_codes(codes, stored if described.scale == "multiplies" else 1 / stored)
 
 
-def _read_text_side(folder: Path, config: Mapping[str, Any], origin: str) -> tuple[Tokenizer, Details]:
-    """An export has our own tokenizer too, which counts for as long as transformers' files are as they were written."""
-    details = Details("", False, DataConfig(), Conventions())
+def _read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tuple[Tokenizer, ExportDetails]:
+    """An export also holds our own tokenizer, which is used unless transformers' tokenizer files were edited."""
+    details = ExportDetails("", False, DataConfig(), Conventions())
     if (folder / EXPORT_FILE).exists():
         details, files = read_details(read_json(folder / EXPORT_FILE), origin), exported_files(folder)
         own = [name for name in files if name.startswith(OWN_TOKENIZER)]
