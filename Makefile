@@ -7,7 +7,7 @@ PYTHON ?= $(shell for name in python3.13 python3.12 python3.11 python3; do \
 SOURCES := pyproject.toml setup.py $(wildcard bitnet_jax/kernels/csrc/*)
 PYTEST := $(BIN)/python -m pytest -q -n 2
 
-.PHONY: quickstart test test-slow lint
+.PHONY: quickstart test test-slow test-gpu compile-gpu lint
 
 quickstart: $(VENV)/.installed
 	$(BIN)/python -m experiments.run --config quickstart
@@ -18,10 +18,18 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m "slow and not (peer or tpu)"
 
+# Install JAX's CUDA plug-in first: .venv/bin/pip install "jax[cuda12]"
+test-gpu: $(VENV)/.installed-dev
+	JAX_PLATFORMS=cuda $(PYTEST) -m "not (peer or tpu)" -rs
+
+compile-gpu:
+	PYTHON="$(PYTHON)" .ci/compile-gpu $(ARGS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "bitnet_jax needs Python 3.11, 3.12 or 3.13. Name one with PYTHON=..." >&2; exit 2; }

@@ -101,6 +101,7 @@ def examine(name: str, overrides: list[str]) -> dict[str, Any]:
     tokens = f"({plan.micro_batch_size * model.context}|{plan.micro_batch_size},{model.context})"
     return vars(plan.compute) | {
         "gib": inspection.step_bytes(compiled) / 2**30,
+        "cudnn_calls": text.count("__cudnn$fmha"),
         "32_bit_ffn_arrays": len(re.findall(rf"[fs]32\[{tokens},({model.ffn}|{2 * model.ffn})\]", text)),
     }
 

@@ -3,9 +3,12 @@ import signal
 
 # Before JAX loads. Tests run on the CPU unless the environment asks for something else.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# Most of the tests' time is XLA's, optimizing programs that run once.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+if os.environ["JAX_PLATFORMS"] == "cpu":  # Most of the tests' time is XLA's, optimizing programs that run once.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+else:  # A GPU rounds float32 operands unless told not to, and several workers share its memory.
+    os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest
 
@@ -16,6 +19,13 @@ def pytest_configure(config):
     # A shell's background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "tpu: needs the TPU compiler, in the Python that BITNET_JAX_TPU_PYTHON names")
+
+
+def pytest_collection_modifyitems(items):
+    if os.environ["JAX_PLATFORMS"] != "cpu":
+        for item in items:
+            if not item.get_closest_marker("gpu") or "native" in item.name or "avx" in item.name:
+                item.add_marker(pytest.mark.skip(reason="needs the CPU back end, its kernels or four devices"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,6 +42,13 @@ def cache_folder(tmp_path_factory):
 def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_text(sample_text(seed=0), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def held_out(tmp_path):
+    path = tmp_path / "held_out.txt"
+    path.write_text(sample_text(seed=1, lines=20), encoding="utf-8")
     return path
 
 

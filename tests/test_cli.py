@@ -10,6 +10,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import cli
+from bitnet_jax.training import doctor
 from tests.support import ROOT, tiny_overrides
 
 pytestmark = pytest.mark.core
@@ -97,3 +98,12 @@ def test_wrong_input_exits_2_with_a_short_message(capsys, arguments, message):
     assert cli.run(arguments.split()) == 2
     out, errors = capsys.readouterr()
     assert not out and message in errors and errors.count("\n") == 1
+
+
+@pytest.mark.slow
+def test_doctors_advice_fits(tiny, monkeypatch):
+    settings = "model.context=128", "train.batch_size=8"
+    needed = doctor.examine_config(tiny(*settings, "train.accumulate=4"))["bytes_per_device"]
+    monkeypatch.setattr(doctor.inspection, "memory_limit", lambda *_, **__: needed)
+    report = doctor.examine_config(tiny(*settings))
+    assert (report["fits"], report["advice"]) == (False, "It fits with train.accumulate=4.")

@@ -32,8 +32,8 @@ def training_rows(corpus: Corpus, context: int, batch_size: int, seed: int, rows
     own_rows, streams = _checked_rows(rows, batch_size), list(corpus.train.values())
     sources = [_shuffled_windows(stream, context, _derive(seed, index)) for index, stream in enumerate(streams)]
     shares = whole_ratio(corpus.weights or [window_count(stream, context) for stream in streams])
-    mixed = grain.MapDataset.select_from_datasets(sources, _Mixture(shares))  # type: ignore[arg-type]
-    own = grain.MapDataset.select_from_datasets([mixed], _HostRows(own_rows, batch_size))  # type: ignore[arg-type]
+    mixed = grain.MapDataset.select_from_datasets(sources, _Mixture(shares))
+    own = grain.MapDataset.select_from_datasets([mixed], _HostRows(own_rows, batch_size))
     return own.batch(len(own_rows), batch_fn=np.stack)
 
 

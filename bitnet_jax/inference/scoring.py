@@ -53,14 +53,14 @@ def score_text(
 ) -> Score:
     """`losses_of` turns a stream of batches into one of their tokens' losses, each [rows, context]."""
     windows = evaluation_batches(text, context=context, batch_size=batch_size)
-    wanted = itertools.takewhile(lambda _: not should_stop(), windows)
+    until_stopped = itertools.takewhile(lambda _: not should_stop(), windows)
     batches, again = itertools.tee(
-        Batch.of(tokens, np.pad(real, [(0, 0), (1, 0)]), tokenizer.eos_id) for tokens, real in wanted
+        Batch.of(tokens, np.pad(real, [(0, 0), (1, 0)]), tokenizer.eos_id) for tokens, real in until_stopped
     )
-    results: Any = zip(losses_of(batches), again, strict=False)
+    results: Any = itertools.chain(zip(losses_of(batches), again, strict=False), [None])
     byte_lengths, total = tokenizer.byte_lengths(), Score()
     # Each result is read once the next batch has been started, so the device stays busy.
-    for (nats_BT, batch), _ in itertools.pairwise(itertools.chain(results, [None])):
+    for (nats_BT, batch), _ in itertools.pairwise(results):
         targets_BT, is_scored_BT = batch.targets[0], batch.targets[1] > 0
         total += Score.of(np.asarray(nats_BT)[is_scored_BT], byte_lengths[targets_BT[is_scored_BT]])
     return total

@@ -26,7 +26,9 @@ def init_adapters(model: ModelConfig, lora: LoraConfig, key: jax.Array) -> Tree:
     assert lora.rank
     shapes = {name: shape for name, shape in projection_shapes(model).items() if name in lora.targets}
     if unknown := set(lora.targets) - set(shapes):
-        raise InputError(f"lora.targets must be some of {', '.join(projection_shapes(model))}, not {min(unknown)!r}.")
+        raise InputError(
+            f"Each of lora.targets must be one of {', '.join(projection_shapes(model))}, not {min(unknown)!r}."
+        )
     # One draw, as each takes half a second to compile.
     rows = sum(inputs for inputs, _ in shapes.values())
     drawn_LIR, pairs = jax.random.uniform(key, (model.layers, rows, lora.rank), jnp.float32, -1, 1), {}

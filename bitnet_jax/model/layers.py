@@ -1,6 +1,7 @@
 """The two layers that everything else is made of."""
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -54,7 +55,7 @@ class BitLinear(nn.Module):
 
     @nn.compact
     def weights(self, inputs: int) -> Weights:
-        ready = self.get_variable("quantized", "kernel")
+        ready: Any = self.get_variable("quantized", "kernel")
         if ready is not None and not self.has_variable("params", "kernel"):
             return Weights(None, ready)
         return Weights(self.param("kernel", self.kernel_init, (inputs, self.features), jnp.float32), ready)

@@ -47,6 +47,10 @@ def outer_tensors(config: ModelConfig, vocab_size: int, kind: str) -> list[Tenso
     return [tensor for tensor in _trace_outline.eval_shape(config, vocab_size) if tensor.kind == kind]
 
 
+def refuse_missed_edits(model: Transformer) -> None:
+    _trace_outline.eval_shape(model.config, model.vocab_size)
+
+
 def projection_shapes(config: ModelConfig) -> dict[str, Any]:
     """(inputs, outputs) by name."""
     return {tensor.name: tensor.shape for tensor in block_tensors(config, "projection")}
@@ -83,7 +87,7 @@ class _Outline(Transformer):
     """The model with a trivial block, which makes it quick to trace."""
 
     @nn.nowrap
-    def run_block(self, x_BTD: jax.Array, *_: Any) -> Any:  # type: ignore[override]
+    def run_block(self, x_BTD: jax.Array, *_: Any) -> Any:
         return jnp.sin(x_BTD), None, {}
 
     @nn.nowrap

@@ -103,23 +103,20 @@ class Transformer(nn.Module):
         if config.remat != "none":
             # Outside a scan the compiler would merge each repeated computation with the first.
             run = jax.checkpoint(run, policy=REMAT_POLICIES[config.remat], prevent_cse=self.compute.unroll)
-        stacked = {
-            name: self.get_variable(name, "blocks") for name in _WEIGHT_COLLECTIONS if self.has_variable(name, "blocks")
-        }
+        held = [name for name in _WEIGHT_COLLECTIONS if self.has_variable(name, "blocks")]
+        weights: Tree = {name: self.get_variable(name, "blocks") for name in held}
         rngs = {"dropout": jax.random.split(self.make_rng("dropout"), config.layers)} if self.has_rng("dropout") else {}
-        if self.compute.unroll or caches or isinstance(stacked["params"], tuple):
+        if self.compute.unroll or caches or isinstance(weights["params"], tuple):
             run, outputs = jax.jit(run), []  # Jitted, so that it is traced once for all the layers.
-            for layer in zip(
-                *(_unstack(each, config.layers) for each in (stacked, rngs)),
-                caches or [None] * config.layers,
-                strict=True,
+            for index, layer in enumerate(
+                zip(_unstack(weights, config.layers), _unstack(rngs, config.layers), strict=True)
             ):
-                x_BTD, output = run(x_BTD, layer)
+                x_BTD, output = run(x_BTD, (*layer, caches and caches[index]))
                 outputs.append(output)
             caches, by_layer = zip(*outputs, strict=True)
             sown = jax.tree.map(lambda *values: jnp.stack(values), *by_layer)
         else:
-            x_BTD, (_, sown) = jax.lax.scan(run, x_BTD, (stacked, rngs, None))
+            x_BTD, (_, sown) = jax.lax.scan(run, x_BTD, (weights, rngs, None))
         for collection, values in sown.items():
             self.put_variable(collection, "blocks", values)
         return x_BTD, caches

@@ -16,7 +16,7 @@ from bitnet_jax.ops.interface import Positions
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
-ROW_SCALES = np.float32([1e-4, 3e-3, 0.1, 1, 30, 1e4])
+ROW_SCALES = np.array([1e-4, 3e-3, 0.1, 1, 30, 1e4], np.float32)
 
 Function = Callable[..., Any]
 
@@ -88,6 +88,6 @@ def attention_probe(q: jax.Array, k: jax.Array, length: int = 8) -> tuple[Any, .
 
 def loss_probe(vocabulary: int = 40, width: int = 16) -> tuple[Any, ...]:
     """Hidden states, a head, targets and weights. The logits reach 100 or so."""
-    hidden_BTD = draw(3, 4, width) * np.float32([0.01, 1, 10])[:, None, None]
+    hidden_BTD = draw(3, 4, width) * np.array([0.01, 1, 10], np.float32)[:, None, None]
     targets_BT = np.arange(12, dtype=np.int32).reshape(3, 4)
     return hidden_BTD, draw(vocabulary, width, seed=1), targets_BT, np.float32(targets_BT % 3)

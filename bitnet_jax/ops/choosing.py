@@ -187,11 +187,15 @@ def _obstacle(key: str, value: str, model: ModelConfig, chosen: Compute, setting
     return _compile_error(attend, setting, q, kv, kv, (rows, "int32"))
 
 
+def _local_device(devices: Sequence[Device]) -> Device:
+    """Across hosts, each tries a device of its own."""
+    return next((device for device in devices if device.process_index == jax.process_index()), devices[0])
+
+
 def _compile_error(function: Callable[..., jax.Array], setting: Setting, *arguments: tuple[Any, str]) -> str | None:
     """Compiles the function and its backward pass, for arguments of these shapes and types."""
-    # Across hosts, each asks a device of its own.
-    device = next((each for each in setting.devices if each.process_index == jax.process_index()), setting.devices[0])
-    there = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "device"), jax.sharding.PartitionSpec())
+    mesh = jax.sharding.Mesh([_local_device(setting.devices)], "device")
+    there = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     shapes = [jax.ShapeDtypeStruct(*argument, sharding=there) for argument in arguments]
     floats = [index for index, shape in enumerate(shapes) if shape.dtype != jnp.int32]
     try:

@@ -77,7 +77,8 @@ def cached_attention(
 ) -> tuple[jax.Array, KVCache]:
     """Append the real tokens' keys and values, then attend. The cache must have room for all that they see."""
     cache, key_positions_BS = cache.append(rotate(k, positions), v, positions)
-    return masked_attention(rotate(q, positions), *cache.read(), visible(positions, key_positions_BS)), cache
+    keys, values = cache.read()
+    return masked_attention(rotate(q, positions), keys, values, visible(positions, key_positions_BS)), cache
 
 
 def logits(hidden: jax.Array, head_VD: jax.Array | Table) -> jax.Array:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitnet_jax.config import Config, ModelConfig, TrainConfig
+from bitnet_jax.config import Config, ModelConfig, TrainConfig, override
 from bitnet_jax.errors import InputError
 from bitnet_jax.system import inspection
 from bitnet_jax.system.devices import Device, describe_devices, find_devices
@@ -30,7 +30,8 @@ _TPU_FAMILIES = {"v5e": "v5litepod"}
 def examine_machine() -> Report:
     """Run one real step of a small model on every device, and time a matmul in each precision."""
     devices = find_devices("auto")
-    config = Config(model=ModelConfig(layers=2, context=64), train=TrainConfig(batch_size=2 * len(devices)))
+    # The context is one that every attention back end takes, so that the fastest is tried.
+    config = Config(model=ModelConfig(layers=2, context=128), train=TrainConfig(batch_size=2 * len(devices)))
     plan = TrainingPlan.planned(config, devices)
     shape = len(plan.local_rows()), config.model.context + 1
     batch = plan.put_batch(np.random.default_rng(0).integers(plan.vocab_size, size=shape, dtype=np.int32))
@@ -53,20 +54,7 @@ def examine_config(config: Config, topology: str | None = None) -> Report:
     plan = TrainingPlan.planned(start.config, devices, start.vocab_size)
     state = plan.abstract_state
     limit = inspection.memory_limit(devices[0], sharing=plan.mesh.size)
-    needed: int | None
-    gathers: Counter[tuple[str, tuple[int, ...]]] = Counter()
-    try:
-        if config.lora.rank:
-            needed = compile_passes(plan).step_bytes
-        else:
-            compiled = plan.compile_step()
-            needed, gathers = inspection.step_bytes(compiled), Counter(inspection.all_gathers(compiled))
-        fits = None if limit is None else needed <= limit
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):  # The TPU compiler refuses a program that doesn't fit.
-            raise
-        used = re.search(r"(?:Used|required for HLO temporaries \() ?([\d.]+)G", str(error))
-        needed, fits = math.ceil(float(used[1]) * 2**30) if used else None, False
+    needed, fits, gathers = _measure(plan, limit)
     return {
         **_describe(plan),
         "parameters": plan.parameter_count,
@@ -76,9 +64,41 @@ def examine_config(config: Config, topology: str | None = None) -> Report:
         "bytes_per_device": needed,
         "memory_limit_bytes": limit,
         "fits": fits,
+        **({"advice": _advice(plan, limit)} if fits is False else {}),
         "all_gathers": [{"dtype": dtype, "shape": shape, "count": n} for (dtype, shape), n in sorted(gathers.items())],
         "versions": versions(),
     }
+
+
+def _measure(plan: TrainingPlan, limit: int | None) -> tuple[int | None, bool | None, Counter[Any]]:
+    """A step's bytes on each device, whether they fit, and its all-gathers."""
+    gathers: Counter[Any] = Counter()
+    try:
+        if plan.config.lora.rank:
+            needed = compile_passes(plan).step_bytes
+        else:
+            compiled = plan.compile_step()
+            needed, gathers = inspection.step_bytes(compiled), Counter(inspection.all_gathers(compiled))
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):  # The TPU compiler refuses a program that doesn't fit.
+            raise
+        used = re.search(r"(?:Used|required for HLO temporaries \() ?([\d.]+)G", str(error))
+        return math.ceil(float(used[1]) * 2**30) if used else None, False, gathers
+    return needed, None if limit is None else needed <= limit, gathers
+
+
+def _advice(plan: TrainingPlan, limit: int | None) -> str:
+    """Settings that give the same result and are compiled to fit: smaller micro-batches, and at last remat too."""
+    config = plan.config
+    rows = config.train.batch_size // plan.placement.batch_shards
+    counts = [count for count in range(2 * config.train.accumulate, rows + 1) if rows % count == 0]
+    trials = [f"train.accumulate={count}" for count in counts] + [f"train.accumulate={rows} model.remat=full"]
+    could_fit = inspection.bytes_per_device(plan.abstract_state) < (limit or math.inf)
+    for trial in trials if could_fit else ():
+        changed = TrainingPlan.planned(override(config, trial.split()), list(plan.mesh.devices.flat), plan.vocab_size)
+        if _measure(changed, limit)[1]:
+            return f"It fits with {trial}."
+    return "Use more devices with mesh.fsdp=-1, or a smaller model or model.context."
 
 
 def tpu_devices(topology: str) -> list[Device]:

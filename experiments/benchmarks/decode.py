@@ -1,6 +1,6 @@
 """Prompt and decoding speed at 2B4T's block shape, beside llama.cpp on the same GGUF file and the same threads.
 
-    python -m experiments.benchmarks.decode [--layers 30] [--json]
+    python -m experiments.benchmarks.decode [--layers 30] [--gpu] [--json]
 
 For a fair peer, build llama-cpp-python on this machine: pip install --no-binary llama-cpp-python llama-cpp-python
 """
@@ -67,14 +67,22 @@ def read_rate(variant: str, values: jax.Array) -> float:
     return values.nbytes / (time.perf_counter() - start)
 
 
-def measure(path: Path, arguments: argparse.Namespace, variant: str) -> dict[str, Any]:
+def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> dict[str, Any]:
     samples: dict[str, list[dict[str, float]]] = {arm: [] for arm in arguments.arms}
     stream, read_rates = jax.numpy.ones(1 << 28), []
     with ExitStack() as running:
         workers = {}
         for arm in arguments.arms:
             python = arguments.peer_python if arm.startswith("llama.cpp") else sys.executable
-            command = [python, "-m", "experiments.benchmarks.decode_worker", arm, str(path), str(thread_count())]
+            command = [
+                python,
+                "-m",
+                "experiments.benchmarks.decode_worker",
+                arm,
+                str(path),
+                str(thread_count()),
+                "320" if arguments.gpu else "32",
+            ]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             workers[arm] = running.enter_context(process)
             _ask(process, "warm-up")
@@ -82,7 +90,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str) -> dict[str
             for arm, process in workers.items():
                 if arm != "float32" or index == 0:  # One round of it takes as long as ten of the others.
                     samples[arm].append(_ask(process, str(index)))
-            read_rates.append(read_rate(variant, stream))
+            read_rates += [read_rate(variant, stream)] if variant else []
 
     size, results = path.stat().st_size, {}
     for arm, runs in samples.items():
@@ -96,9 +104,11 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str) -> dict[str
                 f"{phase}_first_arm_speed_up": round(statistics.median(ratios), 2),
             }
         row["peak_mib"] = int(runs[-1]["peak_bytes"]) >> 20
-        if arm != "float32":
+        if arm != "float32" and read_rates:
             row["share_of_bandwidth"] = round(row["decoding_tokens_per_second"] * size / max(read_rates), 2)
         results[arm] = row
+    if not variant:
+        return {"device": "the first GPU", "file_mib": size >> 20, "arms": results}
     machine = {"cpu": cpu_name(), "kernels": variant, "threads": thread_count()}
     return {**machine, "file_mib": size >> 20, "read_gb_per_second": round(max(read_rates) / 1e9, 1), "arms": results}
 
@@ -116,11 +126,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--keep", type=Path, metavar="FILE", help="keep the model in this GGUF file, or reuse it")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python with llama-cpp-python")
+    parser.add_argument("--gpu", action="store_true", help="on the first GPU; the peer then needs a CUDA build")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ |= {"JAX_PLATFORMS": "cuda" if arguments.gpu else "cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     jax.config.update("jax_platforms", "cpu")
-    variant = chosen_variant() or sys.exit(why_none())
+    variant = None if arguments.gpu else chosen_variant() or sys.exit(why_none())
     with tempfile.TemporaryDirectory() as scratch:
         path = arguments.keep or Path(scratch, "model.gguf")
         if not path.exists():

@@ -2,21 +2,22 @@
 
 import dataclasses
 import json
+import os
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bitnet_jax.system.host_memory import peak_resident_bytes
 
-PROMPT_TOKENS, NEW_TOKENS = 128, 32
+PROMPT_TOKENS = 128
 
-# Takes all the tokens so far, reads those that are new, and returns the likeliest next one.
-Predict = Callable[[list[int]], int]
+# Takes a prompt, and yields the likeliest next token, again and again.
+Write = Callable[[list[int]], Iterator[Any]]
 
 
-def ours(path: str, as_floats: bool) -> Predict:
+def ours(path: str, as_floats: bool) -> Write:
     import jax
 
     from bitnet_jax import load
@@ -37,43 +38,56 @@ def ours(path: str, as_floats: bool) -> Predict:
         )
     else:
         model = load(path)
-    reader = model.reader(1, PROMPT_TOKENS + NEW_TOKENS)
-    return lambda tokens: int(reader.next_logits([tokens])[0].argmax())
+    return lambda prompt: model._tokens([prompt], set(), 512 - PROMPT_TOKENS - 1, 0.0, stop_at_eos=False)
 
 
-def llama_cpp(path: str, threads: int, flash_attention: bool) -> Predict:
+def llama_cpp(path: str, threads: int, flash_attention: bool, on_gpu: bool) -> Write:
     import llama_cpp
     import numpy as np
 
     model = llama_cpp.Llama(
-        path, n_ctx=512, n_threads=threads, n_threads_batch=threads, flash_attn=flash_attention, verbose=False
+        path,
+        n_ctx=512,
+        n_threads=threads,
+        n_threads_batch=threads,
+        n_gpu_layers=-1 if on_gpu else 0,
+        flash_attn=flash_attention,
+        verbose=False,
     )
 
-    def predict(tokens: list[int]) -> int:
-        if len(tokens) == PROMPT_TOKENS:
-            model.reset()
-        model.eval(tokens[model.n_tokens :])
-        return int(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),)).argmax())
+    def write(tokens: list[int]) -> Iterator[int]:
+        model.reset()
+        while True:
+            model.eval(tokens)
+            tokens = [
+                int(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),)).argmax())
+            ]
+            yield tokens[0]
 
-    return predict
+    return write
 
 
-def serve(predict: Predict) -> None:
+def serve(write: Write, new_tokens: int) -> None:
     for line in sys.stdin:
-        tokens = random.Random(line).choices(range(300, 30_000), k=PROMPT_TOKENS)
         start = time.perf_counter()
-        tokens.append(predict(tokens))
+        tokens = write(random.Random(line).choices(range(300, 30_000), k=PROMPT_TOKENS))
+        next(tokens)
         prompted = time.perf_counter()
-        for _ in range(NEW_TOKENS):
-            tokens.append(predict(tokens))
+        for _ in range(new_tokens):
+            next(tokens)
         speeds = {
             "prompt": PROMPT_TOKENS / (prompted - start),
-            "decoding": NEW_TOKENS / (time.perf_counter() - prompted),
+            "decoding": new_tokens / (time.perf_counter() - prompted),
         }
         print(json.dumps({**speeds, "peak_bytes": peak_resident_bytes()}), flush=True)
 
 
 if __name__ == "__main__":
-    kind, path, threads = sys.argv[1:]
+    kind, path, threads, new_tokens = sys.argv[1:]
     is_peer = kind.startswith("llama.cpp")
-    serve(llama_cpp(path, int(threads), "flash" in kind) if is_peer else ours(path, kind == "float32"))
+    serve(
+        llama_cpp(path, int(threads), "flash" in kind, os.environ["JAX_PLATFORMS"] != "cpu")
+        if is_peer
+        else ours(path, kind == "float32"),
+        int(new_tokens),
+    )

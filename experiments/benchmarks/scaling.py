@@ -39,7 +39,7 @@ def compare(arms: Mapping[str, str], timed: bool = True) -> Table:
             "memory_mib": round(memory.temp_size_in_bytes / 2**20, 1),
         }
         if timed:
-            tokens = np.random.default_rng(0).integers(256, size=plan.abstract_batch.shape[1:], dtype=np.int32)
+            tokens = np.random.default_rng(0).integers(256, size=plan.abstract_batch.tokens.shape[1:], dtype=np.int32)
             runs[name] = step, plan.new_state(), plan.put_batch(tokens), list[float]()
     for _ in range(ROUNDS + 1):
         for name, (step, state, batch, times) in runs.items():

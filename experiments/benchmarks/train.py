@@ -1,6 +1,6 @@
 """Training speed: the real loop, beside transformers' BitNet and both float models, on a CPU or one GPU.
 
-    python -m experiments.benchmarks.train [--shapes reference quickstart 135m] [--json] [key=value ...]
+    python -m experiments.benchmarks.train [--shapes reference quickstart 135m wide] [--json] [key=value ...]
 
 Each contestant is a fresh process. They take turns, and all but the one being timed are suspended.
 """
@@ -154,7 +154,7 @@ def _faster(first: Contestant, second: Contestant, seconds: float) -> Contestant
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="by default, those that suit the device")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS)[:4])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="the least time in a turn")
@@ -168,10 +168,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_text(text := Path(scratch, "text.txt"))
         common = [*COMMON.split(), f"data.train={text}", f"run.device={report['platform']}"]
-        common += [GPU_BATCH] * (report["platform"] != "cpu") + arguments.overrides
+        on_cpu = report["platform"] == "cpu"
         races = {
-            shape: race([*SHAPES[shape].split(), *common], arguments, report["matmul_gops"], Path(scratch))
-            for shape in arguments.shapes
+            shape: race(
+                [
+                    *SHAPES[shape].split(),
+                    *common,
+                    *[GPU_BATCH] * (shape != "wide" and not on_cpu),
+                    *arguments.overrides,
+                ],
+                arguments,
+                report["matmul_gops"],
+                Path(scratch),
+            )
+            for shape in arguments.shapes or (["reference", "quickstart", "135m"] if on_cpu else ["135m", "wide"])
         }
     if arguments.json:
         print(json.dumps({**report, "shapes": races}))

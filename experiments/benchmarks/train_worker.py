@@ -3,6 +3,8 @@
 import json
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from bitnet_jax import Config, load_config
@@ -34,6 +36,16 @@ def run_transformers(config: Config, compiled: bool) -> None:
         sys.exit(
             f"PyTorch would run on the {device}, and bitnet_jax on the {config.run.device}. Install a matching build."
         )
+
+    class StraightThrough(torch.nn.Linear):
+        def forward(self, x: Any) -> Any:
+            w, x = self.weight, x.float()
+            step, scale = x.abs().amax(-1, keepdim=True).clamp_min(1e-5) / 127, w.abs().mean().clamp_min(1e-5)
+            rounded_x, rounded_w = (x / step).round() * step, (w / scale).round().clamp(-1, 1) * scale
+            return torch.nn.functional.linear(x + (rounded_x - x).detach(), w + (rounded_w - w).detach())
+
+    # Compiled for a GPU by PyTorch 2.11, AutoBitLinear skips work.
+    make_ternary = StraightThrough if device == "cuda" else partial(AutoBitLinear, online_quant=True)
     settings: dict[str, Any] = {
         "vocab_size": config.tokenizer.vocab_size,
         "hidden_size": shape.width,
@@ -52,7 +64,7 @@ def run_transformers(config: Config, compiled: bool) -> None:
     for parent in list(model.model.layers.modules()) if shape.weights == "ternary" else []:
         for name, child in parent.named_children():
             if isinstance(child, torch.nn.Linear):
-                ternary = AutoBitLinear(child.in_features, child.out_features, bias=False, online_quant=True)
+                ternary = make_ternary(child.in_features, child.out_features, bias=False)
                 ternary.weight = child.weight
                 setattr(parent, name, ternary)
     model.to(device).train()
@@ -60,16 +72,37 @@ def run_transformers(config: Config, compiled: bool) -> None:
     forward = torch.compile(model) if compiled else model
     rows = config.train.batch_size // config.train.accumulate
     has_bfloat16 = device == "cuda" or bool(cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"})
+
+    def add_gradients(forward: Any, tokens: Any) -> Any:
+        with torch.autocast(device, torch.bfloat16, enabled=has_bfloat16):
+            loss = forward(input_ids=tokens, labels=tokens).loss / config.train.accumulate
+        loss.backward()
+        return loss
+
+    draw = partial(torch.randint, config.tokenizer.vocab_size, (rows, shape.context), device=device)
+    if compiled:
+        tokens = draw()
+        check_gradients(model, [partial(add_gradients, each, tokens) for each in (model, forward)])
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     while True:
         for _ in range(config.train.accumulate):
-            tokens = torch.randint(config.tokenizer.vocab_size, (rows, shape.context), device=device)
-            with torch.autocast(device, torch.bfloat16, enabled=has_bfloat16):
-                loss = forward(input_ids=tokens, labels=tokens).loss / config.train.accumulate
-            loss.backward()
+            loss = add_gradients(forward, draw())
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         report(torch.cuda.max_memory_allocated() if device == "cuda" else peak_resident_bytes(), loss=loss.item())
+
+
+def check_gradients(model: Any, eager_and_compiled: list[Callable[[], Any]]) -> None:
+    """A compiler that skips work would win the race. Rounding differs between the two, hence the wide bound."""
+    norms = []
+    for add_gradients in eager_and_compiled:
+        add_gradients()
+        norms.append({name: 0 if p.grad is None else p.grad.norm().item() for name, p in model.named_parameters()})
+        model.zero_grad()
+    if wrong := [name for name, eager in norms[0].items() if not abs(norms[1][name] - eager) < 0.2 * eager]:
+        sys.exit(f"Compiled, PyTorch gets other gradients for {len(wrong)} parameters, such as {wrong[0]}.")
 
 
 def measure_limits() -> None:

@@ -1,30 +1,114 @@
-"""Programs for hardware that the tests don't have: compiled for a TPU and an H100, and lowered for CUDA."""
+"""Programs for hardware that the tests don't have: lowered for CUDA, and compiled for a TPU."""
 
 import dataclasses
 import json
 import os
+import re
 import subprocess
+from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from bitnet_jax import load_config
+from bitnet_jax import InputError, load_config
+from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Compute
+from bitnet_jax.ops import choosing, flash
+from bitnet_jax.training.lora_runner import compile_passes
 from bitnet_jax.training.plan import TrainingPlan
+from experiments import compile_gpu
 from tests.support import ROOT
 
+H100 = Compute("bfloat16", "fused", attention="cudnn", unroll=True)
 
-@pytest.mark.parametrize("changes", [[], ["model.window=1024"]], ids=str)
-def test_the_2b4t_step_lowers_for_cuda_with_cudnn(monkeypatch, changes):
+
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """The options of each call of cuDNN's attention."""
     # Both ask a real GPU, and neither shapes the program.
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
-    plan = TrainingPlan.planned(load_config("bitnet_2b4t", changes), jax.devices())
-    plan = dataclasses.replace(plan, compute=Compute("bfloat16", "int8", attention="cudnn"))
-    text = plan.traced_step.lower(lowering_platforms=("cuda",)).as_text()
+    calls, real = [], cudnn._dot_product_attention_fwd_p_wrapper.bind
+    monkeypatch.setattr(
+        cudnn._dot_product_attention_fwd_p_wrapper,
+        "bind",
+        lambda *x, **options: calls.append(options) or real(*x, **options),
+    )
+    return calls
+
+
+def for_cuda(traced):
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("window", [None, 1024])
+def test_the_2b4t_step_lowers_for_cuda_and_cudnn_gets_the_window(cudnn_calls, window):
+    plan = TrainingPlan.planned(load_config("bitnet_2b4t", [f"model.window={window or 'null'}"]), jax.devices())
+    text = for_cuda(dataclasses.replace(plan, compute=Compute("bfloat16", "int8", attention="cudnn")).traced_step)
     assert "xi8>) -> tensor<65536x6912xi32>" in text
     assert "CustomSPMDPartitioning" in text or "cudnn$fmha" in text
+    assert {(call["sliding_window_length"], call["mask_type"].name) for call in cudnn_calls} == {(window, "CAUSAL")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "overrides"), [("135m", []), ("135m", ["model.document_mask=true"]), ("wide", []), ("t4", [])], ids=str
+)
+def test_the_gpu_steps_lower_for_cuda(cudnn_calls, name, overrides):
+    compute = dataclasses.replace(H100, precision="float16", attention="blockwise") if name == "t4" else H100
+    plan = dataclasses.replace(compile_gpu.plan_step(name, jax.devices()[0], overrides), compute=compute)
+    model, text = plan.config.model, for_cuda(plan.traced_step)
+    joined = {model.width + 2 * model.kv_head_count * model.head_dim, 2 * model.ffn}
+    assert joined <= set(map(int, re.findall(r"dot_general.*-> tensor<\d+x(\d+)xf32>", text)))
+    assert bool(cudnn_calls) == (name != "t4")
+
+
+@pytest.mark.slow
+def test_loras_passes_lower_for_cuda(cudnn_calls, monkeypatch):
+    plan, texts = dataclasses.replace(compile_gpu.plan_step("lora", jax.devices()[0], []), compute=H100), []
+    compiled = SimpleNamespace(memory_analysis=lambda: SimpleNamespace(temp_size_in_bytes=0))
+    real = jax.stages.Traced.lower
+
+    def lower(traced, **_):
+        if traced.fun_name == "<lambda>":  # A check's probe.
+            return real(traced)
+        texts.append(real(traced, lowering_platforms=("cuda",)).as_text())
+        return SimpleNamespace(compile=lambda: compiled)
+
+    monkeypatch.setattr(jax.stages.Traced, "lower", lower)
+    compile_passes(plan)
+    assert len(texts) == 4 and cudnn_calls
+
+
+def test_a_decoding_step_unpacks_no_matrix_and_returns_only_ids_and_caches():
+    config = dataclasses.replace(compile_gpu.DECODED, layers=2)
+    traced = compile_gpu.trace_decoding(jax.devices()[0], Compute("bfloat16", "fused"), config)
+    tokens, caches = traced.out_info
+    assert (tokens.shape, tokens.dtype, len(caches)) == ((16, 1), jnp.int32, 2)
+    shapes = set(re.findall(r"tensor<(\d+x\d+)x\w+>", for_cuda(traced)))
+    assert "128256x2560" in shapes and not shapes & {"2560x2560", "2560x640", "2560x6912", "6912x2560", "2560x13824"}
+
+
+@pytest.mark.parametrize(("back_end", "platform"), [("splash", "tpu"), ("cudnn", "gpu")])
+def test_a_back_end_that_fails_to_compile_is_passed_over(monkeypatch, caplog, back_end, platform):
+    tried = []
+
+    def failing(q, *_, **options):
+        tried.append((q.shape, options))
+        raise RuntimeError("Failed to deserialize the Mosaic module: Unsupported version")
+
+    monkeypatch.setattr(flash, f"{back_end}_attention", failing)
+    monkeypatch.setattr(choosing, "_local_device", lambda _: jax.devices()[0])
+    device = SimpleNamespace(platform=platform, device_kind="TPU v5 lite", compute_capability="8.0")
+    model, setting = ModelConfig(context=1024, window=300), choosing.Setting([device], rows=3)
+    with caplog.at_level("INFO"):
+        assert choosing.choose_compute(model, "auto", setting).attention == "blockwise"
+    assert f"Not using model.attention={back_end}. It fails to compile: Failed to deserialize" in caplog.text
+    assert tried == [((3, 1024, 4, 64), {"window": 300, "documents": False})]
+    with pytest.raises(InputError, match="Unsupported version"):
+        choosing.choose_compute(dataclasses.replace(model, attention=back_end), "auto", setting)
 
 
 def compile_for_tpu(topology, *arguments):
@@ -55,19 +139,10 @@ def test_splash_compiles_with_a_window_documents_and_tensor_parallelism():
 
 @pytest.mark.slow
 @pytest.mark.skipif("BITNET_JAX_CUDA_PYTHON" not in os.environ, reason="needs NVIDIA's compilers; see development.md")
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "bitnet_135m train.batch_size=16 train.accumulate=1",
-        "quickstart model.window=64 train.deterministic=false",
-        "streaming_demo",
-    ],
-)
+@pytest.mark.parametrize("arguments", ["135m", "135m model.window=64 model.layers=2 train.deterministic=false", "lora"])
 def test_the_step_compiles_for_an_h100_with_cudnn(arguments):
-    command = [os.environ["BITNET_JAX_CUDA_PYTHON"], "-m", "tests.accelerators.compile_for_h100", *arguments.split()]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    report = json.loads(done.stdout)
-    print(report)
-    assert (report["precision"], report["matmul"], report["attention"]) == ("bfloat16", "int8", "cudnn")
-    assert arguments == "streaming_demo" or {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"} <= {*report["calls"]}
+    command = [os.environ["BITNET_JAX_CUDA_PYTHON"], "-m", "experiments.compile_gpu", *arguments.split()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "precision bfloat16, matmul fused, backward float, attention cudnn" in done.stdout
+    assert arguments == "lora" or "cudnn_calls 0" not in done.stdout

@@ -20,7 +20,7 @@ from bitnet_jax.weights.stored import Conventions
 from tests import reference
 from tests.model.test_transformer import SHAPE, lively_params
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
 
 @pytest.fixture(scope="module")

@@ -59,11 +59,20 @@ def test_dense_attention_matches_numpy_on_each_document():
         assert relative_error(out[span], expected) < 1e-5
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("compute", [Compute(attention="blockwise"), *NATIVE], ids=lambda c: c.kernels or c.attention)
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 1e-2)])
 def test_a_back_end_matches_dense_attention(case, compute, dtype, bound):
     assert error_against_dense(CASES[case], compute, dtype) < bound
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.parametrize("changes", [{}, {"window": 70}, {"window": 200, "document_mask": True}], ids=str)
+def test_cudnn_matches_dense_attention(changes):
+    config = ModelConfig(width=256, heads=4, kv_heads=2, context=384, **changes)
+    assert error_against_dense(config, Compute(attention="cudnn"), "bfloat16") < 1e-2
 
 
 @pytest.mark.parametrize("changes", [{}, {"window": 70}, {"window": 200, "document_mask": True}], ids=str)

@@ -15,7 +15,7 @@ from bitnet_jax.ops.reference import cross_entropy
 from tests import reference
 from tests.reference import kl_divergence, relative_error
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
 VOCAB = 50
 SHAPE = ModelConfig(width=48, layers=2, heads=4, kv_heads=2, ffn=80, context=32)

@@ -7,7 +7,7 @@ from bitnet_jax.quant import quantize_activations, quantize_weights, straight_th
 from tests import reference
 from tests.reference import relative_error
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
 
 def operands(seed):

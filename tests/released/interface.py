@@ -115,7 +115,8 @@ def describe_config():
     for key, default in config.flatten(config.Config()).items():
         section, name = key.split(".")
         hint = typing.get_type_hints(type(getattr(config.Config(), section)))[name]
-        found[key] = {"default": repr(default)} | ({"includes": words} if (words := literals(hint)) else {})
+        words = list(default) if hint == tuple[str, ...] else literals(hint)  # Free text takes its default's words.
+        found[key] = {"default": repr(default)} | ({"includes": words} if words else {})
     return found
 
 

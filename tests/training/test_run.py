@@ -193,7 +193,7 @@ def test_what_auto_chose_holds_on_a_resume(finished_run, tiny, tmp_path):
     ],
 )
 def test_wrong_input_is_refused_before_any_compile(tiny, tmp_path, monkeypatch, override, message):
-    monkeypatch.setattr(run.Program, "compile_step", None)
+    monkeypatch.setattr(run.TrainingPlan, "compile_step", None)
     with pytest.raises(InputError, match=message):
         bitnet_jax.train(tiny(override))
     assert not (tmp_path / "run").exists()

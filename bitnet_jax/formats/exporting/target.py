@@ -77,4 +77,4 @@ def _logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
         gate, up = (norm(x, w["ffn_norm"]) @ w[name] for name in ("gate", "up"))
         gated = (gate * expit(gate) if config.activation == "silu" else np.maximum(gate, 0) ** 2) * up
         x = x + norm(gated, w.get("ffn_sub_norm")) @ w["down"]
-    return norm(x, params["final_norm"]["gain"]) @ params.get("head", params["embedding"]).T
+    return norm(x, params["final_norm"]["gain"]) @ params["embedding" if config.tie_head else "head"].T

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import OptimizerConfig
@@ -93,7 +94,7 @@ class Native:
         return self._choose("the gradients' norm", passes.gradient_norm, reference.gradient_norm, probe)(grads)
 
     def orthogonalize(self, x_LIO: jax.Array, precision: str = "float32") -> jax.Array:
-        probe = draw(2, 8, 24) * np.float32([1e-6, 1])[:, None, None]
+        probe = draw(2, 8, 24) * np.array([1e-6, 1], np.float32)[:, None, None]
         return self._choose("Muon", passes.orthogonalize, reference.orthogonalize, probe)(x_LIO, precision)
 
     def update(self, make: Any, config: OptimizerConfig, step: Update, params: Tree, moments: Any) -> tuple[Tree, Any]:
@@ -103,7 +104,8 @@ class Native:
             def two_steps(update: Any, params: Tree, grads: Tree) -> Any:
                 state = params, make(fixed, np.float32(1)).init(params)
                 for clip_factor in (1e-7, 1e-5):  # Small enough for epsilon to count.
-                    state = update(fixed, Update(grads, *np.float32([clip_factor, 1]), np.True_), *state)  # type: ignore[arg-type]
+                    step = Update(grads, jnp.float32(clip_factor), jnp.float32(1), jnp.bool(True))
+                    state = update(fixed, step, *state)
                 return state
 
             kernel, python = partial(passes.adamw, self.variant), partial(reference.update, make)

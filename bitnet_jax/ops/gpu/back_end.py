@@ -21,7 +21,7 @@ MAX_LOGITS_PER_DEVICE = 1 << 28
 def ops(with_triton: bool) -> Ops:
     pieces: Any = plain
     if with_triton:
-        from bitnet_jax.ops.gpu import triton as pieces  # type: ignore[no-redef]
+        from bitnet_jax.ops.gpu import triton as pieces
     name, kernel = "Triton" if with_triton else "fused", partial(linear.linear, pieces)
     fused = partial(fused_linear, name, kernel, lambda x, weights: weights.multiply(x))
     return dataclasses.replace(reference.ops(), linear=fused, cross_entropy=cross_entropy)

@@ -66,7 +66,7 @@ def _read_rows(how: Fusion, x_ref: Any, gain_ref: Any, rows: Any, width: int) ->
         ]
         gated = plain.activate(how.activation, inputs[0]) * inputs[1] if how.activation else inputs[0]
         parts.append((inputs, gated, 1.0 if gain_ref is None else gain_ref[span][None]))
-    squares: Any = sum((gated * gated).sum(1) for _, gated, _ in parts)[:, None]
+    squares: Any = sum((gated * gated).sum(1)[:, None] for _, gated, _ in parts)
     # Without a norm the factor is 1, or NaN if the row holds one: rounding must not hide that.
     return parts, 1 + 0 * squares if gain_ref is None else jax.lax.rsqrt(squares / width + how.eps)
 
@@ -76,7 +76,7 @@ def _rounded(how: Fusion, parts: list[Any], factor: Any) -> tuple[list[Any], Any
     values = [gated * gain for _, gated, gain in parts]
     if not how.bits:
         return values, factor
-    peak, top = MIN_SCALE, 2 ** (how.bits - 1) - 1
+    peak, top = jnp.float32(MIN_SCALE), 2 ** (how.bits - 1) - 1
     for value in values:
         peak = jnp.maximum(peak, jnp.abs(value).max(1)[:, None] * factor)
     return [jnp.floor(value * (factor * top / peak) + 0.5) for value in values], peak / top + 0 * factor
@@ -196,7 +196,7 @@ def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
     def packed_sums(
         interpret: bool, h_ref: Any, h_scale_ref: Any, words_ref: Any, w_scale_ref: Any, y_ref: Any
     ) -> None:
-        token, first, sums = pl.program_id(0), pl.program_id(1) * count, 0
+        token, first, sums = pl.program_id(0), pl.program_id(1) * count, jnp.zeros(count, jnp.int32)
         for span in _spans(inputs // WORD_INPUTS):
             words = words_ref[jax.lax.div(first, PANEL_OUTPUTS), span, pl.ds(jax.lax.rem(first, PANEL_OUTPUTS), count)]
             partial_sums = jnp.zeros(words.shape, jnp.int32)

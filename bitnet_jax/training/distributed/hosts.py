@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bitnet_jax import errors
+import bitnet_jax.errors as errors
 from bitnet_jax.config import DistributedConfig
 
 T = TypeVar("T")
