@@ -78,8 +78,8 @@ def encode_files(paths: Sequence[str], data: DataConfig, tokenizer: Tokenizer) -
             whole = _read_and_split(spool, None, 0.0)
             stream = encode_spans(spool, whole.training_spans(whole.extent), tokenizer, temporary.path / "ids")
         remove(temporary.path / "text")
-    if spool.counts.skipped:
-        log.warning(f"Skipped {spool.counts.skipped:,} bad records, as data.skip_bad_records allows.")
+    if spool.tally.skipped:
+        log.warning(f"Skipped {spool.tally.skipped:,} bad records, as data.skip_bad_records allows.")
     return dataclasses.replace(stream, keep_alive=temporary)
 
 
@@ -229,7 +229,7 @@ def _encode_all(
     manifest = {
         "train": [_describe(stream) for stream in train_streams],
         "validation": [_describe(stream) for stream in validation_streams],
-        "skipped": sum(holdout.spool.counts.skipped for holdout in (*train, *validation)),
+        "skipped": sum(holdout.spool.tally.skipped for holdout in (*train, *validation)),
         "split_documents": sum(holdout.split_documents() for holdout in train),
     }
     storage.write_record(folder / "manifest.json", manifest)

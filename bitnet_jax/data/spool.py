@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitnet_jax.data.reading import ReadCounts, read_documents
+from bitnet_jax.data.reading import Tally, read_documents
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.errors import InputError
@@ -40,7 +40,7 @@ class Spool:
         if not state or not self._is_intact(state["size"], state["documents"]):
             state = {"files": 0, "size": 0, "documents": 0, "skipped": 0}
         self.size: int = state["size"]
-        self.counts = ReadCounts(skipped=state["skipped"])
+        self.tally = Tally(skipped=state["skipped"])
         self._files_done: int = state["files"]
         self._documents = state["documents"]
         self._text.truncate(self.size)
@@ -52,7 +52,7 @@ class Spool:
         if limit is None or self.size <= limit:
             sizes = [file.size for file in self.source.files]
             total = limit or (None if None in sizes else sum(size or 0 for size in sizes))
-            before = sum(size or 0 for size in sizes[: self._files_done]) - self.counts.file_bytes
+            before = sum(size or 0 for size in sizes[: self._files_done]) - self.tally.file_bytes
             with byte_progress("Reading", total) as report:
                 due = 0
                 for _ in self._reading:
@@ -60,11 +60,11 @@ class Spool:
                         break
                     if self.size >= due:
                         due = self.size + (1 << 20)
-                        report(self.size if limit else before + self.counts.file_bytes)
+                        report(self.size if limit else before + self.tally.file_bytes)
         self._text.flush()
         self._index.flush()
         if not self.size:
-            skipped = f" All {self.counts.skipped:,} records were skipped as bad." if self.counts.skipped else ""
+            skipped = f" All {self.tally.skipped:,} records were skipped as bad." if self.tally.skipped else ""
             raise InputError(f"There is no text in {self.source.label}.{skipped} Name files that hold some.")
 
     def read(self, start: int, stop: int) -> bytes:
@@ -109,7 +109,7 @@ class Spool:
         saved = self.size
         for file in self.source.files[self._files_done :]:
             start, checksum = self.size, 0
-            for content, ends_document in read_documents(file, self.source.options, self.counts):
+            for content, ends_document in read_documents(file, self.source.options, self.tally):
                 self._text.write(content)
                 self.size += len(content)
                 checksum = zlib.crc32(content, checksum)
@@ -129,4 +129,4 @@ class Spool:
         self._text.flush()
         self._index.flush()
         state = {"files": self._files_done, "size": self.size, "documents": self._documents}
-        write_record(self._state_path, state | {"skipped": self.counts.skipped})
+        write_record(self._state_path, state | {"skipped": self.tally.skipped})

@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 from bitnet_jax.config import DataConfig
-from bitnet_jax.data.reading import ReadCounts, json_records, plain, read_documents
+from bitnet_jax.data.reading import Tally, json_records, plain, read_documents
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.errors import InputError
 
@@ -194,10 +194,10 @@ def test_bad_records_can_be_skipped_and_counted(name, content, skipped, read, pr
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '["'), ("a.csv", 'id,text\n1,"')])
 def test_an_endless_record_is_refused_before_its_end(name, start, write):
     source = evaluation_source([str(write(name, start + "x" * 8_000_000))], DataConfig(max_record_bytes=200_000))
-    counts = ReadCounts()
+    tally = Tally()
     with pytest.raises(InputError, match="max_record_bytes"):
-        list(read_documents(source.files[0], source.options, counts))
-    assert counts.file_bytes < 1_000_000
+        list(read_documents(source.files[0], source.options, tally))
+    assert tally.file_bytes < 1_000_000
 
 
 @pytest.mark.parametrize("separator", [None, "<sep>"])
@@ -205,7 +205,7 @@ def test_one_huge_line_streams(separator, write):
     path = write("a.txt", b"x" * 30_000_000)
     source = evaluation_source([str(path)], DataConfig(separator=separator, max_record_bytes=1000))
     tracemalloc.start()
-    size = sum(len(part) for part, _ in read_documents(source.files[0], source.options, ReadCounts()))
+    size = sum(len(part) for part, _ in read_documents(source.files[0], source.options, Tally()))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size == 30_000_000

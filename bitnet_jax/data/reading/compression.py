@@ -30,7 +30,7 @@ def decompressed(handle: BinaryIO, reading: FileReading) -> Iterator[tuple[bytes
 
     def stored_blocks() -> Iterator[bytes]:
         while block := handle.read(_BLOCK_BYTES):
-            reading.counts.file_bytes += len(block)
+            reading.tally.file_bytes += len(block)
             yield block
 
     head, stream = _peek(stored_blocks())

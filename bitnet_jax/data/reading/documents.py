@@ -10,7 +10,7 @@ from bitnet_jax.data.reading.compression import HEAD_BYTES, decompressed
 from bitnet_jax.data.reading.csv_records import table_records
 from bitnet_jax.data.reading.fields import record_documents
 from bitnet_jax.data.reading.json_records import json_records, starts_with_record
-from bitnet_jax.data.reading.options import FileReading, Part, ReadCounts, ReadOptions
+from bitnet_jax.data.reading.options import FileReading, Part, ReadOptions, Tally
 from bitnet_jax.data.reading.parquet import parquet_records
 from bitnet_jax.data.reading.plain import text_documents
 from bitnet_jax.errors import InputError
@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def read_documents(file: InputFile, options: ReadOptions, counts: ReadCounts) -> Iterator[Part]:
+def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[Part]:
     """The text of `file` in parts of bounded size."""
-    reading, kind = FileReading(file.path, options, counts), options.format_of(file)
+    reading, kind = FileReading(file.path, options, tally), options.format_of(file)
     if kind == "parquet":
         reading = reading._replace(unit="row")
         with file.open(seekable=True) as handle:

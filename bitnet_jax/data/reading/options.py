@@ -1,4 +1,4 @@
-"""What every reader shares: its options, its counts, and the handling of bad records."""
+"""What every reader shares: its options, its tally, and the handling of bad records."""
 
 import dataclasses
 import logging
@@ -35,7 +35,7 @@ class ReadOptions:
 
 
 @dataclasses.dataclass
-class ReadCounts:
+class Tally:
     skipped: int = 0
     file_bytes: int = 0
     """As stored, so before decompression."""
@@ -46,11 +46,11 @@ class BadRecord(Exception):
 
 
 class FileReading(NamedTuple):
-    """The file that is being read, with the options and the counts that its reader needs."""
+    """The file that is being read, with the options and the tally that its reader needs."""
 
     path: str
     options: ReadOptions
-    counts: ReadCounts
+    tally: Tally
     unit: str = "line"
 
     def error(self, place: int, problem: object) -> InputError:
@@ -60,8 +60,8 @@ class FileReading(NamedTuple):
         """Stop at a bad record, or count it if the user chose to go on."""
         if not self.options.skip_bad_records:
             raise self.error(place, f"{problem} To skip and count bad records, set data.skip_bad_records=true.")
-        self.counts.skipped += 1
-        if self.counts.skipped <= _SKIPS_SHOWN:
+        self.tally.skipped += 1
+        if self.tally.skipped <= _SKIPS_SHOWN:
             log.warning(f"Skipping {self.error(place, problem)}")
 
     @property

@@ -13,7 +13,7 @@ _MOST_ROWS = 1024
 def parquet_records(handle: BinaryIO, size: int, reading: FileReading) -> Records:
     arrow = import_extra("pyarrow", "parquet", f"Reading {reading.path}")
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {reading.path}")
-    row, before = 0, reading.counts.file_bytes
+    row, before = 0, reading.tally.file_bytes
     try:
         # Without a buffer size, a row group's whole column is loaded, and that may be the whole file.
         file = parquet.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
@@ -25,7 +25,7 @@ def parquet_records(handle: BinaryIO, size: int, reading: FileReading) -> Record
                 for record in batch.to_pylist():
                     row += 1
                     yield row, record
-                reading.counts.file_bytes = before + size * row // file.metadata.num_rows
+                reading.tally.file_bytes = before + size * row // file.metadata.num_rows
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise
