@@ -44,8 +44,8 @@ WRITERS = {
 @pytest.mark.parametrize("seed", range(60))
 def test_documents_survive_any_way_of_saving(seed, read, write, awkward_text, monkeypatch):
     rng = random.Random(seed)
-    for module, size in ((plain, "BLOCK_BYTES"), (json_records, "BLOCK_CHARACTERS")):
-        monkeypatch.setattr(module, size, rng.choice([1, 7, 1000]))
+    for module in (plain, json_records):
+        monkeypatch.setattr(module, "BLOCK_CHARACTERS", rng.choice([1, 7, 1000]))
     kind = list(WRITERS)[seed % len(WRITERS)]
     texts = [f"x{awkward_text(rng, rng.randrange(30))}y" for _ in range(rng.randint(1, 8))]
     text = WRITERS[kind](texts).rstrip("\n") + rng.choice(["", "\n", "\n\n\n"])
@@ -185,7 +185,7 @@ def test_a_named_encoding_yields_to_a_byte_order_mark(read, write):
     ],
 )
 def test_bad_records_can_be_skipped_and_counted(name, content, skipped, read, prepare, write, monkeypatch):
-    monkeypatch.setattr(plain, "BLOCK_BYTES", 4)
+    monkeypatch.setattr(plain, "BLOCK_CHARACTERS", 4)
     settings = {"skip_bad_records": True, "max_record_bytes": 50, "separator": "|" if name == "a.txt" else None}
     assert read(write(name, content), **settings) == ["a", "b"]
     assert prepare(write(name, content), **settings).summary()["skipped_records"] == skipped

@@ -1,9 +1,8 @@
 """Plain bytes -> text. An encoding is taken from a byte-order mark or from the user, and never guessed."""
 
 import codecs
-import io
 import re
-from typing import BinaryIO, TextIO, cast
+from typing import cast
 
 from bitnet_jax.data.reading.options import FileReading
 
@@ -57,8 +56,8 @@ def choose_encoding(head: bytes, reading: FileReading) -> str:
     return chosen
 
 
-def text_stream(stream: BinaryIO, encoding: str, keep_line_ends: bool) -> TextIO:
-    return io.TextIOWrapper(stream, encoding, MARK_ERRORS, newline="" if keep_line_ends else None)
+def with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def explain_surrogate(error: UnicodeEncodeError, reading: FileReading) -> str:

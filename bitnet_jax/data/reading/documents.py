@@ -1,6 +1,6 @@
 """Choosing the reader for a file."""
 
-import contextlib
+import io
 import logging
 from collections.abc import Iterator
 
@@ -36,13 +36,13 @@ def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Itera
             return
         encoding = decoding.choose_encoding(head, reading)
         start = head.decode(encoding, decoding.MARK_ERRORS)
-        if kind == "text":
-            if options.format == "auto" and starts_with_record(start, options.text_key):
-                raise reading.error(1, "this looks like JSONL, but isn't named so. Set data.format to jsonl or text.")
-            yield from text_documents(stream, encoding, reading)
-            return
-        with contextlib.closing(decoding.text_stream(stream, encoding, options.keep_line_ends)) as text:
-            if kind in ("csv", "tsv"):
+        if kind == "text" and options.format == "auto" and starts_with_record(start, options.text_key):
+            raise reading.error(1, "this looks like JSONL, but isn't named so. Set data.format to jsonl or text.")
+        newline = "" if options.keep_line_ends else None
+        with io.TextIOWrapper(stream, encoding, decoding.MARK_ERRORS, newline) as text:
+            if kind == "text":
+                yield from text_documents(text, reading)
+            elif kind in ("csv", "tsv"):
                 whole_lines = start if len(head) < HEAD_BYTES else start[: max(map(start.rfind, "\r\n")) + 1] or start
                 yield from record_documents(table_records(text, whole_lines, kind, reading), reading)
             else:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from bitnet_jax.data.prompts import CLOSING, MAX_PROMPT_BYTES, OPENING
-from bitnet_jax.data.reading.decoding import explain_surrogate
+from bitnet_jax.data.reading.decoding import explain_surrogate, with_lf
 from bitnet_jax.data.reading.options import BadRecord, FileReading, Part, ReadOptions
 
 REPEATED = object()
@@ -59,8 +59,7 @@ def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
     for place, record in records:
         try:
             text = _render(record, template)
-            if "\r" in text and not options.keep_line_ends:
-                text = text.replace("\r\n", "\n").replace("\r", "\n")
+            text = text if options.keep_line_ends else with_lf(text)
             content = text.encode()
             if options.prompt_key:
                 _check_prompt(text)
