@@ -44,10 +44,8 @@ def resolve_sources(data: DataConfig) -> tuple[list[Source], list[Source]]:
     if not data.train:
         raise InputError("data.train is not set. Name a file, a folder, a glob or a URL.")
     train_entries, validation_entries = _entries(data.train), _entries(data.validation)
-    train, validation = (
-        _sources("data.train", train_entries, data),
-        _sources("data.validation", validation_entries, data),
-    )
+    train = _sources("data.train", train_entries, data)
+    validation = _sources("data.validation", validation_entries, data)
     for option in _FORMATS_THAT_USE:
         pairs = zip([*train_entries, *validation_entries], [*train, *validation], strict=True)
         inheriting = [source for entry, source in pairs if getattr(entry, option) is None]

@@ -154,11 +154,8 @@ def _points(across: np.ndarray, down: np.ndarray) -> str:
 
 def _line(line: Line, x: Axis, y: Axis, x_name: str, with_range: bool, dotted: bool) -> str:
     curve = line.curve
-    across, down, finite = (
-        _x_pixels(x, curve.steps),
-        _y_pixels(y, curve.values),
-        np.flatnonzero(np.isfinite(curve.values)),
-    )
+    across, down = _x_pixels(x, curve.steps), _y_pixels(y, curve.values)
+    finite = np.flatnonzero(np.isfinite(curve.values))
     parts = [f"<title>{escape(line.label)}</title>"]
     for stretch in filter(len, np.split(finite, np.flatnonzero(np.diff(finite) > 1) + 1)):
         if with_range and curve.low is not None and curve.high is not None:

@@ -162,11 +162,8 @@ class JsonTokenizer(PretrainedTokenizer):
     def _spell_tokens(self) -> list[bytes]:
         model = self._layout["model"]
         is_byte_level = '"ByteLevel"' in json.dumps([self._layout.get("decoder"), self._layout.get("pre_tokenizer")])
-        alphabet, inner, last = (
-            byte_alphabet(),
-            model.get("continuing_subword_prefix"),
-            model.get("end_of_word_suffix"),
-        )
+        inner, last = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+        alphabet = byte_alphabet()
 
         def spell(token: str) -> bytes:
             if token in self._added:

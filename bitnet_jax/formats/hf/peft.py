@@ -72,11 +72,8 @@ def read_base_identity(folder: Path) -> BaseIdentity:
 def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) -> StoredModel:
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}. Pickled weights are never loaded: save it again in PEFT.")
-    tensors, shapes, layers = (
-        read_safetensors(folder / ADAPTER_WEIGHTS),
-        projection_shapes(base.config),
-        base.config.layers,
-    )
+    tensors = read_safetensors(folder / ADAPTER_WEIGHTS)
+    shapes, layers = projection_shapes(base.config), base.config.layers
     targets = [name for name in shapes if _tensor_name(0, name, "A") in tensors] or ["query"]
     lora = _read_lora(folder / ADAPTER_CONFIG, targets)
     assert lora.rank
