@@ -17,8 +17,8 @@ from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.data.streams import StreamWriter, TokenStream
 from bitnet_jax.data.tokenizers.base import Tokenizer, Utf8Passage
+from bitnet_jax.system.console import byte_progress
 from bitnet_jax.system.cpu import usable_cores
-from bitnet_jax.system.progress import byte_progress
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import key_of, read_record, write_record
-from bitnet_jax.system.progress import byte_progress
+from bitnet_jax.system.console import byte_progress
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from bitnet_jax.data.reading import Tally, read_documents
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.errors import InputError
-from bitnet_jax.system.progress import byte_progress
+from bitnet_jax.system.console import byte_progress
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bitnet_jax.system.cache_folder import cache_folder
-from bitnet_jax.system.files import remove, replacing
+from bitnet_jax.system.files import cache_folder, remove, replacing
 from bitnet_jax.system.locks import file_lock
 
 CACHE_VERSION = 1

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from bitnet_jax.system.cache_folder import cache_folder
 from bitnet_jax.system.cpu import cpu_flags
+from bitnet_jax.system.files import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -1,9 +1,14 @@
-"""The package's log, on standard error."""
+"""What the package shows on standard error: its log, and its progress through files."""
 
 import logging
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+_LOG_EVERY_SECONDS = 30
 
 
 class _StandardError(logging.Handler):
@@ -33,3 +38,28 @@ def console_logging(quiet: bool = False) -> Iterator[None]:
 
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+@contextmanager
+def byte_progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the bytes done so far. It draws a bar on a terminal, and elsewhere logs a line."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        from rich import console, progress
+
+        columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+        terminal = console.Console(stderr=True)
+        with progress.Progress(
+            label, *columns, progress.TimeRemainingColumn(), console=terminal, transient=True, redirect_stdout=False
+        ) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda done: bar.update(task, completed=done)
+        return
+    due = time.monotonic() + _LOG_EVERY_SECONDS
+
+    def report(done: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _LOG_EVERY_SECONDS
+            log.info(f"{label}: {done / 1e6:,.0f}{f' of {total / 1e6:,.0f}' if total else ''} MB")
+
+    yield report

@@ -1,4 +1,4 @@
-"""Local files: replacing one atomically, and turning an OSError into a message that names the fix."""
+"""Local files: where caches go, replacing a file atomically, and turning an OSError into a message with the fix."""
 
 import errno
 import os
@@ -68,3 +68,9 @@ def explain_read_errors(path: object, advice: str = "Check it and its permission
         yield
     except OSError as error:
         raise InputError(f"Can't read {error.filename or path}: {error.strerror or error}. {advice}") from error
+
+
+def cache_folder(configured: str | None = None) -> Path:
+    """The folder for the caches of tokens, compiled programs and layers."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "bitnet_jax"
+    return Path(configured or os.environ.get("BITNET_JAX_CACHE") or default).expanduser().resolve()

@@ -17,11 +17,9 @@ from bitnet_jax.lora.identity import read_base
 from bitnet_jax.lora.streaming.layout import Layout
 from bitnet_jax.model import Tree
 from bitnet_jax.runs.storage import Location
-from bitnet_jax.system.cache_folder import cache_folder
-from bitnet_jax.system.console import format_bytes
-from bitnet_jax.system.files import explain_write_errors
+from bitnet_jax.system.console import byte_progress, format_bytes
+from bitnet_jax.system.files import cache_folder, explain_write_errors
 from bitnet_jax.system.locks import file_lock
-from bitnet_jax.system.progress import byte_progress
 from bitnet_jax.weights.stored import StoredModel
 
 log = logging.getLogger(__name__)
