@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import io
 import logging
 import os
 import time
@@ -15,8 +16,6 @@ from bitnet_jax.lora.streaming.layout import PAGE_BYTES, page_aligned
 from bitnet_jax.lora.streaming.store import Store
 
 log = logging.getLogger(__name__)
-
-_LONGEST_READ = 1 << 30  # macOS refuses 2 GiB.
 
 
 class DiskReader:
@@ -36,16 +35,13 @@ class DiskReader:
         """Fill `buffer`. Its checksum is checked on the first read, and again if the file has changed."""
         store, began = self._store, time.perf_counter()
         try:
-            descriptor = _open(store.path(layer), self._direct[layer % len(store.folders)])
-            try:
+            with _open(store.path(layer), self._direct[layer % len(store.folders)]) as file:
                 filled = 0
                 while filled < len(buffer):
-                    if not (count := os.preadv(descriptor, [buffer[filled : filled + _LONGEST_READ].data], filled)):
+                    if not (count := file.readinto(buffer[filled:].data)):
                         raise LayerReadError(store.problem(layer, "is damaged: it is cut short"))
                     filled += count
-                status = os.fstat(descriptor)
-            finally:
-                os.close(descriptor)
+                status = os.fstat(file.fileno())
         except OSError as error:
             raise LayerReadError(store.problem(layer, f"can't be read ({error.strerror})")) from error
         version = status.st_ino, status.st_ctime_ns
@@ -59,11 +55,8 @@ class DiskReader:
 
     def _try_direct(self, path: Path) -> bool:
         try:
-            descriptor = _open(path, direct=True)
-            try:
-                os.preadv(descriptor, [page_aligned(PAGE_BYTES).data], 0)
-            finally:
-                os.close(descriptor)
+            with _open(path, direct=True) as file:
+                file.readinto(page_aligned(PAGE_BYTES).data)
         except OSError as error:
             reason = f"The file system of {path.parent} has no direct I/O ({error.strerror})"
             if self._config.io == "direct":
@@ -73,8 +66,9 @@ class DiskReader:
         return True
 
 
-def _open(path: Path, direct: bool) -> int:
-    descriptor = os.open(path, os.O_RDONLY | (getattr(os, "O_DIRECT", 0) if direct else 0))
+def _open(path: Path, direct: bool) -> io.FileIO:
+    extra_flags = getattr(os, "O_DIRECT", 0) if direct else 0
+    file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | extra_flags))
     if direct and hasattr(fcntl, "F_NOCACHE"):  # macOS's equivalent of O_DIRECT.
-        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-    return descriptor
+        fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
+    return file
