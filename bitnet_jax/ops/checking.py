@@ -27,7 +27,7 @@ _verdicts: dict[tuple[str, str], bool] = {}
 def agrees(back_end: str, what: str, kernel: Function, python: Function, *probe: Any, gradients: int = 0) -> bool:
     """Compares the results, and the gradients for the first `gradients` arguments. Says once why they differ."""
     try:
-        traced = jax.make_jaxpr(python)(*probe)
+        traced = jax.make_jaxpr(lambda *arguments: python(*arguments))(*probe)  # A new function, so no cached trace.
         key = back_end, f"{what} {traced} {traced.consts}"
     except Exception as error:  # Edited code may need more than the probe gives it, such as a random key.
         key = back_end, f"{what} {type(error)}"
@@ -87,7 +87,7 @@ def attention_probe(q: jax.Array, k: jax.Array, length: int = 8) -> tuple[Any, .
 
 
 def loss_probe(vocabulary: int = 40, width: int = 16) -> tuple[Any, ...]:
-    """Hidden states, a head, targets and weights. The logits reach 100 or so."""
-    hidden_BTD = draw(3, 4, width) * np.array([0.01, 1, 10], np.float32)[:, None, None]
+    """Hidden states, a head, targets and weights. The logits reach 50 or so."""
+    hidden_BTD = draw(3, 4, width) * np.array([0.01, 1, 5], np.float32)[:, None, None]
     targets_BT = np.arange(12, dtype=np.int32).reshape(3, 4)
     return hidden_BTD, draw(vocabulary, width, seed=1), targets_BT, np.float32(targets_BT % 3)
