@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -16,6 +17,7 @@ from tests.support import sample_text, tiny_overrides
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # Tracing makes millions of objects, and JAX's caches keep many of them.
     # A shell's background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "tpu: needs the TPU compiler, in the Python that BITNET_JAX_TPU_PYTHON names")

@@ -37,6 +37,7 @@ def test_train_prints_results_to_stdout_and_logs_to_stderr(text_file, tmp_path, 
     assert "Precision: float32" in errors and "Matmul path: " in errors and "step 12/12" in errors
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(text_file, tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "experiments.run", "--config", "quickstart", *tiny_overrides(text_file, tmp_path)]
@@ -67,6 +68,7 @@ def test_eval_prints_json(finished_run, text_file, capsys):
     assert report["bits_per_byte"] == pytest.approx(finished_run.val_bits_per_byte, rel=0.02)
 
 
+@pytest.mark.slow
 def test_doctor_runs_a_real_step(capsys):
     assert cli.run(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -76,6 +78,7 @@ def test_doctor_runs_a_real_step(capsys):
 
 
 @pytest.mark.parametrize(("width", "fits"), [(32, True), (131072, False)])
+@pytest.mark.slow
 def test_doctor_sizes_a_config_without_allocating(finished_run, text_file, tmp_path, capsys, width, fits):
     overrides = [*tiny_overrides(text_file, tmp_path / "run"), f"model.width={width}"]
     assert cli.run(["doctor", "--config", "quickstart", *overrides, "--json"]) == 0

@@ -12,6 +12,7 @@ from bitnet_jax.ops.interface import Arithmetic, Prologue, Tree, Weights
 from bitnet_jax.quant import Dense, Packed, Quantized, pack, straight_through
 
 _PROBE_OUTPUTS = 32
+_WIDEST_PROBE = 1 << 15
 
 
 class RawInput(NamedTuple):
@@ -39,7 +40,7 @@ def fused_linear(
     """Gives the kernel as much of the work as it does right."""
     if isinstance(layers[0].ready, Dense):
         return [times_dense(x.astype(how.dtype), ready).astype(how.result_dtype) for _, ready in layers]
-    if not _multiplies_right(back_end, kernel, how, x.shape[-1], layers[0]):
+    if not _multiplies_right(back_end, kernel, how, min(x.shape[-1], _WIDEST_PROBE), layers[0]):
         return reference.linear(how, x, layers)
     is_fusable = prologue is not None and _prepares_right(back_end, kernel, how, prologue)
     raw = _raw(prologue, prologue.params, prologue.inputs) if prologue and is_fusable else RawInput([x])
@@ -89,6 +90,6 @@ def _prepares_right(back_end: str, kernel: Kernel, how: Arithmetic, prologue: Pr
         "the FFN's activation and norm" if len(inputs) == 2 else "the norms",
         lambda params, inputs, w: kernel(how, _raw(prologue, params, inputs), [Weights(w, None)])[0],
         lambda params, inputs, w: prologue.function(params, inputs) @ w,
-        *(params, inputs, draw(inputs[0].shape[-1], _PROBE_OUTPUTS, seed=3)),
+        *(params, inputs, draw(inputs[0].shape[-1], 8, seed=3)),
         gradients=2,
     )

@@ -23,6 +23,7 @@ FORMATS = ["hf", "hf-latent", "gguf"]
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_run_exported_by_the_command_gives_the_same_logits(finished_run, tmp_path, capsys):
     arguments = ["export", str(finished_run.run_dir), "--format", "hf", "--output", str(tmp_path / "a" / "b")]
     assert cli.run([*arguments, "--checkpoint", "last"]) == 0

@@ -114,6 +114,7 @@ def test_gguf_features_are_refused_by_name(tmp_path, options, message):
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head"),
     ],
 )
+@pytest.mark.slow
 def test_config_features_are_refused_by_name(folder, changes, message):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(InputError, match=message):

@@ -13,7 +13,8 @@ from bitnet_jax.config import Config, ModelConfig, dump_config, override, parse_
 from bitnet_jax.formats import export, open_model
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.startup.warm_start import first_params, resolve
+from bitnet_jax.training.startup.planning import first_state
+from bitnet_jax.training.startup.warm_start import resolve
 from bitnet_jax.weights.stored import Conventions
 from tests.formats.models import bpe, random_model
 from tests.runs.bucket_server import serve_bucket
@@ -48,7 +49,7 @@ def test_a_packed_source_starts_sharded_with_its_own_codes_and_scale(tmp_path):
     model = random_model()
     start = start_from(export(model, "hf", tmp_path / "m"), "mesh.fsdp=2", "mesh.tensor=2")
     plan = TrainingPlan.planned(start.config, jax.devices(), start.vocab_size)
-    state = plan.state_around(first_params(start, plan.abstract_state.params))
+    state = first_state(plan, start)
     for leaf, planned in zip(jax.tree.leaves(state), jax.tree.leaves(plan.abstract_state), strict=True):
         assert leaf.sharding.is_equivalent_to(planned.sharding, leaf.ndim)
     kernel = state.params["blocks"]["down"]["kernel"]
@@ -63,7 +64,7 @@ def test_a_float_llama_may_gain_sub_norms_and_a_head(tmp_path):
     source = export(model, "hf", tmp_path / "m")
     assert start_from(source).config.model.weights == "float"
     start = start_from(source, "model.weights=ternary", "model.sub_norms=true", "model.tie_head=false")
-    params = first_params(start, TrainingPlan.planned(start.config, jax.devices()[:1], 257).abstract_state.params)
+    params = first_state(TrainingPlan.planned(start.config, jax.devices()[:1], 257), start).params
     np.testing.assert_array_equal(params["blocks"]["key"]["kernel"][1], model.projection(1, "key").latent)
     np.testing.assert_array_equal(params["blocks"]["ffn_norm"]["gain"][1], model.gain(1, "ffn_norm"))
     np.testing.assert_array_equal(params["blocks"]["ffn_sub_norm"]["gain"], np.ones((2, 64)))
@@ -71,6 +72,7 @@ def test_a_float_llama_may_gain_sub_norms_and_a_head(tmp_path):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_warm_run_outlives_its_source_and_keeps_its_exports_current(tmp_path, text_file):
     model = dataclasses.replace(random_model(spare_rows=7), conventions=Conventions(chat_template="{{ 1 }}"))
     source, run = export(model, "gguf", tmp_path / "m.gguf"), tmp_path / "run"

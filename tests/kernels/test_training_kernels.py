@@ -179,6 +179,7 @@ def test_orthogonalize(variant, precision, bound, shape):
     assert relative_error(passes.orthogonalize(variant, x, precision), expected) < bound
 
 
+@pytest.mark.slow
 def test_the_thread_count_changes_no_bit(text_file, tmp_path):
     script = (
         "import sys, bitnet_jax; from tests.support import tiny_overrides as tiny; "

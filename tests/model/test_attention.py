@@ -76,6 +76,7 @@ def test_cudnn_matches_dense_attention(changes):
 
 
 @pytest.mark.parametrize("changes", [{}, {"window": 70}, {"window": 200, "document_mask": True}], ids=str)
+@pytest.mark.slow
 def test_splash_matches_dense_attention(monkeypatch, changes):
     monkeypatch.setattr(flash, "splash_attention", partial(flash.splash_attention, interpret=True))
     config = ModelConfig(width=256, heads=2, kv_heads=1, context=384, **changes)
@@ -83,6 +84,7 @@ def test_splash_matches_dense_attention(monkeypatch, changes):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_cudnn_is_asked_for_the_right_mask(monkeypatch, case):
     monkeypatch.setattr(flash, "cudnn_attention", partial(flash.cudnn_attention, implementation="xla"))
     assert error_against_dense(CASES[case], Compute(attention="cudnn")) < 1e-5
@@ -90,6 +92,7 @@ def test_cudnn_is_asked_for_the_right_mask(monkeypatch, case):
 
 @pytest.mark.core
 @pytest.mark.parametrize("back_end", ["blockwise", "splash"])
+@pytest.mark.slow
 def test_flash_attention_runs_under_sharding(tiny, monkeypatch, back_end):
     monkeypatch.setattr(flash, "splash_attention", partial(flash.splash_attention, interpret=True))
     config = ModelConfig(width=768, heads=6, kv_heads=3, context=128, document_mask=True)

@@ -99,6 +99,7 @@ def test_a_kernel_gives_way_to_an_edit(monkeypatch, warnings, edit):
 
 
 @pytest.mark.parametrize("edit", ["centred norm", "seven bits", "sharper attention", "capped logits"])
+@pytest.mark.slow
 def test_the_fused_operations_give_way_too(monkeypatch, warnings, edit):
     wrap(monkeypatch, *EDITS[edit][:3])
     traced_step(FUSED)

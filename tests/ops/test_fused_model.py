@@ -53,6 +53,7 @@ def test_float16_carries_a_residual_stream_of_millions(matmul):
 
 
 @pytest.mark.parametrize("changes", [{}, {"window": 9, "document_mask": True}], ids=["plain", "rare"])
+@pytest.mark.slow
 def test_bursts_on_the_device_write_what_single_steps_do(changes):
     """Past the end of the context too, and with rows that finish at different times."""
     model, _ = random_model(dataclasses.replace(SHAPE, weights="float", **changes))

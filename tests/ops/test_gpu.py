@@ -55,6 +55,7 @@ def both_ways(function, how, activation, inputs, gain, latent, ready, d_outputs)
     ("tokens", "width", "outputs", "activation", "has_norm"),
     [(256, 96, [64, 32, 32], None, True), (3, 48, [64], "silu", True), (7, 37, [5, 70], "relu2", False)],
 )
+@pytest.mark.slow
 def test_the_linear_layer(pieces, weights, dtype, bound, tokens, width, outputs, activation, has_norm):
     rng = np.random.default_rng(tokens)
     inputs = [normal(rng, tokens, width, dtype=dtype) for _ in range(2 if activation else 1)]

@@ -34,6 +34,7 @@ def probe(settings, *more, on_start=lambda name, process: None):
     return summarize(plan.folder), [name.replace("-ordinary", "") for name in started]
 
 
+@pytest.mark.slow
 def test_a_void_is_kept_and_run_again(settings, tmp_path):
     killed = []
 

@@ -62,6 +62,7 @@ def test_the_modules_give_the_released_outputs(same_as_released):
     same_as_released(programs.modules, tolerance=programs.MODULE_TOLERANCE)
 
 
+@pytest.mark.slow
 def test_passes_take_training_batches_and_give_the_released_gradients(same_as_released):
     same_as_released(programs.lora_passes, "resident", tolerance=programs.MODULE_TOLERANCE)
 

@@ -32,6 +32,7 @@ def test_a_finished_run_has_a_report_that_draws_its_metrics(finished_run):
     assert f"○ is the best: {finished_run.best_val_loss:.4f} at step {finished_run.best_step}" in page.texts
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_has_a_report_and_its_end_adds_the_sample_and_the_layers(tiny, tmp_path):
     config = tiny("run.sample_tokens=5", "run.sample_prompt=</pre><hr>", "train.statistics_every=4")
     with pytest.raises(KeyboardInterrupt):

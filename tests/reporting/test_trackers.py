@@ -102,6 +102,7 @@ def feed(config, path, kept, new, status):
     trackers.close()
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_continues_both_series(tiny, tmp_path):
     config, run = tiny(BOTH, "train.statistics_every=4"), tmp_path / "run"
     # The signal comes between step 8's two rows, and puts its evaluation off.

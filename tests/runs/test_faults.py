@@ -36,6 +36,7 @@ def flip_a_bit(file):
 @pytest.mark.core
 @pytest.mark.parametrize("damage", [cut, os.unlink, flip_a_bit])
 @pytest.mark.parametrize("part", ["weights/**/*", "trainer/**/*", "manifest.json"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_set_aside(finished_run, tiny, tmp_path, capsys, damage, part):
     folder = shutil.copytree(finished_run.run_dir, tmp_path / "run")
     damage(max(filter(os.path.isfile, (folder / "checkpoints/12").glob(part)), key=os.path.getsize))
@@ -80,6 +81,7 @@ def test_a_failed_background_save_costs_no_earlier_checkpoint(finished_run, tiny
     assert bitnet_jax.train(tiny()).weights_sha256 == finished_run.weights_sha256
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_reported_and_the_run_goes_on_elsewhere(finished_run, tiny, text_file, tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a private mount namespace, for a small disk")
@@ -102,6 +104,7 @@ def test_a_full_disk_is_reported_and_the_run_goes_on_elsewhere(finished_run, tin
 @pytest.mark.parametrize(
     "too_large", [["model.width=65536", "model.layers=64"], ["model.ffn=4194304", "train.batch_size=512"]]
 )
+@pytest.mark.slow
 def test_out_of_memory_exits_3_with_advice(text_file, tmp_path, too_large):
     errors = finish(launch([*tiny_overrides(text_file, tmp_path / "run"), "model.layers=1", *too_large]), 3)
     assert "train.accumulate" in errors and "model.remat" in errors and "Traceback" not in errors

@@ -64,6 +64,7 @@ def losses(run_dir):
         pytest.param("tier=disk buffers=1 io=buffered verify=always", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_fifty_streamed_steps_are_the_resident_ones(configure, trained, tuned, tmp_path, streaming):
     settings = [f"streaming.{setting}".format(tmp_path) for setting in streaming.split()]
     result = bitnet_jax.train(configure(trained, tmp_path / "run", "train.steps=50", *settings))
@@ -99,6 +100,7 @@ def test_batches_of_nothing_but_prompts_do_not_lower_the_logged_loss(configure, 
     assert [row["loss"] for row in read_rows(run) if "loss" in row] == pytest.approx([result.val_loss], rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_may_change_the_tier(configure, tmp_path):
     settings = "model.dropout=0.1", "train.log_every=3", "optimizer.name=muon", "lora.targets=[value,down]"
     whole = bitnet_jax.train(configure(BASE, tmp_path / "whole", *settings, "streaming.tier=host"))
@@ -110,6 +112,7 @@ def test_a_resume_is_exact_and_may_change_the_tier(configure, tmp_path):
     assert untimed_rows(pieced.run_dir) == untimed_rows(whole.run_dir)
 
 
+@pytest.mark.slow
 def test_a_drive_that_goes_missing_loses_no_step(configure, trained, tuned, tmp_path):
     striped = "streaming.tier=disk", f"streaming.folders=[{tmp_path}/a,{tmp_path}/b]", "train.steps=50"
     config = configure(trained, tmp_path / "run", *striped)
@@ -122,6 +125,7 @@ def test_a_drive_that_goes_missing_loses_no_step(configure, trained, tuned, tmp_
     assert bitnet_jax.train(config).weights_sha256 == tuned.weights_sha256
 
 
+@pytest.mark.slow
 def test_a_wrong_base_is_refused_and_a_moved_one_is_not(configure, tmp_path):
     bitnet_jax.export(BASE, "hf", tmp_path / "base")
     (tmp_path / "base/bitnet_export.json").unlink()  # As a third party's, whose tokenizer moves with it.
@@ -174,6 +178,7 @@ def test_the_peft_layout_and_what_its_reader_refuses(tuned, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_data_parallel_adapters_follow_one_devices(configure, tmp_path, precision):
     common = "train.steps=3", "model.matmul=int8", "streaming.tier=disk"
     one = bitnet_jax.train(configure(BASE, tmp_path / "1", *common, "train.precision=float32"))
@@ -183,6 +188,7 @@ def test_data_parallel_adapters_follow_one_devices(configure, tmp_path, precisio
     assert two.val_loss == pytest.approx(one.val_loss, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_base_too_large_to_be_resident_says_to_stream_it(configure, tmp_path):
     huge = configure(
         "random:width=32768,heads=256,ffn=131072,layers=900", tmp_path / "run", "lora.targets=key", "lora.rank=1"

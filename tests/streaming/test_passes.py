@@ -53,6 +53,7 @@ def results(stored, path, **streaming):
 @pytest.mark.parametrize("path", ["native, int8 backward", "XLA"])
 @pytest.mark.parametrize("buffers", [1, 2, 3, 12])
 @pytest.mark.parametrize(("tier", "drives"), [("host", 0), ("disk", 1), ("disk", 2), ("disk", 3)])
+@pytest.mark.slow
 def test_every_tier_gives_the_resident_models_logits_and_gradients(tmp_path, path, buffers, tier, drives):
     stored, folders = random_model(layers=5, ffn=72), tuple(str(tmp_path / str(drive)) for drive in range(drives))
     expected = results(stored, path)
@@ -75,6 +76,7 @@ def merged_params(stored, adapters):
 
 @pytest.mark.parametrize("path", ["native", "XLA"])
 @pytest.mark.parametrize("settings", [{}, {"layers": 1, "tie_head": False, "sub_norms": False, "window": 5}], ids=str)
+@pytest.mark.slow
 def test_with_unquantized_activations_it_is_the_merged_float_model(path, settings):
     stored = random_model(activation_bits=None, **settings)
     adapters, tokens = random_adapters(stored.config), np.concatenate(ROWS)
@@ -93,6 +95,7 @@ def test_with_unquantized_activations_it_is_the_merged_float_model(path, setting
 
 
 @pytest.mark.parametrize("path", ["native, int8 backward", "XLA"])
+@pytest.mark.slow
 def test_the_logits_are_those_of_the_numpy_reference(path):
     stored = random_model(layers=5, ffn=72)
     adapters = random_adapters(stored.config)

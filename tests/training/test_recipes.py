@@ -49,6 +49,7 @@ def four_bit_linear(x, w):
     ("changes", "linear"),
     [({"per_channel": True, "activation_bits": None}, per_channel_linear), ({"activation_bits": 4}, four_bit_linear)],
 )
+@pytest.mark.slow
 def test_training_and_inference_follow_a_variant(changes, linear):
     config = dataclasses.replace(SHAPE, **changes)
     model, params = random_model(config)
@@ -90,6 +91,7 @@ def test_a_ramp_blends_the_weights():
     assert found == pytest.approx(-reference.log_softmax(expected)[np.arange(31), IDS[1:]].sum(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_is_float_until_the_switch(tiny):
     switched, twin = (
         [row["loss"] for row in read_rows(bitnet_jax.train(tiny(change, name=change)).run_dir) if "loss" in row]
@@ -100,6 +102,7 @@ def test_a_run_is_float_until_the_switch(tiny):
 
 
 @pytest.mark.parametrize("mesh", ["mesh.fsdp=1", "mesh.fsdp=2"])
+@pytest.mark.slow
 def test_distillation_mixes_in_the_teachers_divergence(finished_run, tiny, mesh):
     config = tiny(f"distill.teacher={finished_run.run_dir}", "distill.weight=0.75", "distill.temperature=2", mesh)
     plan = TrainingPlan.planned(config, jax.devices())
@@ -146,6 +149,7 @@ def standstill(config, learning_rate):
 """
 
 
+@pytest.mark.slow
 def test_users_plug_in_a_quantizer_and_an_optimizer(text_file, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(PLUGIN)
     monkeypatch.setenv("BITNET_JAX_PLUGINS", str(tmp_path / "mine.py"))
@@ -157,6 +161,7 @@ def test_users_plug_in_a_quantizer_and_an_optimizer(text_file, tmp_path, monkeyp
     np.testing.assert_array_equal(exported, trained)
 
 
+@pytest.mark.slow
 def test_the_statistics_are_those_of_the_checkpoints(tiny):
     result = bitnet_jax.train(
         tiny("checkpoint.every_steps=11", "train.statistics_every=5", "optimizer.schedule=constant")

@@ -33,6 +33,7 @@ def interrupt_at(step):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_interrupts_change_nothing(tiny):
     settings = "model.dropout=0.1", "train.precision=float16", "train.log_every=3", "eval.patience=9"
     whole = bitnet_jax.train(tiny(*settings, name="whole"))
@@ -46,6 +47,7 @@ def test_interrupts_change_nothing(tiny):
     assert untimed_rows(pieced.run_dir) == untimed_rows(whole.run_dir)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_a_live_run_is_locked(tiny, text_file, tmp_path):
     endless = "train.steps=1000000", "checkpoint.every_steps=0", "eval.every=0"
     process = launch([*tiny_overrides(text_file, tmp_path / "run"), *endless])
@@ -95,6 +97,7 @@ def test_an_edited_corpus_is_refused_and_a_moved_one_is_taken(copied, tiny, tmp_
     assert bitnet_jax.train(tiny(f"data.train={moved}", "train.steps=14")).step == 14
 
 
+@pytest.mark.slow
 def test_more_steps_extend_a_run_on_another_mesh(copied, tiny, capsys):
     before = untimed_rows(copied)
     result = bitnet_jax.train(tiny("train.steps=20", "train.log_every=4", "checkpoint.keep=1", "mesh.fsdp=2"))
@@ -114,6 +117,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a b [1] *é", "{x}#?%20"])
+@pytest.mark.slow
 def test_a_run_moves_to_any_name_and_outlives_its_corpus(tiny, text_file, tmp_path, name):
     corpus = shutil.copy(text_file, tmp_path / "corpus.txt")
     result = bitnet_jax.train(tiny(f"data.train={corpus}", f"data.cache_dir={tmp_path}/cache", name=f"old {name}"))

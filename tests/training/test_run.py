@@ -42,6 +42,7 @@ def test_the_saved_config_repeats_the_run(finished_run, tmp_path):
     assert untimed_rows(tmp_path) == untimed_rows(finished_run.run_dir)
 
 
+@pytest.mark.slow
 def test_a_short_run_with_default_settings_works(text_file, tmp_path, capsys):
     (tmp_path / "c.yaml").write_text(f"data: {{train: {text_file}}}\nmodel: {{width: 32, ffn: 32, context: 8}}")
     result = bitnet_jax.train(bitnet_jax.load_config(tmp_path / "c.yaml", ["train.steps=3", f"run.dir={tmp_path}/r"]))
@@ -50,6 +51,7 @@ def test_a_short_run_with_default_settings_works(text_file, tmp_path, capsys):
     assert "Devices: 4 x cpu" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_on_xlas_own_code(finished_run, tiny):
     result = bitnet_jax.train(tiny("train.precision=bfloat16", "model.matmul=int8"))
     assert result.val_loss == pytest.approx(finished_run.val_loss, rel=0.005)
@@ -74,6 +76,7 @@ def test_a_gain_below_min_delta_uses_up_patience(tiny):
     assert (result.status, result.step, result.best_step) == ("early_stopped", 8, 8)
 
 
+@pytest.mark.slow
 def test_a_diverging_run_stops_and_a_lower_rate_rescues_it(tiny, capsys):
     settings = "train.steps=60", "train.max_bad_steps=3", "eval.every=0"
     result = bitnet_jax.train(tiny(*settings, "optimizer.lr=1e30"))
@@ -83,6 +86,7 @@ def test_a_diverging_run_stops_and_a_lower_rate_rescues_it(tiny, capsys):
     assert bitnet_jax.train(tiny(*settings)).status == "completed"
 
 
+@pytest.mark.slow
 def test_a_diverged_run_keeps_its_last_good_checkpoint(tiny):
     ramp = "optimizer.lr=3000", "optimizer.warmup_steps=20000", "train.steps=400", "train.max_bad_steps=6"
     result = bitnet_jax.train(tiny(*ramp, "checkpoint.every_steps=1", "eval.every=0"))
@@ -98,6 +102,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(tiny):
         ("checkpoint.every_minutes=1e-9", list(range(1, 13))),
     ],
 )
+@pytest.mark.slow
 def test_checkpoints_come_by_steps_epochs_and_minutes(tiny, tmp_path, trigger, expected):
     text = tmp_path / "counted.txt"
     text.write_text(sample_text(0, 500).replace("é", "e")[: 580 * 16 - 1])  # 145 steps an epoch
@@ -165,6 +170,7 @@ def test_rows_carry_flops_and_memory_and_a_range_of_steps_is_profiled(tiny):
     assert len(list((result.run_dir / "profile").rglob("*.xplane.pb"))) == 1
 
 
+@pytest.mark.slow
 def test_compiled_steps_are_cached_unless_that_is_turned_off(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("BITNET_JAX_CACHE", str(tmp_path / "cache"))
     bitnet_jax.train(tiny("run.compile_cache=false", "run.seed=71", name="uncached"))

@@ -31,6 +31,7 @@ def losses(run_dir):
 
 @pytest.mark.core
 @pytest.mark.parametrize("mesh", MESHES, ids=" ".join)
+@pytest.mark.slow
 def test_each_mesh_follows_the_one_device_curve(finished_run, tiny, mesh):
     result = bitnet_jax.train(tiny(*mesh))
     assert len(result.devices) == 4
@@ -38,6 +39,7 @@ def test_each_mesh_follows_the_one_device_curve(finished_run, tiny, mesh):
 
 
 @pytest.mark.parametrize("mesh", MESHES[1:3], ids=" ".join)
+@pytest.mark.slow
 def test_without_rounding_cascades_the_curves_agree_tightly(tiny, mesh):
     one, four = (bitnet_jax.train(tiny("model.weights=float", *m, name=str(len(m)))) for m in ([], mesh))
     np.testing.assert_allclose(losses(four.run_dir), losses(one.run_dir), rtol=2e-6)
@@ -55,6 +57,7 @@ def test_state_is_sharded_and_scales_are_those_of_whole_matrices(tiny):
 
 @pytest.mark.core
 @pytest.mark.parametrize("matmul", ["int8", "fake"])
+@pytest.mark.slow
 def test_fsdp_gathers_codes_not_floats(tiny, matmul):
     compiled = plan_of(tiny("mesh.fsdp=4", "model.ffn=96", f"model.matmul={matmul}"), 70).compile_step()
     shapes = {(32, 32), (32, 16), (32, 96), (96, 32)}

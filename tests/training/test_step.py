@@ -47,6 +47,7 @@ def assert_close(found, expected, bound):
 
 @pytest.mark.parametrize("change", ["model.remat=full", "model.remat=matmuls", "train.accumulate=4"])
 @pytest.mark.parametrize("matmul", ["model.matmul=native", "model.matmul=int8"])
+@pytest.mark.slow
 def test_remat_and_accumulation_change_no_result(tiny, change, matmul):
     assert_close(gradients(tiny(change, matmul)), gradients(tiny(matmul)), 1e-5)
 
@@ -66,16 +67,19 @@ def test_remat_keeps_less_for_the_backward_pass(tiny, matmul, remat):
     assert kept_bytes(f"model.remat={remat}") < {"full": 0.25, "matmuls": 0.5}[remat] * kept_bytes()
 
 
+@pytest.mark.slow
 def test_remat_repeats_the_same_dropout(tiny):
     assert_close(gradients(tiny("model.dropout=0.3", "model.remat=full")), gradients(tiny("model.dropout=0.3")), 1e-5)
 
 
 @pytest.mark.parametrize("matmul", ["model.matmul=native", "model.matmul=int8"])
+@pytest.mark.slow
 def test_the_integer_model_matches_the_fake_quantized_one(tiny, matmul):
     assert_close(gradients(tiny(matmul)), gradients(tiny("model.matmul=fake")), 1e-3)
 
 
 @pytest.mark.parametrize(("matmul", "has_integer_dots"), [("int8", True), ("fake", False)])
+@pytest.mark.slow
 def test_the_compiled_step_holds_int8_dots(tiny, matmul, has_integer_dots):
     plan = plan_of(tiny(f"model.matmul={matmul}"))
     lowered = plan.traced_step.lower().as_text()
@@ -95,6 +99,7 @@ def test_the_step_donates_its_state(tiny):
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.params))
 
 
+@pytest.mark.slow
 def test_float16_survives_an_overflow(tiny):
     plan = plan_of(tiny("train.precision=float16", "train.steps=100"))
     step, state, batch = plan.compile_step(), plan.new_state(), plan.put_batch(ROWS)
@@ -150,9 +155,8 @@ def test_the_rate_warms_up_and_follows_a_cosine():
     np.testing.assert_allclose([rate(step) for step in (0, 9, 34, 59, 109)], [0.1, 1, 0.853553, 0.5, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("smollm" in name)) for name in presets()]
-)
+@pytest.mark.parametrize("name", presets())
+@pytest.mark.slow
 def test_every_preset_traces_one_step(name):
     start = warm_start.resolve(load_config(name, ["mesh.data=1", "mesh.fsdp=1"]))
     assert start.config.model.weights == "ternary"
@@ -168,6 +172,7 @@ def test_every_preset_traces_one_step(name):
 
 
 @pytest.mark.parametrize("matmul", ["native", "fake"])
+@pytest.mark.slow
 def test_prompts_are_left_out_of_the_loss_and_every_gradient(tiny, matmul):
     model = plan_of(tiny(f"model.matmul={matmul}", "model.tie_head=false", "model.activation_bits=null"), 50).model
     params, rng = init_params(model, jax.random.key(0)), np.random.default_rng(0)
