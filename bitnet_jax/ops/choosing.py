@@ -88,8 +88,10 @@ def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: 
     fastest = {"gpu": ["cudnn"], "tpu": ["splash"]}.get(platform, ["native"] * is_native)
     chosen = settle("attention", [*fastest, "dense" if model.context <= MAX_DENSE_CONTEXT else "blockwise"])
     kernels = variant if "native" in (chosen.matmul, chosen.attention) else None
-    if is_fused and not (saved and saved.matmul == "fused" and saved.kernels is None):
-        kernels = _gpu_kernels(model, chosen.precision, setting)
+    if is_fused:
+        kernels = _gpu_kernels(model, chosen.precision, setting) or kernels
+    elif os.environ.get("BITNET_JAX_KERNELS") == "triton":
+        raise InputError("BITNET_JAX_KERNELS=triton has no effect without model.matmul=fused. Set that, or unset it.")
     # A scan copies every saved activation twice. It stays where it bounds memory: with remat, and with FSDP's gathers.
     unroll = (
         (is_native or is_fused) and model.layers <= MAX_UNROLLED_LAYERS and model.remat == "none" and setting.fsdp == 1
@@ -134,12 +136,11 @@ def _cuda_capability(device: Device) -> float | None:
 
 
 def _gpu_kernels(model: ModelConfig, precision: str, setting: Setting) -> str | None:
-    """Triton's, on the one generation where they have been timed. The compiler can't split them over devices."""
+    """Triton's are used only on request, as they haven't been timed on a card."""
     asked = os.environ.get("BITNET_JAX_KERNELS") or "auto"
     if asked not in ("auto", "off", "triton") and setting.devices[0].platform != "cpu":
         raise InputError(f"BITNET_JAX_KERNELS={asked} doesn't run here. Use one of: auto, off, triton.")
-    is_hopper = int(_cuda_capability(setting.devices[0]) or 0) == 9
-    if not (asked == "triton" or (asked == "auto" and is_hopper)):
+    if asked != "triton":
         return None
 
     def project(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -149,16 +150,14 @@ def _gpu_kernels(model: ModelConfig, precision: str, setting: Setting) -> str | 
     x, w = ((setting.rows * model.context, model.width), precision), ((model.width, model.ffn), "float32")
     obstacle: str | None
     if len(setting.devices) > 1:
-        obstacle = "They run on one device."
+        obstacle = "The kernels run on one device. Set mesh.data=1, or unset it."
     elif setting.devices[0].platform == "gpu" and not importlib.util.find_spec("jax.experimental.pallas.triton"):
         obstacle = f'JAX {jax.__version__} has no Triton back end. For them, run: pip install "jax[cuda12]<0.12.2"'
     else:
         obstacle = _compile_error(project, setting, x, w)
     if obstacle:
-        if asked == "triton":
-            raise InputError(f"BITNET_JAX_KERNELS=triton can't run here. {obstacle} Unset it.")
-        log.info("Not using the Triton kernels. %s", obstacle)
-    return None if obstacle else "triton"
+        raise InputError(f"BITNET_JAX_KERNELS=triton can't run here. {obstacle}")
+    return "triton"
 
 
 def _obstacle(key: str, value: str, model: ModelConfig, chosen: Compute, setting: Setting) -> str | None:

@@ -2,13 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
-def einsum32(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+def einsum32(subscripts: str, left: jax.Array, right: jax.Array, result: DTypeLike = jnp.float32) -> jax.Array:
+    """Ask for a 16-bit `result` here: a GPU would write the float32 one to memory before a later cast."""
     # Older releases compile some bfloat16 products for a CPU, and then fail to run them. Widening changes no value.
     if jax.__version_info__ < (0, 10) and jax.default_backend() == "cpu":
-        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
+        return jnp.einsum(subscripts, left.astype(jnp.float32), right.astype(jnp.float32)).astype(result)
+    return jnp.einsum(subscripts, left, right, preferred_element_type=result)
 
 
 def times_transposed(x: jax.Array, w_OI: jax.Array) -> jax.Array:

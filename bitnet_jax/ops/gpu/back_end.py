@@ -48,7 +48,7 @@ def _token_losses(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Arr
 
 def _forward(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -> Any:
     head_VD = head_VD.astype(hidden_BTD.dtype)
-    logits_BTV = barrier(einsum32("btd,vd->btv", hidden_BTD, head_VD).astype(hidden_BTD.dtype))
+    logits_BTV = barrier(einsum32("btd,vd->btv", hidden_BTD, head_VD, hidden_BTD.dtype))
     log_total_BT = jax.nn.logsumexp(jnp.float32(logits_BTV), axis=-1)
     is_target_BTV = targets_BT[..., None] == jnp.arange(len(head_VD))
     losses_BT = log_total_BT - jnp.where(is_target_BTV, jnp.float32(logits_BTV), 0).sum(-1)
@@ -59,7 +59,7 @@ def _backward(saved: Any, weights_BT: jax.Array) -> Any:
     hidden_BTD, head_VD, targets_BT, logits_BTV, log_total_BT = saved
     d_logits = jnp.exp(logits_BTV - log_total_BT[..., None]) - (targets_BT[..., None] == jnp.arange(len(head_VD)))
     d_logits = barrier((d_logits * weights_BT[..., None]).astype(hidden_BTD.dtype))
-    d_hidden = einsum32("btv,vd->btd", d_logits, head_VD).astype(hidden_BTD.dtype)
+    d_hidden = einsum32("btv,vd->btd", d_logits, head_VD, hidden_BTD.dtype)
     return d_hidden, einsum32("btv,btd->vd", d_logits, hidden_BTD), None
 
 

@@ -94,7 +94,7 @@ def prepare(how: Fusion, x_TI: jax.Array, gain: jax.Array | None) -> Any:
 
     results = Shape((len(x_TI), width), jnp.int8 if how.bits else how.dtype), Shape((len(x_TI), 1), jnp.float32)
     h_TI, scale_T1 = _launch(norm_and_quantize, results, (len(x_TI) // count,), x_TI, gain, warps=warps)
-    return Quantized(h_TI, scale_T1) if how.bits else h_TI
+    return (Quantized(h_TI, scale_T1), None) if how.bits else (None, h_TI)
 
 
 def prepare_backward(how: Fusion, x_TI: jax.Array, gain: jax.Array | None, dh_TI: jax.Array) -> Any:
@@ -142,10 +142,10 @@ def _through_gate(how: Fusion, inputs: list[Any], d_gated: Any) -> list[Any]:
     return [d_gated * up * slope, d_gated * plain.activate(how.activation, gate)]
 
 
-def matmul(how: Fusion, h_TI: Any, w_IO: Any) -> jax.Array:
+def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> jax.Array:
     """int8 by int8, scaled as it is written."""
     if not how.bits or T.get("mm") == "xla":
-        return plain.matmul(how, h_TI, w_IO)
+        return plain.matmul(how, h_TI, floats_TI, w_IO)
     (tokens, inputs), outputs = h_TI.codes.shape, w_IO.codes.shape[1]
     rows, columns, depth = (
         math.gcd(size, most)
@@ -154,7 +154,7 @@ def matmul(how: Fusion, h_TI: Any, w_IO: Any) -> jax.Array:
         )
     )
     if min(rows, columns, depth) < 32:  # Too small for the tensor cores.
-        return plain.matmul(how, h_TI, w_IO)
+        return plain.matmul(how, h_TI, floats_TI, w_IO)
 
     def int8_matmul(_: bool, h_ref: Any, h_scale_ref: Any, w_ref: Any, w_scale_ref: Any, y_ref: Any) -> None:
         def add_block(index: jax.Array, sums: jax.Array) -> jax.Array:
