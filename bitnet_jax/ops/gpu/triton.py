@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -23,8 +22,6 @@ from bitnet_jax.quant.quantizers import MIN_SCALE
 warnings.filterwarnings("ignore", ".*(Pallas.*Triton|pallas.triton)", DeprecationWarning)
 MODULE = "jax.experimental.pallas.triton"
 triton: Any = importlib.import_module(MODULE) if importlib.util.find_spec(MODULE) else None
-
-T = dict(pair.split("=") for pair in os.environ.get("TUNE", "").split(",") if pair)
 
 
 def _launch(
@@ -50,9 +47,7 @@ def _spans(width: int) -> list[Any]:
 def _row_blocks(how: Fusion, x_TI: jax.Array) -> tuple[int, int, int]:
     """The width after gating, the rows that a program holds at once, and its warps."""
     width = x_TI.shape[1] // (2 if how.activation else 1)
-    rows = math.gcd(
-        len(x_TI), int(T.get("rows", 4)) if width <= 1024 else int(T.get("rows2", 2)) if width <= 2048 else 1
-    )
+    rows = math.gcd(len(x_TI), 4 if width <= 1024 else 2 if width <= 2048 else 1)
     return width, rows, 4 if width <= 4096 else 8
 
 
@@ -100,7 +95,7 @@ def prepare(how: Fusion, x_TI: jax.Array, gain: jax.Array | None) -> Any:
 def prepare_backward(how: Fusion, x_TI: jax.Array, gain: jax.Array | None, dh_TI: jax.Array) -> Any:
     """Each program sums the gain's gradient over its own rows, so the result doesn't depend on their order."""
     width, count, warps = _row_blocks(how, x_TI)
-    turns = math.gcd(len(x_TI) // count, int(T.get("turn", 16)) * (2 if width > 2048 else 1) // count or 1)
+    turns = math.gcd(len(x_TI) // count, 16 * (2 if width > 2048 else 1) // count or 1)
     programs = len(x_TI) // count // turns
 
     def norm_backward(
@@ -144,14 +139,11 @@ def _through_gate(how: Fusion, inputs: list[Any], d_gated: Any) -> list[Any]:
 
 def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> jax.Array:
     """int8 by int8, scaled as it is written."""
-    if not how.bits or T.get("mm") == "xla":
+    if not how.bits:
         return plain.matmul(how, h_TI, floats_TI, w_IO)
     (tokens, inputs), outputs = h_TI.codes.shape, w_IO.codes.shape[1]
     rows, columns, depth = (
-        math.gcd(size, most)
-        for size, most in zip(
-            (tokens, outputs, inputs), (int(T.get("bm", 128)), int(T.get("bn", 128)), 128), strict=True
-        )
+        math.gcd(size, most) for size, most in zip((tokens, outputs, inputs), (128, 128, 128), strict=True)
     )
     if min(rows, columns, depth) < 32:  # Too small for the tensor cores.
         return plain.matmul(how, h_TI, floats_TI, w_IO)
@@ -181,7 +173,7 @@ def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> ja
         grid,
         *operands,
         warps=8 if rows * columns > 1 << 14 else 4,
-        stages=int(T.get("st", 3)),
+        stages=3,
         in_specs=in_specs,
         out_specs=out_specs,
     )
@@ -189,8 +181,8 @@ def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> ja
 
 def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
     """A shift and a mask give four of a word's weights as bytes, which one instruction multiplies by four codes."""
-    (tokens, inputs), outputs, count = h_TI.codes.shape, len(weights.scale_O), int(T.get("gemv", 8))
-    if inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS or not count:
+    (tokens, inputs), outputs, count = h_TI.codes.shape, len(weights.scale_O), 8
+    if inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS:
         return plain.packed_matmul(how, h_TI, weights)
 
     def packed_sums(
