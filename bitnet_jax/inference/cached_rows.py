@@ -9,7 +9,7 @@ import numpy as np
 from bitnet_jax.data.batch import find_document_starts
 from bitnet_jax.inference.decoder import Chunk, Decoder
 from bitnet_jax.inference.sampling import Sampler
-from bitnet_jax.model import Tree
+from bitnet_jax.model import Tree, routes
 
 # Each length compiles once, whatever the lengths of the prompts.
 SHORT_CHUNK, LONG_CHUNK, ACCELERATOR_CHUNK = 16, 128, 512
@@ -22,6 +22,7 @@ class CachedRows:
     def __init__(self, decoder: Decoder, variables: Tree, batch: int, longest: int) -> None:
         """`longest` is the most tokens that a row will hold."""
         config = decoder.config
+        routes.check_decoding(config)
         self._decoder, self._variables = decoder, variables
         self.burst = 1 if decoder.on_cpu else ACCELERATOR_BURST
         self._long_chunk = min(LONG_CHUNK if decoder.on_cpu else ACCELERATOR_CHUNK, config.context)

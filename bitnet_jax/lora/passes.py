@@ -14,12 +14,10 @@ import jax.numpy as jnp
 
 from bitnet_jax.config import LoraConfig
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.errors import InputError
 from bitnet_jax.lora.adapters import adapter_variables, layer_of
 from bitnet_jax.lora.base import Base
-from bitnet_jax.model import Transformer, Tree
+from bitnet_jax.model import Transformer, Tree, routes
 from bitnet_jax.model.positions import locate_rows
-from bitnet_jax.model.tensors import runs_in_stages
 
 # (the model, its last hidden states, its head, a micro-batch) -> the loss, summed over the tokens
 Loss = Callable[[Transformer, jax.Array, Any, Batch], jax.Array]
@@ -27,11 +25,7 @@ Loss = Callable[[Transformer, jax.Array, Any, Batch], jax.Array]
 
 class LayerwisePasses:
     def __init__(self, model: Transformer, lora: LoraConfig, loss: Loss, jit: Callable[..., Any] = jax.jit) -> None:
-        if not runs_in_stages(model.config):
-            raise InputError(
-                "LoRA runs Transformer.embed, each block, and Transformer.finish apart, and this model does more "
-                "between them. Move that edit into one of the three."
-            )
+        routes.check_layerwise(model.config)
         self._model, self._lora, self._loss = model, lora, loss
         self.embed, self.forward, self.head = jit(self._embed), jit(self._forward), jit(self._head)
         self.backward = jit(self._backward, donate_argnums=0)
@@ -82,7 +76,8 @@ class LayerwisePasses:
         return jax.tree.map(jnp.zeros_like, adapters), jnp.float32(loss_scale) / whole.total_weight, keys
 
     def _embed(self, tables: Tree, batch: Batch) -> Any:
-        return self._model.apply(tables, batch.inputs[0], method="embed")
+        tokens_BT, document_start_BT = batch.inputs
+        return self._model.apply(tables, tokens_BT, locate_rows(self._model.config, document_start_BT), method="embed")
 
     def _block(self, weights: Tree, index: int, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> jax.Array:
         variables = weights | {"adapters": adapter_variables(own, self._lora)}

@@ -12,10 +12,8 @@ def locate(
 ) -> Positions:
     half = config.head_dim // 2
     angles = index_BT[..., None] * config.rope_base ** (-jnp.arange(half, dtype=jnp.float32) / half)
-    window_start_BT = index_BT + 1 - config.window if config.window else jnp.zeros_like(index_BT)
-    first_visible_BT = jnp.maximum(window_start_BT, document_start_BT if config.document_mask else 0)
-    rotation = jnp.cos(angles), jnp.sin(angles)
-    return Positions(index_BT, first_visible_BT, *rotation, count_B, config.window, config.document_mask)
+    starts_BT = jnp.asarray(document_start_BT) if config.document_mask else None
+    return Positions(index_BT, jnp.cos(angles), jnp.sin(angles), starts_BT, count_B, config.window)
 
 
 def locate_rows(config: ModelConfig, document_start_BT: jax.Array) -> Positions:

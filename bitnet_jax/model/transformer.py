@@ -56,10 +56,10 @@ class Transformer(nn.Module):
         self, tokens_BT: jax.Array, positions: Positions, caches: Sequence[KVCache] | None = None
     ) -> tuple[jax.Array, Any]:
         """The last hidden states, and the layers' caches with these tokens added."""
-        x_BTD, caches = self.run_blocks(self.embed(tokens_BT), positions, caches)
+        x_BTD, caches = self.run_blocks(self.embed(tokens_BT, positions), positions, caches)
         return self.finish(x_BTD), caches
 
-    def embed(self, tokens_BT: jax.Array) -> jax.Array:
+    def embed(self, tokens_BT: jax.Array, positions: Positions) -> jax.Array:
         is_frozen = isinstance(self.embedding, tuple)
         return self.placement.activations(self.embedding.rows(tokens_BT) if is_frozen else self.embedding[tokens_BT])
 
@@ -137,7 +137,7 @@ class Transformer(nn.Module):
 
 def init_block(config: ModelConfig, key: jax.Array) -> Any:
     positions = locate_rows(config, jnp.zeros((1, 1), jnp.int32))
-    return Block(config, parent=None).init(key, jnp.zeros((1, 1, config.width)), positions)
+    return Block(config, Compute(matmul="fake"), parent=None).init(key, jnp.zeros((1, 1, config.width)), positions)
 
 
 def _unstack(collections: Tree, count: int) -> list[Tree]:

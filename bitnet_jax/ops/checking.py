@@ -6,6 +6,7 @@ clip shows as well as a changed formula.
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ _verdicts: dict[tuple[str, str], bool] = {}
 def agrees(back_end: str, what: str, kernel: Function, python: Function, *probe: Any, gradients: int = 0) -> bool:
     """Compares the results, and the gradients for the first `gradients` arguments. Says once why they differ."""
     try:
-        traced = jax.make_jaxpr(lambda *arguments: python(*arguments))(*probe)  # A new function, so no cached trace.
+        traced = jax.make_jaxpr(partial(_results, python, 0))(*probe)
         key = back_end, f"{what} {traced} {traced.consts}"
     except Exception as error:  # Edited code may need more than the probe gives it, such as a random key.
         key = back_end, f"{what} {type(error)}"
@@ -46,15 +47,9 @@ def agrees(back_end: str, what: str, kernel: Function, python: Function, *probe:
 def difference(first: Function, second: Function, *probe: Any, gradients: int = 0) -> float:
     """The largest relative difference in any row of any result."""
 
-    def results(function: Function, *arguments: Any) -> list[jax.Array]:
-        if not gradients:
-            return jax.tree.leaves(function(*arguments))
-        values, pull_back = jax.vjp(lambda *varied: function(*varied, *arguments[gradients:]), *arguments[:gradients])
-        return jax.tree.leaves((values, pull_back(jax.tree.map(lambda value: draw(*value.shape), values))))
-
     # Compiled by hand, as a jitted call would become part of the program that is being traced.
     with jax.default_matmul_precision("highest"):
-        both = jax.jit(lambda *arguments: [results(function, *arguments) for function in (first, second)])
+        both = jax.jit(lambda *arguments: [_results(function, gradients, *arguments) for function in (first, second)])
         found, expected = jax.device_get(both.lower(*probe).compile({"xla_backend_optimization_level": 0})(*probe))
     gaps = [0.0]
     for pair in zip(found, expected, strict=True):
@@ -62,6 +57,13 @@ def difference(first: Function, second: Function, *probe: Any, gradients: int = 
         sizes = np.linalg.norm(theirs, axis=1)
         gaps += [*np.linalg.norm(ours - theirs, axis=1) / np.maximum(sizes, 1e-30)]
     return float(np.max(gaps))
+
+
+def _results(function: Function, gradients: int, *arguments: Any) -> list[jax.Array]:
+    if not gradients:
+        return jax.tree.leaves(function(*arguments))
+    values, pull_back = jax.vjp(lambda *varied: function(*varied, *arguments[gradients:]), *arguments[:gradients])
+    return jax.tree.leaves((values, pull_back(jax.tree.map(lambda value: draw(*value.shape), values))))
 
 
 def draw(*shape: int, seed: int = 0) -> Any:
@@ -83,7 +85,7 @@ def attention_probe(q: jax.Array, k: jax.Array, length: int = 8) -> tuple[Any, .
     angles[..., 0] = 0
     qkv[0][1, ..., 0], qkv[1][1, ..., 0] = 4 * q.shape[-1] ** 0.5, 4 + qkv[1][1, ..., 0] / 8
     index_BT: Any = np.arange(length, dtype=np.int32)[None]
-    return *qkv, Positions(index_BT, (index_BT - 4).clip(0), np.cos(angles), np.sin(angles))
+    return *qkv, Positions(index_BT, np.cos(angles), np.sin(angles), window=5)
 
 
 def loss_probe(vocabulary: int = 40, width: int = 16) -> tuple[Any, ...]:

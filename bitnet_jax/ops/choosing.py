@@ -103,6 +103,8 @@ def choose_for_inference(model: ModelConfig, precision: str, device: Device) -> 
     """`precision` is that of activations. A CPU gains nothing from 16 bits a token at a time."""
     if device.platform != "cpu":
         precision = _fastest_in_xla(device)[0] if precision == "auto" else precision
+        if os.environ.get("BITNET_JAX_KERNELS") == "off":
+            return Compute(precision, "fake")
         return Compute(precision, "fused", kernels=_gpu_kernels(model, precision, Setting([device])))
     variant = chosen_variant()
     if variant is None:

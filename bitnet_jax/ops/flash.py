@@ -22,11 +22,20 @@ def attention(
         q, k = (reference.rotate(x, positions).astype(v.dtype) for x in (q, k))
         return flash(q, k, v, jnp.broadcast_to(positions.first_visible_BT, q.shape[:2]))
 
+    probe = attention_probe(q, k)
     # All three compute standard attention. JAX's own stands in for them here, as it runs anywhere and in float32.
-    standard = partial(through, partial(cudnn_attention, window=None, documents=True, implementation="xla"))
-    if not agrees(name, "attention", standard, reference.attention, *attention_probe(q, k), gradients=3):
+    standard = partial(
+        through, partial(cudnn_attention, window=probe[-1].window, documents=False, implementation="xla")
+    )
+    if not agrees(name, "attention", standard, reference.attention, *probe, gradients=3):
         return reference.attention(q, k, v, positions)
-    return through(placement.on_each_shard(kernel(name, positions.window, positions.has_documents)), q, k, v, positions)
+    return through(
+        placement.on_each_shard(kernel(name, positions.window, positions.document_start_BT is not None)),
+        q,
+        k,
+        v,
+        positions,
+    )
 
 
 def kernel(name: str, window: int | None, documents: bool) -> Callable[..., jax.Array]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from bitnet_jax.quant import Dense, Packed, Quantized
@@ -58,16 +59,21 @@ class Prologue(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Positions:
-    """A token sees the positions from its `first_visible` to its own. B is 1 where all rows are alike."""
+    """Where each token stands. B is 1 where all rows are alike."""
 
     index_BT: jax.Array
-    first_visible_BT: jax.Array
     cos_BTE: jax.Array
     sin_BTE: jax.Array
+    document_start_BT: jax.Array | None = None
     count_B: jax.Array | None = None
     """With a cache: how many of each row's tokens are real. The rest is padding."""
     window: int | None = field(default=None, metadata={"static": True})
-    has_documents: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def first_visible_BT(self) -> jax.Array:
+        """A token sees the positions from this one to its own."""
+        window_start_BT = self.index_BT + 1 - self.window if self.window else jnp.zeros_like(self.index_BT)
+        return jnp.maximum(window_start_BT, 0 if self.document_start_BT is None else self.document_start_BT)
 
 
 class Table(Protocol):

@@ -4,6 +4,7 @@ Axes: B batch, T tokens, S keys, H heads, K KV heads, G heads in a group, E a he
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import optax
 from bitnet_jax.config import OptimizerConfig
 from bitnet_jax.ops import chunks
 from bitnet_jax.ops.cache import KVCache
+from bitnet_jax.ops.checking import agrees, draw, tie_free_rows
 from bitnet_jax.ops.interface import Arithmetic, Ops, Placement, Positions, Prologue, Table, Tree, Update, Weights
 from bitnet_jax.quant import Dense, Packed, Quantized, quantize_weights, ternary_matmul
 from bitnet_jax.quant.products import einsum32, times_transposed
@@ -31,6 +33,7 @@ def quantize(kernel_IO: jax.Array, quantizer: str, per_channel: bool) -> Quantiz
 def linear(how: Arithmetic, x: jax.Array, layers: Sequence[Weights], _: Prologue | None = None) -> list[jax.Array]:
     """`x` times each layer's weights. Only a kernel has a use for the prologue."""
     x = x.astype(how.result_dtype)
+    path = "fake" if "int8" in how.matmul and not _integer_path_is_right() else how.matmul
 
     def multiply(latent: Any, ready: Any) -> jax.Array:
         if isinstance(ready, Dense):
@@ -39,9 +42,15 @@ def linear(how: Arithmetic, x: jax.Array, layers: Sequence[Weights], _: Prologue
             return einsum32("...i,io->...o", x, latent.astype(x.dtype))
         if isinstance(ready, Packed):
             ready = ready.unpack(x.shape[-1])
-        return ternary_matmul(x, latent, ready or how.quantize(latent), how.matmul, how.activation_bits)
+        return ternary_matmul(x, latent, ready or how.quantize(latent), path, how.activation_bits)
 
     return [multiply(*weights).astype(x.dtype) for weights in layers]
+
+
+def _integer_path_is_right() -> bool:
+    """Its backward pass is written by hand, so it doesn't follow an edit to the straight-through estimator."""
+    integer, fake = (partial(ternary_matmul, path=path) for path in ("int8", "fake"))
+    return agrees("int8", "the ternary matmul", integer, fake, tie_free_rows(32, 127), draw(32, 8), gradients=2)
 
 
 def rotate(x_BTHE: jax.Array, positions: Positions) -> jax.Array:
@@ -94,17 +103,22 @@ def token_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def cross_entropy(
-    hidden_BTD: jax.Array, head_VD: jax.Array | Table, targets_BT: jax.Array, weights_BT: jax.Array, shards: int = 1
+    hidden_BTD: jax.Array,
+    head_VD: Any,
+    targets_BT: jax.Array,
+    weights_BT: jax.Array,
+    shards: int = 1,
+    predict: Any = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The weighted sum of the tokens' losses, and each one's loss. `shards` devices split the batch."""
-    return chunks.weighted_sum(
-        lambda hidden, head, targets: token_loss(logits(hidden, head), targets),
-        hidden_BTD,
-        head_VD,
-        targets_BT,
-        weights_BT,
-        shards,
-    )
+    """The weighted sum of the tokens' losses, and each one's loss.
+
+    `shards` devices split the batch. A back end may pass its own `logits` as `predict`.
+    """
+
+    def losses_of(hidden: jax.Array, head_VD: Any, targets: jax.Array) -> jax.Array:
+        return token_loss((predict or logits)(hidden, head_VD), targets)
+
+    return chunks.weighted_sum(losses_of, hidden_BTD, head_VD, targets_BT, weights_BT, shards)
 
 
 def gradient_norm(grads: Tree) -> jax.Array:

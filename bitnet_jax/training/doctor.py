@@ -110,6 +110,7 @@ def tpu_devices(topology: str) -> list[Device]:
         raise InputError(
             'Compiling for a TPU needs its compiler. Run, in an environment of its own: pip install "jax[tpu]"'
         )
+    from jax._src import cloud_tpu_init
     from jax.experimental import topologies
 
     # Without these, libtpu looks for a real TPU and asks a cloud metadata server about it.
@@ -117,6 +118,9 @@ def tpu_devices(topology: str) -> list[Device]:
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", f"{_TPU_FAMILIES.get(parts[1], parts[1])}-4")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     jax.config.update("jax_platforms", "cpu")
+    # JAX writes kernels in a form that the installed libtpu reads only if it believes itself on a TPU machine.
+    if hasattr(cloud_tpu_init, "is_libtpu_at_least"):
+        cloud_tpu_init.running_in_cloud_tpu_vm = True
     try:
         return list(topologies.get_topology_desc(platform="tpu", topology_name=topology).devices)
     except RuntimeError as error:

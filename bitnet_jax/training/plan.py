@@ -17,7 +17,7 @@ from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.pipeline import training_rows
 from bitnet_jax.data.prompts import split_flags
 from bitnet_jax.formats import StoredModel
-from bitnet_jax.model import Compute, Transformer, Tree
+from bitnet_jax.model import Compute, Transformer, Tree, routes
 from bitnet_jax.ops.choosing import choose_for_run, compiler_options
 from bitnet_jax.system.devices import Device
 from bitnet_jax.training.distributed.sharding import BATCH_AXES, MeshPlacement, make_mesh
@@ -119,6 +119,7 @@ class TrainingPlan:
 
     @cached_property
     def traced_step(self) -> Any:
+        routes.check_training(self.config.model)
         teacher = self.abstract_teacher
 
         def step(state: TrainState, batch: Batch, *variables: Tree) -> Any:

@@ -238,6 +238,9 @@ def _sample(
     except InputError as error:
         log.warning("Sampling without run.sample_prompt. %s", error)
         prompt = ""
-    return prompt + model.generate(
-        prompt, run.sample_tokens, SAMPLE_TEMPERATURE, top_k=SAMPLE_TOP_K, seed=run.seed, stop_at_eos=False
-    )
+    try:
+        options: Any = {"top_k": SAMPLE_TOP_K, "seed": run.seed, "stop_at_eos": False}
+        return prompt + model.generate(prompt, run.sample_tokens, SAMPLE_TEMPERATURE, **options)
+    except InputError as error:
+        log.warning("There is no sample. %s", error)
+        return None

@@ -11,7 +11,6 @@ from bitnet_jax.config import Config
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
-from bitnet_jax.model.tensors import refuse_missed_edits
 from bitnet_jax.ops.interface import Update
 from bitnet_jax.training.objective import Objective, Teacher, make_objective
 from bitnet_jax.training.optimizers import optimizer_named
@@ -55,7 +54,6 @@ class StepMetrics(NamedTuple):
 
 
 def init_state(config: Config, model: Transformer) -> TrainState:
-    refuse_missed_edits(model)
     key = jax.random.key(config.run.seed)
     params = init_adapters(config.model, config.lora, key) if config.lora.rank else init_params(model, key)
     optimizer = optimizer_named(config.optimizer.name, model.compute)(config.optimizer, jnp.float32(0))

@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitnet_jax.quant import Quantized, quantize_weights
+from bitnet_jax.ops import reference
+from bitnet_jax.quant import Quantized
 from bitnet_jax.weights.stored import Projection
 
-_quantize = jax.jit(quantize_weights, static_argnums=(1, 2))
+_quantize = jax.jit(reference.quantize, static_argnums=(1, 2))
 # Well above what a float32 mean differs by from one library to the next.
 _THRESHOLD_MARGIN = 4e-6
 

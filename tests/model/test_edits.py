@@ -17,10 +17,11 @@ import pytest
 import bitnet_jax
 from bitnet_jax import Config, InputError
 from bitnet_jax.config import LoraConfig, TrainConfig
+from bitnet_jax.formats.exporting import target
 from bitnet_jax.formats.exporting.limits import check_exportable
-from bitnet_jax.model import Attention, BitLinear, Compute, FeedForward, RMSNorm, Transformer, block
+from bitnet_jax.model import Attention, BitLinear, Compute, FeedForward, RMSNorm, Transformer, block, routes
 from bitnet_jax.ops import checking, reference
-from bitnet_jax.quant import matmul, quantizers
+from bitnet_jax.quant import Dense, matmul, quantizers
 from bitnet_jax.streaming import Passes
 from bitnet_jax.training.distributed.sharding import make_mesh
 from bitnet_jax.training.plan import TrainingPlan
@@ -71,6 +72,9 @@ def clipped_gradient(x):
     return jax.lax.stop_gradient(x) + (jnp.clip(x, -2, 2) - jax.lax.stop_gradient(jnp.clip(x, -2, 2)))
 
 
+FASTER_DOWN = optax.stateless(
+    lambda updates, _: jax.tree.map_with_path(lambda path, x: x * (4 if "down" in str(path) else 1), updates)
+)
 # The owner, the function, the edit, and what is then said to run in Python.
 EDITS = {
     "centred norm": (RMSNorm, "__call__", lambda f, self, x: f(self, x - x.mean(-1, keepdims=True)), "the norms"),
@@ -83,6 +87,14 @@ EDITS = {
     "no RoPE": (reference, "rotate", lambda f, x, _: x, "attention"),
     "capped logits": (reference, "logits", lambda f, *x: cap(f(*x), 50), "the loss"),
     "z-loss": (reference, "token_loss", lambda f, z, y: f(z, y) + 1e-4 * jax.nn.logsumexp(z, -1) ** 2, "the loss"),
+    "estimator": (matmul, "straight_through", lambda f, x, rounded: f(x / 2, rounded), "the ternary matmul"),
+    "a faster layer": (optax, "adamw", lambda f, *x, **options: optax.chain(f(*x, **options), FASTER_DOWN), "AdamW"),
+    "constant decay": (
+        optax,
+        "adamw",
+        lambda f, rate, *x, weight_decay, **options: f(rate, *x, weight_decay=weight_decay / rate, **options),
+        "AdamW",
+    ),
     "Nesterov": (optax, "adamw", lambda f, *x, **options: f(*x, **options, nesterov=True), "AdamW"),
 }
 
@@ -92,10 +104,18 @@ def test_a_kernel_gives_way_to_an_edit(monkeypatch, warnings, edit):
     *where, what = EDITS[edit]
     wrap(monkeypatch, *where)
     called = set(re.findall(rf"bitnet_(\w+)_{NATIVE.kernels}", str(traced_step(NATIVE))))
-    assert any(f"Python for {what}," in warning and "differ by" in warning for warning in warnings)
-    kernel = {"attention": "attention", "the loss": "head_losses", "AdamW": "adamw", "the linear layers": "projection"}
+    assert any(f"Python for {what}," in warning and ("differ by" in warning or "layer" in edit) for warning in warnings)
+    kernel = {
+        "attention": "attention",
+        "the loss": "head_losses",
+        "AdamW": "adamw",
+        "the linear layers": "projection",
+        "the ternary matmul": "projection",
+    }
     assert kernel.get(what, "ternarize" if "quantizer" in what else None) not in called
-    assert "sum_of_squares" in called and ("projection" in called or what == "the linear layers")
+    assert "sum_of_squares" in called and (
+        "projection" in called or what in ("the linear layers", "the ternary matmul")
+    )
 
 
 @pytest.mark.parametrize("edit", ["centred norm", "seven bits", "sharper attention", "capped logits"])
@@ -179,14 +199,58 @@ def test_an_export_refuses_what_its_target_would_compute_differently(monkeypatch
         check_exportable(fresh_shape(), None, "hf")
 
 
-def test_an_edit_that_a_path_would_miss_is_refused(monkeypatch):
-    features, read = Transformer.features, Transformer.read
-    monkeypatch.setattr(Transformer, "read", lambda self, *x: (read(self, *x)[0] + self.embed(x[0]), None))
-    with pytest.raises(InputError, match="LoRA runs"):
-        Passes(Transformer(fresh_shape(), VOCAB), LoraConfig(rank=2))
-    monkeypatch.setattr(Transformer, "__call__", lambda self, ids: cap(reference.logits(*features(self, ids)), 30))
-    with pytest.raises(InputError, match="would miss an edit"):
-        traced_step(Compute())
+def by_index(original, self, x, *rest):
+    """Only the unrolled loop could do this."""
+    x, caches = original(self, x, *rest)
+    return x + self.compute.unroll, caches
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "edit", "path"),
+    [
+        (Transformer, "__call__", lambda f, self, tokens_BT: cap(f(self, tokens_BT), 30), "Training"),
+        (Transformer, "run_blocks", by_index, "Training"),
+        (Transformer, "read", lambda f, self, *x: (f(self, *x)[0] + self.embed(*x[:2]), None), "LoRA"),
+        (
+            Transformer,
+            "embed",
+            lambda f, self, ids, at: f(self, ids, at) + jnp.sin(jnp.arange(ids.shape[1])[:, None]),
+            "Generating",
+        ),
+        (reference, "attention", lambda f, q, *rest: f(2 * q, *rest), "Generating"),
+    ],
+)
+def test_an_edit_that_a_path_would_miss_is_refused(monkeypatch, owner, name, edit, path):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *x, **named: edit(original, *x, **named))
+    with pytest.raises(InputError, match=f"would be missed. {path}"):
+        if path == "Training":
+            traced_step(Compute())
+        elif path == "LoRA":
+            Passes(Transformer(fresh_shape(), VOCAB), LoraConfig(rank=2))
+        else:
+            random_model(fresh_shape())[0].logits([1, 2])
+
+
+def test_unedited_code_passes_the_checks_of_every_path(monkeypatch):
+    monkeypatch.setattr(routes.log, "warning", lambda *words: pytest.fail(str(words)))
+    for check in (routes.check_training, routes.check_layerwise, routes.check_decoding):
+        assert check(fresh_shape(tie_head=False, window=5, document_mask=True, remat="full", dropout=0.1)) is None
+
+
+def test_a_frozen_head_follows_an_edited_loss(monkeypatch):
+    hidden, head, *labels = checking.loss_probe()
+    before = NATIVE.ops.cross_entropy(hidden, Dense(head, head[:, 0]), *labels)[0]
+    wrap(monkeypatch, reference, "cross_entropy", lambda f, *x: jax.tree.map(lambda loss: 2 * loss, f(*x)))
+    assert NATIVE.ops.cross_entropy(hidden, Dense(head, head[:, 0]), *labels)[0] == 2 * before
+
+
+def test_edited_adapters_are_not_exported(monkeypatch):
+    target.check_adapters()
+    adapt = BitLinear.adapt
+    monkeypatch.setattr(BitLinear, "adapt", lambda self, x, y: adapt(self, 2 * x, y))
+    with pytest.raises(InputError, match="standard LoRA"):
+        target.check_adapters()
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import numpy as np
 
 from bitnet_jax.config.schema import EXPORT_FORMATS
 from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.formats.exporting import target
 from bitnet_jax.formats.exporting.comparing import ROUNDING, first_difference
 from bitnet_jax.formats.exporting.destination import checked_destination, writing_export
 from bitnet_jax.formats.exporting.limits import check_exportable
@@ -16,6 +17,7 @@ from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES
 from bitnet_jax.formats.gguf.writer import write_gguf_model
 from bitnet_jax.formats.hf.peft import with_peft_adapters, write_peft
 from bitnet_jax.formats.hf.writer import write_transformers
+from bitnet_jax.formats.names import unnamed_tensors
 from bitnet_jax.formats.opening import Name, open_model
 from bitnet_jax.lora.merging import merged
 from bitnet_jax.system.devices import explain_out_of_memory
@@ -98,6 +100,10 @@ def _check_adapters(source: StoredModel, format: str, merge: bool, path: Path) -
             f"{source.origin} has LoRA adapters, and merging them into ternary weights is lossy. Export them with "
             f"--format peft, and their base ({source.adapters.base.origin}) as hf. To merge anyway, add --merge."
         )
+    if source.adapters:
+        target.check_adapters()
+        if added := set(source.adapters.lora.targets) & set(unnamed_tensors(source.config)):
+            raise InputError(f"No other program has the projection {min(added)}. Load the run with bitnet_jax.")
 
 
 def _export_adapters(source: StoredModel, path: Path) -> None:

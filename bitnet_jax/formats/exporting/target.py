@@ -1,16 +1,20 @@
 """The model as transformers and llama.cpp compute it, in NumPy. An export is refused if the code has left it."""
 
-import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from scipy.special import expit, softmax
 
-from bitnet_jax.config import ModelConfig
+from bitnet_jax.config import LoraConfig, ModelConfig
+from bitnet_jax.errors import InputError
 from bitnet_jax.formats.names import unnamed_tensors
-from bitnet_jax.model import BitLinear, Transformer, Tree, init_params
+from bitnet_jax.lora.adapters import adapter_variables, as_params
+from bitnet_jax.model import BitLinear, Compute, Transformer, Tree
+from bitnet_jax.model.routes import miniature, random_params
+from bitnet_jax.ops import reference
 from bitnet_jax.ops.checking import ROW_SCALES, TOLERANCE, draw, tie_free_rows
 from bitnet_jax.quant import Quantized
 
@@ -30,15 +34,25 @@ def departures(config: ModelConfig, latent: bool) -> list[str]:
     return reasons
 
 
+def check_adapters() -> None:
+    """PEFT and merging both take an adapter to add `x @ a @ b * alpha / rank`."""
+    x, a, b = draw(4, 8), draw(8, 2, seed=1), draw(2, 8, seed=2)
+    adapters = adapter_variables(as_params({"up": (a, b)}), LoraConfig(rank=2, alpha=3))["up"]
+    variables = {"params": {"kernel": np.zeros((8, 8), np.float32)}, "adapters": adapters}
+    if not _agree(BitLinear(8, "float").apply, x @ a @ b * 1.5, variables, x):
+        raise InputError(f"The adapters' code doesn't compute standard LoRA. {_FIX}")
+
+
 def _has_standard_blocks(config: ModelConfig) -> bool:
-    """On a small model with float weights: in a quantized one, one tie that rounds the other way moves every logit."""
-    size = {"width": 16, "heads": 4, "kv_heads": 2, "ffn": 24, "layers": 2, "context": _VOCABULARY}
-    small = dataclasses.replace(config, weights="float", window=None, document_mask=False, **size)  # type: ignore[arg-type]
-    model, ids = Transformer(small, _VOCABULARY), np.arange(_VOCABULARY)
-    shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: init_params(model, jax.random.key(0))))
-    params = jax.tree.unflatten(structure, [draw(*leaf.shape, seed=seed) / 2 for seed, leaf in enumerate(shapes)])
-    params["embedding"] *= np.tile(ROW_SCALES, 2)[:, None]  # So that a changed epsilon, clip or cap shows.
-    return _agree(lambda params: model.apply({"params": params}, ids[None])[0], _logits(small, params, ids), params)
+    """Unrolled, as a loaded model runs."""
+    model, ids = Transformer(miniature(config), _VOCABULARY, Compute(unroll=True)), np.arange(_VOCABULARY)
+    try:
+        params = random_params(model)
+        params["embedding"] *= np.tile(ROW_SCALES, 2)[:, None]  # So that a changed epsilon, clip or cap shows.
+        expected = _logits(model.config, params, ids)
+    except (KeyError, TypeError, ValueError):  # A tensor is gone, or has another shape.
+        return False
+    return _agree(lambda params: model.apply({"params": params}, ids[None])[0], expected, params)
 
 
 def _has_standard_linear(latent: bool) -> bool:
@@ -46,7 +60,12 @@ def _has_standard_linear(latent: bool) -> bool:
     step, scale = np.abs(x).max(-1, keepdims=True) / 127, np.abs(w).mean(keepdims=True)
     codes: Any = np.clip(np.rint(w / scale), -1, 1).astype(np.int8)
     variables = {"params": {"kernel": w}} if latent else {"quantized": {"kernel": Quantized(codes, scale)}}
-    return _agree(BitLinear(8).apply, np.rint(x / step) * step @ (codes * scale), variables, x)
+    return _agree(
+        BitLinear(8, quantize=partial(reference.quantize, quantizer="absmean", per_channel=False)).apply,
+        np.rint(x / step) * step @ (codes * scale),
+        variables,
+        x,
+    )
 
 
 def _agree(function: Callable[..., Any], expected: np.ndarray, *arguments: Any) -> bool:

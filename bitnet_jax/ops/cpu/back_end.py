@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import OptimizerConfig
-from bitnet_jax.ops import chunks, reference
+from bitnet_jax.ops import reference
 from bitnet_jax.ops.cache import KVCache
 from bitnet_jax.ops.checking import ROW_SCALES, agrees, attention_probe, draw, loss_probe
 from bitnet_jax.ops.cpu import attention, linear, passes
@@ -81,13 +81,10 @@ class Native:
 
     def cross_entropy(self, hidden_BTD: jax.Array, head_VD: Any, targets: Any, weights: Any, shards: int = 1) -> Any:
         if isinstance(head_VD, tuple):  # A frozen table.
-            return chunks.weighted_sum(self._token_losses, hidden_BTD, head_VD, targets, weights, shards)
+            return reference.cross_entropy(hidden_BTD, head_VD, targets, weights, shards, self.logits)
         chosen = self._choose("the loss", passes.cross_entropy, reference.cross_entropy, *loss_probe(), gradients=2)
         total, losses = chosen(hidden_BTD, head_VD, targets, weights)
         return total, jax.lax.stop_gradient(losses)
-
-    def _token_losses(self, hidden: jax.Array, head_VD: Any, targets: jax.Array) -> jax.Array:
-        return reference.token_loss(self.logits(hidden, head_VD), targets)
 
     def gradient_norm(self, grads: Tree) -> jax.Array:
         probe = _miniature(grads)
@@ -99,22 +96,28 @@ class Native:
 
     def update(self, make: Any, config: OptimizerConfig, step: Update, params: Tree, moments: Any) -> tuple[Tree, Any]:
         if config.name == "adamw":
-            fixed, small = dataclasses.replace(config, weight_decay=0.5), _miniature(params)
+            fixed, probe = (
+                dataclasses.replace(config, weight_decay=0.5),
+                [_miniature(params, seed) for seed in range(3)],
+            )
 
-            def two_steps(update: Any, params: Tree, grads: Tree) -> Any:
-                state = params, make(fixed, np.float32(1)).init(params)
-                for clip_factor in (1e-7, 1e-5):  # Small enough for epsilon to count.
-                    step = Update(grads, jnp.float32(clip_factor), jnp.float32(1), jnp.bool(True))
-                    state = update(fixed, step, *state)
-                return state
+            def two_steps(update: Any, params: Tree, *grads: Tree) -> Any:
+                state = params, make(fixed, jnp.float32(0.3)).init(params)
+                for own in grads:  # Clipped so hard that epsilon counts.
+                    state = update(fixed, Update(own, jnp.float32(1e-7), jnp.float32(0.3), jnp.bool(True)), *state)
+                return jax.tree.map(jnp.ravel, state)
 
             kernel, python = partial(passes.adamw, self.variant), partial(reference.update, make)
-            if agrees(self.variant, "AdamW", partial(two_steps, kernel), partial(two_steps, python), small, small):
+            if agrees(self.variant, "AdamW", partial(two_steps, kernel), partial(two_steps, python), *probe):
                 return kernel(config, step, params, moments)
         return reference.update(make, config, step, params, moments)
 
 
-def _miniature(params: Tree) -> Tree:
-    """One small leaf for each last name and rank, as an optimizer may treat those differently."""
-    kinds = {(path[-1].key, leaf.ndim) for path, leaf in jax.tree.leaves_with_path(params)}
-    return {f"{name}{rank}": {name: draw(*[4] * rank)} for name, rank in kinds}
+def _miniature(params: Tree, seed: int = 0) -> Tree:
+    """With the same names and number of layers, as an edit may treat those differently."""
+    return jax.tree.map(
+        lambda leaf: draw(
+            *(size if size <= 128 and not axis else 3 for axis, size in enumerate(leaf.shape)), seed=seed
+        ),
+        params,
+    )

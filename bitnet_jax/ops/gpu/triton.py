@@ -142,9 +142,7 @@ def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> ja
     if not how.bits:
         return plain.matmul(how, h_TI, floats_TI, w_IO)
     (tokens, inputs), outputs = h_TI.codes.shape, w_IO.codes.shape[1]
-    rows, columns, depth = (
-        math.gcd(size, most) for size, most in zip((tokens, outputs, inputs), (128, 128, 128), strict=True)
-    )
+    rows, columns, depth = (math.gcd(size, 128) for size in (tokens, outputs, inputs))
     if min(rows, columns, depth) < 32:  # Too small for the tensor cores.
         return plain.matmul(how, h_TI, floats_TI, w_IO)
 
@@ -167,16 +165,7 @@ def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> ja
     out_specs = pl.BlockSpec((rows, columns), lambda member, column, first: (first * group + member, column))
     grid, result = (group, outputs // columns, tokens // rows // group), Shape((tokens, outputs), how.result_dtype)
     operands = *h_TI, w_IO.codes.T, w_IO.scale
-    return _launch(
-        int8_matmul,
-        result,
-        grid,
-        *operands,
-        warps=8 if rows * columns > 1 << 14 else 4,
-        stages=3,
-        in_specs=in_specs,
-        out_specs=out_specs,
-    )
+    return _launch(int8_matmul, result, grid, *operands, stages=3, in_specs=in_specs, out_specs=out_specs)
 
 
 def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
