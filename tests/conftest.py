@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 
@@ -38,6 +39,15 @@ def cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BITNET_JAX_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_gives_way(request, monkeypatch):
+    """Or a test of a kernel would compare the reference with itself."""
+    if not request.node.get_closest_marker("edits"):
+        monkeypatch.setattr(
+            logging.getLogger("bitnet_jax.ops.checking"), "warning", lambda text, *x: pytest.fail(text % x)
+        )
 
 
 @pytest.fixture(scope="session")

@@ -60,6 +60,7 @@ class Transformer(nn.Module):
         return self.finish(x_BTD), caches
 
     def embed(self, tokens_BT: jax.Array, positions: Positions) -> jax.Array:
+        """`positions` is here for an edit that adds position embeddings."""
         is_frozen = isinstance(self.embedding, tuple)
         return self.placement.activations(self.embedding.rows(tokens_BT) if is_frozen else self.embedding[tokens_BT])
 
@@ -81,10 +82,9 @@ class Transformer(nn.Module):
     ) -> tuple[jax.Array, KVCache | None, Tree]:
         """One layer, as a pure function of its own variables. It also returns what the layer has sown."""
         variables = variables | {"quantized": self.placement.layer(variables.get("quantized", {}))}
-        # `bind`, since `apply` would switch off the caller's capture_intermediates.
-        block = Block(self.config, self.compute, self.placement, parent=None).bind(
-            variables, rngs=rngs, mutable=mutable
-        )
+        block = Block(self.config, self.compute, self.placement, parent=None)
+        # `apply` would switch off the caller's capture_intermediates.
+        block = block.bind(variables, rngs=rngs, mutable=mutable)
         x_BTD, cache = block(x_BTD, positions, cache)
         sown = {name: values for name, values in block.variables.items() if name not in (*variables, PROJECTIONS)}
         return self.placement.activations(x_BTD), cache, sown
@@ -97,8 +97,9 @@ class Transformer(nn.Module):
         mutable = flax.core.scope.subtract_filters(scope.mutable, _WEIGHT_COLLECTIONS)
 
         def run(x_BTD: jax.Array, layer: tuple[Tree, Tree, Any]) -> tuple[jax.Array, Any]:
-            x_BTD, *outputs = self.run_block(x_BTD, *layer[:2], positions, layer[2], mutable)
-            return x_BTD, outputs
+            variables, keys, cache = layer
+            x_BTD, cache, sown = self.run_block(x_BTD, variables, keys, positions, cache, mutable)
+            return x_BTD, (cache, sown)
 
         if config.remat != "none":
             # Outside a scan the compiler would merge each repeated computation with the first.
@@ -108,10 +109,9 @@ class Transformer(nn.Module):
         rngs = {"dropout": jax.random.split(self.make_rng("dropout"), config.layers)} if self.has_rng("dropout") else {}
         if self.compute.unroll or caches or isinstance(weights["params"], tuple):
             run, outputs = jax.jit(run), []  # Jitted, so that it is traced once for all the layers.
-            for index, layer in enumerate(
-                zip(_unstack(weights, config.layers), _unstack(rngs, config.layers), strict=True)
-            ):
-                x_BTD, output = run(x_BTD, (*layer, caches and caches[index]))
+            layers = zip(_unstack(weights, config.layers), _unstack(rngs, config.layers), strict=True)
+            for index, (variables, keys) in enumerate(layers):
+                x_BTD, output = run(x_BTD, (variables, keys, caches and caches[index]))
                 outputs.append(output)
             caches, by_layer = zip(*outputs, strict=True)
             sown = jax.tree.map(lambda *values: jnp.stack(values), *by_layer)

@@ -50,7 +50,9 @@ def difference(first: Function, second: Function, *probe: Any, gradients: int = 
     # Compiled by hand, as a jitted call would become part of the program that is being traced.
     with jax.default_matmul_precision("highest"):
         both = jax.jit(lambda *arguments: [_results(function, gradients, *arguments) for function in (first, second)])
-        found, expected = jax.device_get(both.lower(*probe).compile({"xla_backend_optimization_level": 0})(*probe))
+        compiled = both.lower(*probe).compile({"xla_backend_optimization_level": 0})
+    with jax.ensure_compile_time_eval():
+        found, expected = jax.device_get(compiled(*probe))
     gaps = [0.0]
     for pair in zip(found, expected, strict=True):
         ours, theirs = (np.asarray(x, np.float64).reshape(len(x) if x.ndim > 1 else 1, -1) for x in pair)

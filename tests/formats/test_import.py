@@ -81,6 +81,7 @@ def test_a_float_gguf_from_another_writer(tmp_path):
         ({"convert": lambda name, values: (values * np.arange(len(values))[:, None], "TQ2_0")}, "several magnitudes"),
     ],
 )
+@pytest.mark.slow
 def test_gguf_features_are_refused_by_name(tmp_path, options, message):
     path = rewritten_gguf(tmp_path, random_model(**WIDE), **options)
     with pytest.raises(InputError, match=message):

@@ -63,6 +63,7 @@ def test_dense_attention_matches_numpy_on_each_document():
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("compute", [Compute(attention="blockwise"), *NATIVE], ids=lambda c: c.kernels or c.attention)
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+@pytest.mark.slow
 def test_a_back_end_matches_dense_attention(case, compute, dtype, bound):
     assert error_against_dense(CASES[case], compute, dtype) < bound
 

@@ -31,6 +31,8 @@ from tests.model.test_transformer import IDS, NATIVE, SHAPE, VOCAB, lively_param
 from tests.reference import relative_error
 from tests.support import kernel_variants
 
+pytestmark = pytest.mark.edits
+
 _COUNT = itertools.count(1)
 FUSED = Compute(matmul="fused", attention="blockwise", unroll=True)
 

@@ -215,6 +215,7 @@ def test_a_base_too_large_to_be_resident_says_to_stream_it(configure, tmp_path):
         ("model.init_from={0}/float", "needs a ternary base"),
     ],
 )
+@pytest.mark.slow
 def test_settings_that_cannot_work_are_refused(configure, tmp_path, overrides, message):
     bitnet_jax.export(random_model(weights="float"), "hf", tmp_path / "float")
     with pytest.raises(InputError, match=message):

@@ -120,6 +120,7 @@ def test_the_loss_scale_grows_after_a_clean_stretch():
 
 
 @pytest.mark.parametrize("matmul", ["model.matmul=native", "model.matmul=float"])
+@pytest.mark.slow
 def test_updates_match_clipped_adamw_in_numpy(tiny, matmul):
     config = tiny(
         matmul, "optimizer.clip=0.1", "optimizer.schedule=constant", "optimizer.warmup_steps=0", "model.weights=float"
