@@ -7,6 +7,7 @@ optimizer. Each is a flat dict by dotted path, which doesn't depend on any libra
 import json
 import logging
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,7 @@ from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.storage import Location, reporting_write_errors
 
 ITEMS = ("weights", "trainer")
+_CLEAN_UP_PAUSES = (0, 0.5, 1.5)
 
 
 def by_path(tree: Any) -> dict[str, Any]:
@@ -147,7 +149,9 @@ class CheckpointWriter:
                     self._checkpoints.seal(step, progress)
                     self._checkpoints.prune(self._keep)
         except StorageError:
-            if self._is_primary:
-                with suppress(OSError):  # Give a full disk its space back.
+            # Give a full disk its space back. Orbax reports the first failure, and other writes may still be under way.
+            for pause in _CLEAN_UP_PAUSES if self._is_primary else ():
+                time.sleep(pause)
+                with suppress(OSError):
                     self._checkpoints.discard_unfinished()
             raise

@@ -7,6 +7,7 @@ an interrupted save, which is normal, from damage, which is worth a warning.
 
 import json
 import logging
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -104,10 +105,11 @@ class CheckpointFolder:
 
     def discard_unfinished(self) -> None:
         names = self.root.names()
+        for name in names:
+            if re.match(r"\d+\.orbax", name):  # A late write may leave one of these without a marker.
+                (self.root / name).remove()
         for step in (name.removesuffix(_MARKER) for name in names if name.endswith(_MARKER)):
-            for name in names:
-                if name == step or name.startswith(f"{step}.orbax"):
-                    (self.root / name).remove()
+            (self.root / step).remove()
             (self.root / f"{step}{_MARKER}").remove()
 
     def _marker(self, step: int) -> Location:
