@@ -29,8 +29,16 @@ class StorageError(BitnetError):
     """A write failed, as on a full disk."""
 
 
-class LayerReadError(StorageError):
+class StoredInputError(StorageError):
+    """Something that a step reads from disk is missing or damaged. The run's state is still whole."""
+
+
+class LayerReadError(StoredInputError):
     """A streamed layer is missing or damaged."""
+
+
+class TokenReadError(StoredInputError):
+    """A part of the token cache is missing or damaged."""
 
 
 def exit_status_of(command: Callable[[], int], *, resumable: bool = False) -> int:

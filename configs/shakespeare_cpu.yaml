@@ -15,6 +15,7 @@ tokenizer:
 data:
   train: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
   validation_fraction: 0.1
+  holdout: tail
 train:
   steps: 2000
   batch_size: 12

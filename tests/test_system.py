@@ -11,10 +11,10 @@ from bitnet_jax import InputError, StorageError
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data.tokenizers import fixed_tokenizer
 from bitnet_jax.formats import export, open_model
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.files import explain_write_errors, replacing
 from bitnet_jax.system.hub import hub_file
 from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.storage import Location
 from tests.formats.models import bpe, random_model
 
 pytestmark = pytest.mark.core

@@ -21,9 +21,9 @@ from bitnet_jax.ops.choosing import choose_for_run
 from bitnet_jax.quant.quantizers import QUANTIZERS
 from bitnet_jax.reporting.trackers import check_trackers
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import find_devices
+from bitnet_jax.system.storage import Location
 from bitnet_jax.training import exports
 from bitnet_jax.training.distributed.sharding import make_mesh
 from bitnet_jax.training.optimizers import OPTIMIZERS

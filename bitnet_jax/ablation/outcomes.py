@@ -10,7 +10,7 @@ from bitnet_jax.config import dump_config
 from bitnet_jax.errors import InputError
 from bitnet_jax.reporting.history import read_rows
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 NOTE_VERSION = 1
 

@@ -17,7 +17,7 @@ from bitnet_jax.config.loading import pop_format_version
 from bitnet_jax.config.studies import Settings, apply_overrides
 from bitnet_jax.config.yaml_text import read_yaml_file
 from bitnet_jax.errors import InputError
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 

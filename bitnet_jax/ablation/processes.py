@@ -13,7 +13,7 @@ from pathlib import Path
 from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial
 from bitnet_jax.errors import BitnetError, OutOfMemoryError
-from bitnet_jax.runs.storage import Location, reporting_write_errors
+from bitnet_jax.system.storage import Location, reporting_write_errors
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
-from bitnet_jax.runs.storage import Location, refuse_foreign_folder
 from bitnet_jax.system.console import console_logging
+from bitnet_jax.system.storage import Location, refuse_foreign_folder
 
 log = logging.getLogger(__name__)
 

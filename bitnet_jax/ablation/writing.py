@@ -11,7 +11,7 @@ from bitnet_jax.reporting.page import render
 from bitnet_jax.reporting.recorded import read_run
 from bitnet_jax.reporting.report import REPORT_FILE
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from bitnet_jax.config.fields import setting
 from bitnet_jax.errors import InputError
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
+HoldoutRule = Literal["spread", "tail", "legacy"]
 
 # The keys of `data` that decide which text a file holds.
 READING_KEYS = ("format", "text_key", "prompt_key", "separator", "delimiter", "quotes", "encoding", "keep_line_ends")
@@ -55,6 +56,7 @@ class DataConfig:
     max_tokens: int | None = setting(None, at_least=1)
     cache_dir: str | None = None
     prompt_key: str | None = setting(None, escapes=True)
+    holdout: HoldoutRule = "spread"
 
 
 def check_data(tokenizer: TokenizerConfig, data: DataConfig) -> None:
@@ -75,8 +77,8 @@ def check_data(tokenizer: TokenizerConfig, data: DataConfig) -> None:
         )
     if any(map(_is_weighted, data.validation)):
         raise InputError("A source of data.validation takes no weight, as each is scored whole. Remove it.")
-    if data.cache_dir and "://" in data.cache_dir:
-        raise InputError(f"data.cache_dir must be a local or mounted folder, not the URL {data.cache_dir}.")
+    if data.cache_dir and "://" in data.cache_dir and not data.cache_dir.startswith("gs://"):
+        raise InputError(f"data.cache_dir must be a local or mounted folder or a gs:// URL, not {data.cache_dir}.")
 
 
 def _is_weighted(entry: str | SourceConfig) -> bool:

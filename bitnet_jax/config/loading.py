@@ -14,7 +14,7 @@ from bitnet_jax.config.schema import Config, check_config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SECTIONS: dict[str, Any] = {name: cls for name, cls in typing.get_type_hints(Config).items() if name != "implied"}
 _KEY_TYPES = {
@@ -132,7 +132,11 @@ def _without_version(content: Any, origin: str) -> dict[str, Any]:
         return {}
     if not isinstance(content, dict):
         raise InputError(f"{origin} must hold sections such as `model:`, each with its keys indented below it.")
+    is_first_version = str(content.get("format_version")) == "1"
     pop_format_version(content, FORMAT_VERSION, origin)
+    # A run of version 1 wrote every key, and had one way to hold text out. A file written by hand gets today's.
+    if is_first_version and isinstance(data := content.get("data"), dict) and "max_record_bytes" in data:
+        data.setdefault("holdout", "legacy")
     return content
 
 

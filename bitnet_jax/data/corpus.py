@@ -3,13 +3,14 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.data.tokenizers import Tokenizer
+from bitnet_jax.system.storage import Location
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,11 @@ class Corpus:
     """One for each training stream, or None to draw from each in proportion to its size."""
     validation: dict[str, TokenStream]
     skipped_records: int
-    folder: Path
+    folder: Path | Location
     split_documents: int = 0
-    """How many documents have their head in training and their tail in validation."""
+    """How many documents are partly training text and partly validation text."""
+    validation_overlap: dict[str, float] = field(default_factory=dict)
+    """The share of each validation stream that also occurs in training, if it was measured when they were built."""
 
     @property
     def train_tokens(self) -> int:
@@ -67,6 +70,7 @@ class Corpus:
             "validation": {
                 name: {"documents": stream.documents, "tokens": len(stream)} for name, stream in self.validation.items()
             },
+            "validation_overlap": {name: round(share, 3) for name, share in self.validation_overlap.items()},
         }
 
 

@@ -29,7 +29,11 @@ _MAX_THREADS = 16
 
 @dataclass(frozen=True)
 class Block:
+    """Text that is encoded in one go. It never ends inside a record."""
+
     passages: list[Utf8Passage]
+    are_records: list[bool]
+    """For each document that starts in it."""
     text_bytes: int
     stop: int
     """The offset in the spool at which the next block takes over."""
@@ -37,40 +41,51 @@ class Block:
 
 def encode_spans(
     spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, folder: Path, max_tokens: int | None = None
-) -> TokenStream:
-    """Write the documents at `spans` to a stream in `folder`, up to `max_tokens`."""
-    state_path = folder.with_name(f"{folder.name}.json")
-    state = read_record(state_path) or {"offset": 0, "tokens": 0, "documents": 0, "text_bytes": 0}
-    if state["tokens"]:
-        log.info(f"Resuming the token cache of {spool.source.label} after {state['tokens']:,} tokens.")
+) -> tuple[TokenStream, bool]:
+    """Write the text at `spans` to a stream in `folder`, up to `max_tokens`. Also returns whether that was reached."""
     has_prompts = bool(spool.source.options.prompt_key)
-    writer = StreamWriter(folder, tokenizer.vocab_size + PROMPT_FLAG * has_prompts, kept=state["tokens"])
+    writer = StreamWriter(folder, tokenizer.vocab_size + PROMPT_FLAG * has_prompts)
+    state_path = folder.with_name(f"{folder.name}.json")
+    state = read_record(state_path) or {}
+    if writer.keep(state.get("tokens", 0), state.get("sha256")):
+        log.info(f"Resuming the token cache of {spool.source.label} after {state['tokens']:,} tokens.")
+    else:
+        state = {"offset": 0, "tokens": 0, "documents": 0, "text_bytes": 0}
     encode = partial(encode_with_prompts, tokenizer) if has_prompts else tokenizer.encode_utf8
     encoded = _encode_in_order(_blocks(spool, spans, tokenizer, state["offset"]), encode)
     on_disk = dict(state)  # The saved state lags one flush behind, so that encoding needn't wait for the disk.
+    is_full = False
     with byte_progress("Encoding", spool.size) as report, contextlib.closing(encoded), contextlib.closing(writer):
         for block, ids in encoded:
-            text_bytes, is_cut = block.text_bytes, max_tokens is not None and writer.tokens + len(ids) > max_tokens
-            if is_cut or has_prompts:
-                ids = ids[: max_tokens and max_tokens - writer.tokens]
-                text_bytes = int(tokenizer.byte_lengths()[split_flags(ids)[0]].sum())
+            if max_tokens is not None and (is_full := writer.tokens + len(ids) >= max_tokens):
+                ids = _within(max_tokens - writer.tokens, ids, block, tokenizer.eos_id)
             writer.append(ids)
             state["documents"] += int(np.count_nonzero(ids == tokenizer.eos_id))
-            state["text_bytes"] += text_bytes
-            if writer.tokens == max_tokens:
+            is_recounted = is_full or has_prompts
+            state["text_bytes"] += (
+                int(tokenizer.byte_lengths()[split_flags(ids)[0]].sum()) if is_recounted else block.text_bytes
+            )
+            if is_full:
                 break
             if writer.unflushed >= SAVE_EVERY_TOKENS:
                 writer.start_flush()
                 write_record(state_path, on_disk)
-                on_disk = state | {"offset": block.stop, "tokens": writer.tokens}
+                on_disk = state | {"offset": block.stop, "tokens": writer.tokens, "sha256": writer.digest.sha256}
             report(block.stop)
-    return writer.finish(state["documents"], state["text_bytes"])
+    return writer.finish(state["documents"], state["text_bytes"]), is_full
+
+
+def _within(room: int, ids: np.ndarray, block: Block, eos_id: int) -> np.ndarray:
+    """The first `room` ids, less a record that they would cut."""
+    starts = np.flatnonzero(ids[: room + 1] == eos_id)
+    cuts_a_record = room < len(ids) and any(block.are_records[len(starts) - 1 : len(starts)])
+    return ids[: starts[-1] if cuts_a_record else room]
 
 
 def _blocks(spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, offset: int) -> Iterator[Block]:
     step = max(BLOCK_BYTES, 4 * tokenizer.longest_segment + 4)  # more than a segment, even in 4-byte characters
-    passages, size, stop = [], 0, 0
-    for start, stop in spans:
+    passages, are_records, size, stop = [], [], 0, 0
+    for start, stop, opens, is_record in spans:
         position = max(start, offset)
         while position < stop:
             end = stop if stop - position <= step else spool.boundary(position + step)
@@ -78,14 +93,17 @@ def _blocks(spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, offset: i
             if end < stop:
                 text = content.decode()
                 end -= len(text[tokenizer.cuts(text)[-1] :].encode())
-            passages.append((content[: end - position], position == start))
+            starts_document = opens and position == start
+            passages.append((content[: end - position], starts_document))
+            if starts_document:
+                are_records.append(is_record)
             size += end - position
             position = end
-            if size >= BLOCK_BYTES // 2:
-                yield Block(passages, size, position)
-                passages, size = [], 0
+            if size >= BLOCK_BYTES // 2 and not (is_record and position < stop):
+                yield Block(passages, are_records, size, position)
+                passages, are_records, size = [], [], 0
     if passages:
-        yield Block(passages, size, stop)
+        yield Block(passages, are_records, size, stop)
 
 
 def _encode_in_order(

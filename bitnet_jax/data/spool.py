@@ -5,6 +5,7 @@ on byte offsets.
 """
 
 import logging
+import math
 import os
 import struct
 import zlib
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.reading import Tally, read_documents
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
@@ -21,17 +23,22 @@ from bitnet_jax.system.console import byte_progress
 
 log = logging.getLogger(__name__)
 
-ENTRY = np.dtype([("start", "<i8"), ("stop", "<i8"), ("checksum", "<u4")])
-_PACK_ENTRY = struct.Struct("<qqI").pack
+ENTRY = np.dtype([("start", "<i8"), ("stop", "<i8"), ("checksum", "<u4"), ("is_record", "?")])
+_PACK_ENTRY = struct.Struct("<qqI?").pack
+_LONGEST_SEPARATED_RECORD = 1 << 16
+"""What lies between two separators counts as a record, unless it is longer than this."""
 _ENTRIES_AT_ONCE = 1 << 14
 _SAVE_EVERY_BYTES = 32 << 20
 
 
 class Spool:
-    """Reads `source` on demand, and goes on from the last file that an earlier spool in `folder` had finished."""
+    """Reads `source` on demand, and goes on from the last file that an earlier spool in `folder` had finished.
 
-    def __init__(self, source: Source, folder: Path) -> None:
-        self.source = source
+    With `marks_records`, the index tells records, which are never cut, from plain text.
+    """
+
+    def __init__(self, source: Source, folder: Path, marks_records: bool = True) -> None:
+        self.source, self._marks_records = source, marks_records
         self._state_path = folder / "state.json"
         folder.mkdir(parents=True, exist_ok=True)
         self._text = (folder / "text").open("a+b", buffering=1 << 20)
@@ -42,6 +49,7 @@ class Spool:
         self.size: int = state["size"]
         self.tally = Tally(skipped=state["skipped"])
         self._files_done: int = state["files"]
+        self._skipped_file_bytes = sum(file.size or 0 for file in source.files[: self._files_done])
         self._documents = state["documents"]
         self._text.truncate(self.size)
         self._index.truncate(self._documents * ENTRY.itemsize)
@@ -52,7 +60,6 @@ class Spool:
         if limit is None or self.size <= limit:
             sizes = [file.size for file in self.source.files]
             total = limit or (None if None in sizes else sum(size or 0 for size in sizes))
-            before = sum(size or 0 for size in sizes[: self._files_done]) - self.tally.file_bytes
             with byte_progress("Reading", total) as report:
                 due = 0
                 for _ in self._reading:
@@ -60,12 +67,32 @@ class Spool:
                         break
                     if self.size >= due:
                         due = self.size + (1 << 20)
-                        report(self.size if limit else before + self.tally.file_bytes)
+                        report(self.size if limit else self._skipped_file_bytes + self.tally.file_bytes)
         self._text.flush()
         self._index.flush()
         if not self.size:
             skipped = f" All {self.tally.skipped:,} records were skipped as bad." if self.tally.skipped else ""
             raise InputError(f"There is no text in {self.source.label}.{skipped} Name files that hold some.")
+
+    def extent(self, limit: int | None) -> int:
+        """Read about `limit` bytes, and return how many to use. That doesn't depend on how far it has read ahead."""
+        if limit is None:
+            self.fill(None)
+            return self.size
+        # A little more is read, so that a record is seen to its end, and the result is `size` only at the very end.
+        stop, beyond = limit, 3 + _LONGEST_SEPARATED_RECORD * bool(self.source.options.separator)
+        self.fill(limit + beyond)
+        for entries in self.entries(self.size):
+            for record in entries[entries["is_record"] & (entries["start"] < limit) & (limit < entries["stop"])]:
+                stop = int(record["stop"])
+        self.fill(stop + 3)
+        return self.boundary(min(stop, self.size))
+
+    @property
+    def expected_size(self) -> int:
+        """Its size once the whole source is read, going by how much text the files have given so far."""
+        sizes = [file.size or 0 for file in self.source.files]
+        return max(self.size, self.size * sum(sizes) // max(self._skipped_file_bytes + self.tally.file_bytes, 1))
 
     def read(self, start: int, stop: int) -> bytes:
         return os.pread(self._text.fileno(), stop - start, start)
@@ -85,7 +112,7 @@ class Spool:
                 stop = int(whole["stop"][-1])
                 yield whole
         if stop < limit:
-            yield np.array([(stop, limit, 0)], ENTRY)
+            yield np.array([(stop, limit, 0, False)], ENTRY)
 
     def close(self) -> None:
         self._reading.close()
@@ -94,27 +121,29 @@ class Spool:
 
     def _is_intact(self, size: int, documents: int) -> bool:
         """A power cut may have damaged the spool. It is never flushed to disk, because it is usually deleted soon."""
+        if self._text.tell() < size or self._index.tell() < documents * ENTRY.itemsize:
+            return False
         self._documents, position = documents, 0
         for entries in self.entries(size):
-            for start, stop, stored in entries.tolist():
+            for start, stop, stored, _ in entries.tolist():
                 checksum = 0
                 for offset in range(start, stop, 1 << 20):
                     checksum = zlib.crc32(self.read(offset, min(offset + (1 << 20), stop)), checksum)
                 if start != position or checksum != stored:
                     return False
                 position = stop
-        return self._text.tell() >= size and self._index.tell() >= documents * ENTRY.itemsize
+        return True
 
     def _copy_documents(self) -> Generator[None, None, None]:
         saved = self.size
         for file in self.source.files[self._files_done :]:
-            start, checksum = self.size, 0
+            start, checksum, longest_record = self.size, 0, self._longest_record(file)
             for content, ends_document in read_documents(file, self.source.options, self.tally):
                 self._text.write(content)
                 self.size += len(content)
                 checksum = zlib.crc32(content, checksum)
                 if ends_document and self.size > start:
-                    self._index.write(_PACK_ENTRY(start, self.size, checksum))
+                    self._index.write(_PACK_ENTRY(start, self.size, checksum, self.size - start <= longest_record))
                     self._documents += 1
                     start, checksum = self.size, 0
                 yield
@@ -124,6 +153,14 @@ class Spool:
                 saved = self.size
                 self._save()
         self._save()
+
+    def _longest_record(self, file: InputFile) -> float:
+        options = self.source.options
+        if not self._marks_records:
+            return 0
+        if options.format_of(file) != "text":
+            return math.inf
+        return _LONGEST_SEPARATED_RECORD if options.separator else 0
 
     def _save(self) -> None:
         self._text.flush()

@@ -1,22 +1,30 @@
-"""The token cache's folder: its keys, its small JSON records, and the lock on an entry that is being built."""
+"""The token cache's folder: its keys, its small JSON records, and the locks on an entry."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
+import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from bitnet_jax.system.files import cache_folder, remove, replacing
 from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.storage import Location, json_checksum
 
 CACHE_VERSION = 1
 """Raise it whenever the same files and settings would give other ids, or the layout changes."""
+_FOLDER = f"tokens-v{CACHE_VERSION}"
 
 
-def cache_root(configured: str | None) -> Path:
-    return cache_folder(configured) / f"tokens-v{CACHE_VERSION}"
+def cache_roots(configured: str | None) -> tuple[Path, Location | None]:
+    """The folder on this machine, and the one in a bucket if that is what `configured` names."""
+    if configured and configured.startswith("gs://"):
+        return cache_folder() / _FOLDER, Location(configured.rstrip("/")) / _FOLDER
+    return cache_folder(configured) / _FOLDER, None
 
 
 def key_of(*parts: Any) -> str:
@@ -24,15 +32,18 @@ def key_of(*parts: Any) -> str:
 
 
 def write_record(path: Path, content: dict[str, Any]) -> None:
+    record = {"format_version": CACHE_VERSION, "content": content, "crc32": json_checksum(content)}
     with replacing(path, durable=False) as temporary:
-        temporary.write_text(json.dumps({"format_version": CACHE_VERSION, "content": content}))
+        temporary.write_text(json.dumps(record))
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
+def read_record(path: Path | Location) -> dict[str, Any] | None:
     """What `write_record` stored, or None. A damaged record counts as missing, since it can be rebuilt."""
     try:
-        record = json.loads(path.read_bytes())
-        return record["content"] if record["format_version"] == CACHE_VERSION else None
+        record = json.loads(Location(str(path)).read())
+        checksum = json_checksum(record["content"])
+        is_good = record["format_version"] == CACHE_VERSION and record.get("crc32", checksum) == checksum
+        return record["content"] if is_good else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -58,3 +69,14 @@ def workspace(entry: Path) -> Iterator[Path]:
         else:
             with tempfile.TemporaryDirectory(prefix="building-", dir=entry) as private:
                 yield Path(private)
+
+
+class InUse:
+    """Keeps `bitnet-jax cache` from pruning an entry for as long as this object lives, and dates its last use."""
+
+    def __init__(self, entry: Path) -> None:
+        with contextlib.suppress(OSError):  # A read-only cache can't be pruned either.
+            descriptor = os.open(entry / "in-use", os.O_RDWR | os.O_CREAT, 0o666)
+            weakref.finalize(self, os.close, descriptor)
+            os.utime(descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)

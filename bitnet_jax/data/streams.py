@@ -1,16 +1,22 @@
-"""Token ids on disk, as an uncompressed Zarr array that TensorStore writes."""
+"""Token ids on disk, as an uncompressed Zarr array that TensorStore writes. Every read is checked."""
 
-import hashlib
-import os
+import contextlib
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bitnet_jax.errors import StorageError
+from bitnet_jax.data.checksums import BLOCK_TOKENS, Digest, block_checksums, decode_checksums, encode_checksums
+from bitnet_jax.errors import StorageError, TokenReadError
+from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.files import remove
+from bitnet_jax.system.storage import Location
 
 CHUNK_TOKENS = 1 << 19
+CHECKED_AT_ONCE_TOKENS = 1 << 25
+"""A stream up to this long is checked whole when it is opened, so that damage is mended before a run starts."""
 _UNBOUNDED = 1 << 50
 
 
@@ -18,7 +24,7 @@ _UNBOUNDED = 1 << 50
 class TokenStream:
     """For each document, the end-of-text token followed by the document's ids."""
 
-    folder: Path
+    folder: Path | Location
     dtype: str
     tokens: int
     documents: int
@@ -26,7 +32,7 @@ class TokenStream:
     sha256: str
     """Of the ids as little-endian 32-bit integers."""
     keep_alive: object = None
-    """The temporary folder that holds the ids, if it is one."""
+    """What keeps the ids from being deleted: a temporary folder, or a lock on the cache's entry."""
 
     def __len__(self) -> int:
         return self.tokens
@@ -34,53 +40,105 @@ class TokenStream:
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The ids from `start` up to `stop` or the end, as int32."""
         stop = self.tokens if stop is None else min(stop, self.tokens)
-        return _read_ids(self.folder, self.dtype, start, stop).astype(np.int32)
+        if start >= stop:
+            return np.zeros(0, np.int32)
+        first, last = start // BLOCK_TOKENS, -(-stop // BLOCK_TOKENS)
+        offset = first * BLOCK_TOKENS
+        try:
+            ids = _read_ids(self.folder, self.dtype, offset, min(last * BLOCK_TOKENS, self.tokens))
+            if block_checksums(ids) != self._checksums[first:last].tolist():
+                raise OSError(f"the ids near position {start:,} don't match their checksum")
+        except OSError as error:
+            with contextlib.suppress(OSError):  # Without its checksums, the stream is checked whole at the next start.
+                self._checksums_file.remove()
+            raise TokenReadError(
+                f"The token cache {self.folder} is damaged or unreadable: {error}. Run again to rebuild it."
+            ) from error
+        return ids[start - offset : stop - offset].astype(np.int32)
 
     def is_whole(self) -> bool:
-        """Whether every chunk is there at its full size."""
-        size = CHUNK_TOKENS * np.dtype(self.dtype).itemsize
-        chunks = (self.folder / "c" / str(index) for index in range(-(-self.tokens // CHUNK_TOKENS)))
-        return all(chunk.is_file() and chunk.stat().st_size == size for chunk in chunks)
+        """Whether the ids are there and unchanged, as far as a quick look can tell."""
+        starts, size = range(0, self.tokens, CHUNK_TOKENS), CHUNK_TOKENS * np.dtype(self.dtype).itemsize
+        try:
+            for start in starts if self.tokens <= CHECKED_AT_ONCE_TOKENS else starts[-1:]:
+                self.read(start, start + CHUNK_TOKENS)
+            chunks = [self.folder / f"c/{index}" for index in range(len(starts))]
+            return all(chunk.stat().st_size == size for chunk in chunks if isinstance(chunk, Path))
+        except (OSError, TokenReadError):
+            return False
+
+    @functools.cached_property
+    def _checksums(self) -> np.ndarray:
+        """Where they are missing or damaged, they are worked out from the ids, if those still have their SHA-256."""
+        with contextlib.suppress(OSError, ValueError):
+            return decode_checksums(self._checksums_file.read(), self._description)
+        digest = _digest_of(self.folder, self.dtype, self.tokens)
+        if digest.sha256 != self.sha256:
+            raise OSError("its ids have changed")
+        with contextlib.suppress(StorageError):  # A cache that is read-only is checked whole at each start instead.
+            self.store_checksums(digest)
+        return digest.checksums
+
+    def store_checksums(self, digest: Digest) -> None:
+        self._checksums_file.write(encode_checksums(digest.checksums, self._description))
+
+    @property
+    def _checksums_file(self) -> Location:
+        return Location(f"{self.folder}/checksums")
+
+    @property
+    def _description(self) -> str:
+        return f"{self.dtype} {self.tokens} {self.sha256}"
 
 
-def _read_ids(folder: Path, dtype: str, start: int, stop: int) -> np.ndarray:
+def _read_ids(folder: Path | Location, dtype: str, start: int, stop: int) -> np.ndarray:
     # TensorStore fetches whole chunks. A chunk is a bare array, so a window can be read alone, and much faster.
     width = np.dtype(dtype).itemsize
     parts = []
     while start < stop:
         chunk, offset = divmod(start, CHUNK_TOKENS)
         count = min(stop - start, CHUNK_TOKENS - offset)
-        try:
-            descriptor = os.open(f"{folder}/c/{chunk}", os.O_RDONLY)
-            try:
-                parts.append(os.pread(descriptor, count * width, offset * width))
-            finally:
-                os.close(descriptor)
-            if len(parts[-1]) != count * width:
-                raise OSError("a chunk is cut short")
-        except OSError as error:
-            raise StorageError(f"Can't read the token cache {folder}: {error}. Run again to rebuild it.") from error
+        parts.append(Location(f"{folder}/c/{chunk}").read_range(offset * width, count * width))
+        if len(parts[-1]) != count * width:
+            raise OSError("a chunk is cut short")
         start += count
     return np.frombuffer(b"".join(parts), dtype)
 
 
-class StreamWriter:
-    """Appends ids to the array in `folder`, keeping the first `kept` ids that an earlier writer left there."""
+def _digest_of(folder: Path | Location, dtype: str, tokens: int) -> Digest:
+    digest, width = Digest(), np.dtype(dtype).itemsize
+    with byte_progress("Checking", tokens * width) as report:
+        for start in range(0, tokens, CHUNK_TOKENS):
+            digest.update(_read_ids(folder, dtype, start, min(start + CHUNK_TOKENS, tokens)))
+            report(start * width)
+    return digest
 
-    def __init__(self, folder: Path, vocab_size: int, kept: int = 0) -> None:
+
+class StreamWriter:
+    """Appends ids to the array in `folder`."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
         self.folder = folder
         self.dtype = "<u2" if vocab_size < 1 << 16 else "<u4"
-        self.tokens = self._stored = kept
+        self.tokens = self._stored = 0
+        self.digest = Digest()
         self._pending: list[np.ndarray] = []
         self._writing: Any = None
-        self._digest = hashlib.sha256()
-        for start in range(0, kept, CHUNK_TOKENS):
-            self._digest.update(_read_ids(folder, self.dtype, start, min(start + CHUNK_TOKENS, kept)).astype("<u4"))
         self._array = _open_array(folder, np.dtype(self.dtype))
 
+    def keep(self, tokens: int, sha256: str | None) -> bool:
+        """Go on after the first `tokens` ids that an earlier writer left. False if they aren't as it left them."""
+        with contextlib.suppress(OSError):
+            digest = _digest_of(self.folder, self.dtype, tokens)
+            if digest.sha256 == sha256:
+                self.digest, self.tokens, self._stored = digest, tokens, tokens
+                return True
+        remove(self.folder / "c")  # TensorStore would refuse to write into a damaged chunk.
+        return False
+
     def append(self, ids: np.ndarray) -> None:
-        self._digest.update(ids.astype("<i4", copy=False).data)
         self._pending.append(ids.astype(self.dtype))
+        self.digest.update(self._pending[-1])
         self.tokens += len(ids)
 
     @property
@@ -104,7 +162,9 @@ class StreamWriter:
         self.start_flush()
         self.close()
         _wait(self._array.resize(exclusive_max=[self.tokens], resize_metadata_only=True))
-        return TokenStream(self.folder, self.dtype, self.tokens, documents, text_bytes, self._digest.hexdigest())
+        stream = TokenStream(self.folder, self.dtype, self.tokens, documents, text_bytes, self.digest.sha256)
+        stream.store_checksums(self.digest)
+        return stream
 
 
 def _open_array(folder: Path, dtype: np.dtype) -> Any:

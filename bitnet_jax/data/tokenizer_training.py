@@ -41,7 +41,7 @@ def _excerpts(holdout: Holdout, budget: float) -> Iterator[str]:
     """About `budget` bytes of the training text, evenly spread."""
     rate = budget / (holdout.extent * (1 - holdout.fraction))
     credit = 0.0
-    for start, stop in holdout.training_spans(holdout.extent):
+    for start, stop, *_ in holdout.training_spans(holdout.extent):
         for offset in range(start, stop, _EXCERPT_BYTES):
             size = min(_EXCERPT_BYTES, stop - offset)
             credit += rate * size

@@ -13,7 +13,7 @@ from bitnet_jax.formats.hf.reader import CONFIG_FILE, open_transformers
 from bitnet_jax.formats.run_folder import open_adapted_run, open_run
 from bitnet_jax.lora.identity import check_base, check_same_base, identity_of, read_base
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 

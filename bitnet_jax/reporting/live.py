@@ -11,7 +11,7 @@ from bitnet_jax.reporting.recorded import POINTS
 from bitnet_jax.reporting.style import CHART_STYLE
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 
 class LivePlot:

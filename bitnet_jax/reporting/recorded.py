@@ -9,7 +9,7 @@ from bitnet_jax.config.yaml_text import parse_yaml
 from bitnet_jax.errors import InputError
 from bitnet_jax.reporting.history import Curve, History, read_rows
 from bitnet_jax.runs.folder import FORMAT_VERSION, RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 POINTS = 400
 _SEARCH_DEPTH = 2  # An ablation keeps its runs in ARM/SEED.

@@ -9,7 +9,7 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.reporting.page import GENERATOR, render
 from bitnet_jax.reporting.recorded import find_runs, read_run, store_sample
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 

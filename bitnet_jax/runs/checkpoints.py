@@ -20,7 +20,7 @@ import orbax.checkpoint as ocp
 
 from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.runs.manifest import CheckpointFolder
-from bitnet_jax.runs.storage import Location, reporting_write_errors
+from bitnet_jax.system.storage import Location, reporting_write_errors
 
 ITEMS = ("weights", "trainer")
 _CLEAN_UP_PAUSES = (0, 0.5, 1.5)

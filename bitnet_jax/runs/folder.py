@@ -8,8 +8,8 @@ from bitnet_jax.config import Config, DistributedConfig, dump_config, parse_conf
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.lock import LEASE_FILE
-from bitnet_jax.runs.storage import Location, refuse_foreign_folder
 from bitnet_jax.system.files import TEMPORARY_SUFFIX
+from bitnet_jax.system.storage import Location, refuse_foreign_folder
 
 # The version of the folder's layout, run.json, summary.json, sample.json and the rows of metrics.jsonl.
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitnet_jax.errors import check_format_version
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location, json_checksum
 
 log = logging.getLogger(__name__)
 
@@ -117,14 +117,14 @@ class CheckpointFolder:
 
     def _write_manifest(self, step: int, files: dict[str, Any], progress: dict[str, Any]) -> None:
         content = {"progress": progress, "files": files}
-        checksum = _checksum({"format_version": FORMAT_VERSION, **content})
+        checksum = json_checksum({"format_version": FORMAT_VERSION, **content})
         (self.folder(step) / _MANIFEST).write_json({"crc32": checksum, **content}, FORMAT_VERSION)
 
     def _read_manifest(self, step: int) -> dict[str, Any]:
         file = self.folder(step) / _MANIFEST
         try:
             manifest = json.loads(file.read())
-            intact = manifest.pop("crc32") == _checksum(manifest)
+            intact = manifest.pop("crc32") == json_checksum(manifest)
         except FileNotFoundError:
             raise DamagedCheckpointError(f"{_MANIFEST} is missing") from None
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -135,10 +135,6 @@ class CheckpointFolder:
         if manifest["progress"]["step"] != step:
             raise DamagedCheckpointError(f"it holds step {manifest['progress']['step']}")
         return manifest
-
-
-def _checksum(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def _measure(file: Location) -> dict[str, int]:

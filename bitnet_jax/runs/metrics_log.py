@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from bitnet_jax.runs.storage import Location, reporting_write_errors
+from bitnet_jax.system.storage import Location, reporting_write_errors
 
 log = logging.getLogger(__name__)
 

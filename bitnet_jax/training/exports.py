@@ -11,7 +11,7 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, export, open_model
 from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 from bitnet_jax.training.distributed import hosts
 
 log = logging.getLogger(__name__)

@@ -20,9 +20,9 @@ from bitnet_jax.inference.scoring import Score
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.lock import Lock
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.inspection import peak_memory
 from bitnet_jax.system.signals import StopRequest
+from bitnet_jax.system.storage import Location
 from bitnet_jax.training.distributed.hosts import Vote
 from bitnet_jax.training.feed import Feed
 from bitnet_jax.training.monitoring.profiling import StepProfiler

@@ -25,11 +25,11 @@ from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.lock import Lock, lock_run
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.metrics_log import Row, open_metrics
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory, find_devices
 from bitnet_jax.system.signals import deferring_signals
+from bitnet_jax.system.storage import Location
 from bitnet_jax.training import exports
 from bitnet_jax.training.distributed import hosts
 from bitnet_jax.training.distributed.sharding import make_mesh

@@ -16,8 +16,8 @@ import numpy as np
 from bitnet_jax import load_config
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.manifest import CheckpointFolder
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.devices import describe_devices
+from bitnet_jax.system.storage import Location
 from bitnet_jax.training.plan import TrainingPlan
 
 SHAPE = "model.width=1024 model.heads=8 model.ffn=3072 model.context=64 tokenizer.vocab_size=4096 mesh.data=1"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from bitnet_jax.config import presets
 from bitnet_jax.errors import exit_status_of
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.signals import exit_on_sigterm
+from bitnet_jax.system.storage import Location
 from experiments.probe import records
 from experiments.probe.plan import load_plan
 from experiments.probe.presenting import as_html, as_text

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.errors import InputError, OutOfMemoryError
-from bitnet_jax.runs.storage import Location, refuse_foreign_folder
 from bitnet_jax.system.files import TEMPORARY_SUFFIX
+from bitnet_jax.system.storage import Location, refuse_foreign_folder
 from experiments.probe.plan import Position
 
 FORMAT_VERSION = 1

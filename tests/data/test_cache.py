@@ -1,6 +1,8 @@
 import hashlib
 import logging
 import os
+import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,9 +12,9 @@ import pytest
 import tensorstore
 
 from bitnet_jax.config import DataConfig, TokenizerConfig
-from bitnet_jax.data import encode_files, identity, preparation
+from bitnet_jax.data import encode_files, identity, preparation, streams
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import InputError, StorageError
 
 BUILD = """
 import os, signal, sys
@@ -36,6 +38,12 @@ def start_build(path, fate):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
+def overwrite(path, offset, content):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(content)
+
+
 def byte_ids_sha256(path):
     return hashlib.sha256(np.array([256, *path.read_bytes()], "<u4")).hexdigest()
 
@@ -53,7 +61,7 @@ def test_the_summary_and_the_stored_array(prepare, write):
 
 def test_the_same_content_is_built_once(prepare, write, monkeypatch):
     first = prepare(write("a.txt", "some text"))
-    monkeypatch.setattr(preparation, "_build", None)
+    monkeypatch.setattr(preparation, "build", None)
     assert prepare(write("moved/b.txt", "some text")).folder == first.folder
 
 
@@ -107,6 +115,47 @@ def test_a_damaged_cache_is_built_again(prepare, read, write):
     path = write("a.txt", "some text")
     (prepare(path).train["all"].folder / "c" / "0").write_bytes(b"cut")
     assert read(path) == ["some text"]
+
+
+def test_ids_that_a_power_cut_damaged_are_encoded_again(prepare, write, prose, tmp_path):
+    path = write("a.txt", "\n".join(prose(5000)))
+    with start_build(path, "die") as build:
+        build.wait()
+    overwrite(next(tmp_path.glob(".cache/*/*/building/ids-*/train-0/c/0")), 8192, bytes(4096))
+    assert prepare(path).fingerprint["tokens_sha256"] == byte_ids_sha256(path)
+
+
+@pytest.mark.parametrize("filler", [b"\0", b"\xff"])
+def test_a_large_cache_is_checked_as_it_is_read_and_then_built_again(prepare, write, monkeypatch, filler):
+    monkeypatch.setattr(streams, "CHECKED_AT_ONCE_TOKENS", 0)
+    path = write("a.txt", "some text " * 120_000)
+    overwrite(prepare(path).train["all"].folder / "c/0", 40_000, filler * 4096)
+    stream = prepare(path).train["all"]
+    assert stream.read(1, 5).tolist() == [*b"some"]  # So the start didn't read it all.
+    with pytest.raises(StorageError, match=r"damaged.*Run again to rebuild it"):
+        stream.read(20_000, 20_010)
+    np.testing.assert_array_equal(prepare(path).train["all"].read(1), list(path.read_bytes()))
+
+
+def test_any_window_is_read_and_checked(prepare, write):
+    rng = random.Random(0)
+    content = bytes(rng.choices(b"abcdefg", k=streams.CHUNK_TOKENS + 5000))
+    stream, ids = prepare(write("a.txt", content)).train["all"], [256, *content]
+    for _ in range(200):
+        start = rng.choice([0, 4096, streams.CHUNK_TOKENS, len(ids)]) + rng.randrange(-9, 9)
+        start, size = max(start, 0), rng.choice([0, 1, 10, 4096, 9000])
+        assert stream.read(start, start + size).tolist() == ids[start : start + size]
+
+
+def test_a_build_that_can_t_fit_is_refused_before_it_reads_much(prepare, write, monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 5_000_000))
+    monkeypatch.setattr("bitnet_jax.data.building._SAMPLE_BYTES", 1000)
+    with pytest.raises(StorageError, match=r"needs about 11\.4 MiB.*data\.cache_dir"):
+        prepare(write("a.txt", "some text " * 400_000))
+    assert sum(path.stat().st_size for path in tmp_path.glob(".cache/**/text")) < 1_000_000
+    # A file of that size fits if little of it is text, or only its start is wanted.
+    assert prepare(write("b.jsonl", ('{"text": "ab", "more": "%s"}\n' % ("x" * 1000)) * 8000)).train_tokens == 24_000
+    assert prepare(tmp_path / "a.txt", max_tokens=1000).train_tokens == 1000
 
 
 def test_an_unusable_cache_folder(prepare, write):

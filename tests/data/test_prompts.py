@@ -39,7 +39,7 @@ def test_exactly_the_prompts_are_flagged_and_each_side_is_encoded_alone(prepare,
 
 def test_a_cut_inside_a_prompt_still_leaves_it_out(prepare, tmp_path):
     (tmp_path / "a.csv").write_text(f"q,a\n{'p' * 90},rrr\n")
-    corpus = prepare(tmp_path / "a.csv", validation_fraction=0.5, prompt_key="q", text_key="a")
+    corpus = prepare(tmp_path / "a.csv", validation_fraction=0.5, holdout="legacy", prompt_key="q", text_key="a")
     for streams, response in ((corpus.train, ""), (corpus.validation, "rrr")):
         ids, scored = split_flags(streams["all"].read())
         assert corpus.tokenizer.decode(ids[scored]) == response
@@ -51,7 +51,7 @@ def test_a_source_without_prompts_is_scored_whole_in_a_mixture(prepare, tmp_path
     (tmp_path / "b.txt").write_text("plain text")
     corpus = prepare(SourceConfig((str(tmp_path / "a.jsonl"),), **KEYS), tmp_path / "b.txt", max_tokens=400)
     assert [bool(split_flags(stream.read())[1].all()) for stream in corpus.train.values()] == [False, True]
-    assert len(corpus.train["a"]) == 200
+    assert 100 < len(corpus.train["a"]) <= 200  # Whole records, within its half.
 
 
 @pytest.mark.parametrize(

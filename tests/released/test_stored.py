@@ -55,7 +55,7 @@ def test_an_interrupted_run_goes_on_as_the_release_did(same_as_released, name):
 @pytest.mark.parametrize("name", programs.RUNS[:2])
 def test_a_config_file_still_means_what_its_run_recorded(stored, name):
     written = bitnet_jax.load_config(f"configs/{name}.yaml", [f"run.dir={name}"])
-    assert flatten(written) == flatten(bitnet_jax.load_config(f"{name}/config.yaml"))
+    assert flatten(written) | {"data.holdout": "legacy"} == flatten(bitnet_jax.load_config(f"{name}/config.yaml"))
 
 
 @pytest.mark.core
@@ -63,10 +63,29 @@ def test_a_config_file_still_means_what_its_run_recorded(stored, name):
 def test_the_token_cache_is_used_as_it_is(stored, name):
     config, before = bitnet_jax.load_config(f"{name}/config.yaml"), snapshot(stored / "cache")
     corpus = prepare(config.data, config.tokenizer)
-    assert corpus.folder.resolve().is_relative_to(stored / "cache") and snapshot(stored / "cache") == before
+    assert (
+        corpus.folder.resolve().is_relative_to(stored / "cache")
+        and snapshot(stored / "cache").items() >= before.items()
+    )
+    assert {path.name for path in snapshot(stored / "cache").keys() - before.keys()} == {"checksums", "in-use"}
     ids = np.concatenate([stream.read(0, len(stream)) for stream in corpus.train.values()])
     assert len(ids) == corpus.train_tokens
     assert corpus.fingerprint == json.loads(Path(name, "run.json").read_text())["data"]
+
+
+def test_a_new_run_uses_a_released_cache_only_if_its_split_is_the_same(stored):
+    released = set(Path("cache").resolve().glob("*/*/ids-*"))
+    for name, is_same in (("adamw", True), ("muon", False)):
+        config = bitnet_jax.load_config(f"configs/{name}.yaml")
+        assert (prepare(config.data, config.tokenizer).folder in released) == is_same
+
+
+def test_a_damaged_released_cache_is_built_again(stored):
+    for chunk in Path("cache").glob("**/train-0/c/0"):
+        chunk.write_bytes(bytes(100) + chunk.read_bytes()[100:])
+    config = bitnet_jax.load_config("muon/config.yaml")
+    [stream, *_] = prepare(config.data, config.tokenizer).train.values()
+    assert hashlib.sha256(stream.read()).hexdigest() == stream.sha256
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 from bitnet_jax.config import dump_config, load_config
 from bitnet_jax.reporting.recorded import store_sample
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 
 
 def rows_of(steps, layers=2, every=1, evaluations=12, floor=1.5, seed=0):

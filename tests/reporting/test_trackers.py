@@ -20,7 +20,7 @@ import bitnet_jax
 from bitnet_jax.reporting.trackers import Trackers, feeding
 from bitnet_jax.reporting.trackers.wandb_offline import last_logged_step
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 from tests.reporting.made_up import Page, rows_of, write_run
 from tests.runs.bucket_server import serve_bucket
 from tests.support import finish, has_rows, launch, read_rows, tiny_overrides, untimed_rows, wait_until

@@ -19,7 +19,7 @@ import bitnet_jax
 from bitnet_jax import BitnetError, InputError, StorageError
 from bitnet_jax.runs import lock
 from bitnet_jax.runs.manifest import CheckpointFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 from tests.support import ROOT, finish, launch, read_summary, tiny_overrides, untimed_rows
 
 

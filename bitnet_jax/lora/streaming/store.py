@@ -16,10 +16,10 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.lora.identity import read_base
 from bitnet_jax.lora.streaming.layout import Layout
 from bitnet_jax.model import Tree
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.console import byte_progress, format_bytes
 from bitnet_jax.system.files import cache_folder, explain_write_errors
 from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.stored import StoredModel
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ import numpy as np
 
 from bitnet_jax.model import Tree
 from bitnet_jax.runs.checkpoints import by_path
-from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.devices import device_name
+from bitnet_jax.system.storage import Location
 from bitnet_jax.system.version import __version__
 from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.plan import TrainingPlan

@@ -21,7 +21,7 @@ from bitnet_jax.lora.identity import check_base, refuse_adapters
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.runs.storage import Location
+from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.latent import effective_weights, latent_weights
 from bitnet_jax.weights.stored import MissingTensorError
 

@@ -1,7 +1,8 @@
-"""The few file operations that a run needs, on a local disk or in a Google Cloud Storage bucket, by fsspec."""
+"""The few file operations that runs and caches need, on a local disk or in a Google Cloud Storage bucket, by fsspec."""
 
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -68,6 +69,21 @@ class Location:
     def read(self) -> bytes:
         return self._fs.cat_file(self.url)
 
+    def read_range(self, start: int, size: int) -> bytes:
+        """Fewer bytes if the file ends first. A bucket that can't be reached gives a StorageError, not an OSError."""
+        if not self.url.startswith("gs://"):
+            descriptor = os.open(self.url, os.O_RDONLY)
+            try:
+                return os.pread(descriptor, size, start)
+            finally:
+                os.close(descriptor)
+        try:
+            return self._fs.cat_file(self.url, start, start + size)
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            raise StorageError(f"Can't read {self}: {_cause(error)}. Restore access, and run again.") from error
+
     def write(self, content: bytes) -> None:
         """Replace the file atomically: a crash leaves the old content or the new."""
         with reporting_write_errors(self):
@@ -105,6 +121,11 @@ class Location:
         for name in self.files():
             self._fs.cp_file((self / name).url, (target / name).url)
         self.remove()
+
+
+def json_checksum(content: Any) -> int:
+    """The same however the JSON is laid out."""
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def refuse_foreign_folder(root: Location, marker: str, key: str, problem: str, ignore: Callable[[str], bool]) -> None:

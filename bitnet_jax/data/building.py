@@ -1,0 +1,149 @@
+"""Building an entry of the token cache: read the text, hold some out, learn a tokenizer and encode."""
+
+import contextlib
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from bitnet_jax.data import storage
+from bitnet_jax.data.encoding import encode_spans
+from bitnet_jax.data.entry import MANIFEST, find_corpus, ids_name, learned_tokenizer
+from bitnet_jax.data.holdout import Holdout, hold_out
+from bitnet_jax.data.overlap import validation_overlap
+from bitnet_jax.data.plan import BYTES_PER_SUBWORD, CorpusPlan
+from bitnet_jax.data.sources import Source
+from bitnet_jax.data.spool import Spool
+from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizer_training import learn_bpe, learn_characters
+from bitnet_jax.data.tokenizers import Tokenizer, planned_vocab_size
+from bitnet_jax.errors import InputError, StorageError
+from bitnet_jax.system.console import format_bytes
+from bitnet_jax.system.files import remove
+from bitnet_jax.system.storage import Location
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_BYTES = 4 << 20
+# Generous, so that the room that ids need is never overstated.
+_MOST_BYTES_PER_TOKEN = {"byte": 1, "char": 3}
+
+
+def build(entry: Path, work: Path, plan: CorpusPlan, tokenizer: Tokenizer | None) -> Tokenizer:
+    """Put the ids in `entry`, by way of `work`. Returns the tokenizer, which is learned if none is given."""
+    storage.write_record(entry / "sources.json", {"sources": [source.label for source in plan.train]})
+    with contextlib.ExitStack() as stack:
+
+        def open_spools(role: str, sources: list[Source]) -> list[Spool]:
+            folders = (work / f"text-{role}-{index}" for index in range(len(sources)))
+            spools = (Spool(*pair, plan.rule != "legacy") for pair in zip(sources, folders, strict=True))
+            return [stack.enter_context(contextlib.closing(spool)) for spool in spools]
+
+        limited = list(zip(open_spools("train", plan.train), plan.byte_limits, strict=True))
+        unlimited = [(spool, None) for spool in open_spools("validation", plan.validation)]
+        _require_room(work, [*limited, *unlimited], plan, tokenizer)
+        train = [_read_and_split(spool, limit, plan) for spool, limit in limited]
+        validation = [hold_out(spool, spool.extent(None), 0.0) for spool, _ in unlimited]
+        tokenizer = tokenizer or _learn_tokenizer(entry, work, plan, train, validation)
+        if find_corpus(Location(str(entry)), plan, tokenizer):  # Only the stored tokenizer was damaged.
+            return tokenizer
+        target = entry / ids_name(tokenizer)
+        if target.exists():
+            log.warning(f"The token cache in {target} is damaged. Building it again.")
+            remove(target)
+        _encode_all(work / target.name, plan, tokenizer, train, validation)
+    storage.publish(work / target.name, target)
+    return tokenizer
+
+
+def _require_room(
+    work: Path, spools: list[tuple[Spool, int | None]], plan: CorpusPlan, tokenizer: Tokenizer | None
+) -> None:
+    """Going by the start of each source, since a file's size says little about the text in it."""
+    kind = tokenizer.kind if tokenizer else plan.tokenizer.kind
+    is_wide = (tokenizer.vocab_size if tokenizer else planned_vocab_size(plan.tokenizer)) >= 1 << 16
+    needed = 0.0
+    for spool, limit in spools:
+        spool.fill(min(limit or _SAMPLE_BYTES, _SAMPLE_BYTES))
+        text_bytes = min(spool.expected_size, limit or spool.expected_size)
+        id_bytes = 4 if is_wide or spool.source.options.prompt_key else 2
+        needed += text_bytes * (1 + id_bytes / _MOST_BYTES_PER_TOKEN.get(kind, BYTES_PER_SUBWORD))
+    room = shutil.disk_usage(work).free + sum(path.stat().st_size for path in work.rglob("*"))
+    if needed > room:
+        raise StorageError(
+            f"Building the token cache needs about {format_bytes(needed)} in {work.parent}, and there is room for "
+            f"{format_bytes(room)}. Free some (see `bitnet-jax cache`), lower data.max_tokens, or set data.cache_dir "
+            "to a larger disk. Or run `bitnet-jax prepare` on a machine that has one, with data.cache_dir=gs://..., "
+            "and give this run the same."
+        )
+
+
+def _read_and_split(spool: Spool, limit: int | None, plan: CorpusPlan) -> Holdout:
+    holdout = hold_out(spool, spool.extent(limit), plan.fraction, plan.rule)
+    if plan.fraction and next(holdout.validation_spans(), None) is None:
+        *_, is_record = next(holdout.training_spans(holdout.extent))
+        if not is_record:
+            raise InputError(
+                f"{spool.source.label} is too small to hold out any validation text. "
+                "Add text, name files in data.validation, or set data.validation_fraction=0."
+            )
+    return holdout
+
+
+def _learn_tokenizer(
+    entry: Path, work: Path, plan: CorpusPlan, train: list[Holdout], validation: list[Holdout]
+) -> Tokenizer:
+    if stored := learned_tokenizer(Location(str(entry)), plan):
+        return stored
+    if plan.tokenizer.kind == "bpe":
+        tokenizer = learn_bpe(plan.tokenizer, train, plan.weights)
+    else:
+        tokenizer = learn_characters([(holdout.spool, holdout.extent) for holdout in (*train, *validation)])
+    partial = work / plan.tokenizer_name
+    partial.mkdir(exist_ok=True)
+    for name, content in tokenizer.to_files().items():
+        (partial / name).write_bytes(content)
+    remove(entry / partial.name)
+    storage.publish(partial, entry / partial.name)
+    return tokenizer
+
+
+def _encode_all(
+    folder: Path, plan: CorpusPlan, tokenizer: Tokenizer, train: list[Holdout], validation: list[Holdout]
+) -> None:
+    held_out = [(whole.spool, whole.training_spans(whole.extent)) for whole in validation]
+    held_out = held_out or [(holdout.spool, holdout.validation_spans()) for holdout in train]
+    validation_streams = [
+        encode_spans(spool, spans, tokenizer, folder / f"validation-{index}")[0]
+        for index, (spool, spans) in enumerate(held_out)
+    ]
+    train_streams = [
+        _encode_training(holdout, tokenizer, folder / f"train-{index}", limit)
+        for index, (holdout, limit) in enumerate(zip(train, plan.token_limits, strict=True))
+    ]
+    manifest = {
+        "train": [_describe(stream) for stream in train_streams],
+        "validation": [_describe(stream) for stream in validation_streams],
+        "skipped": sum(holdout.spool.tally.skipped for holdout in (*train, *validation)),
+        "split_documents": sum(holdout.split_documents() for holdout in train),
+        "overlap": validation_overlap(train_streams, validation_streams, tokenizer.eos_id),
+    }
+    storage.write_record(folder / MANIFEST, manifest)
+
+
+def _encode_training(holdout: Holdout, tokenizer: Tokenizer, folder: Path, max_tokens: int | None) -> TokenStream:
+    spool, extent = holdout.spool, holdout.extent
+    while True:
+        stream, is_full = encode_spans(spool, holdout.training_spans(extent), tokenizer, folder, max_tokens)
+        if is_full and not stream.tokens:
+            raise InputError(
+                f"data.max_tokens leaves {spool.source.label} {max_tokens:,} tokens, too few for its first record. "
+                "Records are never cut, so raise it."
+            )
+        if is_full or extent == spool.size:
+            return stream
+        extent = spool.extent(2 * extent)
+
+
+def _describe(stream: TokenStream) -> dict[str, Any]:
+    return {name: getattr(stream, name) for name in ("dtype", "tokens", "documents", "text_bytes", "sha256")}

@@ -1,0 +1,83 @@
+"""A finished entry of the token cache, on this machine or in a bucket: finding a corpus there, and uploading one."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from bitnet_jax.data import storage
+from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.plan import CorpusPlan
+from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizers import Tokenizer, tokenizer_from_files
+from bitnet_jax.errors import InputError
+from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.storage import Location
+
+log = logging.getLogger(__name__)
+
+MANIFEST = "manifest.json"
+_UPLOADS_AT_ONCE = 16
+
+
+def ids_name(tokenizer: Tokenizer) -> str:
+    return f"ids-{tokenizer.fingerprint[:32]}"
+
+
+def learned_tokenizer(entry: Location, plan: CorpusPlan) -> Tokenizer | None:
+    """None if there is none, or it is damaged. Its ids' folder is named after its hash, which shows any change."""
+    folder = entry / plan.tokenizer_name
+    try:
+        tokenizer = tokenizer_from_files({name: (folder / name).read() for name in folder.files()}, folder.url)
+    except (FileNotFoundError, InputError):
+        return None
+    has_ids = any((place / ids_name(tokenizer)).exists() for place in (entry, entry / "building"))
+    return tokenizer if has_ids else None
+
+
+def find_corpus(
+    entry: Location, plan: CorpusPlan, tokenizer: Tokenizer | None, *, only_unsplit: bool = False
+) -> Corpus | None:
+    """None if it isn't there, or is damaged."""
+    in_use = entry.local and storage.InUse(entry.local)
+    tokenizer = tokenizer or learned_tokenizer(entry, plan)
+    if tokenizer is None:
+        return None
+    folder = (entry.local or entry) / ids_name(tokenizer)
+    manifest = storage.read_record(folder / MANIFEST)
+    if manifest is None or (only_unsplit and manifest["split_documents"]):
+        return None
+    train, validation = (
+        {
+            source.name: TokenStream(folder / f"{role}-{index}", **manifest[role][index], keep_alive=in_use)
+            for index, source in enumerate(sources)
+        }
+        for role, sources in (("train", plan.train), ("validation", plan.validation or plan.train))
+    )
+    if not all(stream.is_whole() for stream in (*train.values(), *validation.values())):
+        return None
+    return Corpus(
+        *(tokenizer, train, plan.weights, validation, manifest["skipped"], folder, manifest["split_documents"]),
+        validation_overlap=dict(zip(validation, manifest.get("overlap", ()), strict=False)),
+    )
+
+
+def upload(local: Path, shared: Location, plan: CorpusPlan, tokenizer: Tokenizer) -> None:
+    """The manifest goes last, so that other hosts see the entry only once it is whole."""
+    manifest = local / ids_name(tokenizer) / MANIFEST
+    folders = local / plan.tokenizer_name, manifest.parent
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path != manifest]
+    log.info(f"Uploading the token cache to {shared}.")
+
+    def put(path: Path) -> int:
+        (shared / path.relative_to(local).as_posix()).write(content := path.read_bytes())
+        return len(content)
+
+    (shared / ids_name(tokenizer) / MANIFEST).remove()
+    pool, done = ThreadPoolExecutor(_UPLOADS_AT_ONCE), 0
+    try:
+        with byte_progress("Uploading", sum(path.stat().st_size for path in files)) as report:
+            for size in pool.map(put, files):
+                report(done := done + size)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    put(manifest)
