@@ -44,6 +44,8 @@ class CheckpointFolder:
 
     def begin(self, step: int) -> None:
         self._marker(step).write(b"")
+        if not self.folder(step).files():  # Empty folders that a bucket has kept would block the save.
+            self.folder(step).remove()
 
     def seal(self, step: int, progress: dict[str, Any]) -> None:
         folder = self.folder(step)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -46,21 +46,39 @@ class Location:
     def _fs(self) -> Any:
         return fsspec.filesystem("file") if self.local else _bucket()
 
-    def _relative(self, path: str) -> str:
-        return path.removeprefix(self.url.removeprefix("gs://").rstrip("/") + "/")
-
     def exists(self) -> bool:
-        return self._fs.exists(self.url)
+        """In a bucket, a folder exists only while it holds a file. A hierarchical namespace keeps empty ones too."""
+        if self.local:
+            return self._fs.exists(self.url)
+        return self._fs.isfile(self.url) or self._holds_a_file()
 
     def names(self) -> list[str]:
         """The entries of this folder; none if it doesn't exist."""
-        with suppress(FileNotFoundError):
-            return sorted({self._relative(path).rstrip("/") for path in self._fs.ls(self.url + "/")} - {""})
-        return []
+        files, folders = self._list()
+        return sorted(files | {name for name in folders if self.local or (self / name)._holds_a_file()})
 
     def files(self) -> list[str]:
         """Every file below this folder, by its relative path."""
-        return sorted(self._relative(path) for path in self._fs.find(self.url) if not path.endswith("/"))
+        return sorted(name for name in self._below(self._fs.find(self.url)) if not name.endswith("/") and name)
+
+    def _below(self, paths: Iterable[str]) -> list[str]:
+        """Those in this folder, relative to it. Older gcsfs also finds `a.zip` and `a-b/c` when asked for `a`."""
+        prefix = self.url.removeprefix("gs://").rstrip("/") + "/"
+        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+
+    def _list(self) -> tuple[set[str], set[str]]:
+        """The names of this folder's files, and of its folders."""
+        try:
+            entries = self._fs.ls(self.url + "/", detail=True)
+        except FileNotFoundError:
+            entries = []
+        files = self._below(entry["name"] for entry in entries if entry["type"] != "directory")
+        folders = self._below(entry["name"] for entry in entries if entry["type"] == "directory")
+        return set(files) - {""}, {name.rstrip("/") for name in folders} - {""}
+
+    def _holds_a_file(self) -> bool:
+        files, folders = self._list()
+        return bool(files) or any((self / name)._holds_a_file() for name in folders)
 
     def open(self) -> IO[bytes]:
         return self._fs.open(self.url, "rb")
@@ -94,9 +112,21 @@ class Location:
         if self.local:
             remove(self.local)
             return
-        with suppress(FileNotFoundError):
-            for path in self._fs.find(self.url):
-                self._fs.rm_file(path)
+        found = self._fs.find(self.url)
+        itself = [self.url] if self.url.removeprefix("gs://") in found else []
+        for url in [*itself, *((self / name).url for name in self._below(found))]:
+            with suppress(FileNotFoundError):
+                self._fs.rm_file(url)
+        if not itself:
+            self._remove_empty_folders()
+
+    def _remove_empty_folders(self) -> None:
+        """Only a hierarchical namespace has any, and Orbax refuses to save where one is."""
+        for name in self._list()[1]:
+            (self / name)._remove_empty_folders()
+        if self._fs.isdir(self.url) and not any(self._list()):
+            with suppress(FileNotFoundError):
+                self._fs.rmdir(self.url)
 
     def move_folder(self, target: "Location") -> None:
         if self.local:
