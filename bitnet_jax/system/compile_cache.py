@@ -2,18 +2,24 @@
 
 import hashlib
 import logging
+import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import jax
+from jax._src.compilation_cache import decompress_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from bitnet_jax.system.cpu import cpu_flags
 from bitnet_jax.system.files import cache_folder
+from bitnet_jax.system.locks import InUse
 
 log = logging.getLogger(__name__)
 
 MIN_COMPILE_SECONDS = 0.1
+_CLOCK_SLACK_SECONDS = 60  # A file's time may be coarse, or a server's.
 
 
 @contextmanager
@@ -33,11 +39,34 @@ def caching_compiles(enabled: bool = True) -> Iterator[None]:
         yield
         return
     threshold = jax.config.jax_persistent_cache_min_compile_time_secs
-    _configure(str(folder), MIN_COMPILE_SECONDS)
+    with closing(InUse(folder)):
+        _discard_cut_entries(folder)
+        try:
+            _configure(str(folder), MIN_COMPILE_SECONDS)
+            yield
+        finally:
+            _configure(None, threshold)
+
+
+def _discard_cut_entries(folder: Path) -> None:
+    """JAX writes an entry in place and never again, so a full disk or a kill would spoil it for good."""
+    mark, began = folder / "checked", time.time()
+    checked_until = mark.stat().st_mtime - _CLOCK_SLACK_SECONDS if mark.exists() else 0
+    for entry in folder.glob("*-cache"):
+        with suppress(OSError):  # Another process has removed it, or the cache is read-only.
+            if entry.stat().st_mtime >= checked_until and not _is_whole(entry.read_bytes()):
+                entry.unlink()
+                log.info("Removed a damaged entry of the compile cache, %s.", entry.name[:40])
+    with suppress(OSError):
+        mark.touch()
+        os.utime(mark, (began, began))
+
+
+def _is_whole(content: bytes) -> bool:
     try:
-        yield
-    finally:
-        _configure(None, threshold)
+        return bool(decompress_executable(content))
+    except Exception:  # Each of the compressors that JAX may use has its own error.
+        return False
 
 
 def _configure(folder: str | None, min_seconds: float) -> None:
