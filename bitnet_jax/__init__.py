@@ -4,14 +4,17 @@ The names below load on first use, so importing the package is quick and starts 
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
-from bitnet_jax.config import Config, load_config
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError, StorageError
+from bitnet_jax.system.signals import stopping_on_signals
 from bitnet_jax.system.version import __version__ as __version__
 
+TYPE_CHECKING = False  # Not typing's: a command can't handle Ctrl-C until this file has been imported.
 if TYPE_CHECKING:
+    from typing import Any
+
     from bitnet_jax.ablation import AblationResult, ablate
+    from bitnet_jax.config import Config, load_config
     from bitnet_jax.formats import export
     from bitnet_jax.inference import LanguageModel, load
     from bitnet_jax.quant.quantizers import register_quantizer
@@ -42,6 +45,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Config": "config",
+    "load_config": "config",
     "AblationResult": "ablation",
     "ablate": "ablation",
     "LivePlot": "reporting.live",
@@ -56,9 +61,14 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+@stopping_on_signals()
+def _load(module: str) -> "Any":
+    return importlib.import_module(f"{__name__}.{module}")
+
+
+def __getattr__(name: str) -> "Any":
     if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in ("data", "model", "quant"):
-        return importlib.import_module(f"{__name__}.{name}")
+        return getattr(_load(_HOMES[name]), name)
+    if name in ("config", "data", "model", "quant"):
+        return _load(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

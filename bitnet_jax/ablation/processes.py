@@ -7,15 +7,32 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial
 from bitnet_jax.errors import BitnetError, OutOfMemoryError
 from bitnet_jax.runs.storage import Location, reporting_write_errors
+from bitnet_jax.system.signals import deferring_signals, stopping_on_signals
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def helper_process(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """A child with nothing to save, killed at the block's end. The terminal's Ctrl-C stops it only by way of that."""
+    with ExitStack() as running:
+        with stopping_on_signals(), deferring_signals():
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # The child inherits it.
+            try:
+                process = running.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, **options))
+                running.callback(process.kill)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield process
 
 
 def check_in_child(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
@@ -23,7 +40,9 @@ def check_in_child(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
         file = Path(work) / "trials.pickle"
         file.write_bytes(pickle.dumps(trials))
         command = [sys.executable, "-m", "bitnet_jax.ablation.checking", str(file)]
-        if status := subprocess.run(command, stdin=subprocess.DEVNULL, env=child_environment()).returncode:
+        with helper_process(command, env=child_environment()) as process:
+            status = process.wait()
+        if status:
             raise BitnetError(f"Checking the arms failed with status {status}, and nothing was trained.")
         answer = pickle.loads(file.read_bytes())
     if isinstance(answer, BitnetError):

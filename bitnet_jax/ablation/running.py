@@ -17,6 +17,7 @@ from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
 from bitnet_jax.runs.storage import Location, refuse_foreign_folder
 from bitnet_jax.system.console import console_logging
+from bitnet_jax.system.signals import deferring_signals, stopping_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ POLL_SECONDS = 0.05
 _MARKER = "ablation.json"
 
 
+@stopping_on_signals()
 def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
     """Run the ablation in a YAML file, a shipped one by name, or a mapping with the same keys; or resume it.
 
@@ -97,7 +99,8 @@ def _train_in_children(ablation: Ablation, pending: list[Trial]) -> None:
             while waiting and len(children) < at_once:
                 trial = waiting.popleft()
                 write_note(trial, ablation.folder(trial), at_once > 1)
-                children.append(processes.Child(trial, ablation.folder(trial)))
+                with stopping_on_signals(), deferring_signals():  # Or a child could be left running, unlisted.
+                    children.append(processes.Child(trial, ablation.folder(trial)))
                 log.info("[%d/%d] %s: %s", len(pending) - len(waiting), len(pending), trial, children[-1].log_file)
             time.sleep(POLL_SECONDS)
             for child in [child for child in children if child.process.poll() is not None]:

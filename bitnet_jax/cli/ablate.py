@@ -1,16 +1,21 @@
 """`python -m experiments.ablate`: its arguments, output and exit status."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 
-from bitnet_jax.ablation.running import ablate
-from bitnet_jax.config import presets
-from bitnet_jax.errors import exit_status_of
-from bitnet_jax.system.signals import exit_on_sigterm
+from bitnet_jax.system.signals import die_of_stray_signals, run_command
 
 
 def run(argv: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _carry_out(argv), resumable=True)
+
+
+def _carry_out(argv: Sequence[str] | None) -> int:
+    import argparse
+
+    from bitnet_jax.ablation.running import ablate
+    from bitnet_jax.config import presets
+
     parser = argparse.ArgumentParser(
         prog="python -m experiments.ablate",
         description="Train every arm with every seed and compare them, or resume doing so.",
@@ -21,10 +26,6 @@ def run(argv: Sequence[str] | None = None) -> int:
     examples = "a key of the ablation, such as seeds=[0,1], or a setting of every arm, such as train.steps=200"
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=examples)
     arguments = parser.parse_intermixed_args(argv)
-    return exit_status_of(lambda: _carry_out(arguments), resumable=True)
-
-
-def _carry_out(arguments: argparse.Namespace) -> int:
     result = ablate(arguments.config, arguments.overrides)
     print(f"{result.table()}\n\nresults.csv, runs.csv and report.html are in {result.dir}")
     if not result.complete:
@@ -33,5 +34,5 @@ def _carry_out(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    exit_on_sigterm()
+    die_of_stray_signals()
     sys.exit(run(argv))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -29,7 +28,7 @@ from bitnet_jax.runs.storage import Location
 from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory, find_devices
-from bitnet_jax.system.signals import deferring_signals
+from bitnet_jax.system.signals import deferring_signals, stop_for, stopping_on_signals
 from bitnet_jax.training import exports
 from bitnet_jax.training.distributed import hosts
 from bitnet_jax.training.distributed.sharding import make_mesh
@@ -51,6 +50,8 @@ SAMPLE_TEMPERATURE = 0.7
 SAMPLE_TOP_K = 40
 
 
+@stopping_on_signals()
+@hosts.ending_together()
 def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> RunResult:
     """Train until `config` is done, resuming if its run.dir already holds the run.
 
@@ -180,14 +181,14 @@ def _run(
     hosts.from_primary(write_summary)
     if trackers is not None:
         trackers.summary = summary
-    stop_signal = loop.stop_signal or stop_request.signal_number
+    stop_signal = hosts.largest(loop.stop_signal or stop_request.signal_number)
     del loop, runner  # Frees the device for the sample.
     resources.close()
     result = RunResult.of(folder.root, summary)
     try:
         if stop_signal:
             log.info("Stopped at step %d, and saved. Run the same command to go on.", progress.step)
-            raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
+            raise stop_for(stop_signal)
         if status == "diverged":
             log.warning(describe_divergence(result))
             return result

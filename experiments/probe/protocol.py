@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bitnet_jax.ablation.processes import child_environment, failure_reason
+from bitnet_jax.ablation.processes import child_environment, failure_reason, helper_process
 from bitnet_jax.config import Config
 from bitnet_jax.data import check_sources
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
@@ -137,13 +137,11 @@ def _child(kind: str, job: Record, place: Path) -> Iterator[subprocess.Popen[byt
     command = [sys.executable, "-m", "experiments.probe.worker", kind, f"{place}/job.json", f"{place}/{records.RESULT}"]
     # Otherwise JAX takes three quarters of a GPU, and the sampler can't see what the arm needs.
     environment = child_environment() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    with (place / records.LOG).open("wb") as output:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
-    try:
+    with (
+        (place / records.LOG).open("wb") as output,
+        helper_process(command, stdout=output, stderr=output, env=environment) as process,
+    ):
         yield process
-    finally:
-        process.kill()
-        process.wait()
 
 
 def _reason(place: Path) -> str:

@@ -126,8 +126,6 @@ def main(kind: str, job: str, result: str) -> int:
         print(f"Error: {error}", file=sys.stderr)
         # Such as a damaged layer: the reason is known, so the arm isn't void, and the user must put it right.
         return (error if isinstance(error, OutOfMemoryError) else InputError).exit_status
-    except KeyboardInterrupt:
-        return 130
     return 0
 
 

@@ -1,21 +1,32 @@
 """Several hosts acting as one. With a single process, everything here is a plain call."""
 
+import importlib.util
+import itertools
 import json
+import logging
 import os
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import bitnet_jax.errors as errors
 from bitnet_jax.config import DistributedConfig
+from bitnet_jax.system.signals import deferring_signals, is_stop, stopping_on_signals
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "[::1]")
+_POLL_SECONDS = 0.2
+_endings = itertools.count()
 
 
 def launched_on_many_hosts(environment: Mapping[str, str]) -> bool:
@@ -31,19 +42,49 @@ def join_hosts(config: DistributedConfig) -> None:
         return
     # The coordinator would otherwise listen on every interface.
     on_loopback = config.coordinator and config.coordinator.rpartition(":")[0] in _LOOPBACK_HOSTS
+    detection = "deactivate" if config.coordinator else _detection_method(os.environ)
+    devices = None if config.coordinator else _local_devices(os.environ)
     try:
-        jax.distributed.initialize(
-            config.coordinator,
-            config.processes,
-            config.process_id,
-            cluster_detection_method="deactivate" if config.coordinator else None,
-            coordinator_bind_address=config.coordinator if on_loopback else None,
-        )
+        with stopping_on_signals():  # JAX takes SIGTERM for itself and then ignores it. The block's end takes it back.
+            jax.distributed.initialize(
+                config.coordinator,
+                config.processes,
+                config.process_id,
+                local_device_ids=devices,
+                cluster_detection_method=detection,
+                coordinator_bind_address=config.coordinator if on_loopback else None,
+            )
     except (ValueError, RuntimeError) as error:
         raise errors.InputError(
             f"Can't join the other hosts: {error} Set distributed.coordinator, distributed.processes and "
             "distributed.process_id, or distributed.mode=off to train in this process alone."
         ) from error
+
+
+def _detection_method(environment: Mapping[str, str]) -> str | None:
+    if "OMPI_COMM_WORLD_SIZE" not in environment or "OMPI_MCA_orte_hnp_uri" in environment:
+        return None
+    if importlib.util.find_spec("mpi4py") is None:
+        raise errors.InputError(
+            "Open MPI 5 doesn't tell its processes where the first one is, so they need mpi4py. Run: pip install "
+            "mpi4py. Or set distributed.coordinator, distributed.processes and distributed.process_id."
+        )
+    return "mpi4py"
+
+
+def _local_devices(environment: Mapping[str, str]) -> list[int] | None:
+    """Under Slurm and Open MPI, JAX takes one GPU for each task if given None, and all the node's if given no ids."""
+    if "OMPI_COMM_WORLD_SIZE" in environment:  # First, as mpirun may itself have been started by srun.
+        is_alone = environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
+    elif "SLURM_STEP_NUM_TASKS" in environment:
+        is_alone = environment["SLURM_STEP_NUM_TASKS"] == environment.get("SLURM_STEP_NUM_NODES")
+    else:
+        return None
+    if environment.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if not is_alone:
+        log.info("Tasks share a node, so each takes at most one GPU. Start one task for each GPU, or for each node.")
+    return [] if is_alone else None
 
 
 def check_joined() -> None:
@@ -74,18 +115,73 @@ def on_every_host(action: Callable[[], T]) -> T:
     return results[0]
 
 
+def largest(value: int) -> int:
+    return value if jax.process_count() == 1 else max(_exchange(lambda: value))
+
+
+@contextmanager
+def ending_together() -> Iterator[None]:
+    """Hold the other hosts at the block's end until the first is through it, however long it exports or samples.
+
+    JAX's exit and its collectives both give up after a while, so they wait by polling the coordinator's store.
+    """
+    folder = f"bitnet_jax/ending/{next(_endings)}"
+    with stopping_on_signals() as request:
+        try:
+            yield
+        except BaseException as error:
+            if jax.distributed.is_initialized():
+                with suppress(RuntimeError):  # The coordinator's absence must not hide the error.
+                    if is_stop(error) and not request.interrupts:  # The hosts have voted to stop.
+                        _meet(folder)
+                    else:
+                        _post(folder, _describe(error))
+            raise
+        if jax.distributed.is_initialized():
+            _meet(folder)
+
+
+def _meet(folder: str) -> None:
+    if is_primary():
+        _post(folder, {})
+        return
+    with deferring_signals():  # Leaving now would bring the first host down in the middle of its work.
+        while not (posted := _coordinator().key_value_dir_get(folder)):
+            time.sleep(_POLL_SECONDS)
+    _raise_if_failed(json.loads(posted[0][1]))
+
+
+def _post(folder: str, outcome: dict[str, Any]) -> None:
+    _coordinator().key_value_set(f"{folder}/outcome", json.dumps(outcome), allow_overwrite=True)
+
+
+def _coordinator() -> Any:
+    return global_state.client  # JAX has no public name for it.
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    message = str(error) if isinstance(error, errors.BitnetError) else f"it stopped with {error!r}."
+    return {"error": type(error).__name__, "message": f"On host {global_state.process_id}: {message}"}
+
+
+def _raise_if_failed(outcome: dict[str, Any]) -> None:
+    if "error" not in outcome:
+        return
+    stops = {"KeyboardInterrupt": KeyboardInterrupt(), "SystemExit": SystemExit(143)}
+    raise stops.get(outcome["error"]) or getattr(errors, outcome["error"], errors.BitnetError)(outcome["message"])
+
+
 def _exchange(action: Callable[[], Any]) -> list[Any]:
     try:
-        outcome = {"result": action()}
+        outcome: dict[str, Any] = {"result": action()}
     except errors.BitnetError as error:
-        outcome = {"error": type(error).__name__, "message": str(error)}
+        outcome = _describe(error)
     message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
     longest = multihost_utils.process_allgather(np.int32(len(message))).max()
     gathered = multihost_utils.process_allgather(np.pad(message, (0, longest - len(message))))
     outcomes = [json.loads(row.tobytes().rstrip(b"\0")) for row in gathered]
-    for host, outcome in enumerate(outcomes):
-        if "error" in outcome:
-            raise getattr(errors, outcome["error"], errors.BitnetError)(f"On host {host}: {outcome['message']}")
+    for outcome in outcomes:
+        _raise_if_failed(outcome)
     return [outcome["result"] for outcome in outcomes]
 
 
