@@ -11,6 +11,7 @@ from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.data.tokenizers import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.locks import InUse
 from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def find_corpus(
     entry: Location, plan: CorpusPlan, tokenizer: Tokenizer | None, *, only_unsplit: bool = False
 ) -> Corpus | None:
     """None if it isn't there, or is damaged."""
-    in_use = entry.local and storage.InUse(entry.local)
+    in_use = InUse(entry.local) if entry.local and entry.exists() else None
     tokenizer = tokenizer or learned_tokenizer(entry, plan)
     if tokenizer is None:
         return None

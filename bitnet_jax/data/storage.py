@@ -1,12 +1,9 @@
-"""The token cache's folder: its keys, its small JSON records, and the locks on an entry."""
+"""The token cache's folder: its keys, its small JSON records, and the lock on an entry that is being built."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import tempfile
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -69,14 +66,3 @@ def workspace(entry: Path) -> Iterator[Path]:
         else:
             with tempfile.TemporaryDirectory(prefix="building-", dir=entry) as private:
                 yield Path(private)
-
-
-class InUse:
-    """Keeps `bitnet-jax cache` from pruning an entry for as long as this object lives, and dates its last use."""
-
-    def __init__(self, entry: Path) -> None:
-        with contextlib.suppress(OSError):  # A read-only cache can't be pruned either.
-            descriptor = os.open(entry / "in-use", os.O_RDWR | os.O_CREAT, 0o666)
-            weakref.finalize(self, os.close, descriptor)
-            os.utime(descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
