@@ -75,6 +75,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     if key not in corpora:
         corpora[key] = prepare(config.data, config.tokenizer, start.tokenizer)
     corpus = corpora[key]
+    checks.require_validation(corpus, "An ablation")
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
     if teacher := open_teacher(config):
         check_vocabulary(teacher, corpus.tokenizer, vocab_size)

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass
 
 from bitnet_jax.ablation.plan import Trial
-from bitnet_jax.config import dump_config
+from bitnet_jax.config.upgrading import comparable_text
 from bitnet_jax.errors import InputError
 from bitnet_jax.reporting.history import read_rows
 from bitnet_jax.runs.folder import RunFolder
@@ -100,4 +100,4 @@ def _read_note(folder: Location) -> TrialNote:
 def _digest(trial: Trial) -> str:
     config = trial.config()
     movable = dataclasses.replace(config, run=dataclasses.replace(config.run, dir="."))
-    return hashlib.sha256(dump_config(movable).encode()).hexdigest()
+    return hashlib.sha256(comparable_text(movable).encode()).hexdigest()

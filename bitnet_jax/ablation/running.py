@@ -1,5 +1,6 @@
 """`ablate`: check every arm, train the trials that have no result yet, and write the comparison."""
 
+import dataclasses
 import gc
 import logging
 import time
@@ -34,9 +35,12 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
     with console_logging():
         ablation = load_ablation(source, overrides)
         with _claim(ablation.root, ablation.trials[0].config().run):
+            marker = ablation.root / _MARKER
+            legacy_split = marker.exists() and marker.read_json(FORMAT_VERSION).get("legacy_split", True)
+            ablation = _on_legacy_split(ablation) if legacy_split else ablation
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
-            (ablation.root / _MARKER).write_json({"name": ablation.name}, FORMAT_VERSION)
+            marker.write_json({"name": ablation.name, "legacy_split": legacy_split}, FORMAT_VERSION)
             pending = [
                 each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED
             ]
@@ -55,14 +59,19 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
     refuse_foreign_folder(
         root, _MARKER, "dir", "is not an ablation's folder", lambda name: name == LEASE_FILE or name.startswith(".")
     )
-    if (root / _MARKER).exists():
-        (root / _MARKER).read_json(FORMAT_VERSION)
     with ExitStack() as held:
         try:
             held.enter_context(lock_run(root, force_lease=run.lock == "lease", take_over=run.take_over))
         except InputError as error:
             raise InputError(str(error).replace("run.dir", "dir")) from error
         yield
+
+
+def _on_legacy_split(ablation: Ablation) -> Ablation:
+    """Release 0.1.0 began it, and the runs that are still to come must be scored on the same text."""
+    log.info("Keeping the validation text that this ablation began with: data.holdout=legacy.")
+    trials = (dataclasses.replace(each, overrides=("data.holdout=legacy", *each.overrides)) for each in ablation.trials)
+    return dataclasses.replace(ablation, trials=tuple(trials))
 
 
 def _check(ablation: Ablation) -> dict[str, ArmFacts]:

@@ -22,11 +22,12 @@ def run(arguments: Namespace) -> int:
     if result.status == "diverged":
         return 1
     if is_primary():
-        print(
-            f"Run {result.status.replace('_', ' ')} at step {result.step}: {result.run_dir}\n"
-            f"Best validation, at step {result.best_step}: loss {result.best_val_loss:.4f}, "
-            f"{result.best_val_bits_per_byte:.4f} bits per byte."
-        )
+        print(f"Run {result.status.replace('_', ' ')} at step {result.step}: {result.run_dir}")
+        if result.best_step is not None:
+            print(
+                f"Best validation, at step {result.best_step}: loss {result.best_val_loss:.4f}, "
+                f"{result.best_val_bits_per_byte:.4f} bits per byte."
+            )
         if result.sample is not None:
             print(f"\nSample:\n{showable(result.sample)}")
     return 0

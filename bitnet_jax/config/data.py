@@ -58,6 +58,10 @@ class DataConfig:
     prompt_key: str | None = setting(None, escapes=True)
     holdout: HoldoutRule = "spread"
 
+    @property
+    def is_cache_shared(self) -> bool:
+        return (self.cache_dir or "").startswith("gs://")
+
 
 def check_data(tokenizer: TokenizerConfig, data: DataConfig) -> None:
     """Refuse settings that contradict each other. Touches no file."""
@@ -77,7 +81,7 @@ def check_data(tokenizer: TokenizerConfig, data: DataConfig) -> None:
         )
     if any(map(_is_weighted, data.validation)):
         raise InputError("A source of data.validation takes no weight, as each is scored whole. Remove it.")
-    if data.cache_dir and "://" in data.cache_dir and not data.cache_dir.startswith("gs://"):
+    if data.cache_dir and "://" in data.cache_dir and not data.is_cache_shared:
         raise InputError(f"data.cache_dir must be a local or mounted folder or a gs:// URL, not {data.cache_dir}.")
 
 

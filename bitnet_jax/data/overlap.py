@@ -53,8 +53,8 @@ def _sample(stream: TokenStream, eos_id: int, factors: np.ndarray) -> Iterator[l
         first = max(place - _LONGEST_PROMPT, 0)
         ids, scored = split_flags(stream.read(first, place + _LONGEST_PROMPT))
         ends = np.flatnonzero(ids == eos_id)
-        start = ends[ends <= place - first].max(initial=0)
-        stop = ends[ends > place - first].min(initial=len(ids))
+        start = int(ends[ends <= place - first].max(initial=0))
+        stop = int(ends[ends > place - first].min(initial=len(ids)))
         text = ids[start + 1 : stop][scored[start + 1 : stop]]
         if len(text) < 2 * width:
             yield _document_keys(ids[start:stop], eos_id).tolist()

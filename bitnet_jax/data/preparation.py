@@ -36,7 +36,7 @@ def prepare(data: DataConfig, tokenizer_config: TokenizerConfig, tokenizer: Toke
     plan = CorpusPlan.of(data, tokenizer_config)
     _warn_of_unused_settings(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
-    local, shared = storage.cache_roots(data.cache_dir)
+    local, shared = storage.cache_roots(data)
     fix = f"set {'BITNET_JAX_CACHE' if shared else 'data.cache_dir'} to another writable folder"
     with explain_write_errors(f"the token cache in {local}", fix):
         root, (key, legacy_key) = shared or Location(str(local)), plan.cache_keys(local)

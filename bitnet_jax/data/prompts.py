@@ -32,7 +32,7 @@ def require_scored_text(stream: TokenStream, tokenizer: Tokenizer, what: str) ->
         ids, scored = split_flags(stream.read(start, start + CHUNK_TOKENS))
         if byte_lengths[ids[scored]].any():
             return
-    raise InputError(f"{what} holds only prompts, so there is nothing to score. Check data.text_key.")
+    raise InputError(f"{what} holds only prompts, so there is nothing to learn or score. Check data.text_key.")
 
 
 def without_marks(text: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bitnet_jax.config import DataConfig
 from bitnet_jax.system.files import cache_folder, remove, replacing
 from bitnet_jax.system.locks import file_lock
 from bitnet_jax.system.storage import Location, json_checksum
@@ -17,11 +18,11 @@ CACHE_VERSION = 1
 _FOLDER = f"tokens-v{CACHE_VERSION}"
 
 
-def cache_roots(configured: str | None) -> tuple[Path, Location | None]:
-    """The folder on this machine, and the one in a bucket if that is what `configured` names."""
-    if configured and configured.startswith("gs://"):
-        return cache_folder() / _FOLDER, Location(configured.rstrip("/")) / _FOLDER
-    return cache_folder(configured) / _FOLDER, None
+def cache_roots(data: DataConfig) -> tuple[Path, Location | None]:
+    """The folder on this machine, and the one in a bucket if that is what data.cache_dir names."""
+    if data.cache_dir and data.is_cache_shared:
+        return cache_folder() / _FOLDER, Location.of(data.cache_dir) / _FOLDER
+    return cache_folder(data.cache_dir) / _FOLDER, None
 
 
 def key_of(*parts: Any) -> str:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from bitnet_jax.errors import InputError
@@ -13,6 +15,7 @@ from bitnet_jax.formats.hf.reader import CONFIG_FILE, open_transformers
 from bitnet_jax.formats.run_folder import open_adapted_run, open_run
 from bitnet_jax.lora.identity import check_base, check_same_base, identity_of, read_base
 from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel
 
@@ -40,6 +43,29 @@ def open_model(model: Name, checkpoint: str | int = "best", base: Name | None = 
         return open_adapted_run(found, checkpoint, stored, identity)
     assert found is not None
     return peft.with_peft_adapters(stored, found, identity)
+
+
+def find_pinned(model: str, is_wanted: Callable[[StoredModel], bool]) -> StoredModel | None:
+    """A checkpoint that the run `model` keeps because something depends on it. The run's best may have moved on."""
+    found = _find(model, "best")
+    if not isinstance(found, RunFolder):
+        return None
+    for step in CheckpointFolder(found.checkpoints).pinned():
+        with suppress(InputError):  # A damaged one may well be another's.
+            if is_wanted(stored := open_run(found, step)):
+                return stored
+    return None
+
+
+def find_base(model: str, identity: BaseIdentity) -> StoredModel | None:
+    """The pinned checkpoint of the run `model` that has this identity."""
+
+    def is_base(stored: StoredModel) -> bool:
+        return stored.stamp == identity.stamp or not set(identity.fingerprints).isdisjoint(
+            read_base(stored).fingerprints
+        )
+
+    return find_pinned(model, lambda stored: stored.config.weights == "ternary" and is_base(stored))
 
 
 def _find(origin: str, checkpoint: str | int) -> RunFolder | Path | None:
@@ -83,7 +109,7 @@ def _open_base(trained_on: BaseIdentity, name: str, adapters: str) -> tuple[Stor
         found = _find(name, "best") if name else None
         if not name or _base_of(found):
             raise InputError(f"{name} holds adapters itself." if name else "They don't say what it is.")
-        stored = _open_whole(found, name, "best")
+        stored = find_base(name, trained_on) or _open_whole(found, name, "best")
         check_base(stored)
     except InputError as error:
         raise InputError(f"{adapters} holds adapters, which need their base. {error} {_NAME_THE_BASE}") from error

@@ -10,15 +10,17 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from bitnet_jax.config import Config, ModelConfig
+from bitnet_jax.config import Config, DataConfig, ModelConfig, flatten
+from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.data import Tokenizer
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.formats.details import conventions_from_json
 from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
 from bitnet_jax.runs.checkpoints import restore, saved_names
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
+from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.latent import from_latent
 from bitnet_jax.weights.stored import Adapters, BaseIdentity, MissingTensorError, Projection, StoredModel
 
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
     """`checkpoint` is "best", "last", or a step that the run has kept."""
-    config, tokenizer, record = folder.read_config(), folder.read_tokenizer(), folder.read_record()
+    config, tokenizer, record = _unedited_config(folder), folder.read_tokenizer(), folder.read_record()
     model = Transformer(config.model, record.vocab_size or tokenizer.vocab_size)
     shelf = CheckpointFolder(folder.checkpoints)
     step = _find_step(shelf, checkpoint)
@@ -35,13 +37,24 @@ def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
         str(folder.root), config, _restore_params(folder, step, partial(init_params, model)), tokenizer
     )
     stamp = hashlib.sha256(ascii((stored.config, shelf.checksums(step))).encode()).hexdigest()
-    return dataclasses.replace(stored, conventions=conventions_from_json(record.conventions or {}), stamp=stamp)
+    conventions = conventions_from_json(record.conventions or {})
+    return dataclasses.replace(stored, conventions=conventions, stamp=stamp, checkpoint=step)
+
+
+def pin(stored: StoredModel, role: str) -> None:
+    """If it is a run's checkpoint, keep it from being pruned when that run goes on."""
+    if stored.checkpoint is None:
+        return
+    try:
+        CheckpointFolder(RunFolder(Location(stored.origin)).checkpoints).pin(stored.checkpoint, f"It is {role}.")
+    except StorageError:
+        log.warning("%s can't be written to, so extending it may delete %s. Export it first.", stored.origin, role)
 
 
 def open_adapted_run(
     folder: RunFolder, checkpoint: str | int, base: StoredModel, identity: BaseIdentity
 ) -> StoredModel:
-    config = folder.read_config()
+    config = _unedited_config(folder)
     step = _find_step(CheckpointFolder(folder.checkpoints), checkpoint)
     params = _restore_params(folder, step, partial(init_adapters, config.model, config.lora))
     conventions = conventions_from_json(folder.read_record().conventions or {})
@@ -52,6 +65,20 @@ def open_adapted_run(
 def with_adapters(base: StoredModel, config: Config, adapters: Adapters, tokenizer: Tokenizer) -> StoredModel:
     model = _as_stored(config.model)
     return dataclasses.replace(base, config=model, tokenizer=tokenizer, reading=config.data, adapters=adapters)
+
+
+def _unedited_config(folder: RunFolder) -> Config:
+    """The model is the one that run.json records. An edit to config.yaml that would describe another is refused."""
+
+    def description(config: Config) -> dict[str, object]:
+        reading = DataConfig(**{key: getattr(config.data, key) for key in READING_KEYS})
+        return flatten(Config(model=_as_stored(config.model), lora=config.lora, data=reading))
+
+    config = folder.read_config()
+    recorded, written = description(config), description(folder.read_config_file())
+    if edits := [f"{key} was {value}" for key, value in recorded.items() if written[key] != value]:
+        raise InputError(f"{folder.root / 'config.yaml'} doesn't fit the weights: {', '.join(edits)}. Undo its edit.")
+    return config
 
 
 def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tree]) -> Tree:
@@ -97,15 +124,18 @@ def _find_step(shelf: CheckpointFolder, checkpoint: str | int) -> int:
     """Never changes the folder, which a live run may be using."""
     steps = shelf.steps()
     if not steps:
-        raise InputError(f"{shelf.root} holds no checkpoint yet. Let the run go on until it has saved one.")
+        raise InputError(
+            f"{shelf.root} holds no checkpoint. Let the run go on until it has saved one, or restore them."
+        )
     if checkpoint == "last":
         return _newest_intact(shelf, steps, verify_weights=True)
     if checkpoint == "best":
-        best = shelf.progress(_newest_intact(shelf, steps, verify_weights=False))["best_step"]
-        if best is None:
-            log.warning("The run has not been evaluated yet, so its last checkpoint stands in for the best.")
+        progress = shelf.progress(_newest_intact(shelf, steps, verify_weights=False))
+        if progress["best_step"] is None:
+            if not progress["evaluated_step"]:  # Otherwise it has no validation text, and never has a best one.
+                log.warning("The run has not been evaluated yet, so its last checkpoint stands in for the best.")
             return _find_step(shelf, "last")
-        checkpoint = best
+        checkpoint = progress["best_step"]
     elif not str(checkpoint).isdecimal() or int(checkpoint) not in steps:
         raise InputError(f"checkpoint must be best, last or one of the steps {sorted(steps)}, not {checkpoint!r}.")
     try:

@@ -1,6 +1,7 @@
 """The run folder: what identifies a run, its config, its tokenizer and its summary."""
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,11 @@ from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.lock import LEASE_FILE
 from bitnet_jax.system.files import TEMPORARY_SUFFIX
-from bitnet_jax.system.storage import Location, refuse_foreign_folder
+from bitnet_jax.system.storage import Location, json_checksum, refuse_foreign_folder
 
-# The version of the folder's layout, run.json, summary.json, sample.json and the rows of metrics.jsonl.
+# The version of the folder's layout, summary.json, sample.json and the rows of metrics.jsonl.
 FORMAT_VERSION = 1
+RECORD_VERSION = 2
 
 _IGNORED_ENTRIES = {LEASE_FILE, ".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
@@ -31,6 +33,11 @@ class RunRecord:
     conventions: dict[str, Any] | None = None
     base: dict[str, Any] | None = None
     """In a LoRA run, the fields of its `BaseIdentity`."""
+    teacher: str | None = None
+    """Its fingerprint. Version 1 lacks this field and those below."""
+    config: str | None = None
+    """config.yaml as it was written, so that an edit to that file shows."""
+    summary_crc32: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,22 +78,35 @@ class RunFolder:
             (self.root / "tokenizer" / name).write(content)
 
     def update(self, record: RunRecord, config: Config) -> None:
-        (self.root / "run.json").write_json(dataclasses.asdict(record), FORMAT_VERSION)
         # These settings belong to one launch. A rerun from config.yaml must not wait for hosts or take a lease over.
         run = dataclasses.replace(config.run, take_over=False)
         repeatable = dataclasses.replace(config, run=run, distributed=DistributedConfig(), implied=frozenset())
-        (self.root / "config.yaml").write(dump_config(repeatable).encode())
+        text = dump_config(repeatable)
+        self._write_record(dataclasses.replace(record, config=text, summary_crc32=None))
+        (self.root / "config.yaml").write(text.encode())
         (self.root / "summary.json").remove()
         for name in filter(_is_temporary, self.root.names()):
             (self.root / name).remove()
 
     def read_record(self) -> RunRecord:
-        try:
-            return RunRecord(**(self.root / "run.json").read_json(FORMAT_VERSION))
-        except TypeError as error:
-            raise InputError(f"{self.root / 'run.json'} is damaged or not a run's. Use another run.dir.") from error
+        file = self.root / "run.json"
+        content = file.read_json(RECORD_VERSION)
+        with suppress(TypeError):
+            checksum = content.pop("crc32", None)
+            if checksum == json_checksum(content) or (checksum is None and "config" not in content):
+                return RunRecord(**content)
+        raise InputError(f"{file} is damaged or not a run's. Restore it from a copy, or use another run.dir.")
+
+    def _write_record(self, record: RunRecord) -> None:
+        content = dataclasses.asdict(record)
+        (self.root / "run.json").write_json(content | {"crc32": json_checksum(content)}, RECORD_VERSION)
 
     def read_config(self) -> Config:
+        """The one that the run was last started with."""
+        text = self.read_record().config
+        return self.read_config_file() if text is None else parse_config(text, (self.root / "run.json").url)
+
+    def read_config_file(self) -> Config:
         file = self.root / "config.yaml"
         if not file.exists():
             raise InputError(f"{file} is missing. Restore it from a copy of the run.")
@@ -101,9 +121,15 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any] | None:
         file = self.root / "summary.json"
-        return file.read_json(FORMAT_VERSION) if file.exists() else None
+        if not file.exists():
+            return None
+        summary = file.read_json(FORMAT_VERSION)
+        if self.read_record().summary_crc32 not in (None, json_checksum(summary)):
+            raise InputError(f"{file} has changed since the run wrote it. Delete it, and the run writes it again.")
+        return summary
 
     def write_summary(self, summary: dict[str, Any]) -> None:
+        self._write_record(dataclasses.replace(self.read_record(), summary_crc32=json_checksum(summary)))
         (self.root / "summary.json").write_json(summary, FORMAT_VERSION)
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.errors import BitnetError, InputError
-from bitnet_jax.system.files import explain_write_errors, temporary_beside
+from bitnet_jax.system.files import explain_write_errors, remove, temporary_beside
 from bitnet_jax.system.locks import file_lock
 from bitnet_jax.system.storage import Location
 
@@ -63,6 +63,7 @@ def _folder(path: Path) -> Iterator[None]:
     is_new = not path.exists()
     with explain_write_errors(f"the run folder {path}", "choose another run.dir"):
         path.mkdir(parents=True, exist_ok=True)
+    original = path.stat()
     try:
         yield
     finally:
@@ -70,6 +71,10 @@ def _folder(path: Path) -> Iterator[None]:
         with suppress(OSError):
             if is_new:
                 path.rmdir()
+        # If it was renamed during a save, the rest of that save has gone to a new folder of the old name.
+        with suppress(OSError):
+            if not os.path.samestat(original, path.stat()) and [*path.iterdir()] == [path / "checkpoints"]:
+                remove(path)
 
 
 class Lease(Lock):
@@ -77,7 +82,8 @@ class Lease(Lock):
         """`kernel_lock` names the kernel and the file system on which this process has locked the folder."""
         self.file, self._kernel_lock = file, kernel_lock
         self._token = uuid.uuid4().hex
-        self._lost_to: str | None = None
+        self._lost: str | None = None
+        """How the lease was lost, if it was."""
 
     @contextmanager
     def hold(self, take_over: bool) -> Iterator["Lease"]:
@@ -96,15 +102,18 @@ class Lease(Lock):
                 self.file.remove()
 
     def check(self) -> None:
-        if self._lost_to:
-            raise BitnetError(f"The run was taken over by {self._lost_to}. This process stops without saving.")
+        if self._lost:
+            raise BitnetError(f"{self._lost} This process stops without saving.")
 
     def confirm(self) -> None:
         holder = self._read()
         if holder is None:  # A process that took the run over and then ended has removed the lease.
-            self._lost_to = self._lost_to or f"another process, or {self.file} was deleted"
+            self._lost = self._lost or (
+                f"{self.file} is gone: its folder was renamed, moved or deleted, or another process took the run "
+                "over. To go on from the last checkpoint, set run.dir to where the folder is now."
+            )
         elif holder["token"] != self._token:
-            self._lost_to = _describe(holder)
+            self._lost = f"The run was taken over by {_describe(holder)}."
         self.check()
 
     def _create(self) -> bool:
@@ -152,12 +161,12 @@ class Lease(Lock):
         return self._kernel_lock is not None and holder.get("kernel_lock") == self._kernel_lock
 
     def _renew_until(self, released: threading.Event) -> None:
-        while not released.wait(RENEW_SECONDS) and not self._lost_to:
+        while not released.wait(RENEW_SECONDS) and not self._lost:
             try:
                 self.confirm()
                 self._write(self.file)
             except Exception as error:
-                if not self._lost_to:
+                if not self._lost:
                     log.warning("Couldn't renew the run's lease; trying again shortly. %s", error)
 
     def _write(self, file: Location) -> None:

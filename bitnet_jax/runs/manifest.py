@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 
 _MANIFEST = "manifest.json"
 _MARKER = ".partial"
+_PIN = ".keep"
 _READ_BYTES = 8 << 20
 
 
@@ -92,10 +93,24 @@ class CheckpointFolder:
                 )
         return None
 
+    def pin(self, step: int, reason: str) -> None:
+        """Keep a checkpoint that something else depends on, until the user deletes the file that says so."""
+        file = self.root / f"{step}{_PIN}"
+        line, reasons = f"{reason}\n".encode(errors="replace"), file.read() if file.exists() else b""
+        if line not in reasons:
+            file.write(reasons + line)
+
+    def pinned(self) -> list[int]:
+        names = self.root.names()
+        return [step for step in self.steps() if f"{step}{_PIN}" in names]
+
+    def has_set_aside(self) -> bool:
+        return any(".damaged" in name for name in self.root.names())
+
     def prune(self, keep: int) -> None:
-        """Keep the newest `keep`, and the checkpoint that each records as best, since a resume may use any of them."""
+        """Keep the pinned ones, the newest `keep`, and the best that each of those records: a resume may use any."""
         steps = self.steps()
-        kept = set(steps[:keep])
+        kept = {*steps[:keep], *self.pinned()}
         for step in steps[:keep]:
             try:
                 kept.add(self.progress(step)["best_step"])

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import time
+import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -18,14 +19,16 @@ UPLOAD_SECONDS = 30.0
 Row = dict[str, Any]
 
 
-def open_metrics(file: Location, *, step: int, rows: int) -> "LocalMetrics | BucketMetrics":
+def open_metrics(file: Location, *, step: int, rows: int, crc32: int | None = None) -> "LocalMetrics | BucketMetrics":
     """Keep the `rows` rows that the checkpoint at `step` had seen. What came after it will be written again."""
     lines = file.read().splitlines()[:rows] if file.exists() else []
     kept = [line + b"\n" for line in lines if _step_of(line) <= step]
     if len(kept) < rows:
         log.warning("%s lacks %d of the rows that were written before this checkpoint.", file, rows - len(kept))
+    elif crc32 not in (None, zlib.crc32(b"".join(kept))):
+        log.warning("%s has changed since the run wrote it, so its earlier rows may be wrong.", file)
     file.write(b"".join(kept))
-    return LocalMetrics(file, len(kept)) if file.local else BucketMetrics(file, kept)
+    return LocalMetrics(file, kept) if file.local else BucketMetrics(file, kept)
 
 
 def _step_of(line: bytes) -> float:
@@ -43,20 +46,21 @@ def _encode(row: Row) -> bytes:
 
 
 class LocalMetrics:
-    def __init__(self, file: Location, rows: int) -> None:
-        self._location, self.rows = file, rows
+    def __init__(self, file: Location, lines: list[bytes]) -> None:
+        self._location, self.rows, self.crc32 = file, len(lines), zlib.crc32(b"".join(lines))
         self._descriptor = os.open(file.url, os.O_WRONLY | os.O_APPEND)
 
     def append(self, row: Row) -> None:
         line, size = _encode(row), os.fstat(self._descriptor).st_size
         with reporting_write_errors(self._location):
             try:
-                while line:
-                    line = line[os.write(self._descriptor, line) :]
+                rest = line
+                while rest:
+                    rest = rest[os.write(self._descriptor, rest) :]
             except OSError:
                 os.ftruncate(self._descriptor, size)  # A full disk must not leave half a row.
                 raise
-        self.rows += 1
+        self.rows, self.crc32 = self.rows + 1, zlib.crc32(line, self.crc32)
 
     def sync(self) -> None:
         """Make the rows so far durable. Safe to call from another thread."""
@@ -71,7 +75,7 @@ class BucketMetrics:
     """An object can't be appended to, so the whole file is uploaded now and then, off the training thread."""
 
     def __init__(self, file: Location, lines: list[bytes]) -> None:
-        self._file, self._lines = file, lines
+        self._file, self._lines, self.crc32 = file, lines, zlib.crc32(b"".join(lines))
         self._uploader = ThreadPoolExecutor(1, "metrics")
         self._uploaded_at = time.monotonic()
 
@@ -81,6 +85,7 @@ class BucketMetrics:
 
     def append(self, row: Row) -> None:
         self._lines.append(_encode(row))
+        self.crc32 = zlib.crc32(self._lines[-1], self.crc32)
         if time.monotonic() - self._uploaded_at > UPLOAD_SECONDS:
             self._upload().add_done_callback(_warn_of_failure)
 

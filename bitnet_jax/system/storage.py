@@ -27,7 +27,9 @@ class Location:
         text = os.fspath(path)
         if text.startswith("gs://"):
             if set(text) & set("*?[#"):
-                raise InputError(f"A run's name in a bucket can't hold *, ?, [ or #, as {text} does. Choose another.")
+                raise InputError(
+                    f"A folder's name in a bucket can't hold *, ?, [ or #, as {text} does. Choose another."
+                )
             return Location(text.rstrip("/"))
         if "://" in text:
             raise InputError(f"A run can't live at {text}. Use a local folder, a mounted drive or a gs:// URL.")
@@ -194,6 +196,6 @@ def _cause(error: BaseException) -> str:
 
 @cache
 def _bucket() -> Any:
-    gcsfs = import_extra("gcsfs", "gcs", "A run folder in a bucket")
+    gcsfs = import_extra("gcsfs", "gcs", "A folder in a bucket")
     # Cached listings would hide what TensorStore and other hosts write.
     return gcsfs.GCSFileSystem(use_listings_cache=False, cache_timeout=0)

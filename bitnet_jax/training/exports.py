@@ -9,13 +9,16 @@ from bitnet_jax.data import Tokenizer
 from bitnet_jax.data.tokenizers import fixed_tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, export, open_model
+from bitnet_jax.formats.exporting.destination import checked_destination
 from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.lock import Lock
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training.distributed import hosts
 
 log = logging.getLogger(__name__)
 
+_RECORD = "written.json"
 _RECORD_VERSION = 1
 
 
@@ -29,25 +32,50 @@ def check(config: Config, tokenizer: Tokenizer | None) -> None:
             raise InputError(f"{error}\nChange that, or take {format} out of run.export.") from error
 
 
-def write(config: Config, folder: RunFolder, weights_sha256: str) -> None:
+def check_places(config: Config, folder: RunFolder) -> None:
+    """Refuse now what would stop an export after all the training: an earlier one that has been edited."""
+    for format in config.run.export:
+        place = _place(folder, format)
+        if place.local:
+            checked_destination(place.local, is_folder=format != "gguf")
+        elif format in _written(folder) and place.exists():
+            with tempfile.TemporaryDirectory() as work:
+                copy = Path(work, "export").resolve()
+                for name in [""] if format == "gguf" else place.files():
+                    Location(str(copy / name)).write((place / name if name else place).read())
+                try:
+                    checked_destination(copy, is_folder=format != "gguf")
+                except InputError as error:
+                    raise InputError(str(error).replace(str(copy), place.url)) from error
+
+
+def write(config: Config, folder: RunFolder, weights_sha256: str, lock: Lock) -> None:
     """Write those that are missing, or are from before the run was extended. Every host must call this."""
     if not config.run.export:
         return
-    record = folder.exports / "written.json"
-
-    def current() -> dict[str, str]:
-        return record.read_json(_RECORD_VERSION) if record.exists() else {}
 
     def is_due(format: str) -> bool:
-        return current().get(format) != weights_sha256 or not _place(folder, format).exists()
+        return _written(folder).get(format) != weights_sha256 or not _place(folder, format).exists()
+
+    def note(content: dict[str, str]) -> None:
+        lock.confirm()
+        (folder.exports / _RECORD).write_json(content, _RECORD_VERSION)
 
     due = hosts.from_primary(lambda: [format for format in dict.fromkeys(config.run.export) if is_due(format)])
     model = open_model(folder.root.url) if due else None  # Orbax restores on all the hosts or on none.
     if model is not None and hosts.is_primary():
         for format in due:
+            others = {name: digest for name, digest in _written(folder).items() if name != format}
+            note(others)  # In a bucket, an export that is cut short would otherwise pass for a whole one.
             _export(model, format, _place(folder, format))
-            record.write_json(current() | {format: weights_sha256}, _RECORD_VERSION)
+            note(others | {format: weights_sha256})
             log.info("Exported the best checkpoint: %s", _place(folder, format))
+
+
+def _written(folder: RunFolder) -> dict[str, str]:
+    """For each format, the weights that the run had when it was exported."""
+    record = folder.exports / _RECORD
+    return record.read_json(_RECORD_VERSION) if record.exists() else {}
 
 
 def _place(folder: RunFolder, format: str) -> Location:

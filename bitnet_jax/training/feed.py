@@ -9,13 +9,16 @@ import jax
 from bitnet_jax.data.batch import Batch
 
 PREFETCH_DEPTH = 8
+BUCKET_THREADS = 32
+"""Each row from a bucket is a request of its own, so many steps' rows are fetched at once."""
 
 
 class Feed:
-    def __init__(self, batches: grain.MapDataset, depth: int = PREFETCH_DEPTH) -> None:
-        self._made = self._taken = 0
-        options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=depth)
-        self._batches = batches.map(self._count).to_iter_dataset(options).__iter__()
+    def __init__(self, batches: grain.MapDataset, depth: int = PREFETCH_DEPTH, threads: int = 1) -> None:
+        self._taken = 0
+        self._ready: set[int] = set()
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(depth, threads))
+        self._batches = batches.map_with_index(self._note).to_iter_dataset(options).__iter__()
         self._batches.start_prefetch()
 
     def take(self, running_step: Any) -> tuple[Batch, float]:
@@ -23,16 +26,17 @@ class Feed:
 
         A wait behind a running step costs nothing, and the first batch's is start-up: neither counts.
         """
-        if self._made == self._taken:
+        if self._taken not in self._ready:
             jax.block_until_ready(running_step)
-        is_starved, since = 0 < self._taken == self._made, time.perf_counter()
+        is_starved, since = self._taken > 0 and self._taken not in self._ready, time.perf_counter()
         batch = next(self._batches)
+        self._ready.discard(self._taken)
         self._taken += 1
         return batch, time.perf_counter() - since if is_starved else 0.0
 
     def close(self) -> None:
         self._batches.close()
 
-    def _count(self, batch: Batch) -> Batch:
-        self._made += 1
+    def _note(self, index: int, batch: Batch) -> Batch:
+        self._ready.add(index)
         return batch

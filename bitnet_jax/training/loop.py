@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from bitnet_jax.data import Corpus
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.errors import LayerReadError
+from bitnet_jax.errors import StoredInputError
 from bitnet_jax.inference.scoring import Score
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.lock import Lock
@@ -38,6 +38,8 @@ from bitnet_jax.training.step import StepMetrics, TrainState
 log = logging.getLogger(__name__)
 
 MAX_FINAL_BAD_STEPS = 5
+# When a busy host sees one step's end late, the queued step seems to take no time. Over this many, that evens out.
+FEWEST_TIMED_STEPS = 10
 
 Status = Literal["completed", "early_stopped", "interrupted", "diverged"]
 
@@ -81,8 +83,10 @@ class Loop:
         with closing(self._profiler):
             try:
                 return self._run()
-            except LayerReadError:  # The state is whole: a step changes it only once every layer has been read.
-                if self.progress.step > self._saved_step and not self.progress.bad_streak:
+            except StoredInputError:  # The state is whole: a step changes it only once all its input has been read.
+                self._finish_running_step()
+                is_alone = jax.process_count() == 1  # Other hosts haven't seen the error, and wouldn't join in.
+                if is_alone and self.progress.step > self._saved_step and not self.progress.bad_streak:
                     self._save()
                     self.checkpoints.wait()
                     log.info("Saved step %d.", self.progress.step)
@@ -204,9 +208,8 @@ class Loop:
         if not self._interval.step_times or (self._status() == "interrupted" and not even_if_interrupted):
             return
         train = self.config.train
-        row = take_training_row(
-            self.progress, self._interval, self._latest, train.batch_size * self.config.model.context
-        )
+        tokens, fewest = train.batch_size * self.config.model.context, 1 if self.runner.waits else FEWEST_TIMED_STEPS
+        row = take_training_row(self.progress, self._interval, self._latest, tokens, fewest)
         if self.progress.step in self._statistics:
             row |= statistics_row(self._statistics.pop(self.progress.step))
         self._log(row | self.runner.take_metrics() | self._utilization(row["tokens_per_second"]))
@@ -230,11 +233,14 @@ class Loop:
         self.progress.metrics_rows += 1
 
     def _evaluate(self) -> None:
+        if not self.corpus.validation_tokens:
+            self.progress.evaluated_step = self.progress.step
+            return
         scores = validate(self.plan, self.corpus, partial(self.runner.token_losses, self.state.params), self._poll)
         if scores is None:
             return
         progress, total = self.progress, sum(scores.values(), Score())
-        self._log(validation_row(progress.step, total, scores))
+        self._log(validation_row(progress.step, total, scores if len(self.corpus.validation) > 1 else {}))
         if not math.isfinite(total.loss):
             self._broken = True
             return

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from bitnet_jax.config import Config, checked
+from bitnet_jax.config.upgrading import keeping_split
 from bitnet_jax.data import Corpus, check_sources
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.run_folder import from_params, with_adapters
@@ -20,7 +21,7 @@ from bitnet_jax.reporting.report import REPORT_FILE, report_on_ending
 from bitnet_jax.reporting.terminal import show_progress
 from bitnet_jax.reporting.trackers import Trackers, check_trackers, complete_trackers
 from bitnet_jax.runs.checkpoints import CheckpointWriter, restore
-from bitnet_jax.runs.folder import RunFolder, RunRecord
+from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.lock import Lock, lock_run
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.metrics_log import Row, open_metrics
@@ -29,12 +30,11 @@ from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory, find_devices
 from bitnet_jax.system.signals import deferring_signals, stop_for, stopping_on_signals
 from bitnet_jax.system.storage import Location
-from bitnet_jax.training import exports
+from bitnet_jax.training import dependencies, exports
 from bitnet_jax.training.distributed import hosts
 from bitnet_jax.training.distributed.sharding import make_mesh
-from bitnet_jax.training.feed import Feed
+from bitnet_jax.training.feed import BUCKET_THREADS, Feed
 from bitnet_jax.training.loop import Loop
-from bitnet_jax.training.lora_runner import open_frozen_base
 from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.monitoring.result import RunResult, summarize
 from bitnet_jax.training.plan import TrainingPlan
@@ -66,29 +66,35 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         devices = find_devices(config.run.device)
         hosts.check_joined()
         hosts.from_primary(partial(check_trackers, config))
-        resumed = folder if config.model.init_from and hosts.from_primary(folder.has_progress) else None
+        resumed = folder if hosts.from_primary(folder.has_progress) else None
+        if resumed:
+            hosts.on_every_host(partial(read_shared_record, resumed))
+            config = keeping_split(config, resumed.read_config())
         start = hosts.on_every_host(partial(warm_start.resolve, config, resumed))
         config = start.config
         mesh = make_mesh(config, devices)
-    with console_logging(quiet=not hosts.is_primary()), explain_out_of_memory(), ExitStack() as resources:
-        resources.enter_context(caching_compiles(config.run.compile_cache))
-        lock = hosts.on_every_host(partial(_claim, folder, config, resources))
+    quiet = not hosts.is_primary()
+    with console_logging(quiet), explain_out_of_memory(), ExitStack() as to_the_end, ExitStack() as resources:
+        to_the_end.enter_context(caching_compiles(config.run.compile_cache))
+        lock = hosts.on_every_host(partial(_claim, folder, config, to_the_end))
         resuming = hosts.from_primary(folder.has_progress)
         plan, corpus, record = plan_run(start, mesh, folder if resuming else None)
         plan.batches(corpus)  # Refuses a corpus that is too small before anything is written.
-        base = resources.enter_context(closing(open_frozen_base(plan, start))) if config.lora.rank else None
-        record = dataclasses.replace(record, base=dataclasses.asdict(base.identity) if base else None)
-
-        saved_progress, finished = hosts.from_primary(partial(_open, folder, config, corpus, record, resuming))
+        saved, finished = (
+            hosts.from_primary(partial(resume.take_up, folder, config, record)) if resuming else ({}, None)
+        )
+        base = None
+        if not finished or dependencies.names_of(config) != dependencies.names_of(folder.read_config()):
+            plan, base, record = dependencies.open_dependencies(plan, start, corpus.tokenizer, record, resources)
         if finished:
-            log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
-            exports.write(config, folder, finished["weights_sha256"])
-            if hosts.is_primary():
-                complete_trackers(folder, config, finished)
-                if not (folder.root / REPORT_FILE).exists():
-                    report_on_ending(folder, finished)
-            return RunResult.of(folder.root, finished)
-        return _run(plan, corpus, start, base, folder, lock, Progress(**saved_progress), on_metrics, resources)
+            return _complete(folder, config, finished, lock)
+        progress = Progress(**saved)
+        hosts.from_primary(partial(exports.check_places, config, folder))
+        if resuming:
+            hosts.from_primary(partial(resume.go_on, folder, config, record, progress))
+        else:
+            hosts.from_primary(partial(folder.start, record, config, corpus.tokenizer))
+        return _run(plan, corpus, start, base, folder, lock, progress, on_metrics, resources)
 
 
 def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
@@ -102,25 +108,15 @@ def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
     return held
 
 
-def _open(
-    folder: RunFolder, config: Config, corpus: Corpus, record: RunRecord, resuming: bool
-) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """Ready the folder. Returns the progress to go on from, and the summary if there is nothing left to do."""
-    if not resuming:
-        folder.start(record, config, corpus.tokenizer)
-        return {}, None
-    resume.check_content(folder, config, record)
-    shelf = CheckpointFolder(folder.checkpoints)
-    progress = Progress(**(shelf.newest_whole() or {}))
-    resume.adapt(progress, folder.read_config(), folder.read_record().total_steps, config, record.total_steps)
-    summary = folder.read_summary()
-    done = progress.stopped_early or progress.evaluated_step == record.total_steps
-    if done and summary and summary["step"] == progress.step and summary["status"] in ("completed", "early_stopped"):
-        return {}, summary
-    if progress.step:
-        shelf.amend(progress.step, dataclasses.asdict(progress))
-    folder.update(record, config)
-    return dataclasses.asdict(progress), None
+def _complete(folder: RunFolder, config: Config, summary: dict[str, Any], lock: Lock) -> RunResult:
+    """Write whatever a finished run still lacks."""
+    log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
+    exports.write(config, folder, summary["weights_sha256"], lock)
+    if hosts.is_primary():
+        complete_trackers(folder, config, summary)
+        if not (folder.root / REPORT_FILE).exists():
+            report_on_ending(folder, summary)
+    return RunResult.of(folder.root, summary)
 
 
 def _run(
@@ -138,16 +134,21 @@ def _run(
     hosts.on_every_host(partial(read_shared_record, folder))
     log.info("Run folder: %s", folder.root)
     checks.announce(plan, corpus, progress.step)
-    feed = resources.enter_context(closing(Feed(plan.batches(corpus)[progress.step :])))
+    threads = BUCKET_THREADS if config.data.is_cache_shared else 1
+    feed = resources.enter_context(closing(Feed(plan.batches(corpus)[progress.step :], threads=threads)))
     runner = make_runner(plan, base)
     state = _restore_state(plan, shelf.folder(progress.step)) if progress.step else first_state(plan, start)
 
     metrics = trackers = None
     if hosts.is_primary():
         metrics = resources.enter_context(
-            closing(open_metrics(folder.metrics, step=progress.step, rows=progress.metrics_rows))
+            closing(
+                open_metrics(
+                    folder.metrics, step=progress.step, rows=progress.metrics_rows, crc32=progress.metrics_crc32
+                )
+            )
         )
-        progress.metrics_rows = metrics.rows
+        progress.metrics_rows, progress.metrics_crc32 = metrics.rows, metrics.crc32
         trackers = resources.enter_context(closing(Trackers(folder, config, plan.total_steps, metrics.rows)))
 
     def secure_metrics() -> None:
@@ -159,6 +160,7 @@ def _run(
         show(row)
         if metrics is not None and trackers is not None and len(row) > 1:
             metrics.append(row)
+            progress.metrics_crc32 = metrics.crc32
             trackers.write(row)
             if on_metrics is not None:
                 on_metrics(row)
@@ -192,12 +194,11 @@ def _run(
         if status == "diverged":
             log.warning(describe_divergence(result))
             return result
-        with caching_compiles(config.run.compile_cache):
-            exports.write(config, folder, result.weights_sha256)
-            result = dataclasses.replace(result, sample=_sample(plan, corpus, params, start, base))
+        exports.write(config, folder, result.weights_sha256, lock)
+        result = dataclasses.replace(result, sample=_sample(plan, corpus, params, start, base))
         return result
     finally:
-        if hosts.is_primary():
+        if hosts.is_primary() and folder.is_run():  # It may have been renamed.
             report_on_ending(folder, summary, progress.metrics_rows, result.sample)
 
 

@@ -1,6 +1,8 @@
 """`distill.teacher`: any MODEL, as a frozen Transformer on the student's mesh."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -8,29 +10,60 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from bitnet_jax.config import Config
+from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
+from bitnet_jax.formats.opening import find_pinned
 from bitnet_jax.lora.identity import refuse_adapters
 from bitnet_jax.model import Transformer, Tree
-from bitnet_jax.model.tensors import Tensor
+from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.training.distributed.sharding import MeshPlacement
 from bitnet_jax.training.objective import Teacher
+from bitnet_jax.weights.stored import row_ranges
 from bitnet_jax.weights.variables import block_variables, outer_variables, with_blocks
 
 
-def open_teacher(config: Config) -> StoredModel | None:
-    if config.distill.teacher is None:
+def open_teacher(config: Config, fingerprint: str | None = None) -> StoredModel | None:
+    """A student that resumes gives the `fingerprint` of the teacher that it began with."""
+    if (name := config.distill.teacher) is None:
         return None
     try:
-        stored = open_model(config.distill.teacher)
+        pinned = find_pinned(name, lambda each: teacher_fingerprint(each) == fingerprint) if fingerprint else None
+        stored = pinned or open_model(name)
         refuse_adapters(stored)
+        if fingerprint and not pinned and teacher_fingerprint(stored) != fingerprint:
+            raise InputError(
+                f"{name} isn't the teacher that this run began with: its weights or settings differ. Nothing was "
+                "changed. Name that teacher, or set run.dir to start a new run."
+            )
     except InputError as error:
         raise InputError(f"distill.teacher: {error}") from error
     if stored.config.context < config.model.context:
         raise InputError(f"The teacher's context is {stored.config.context}. Set model.context to that or less.")
     return stored
+
+
+def teacher_fingerprint(stored: StoredModel) -> str:
+    """The same wherever the teacher lies. Settings at their defaults are left out, so that new ones change nothing."""
+    config = stored.config
+    settings = {name: value for name, value in vars(config).items() if value != getattr(ModelConfig, name)}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+
+    def add(arrays: Any) -> None:
+        for array in jax.tree.leaves(arrays):
+            digest.update(np.ascontiguousarray(array).data)
+
+    for tensor in outer_tensors(config, stored.vocab_size, "table"):
+        for rows in row_ranges(stored.vocab_size):
+            add(stored.table(tensor.name, rows))
+    add([stored.gain(None, tensor.name) for tensor in outer_tensors(config, stored.vocab_size, "float")])
+    for layer in range(config.layers):
+        add([stored.gain(layer, tensor.name) for tensor in block_tensors(config, "float")])
+        for tensor in block_tensors(config, "projection"):
+            latent, rounded = stored.projection(layer, tensor.name)
+            add(rounded if latent is None else latent)  # Another machine may round a few weights the other way.
+    return digest.hexdigest()
 
 
 def check_vocabulary(stored: StoredModel, tokenizer: Tokenizer, vocab_size: int) -> None:

@@ -82,6 +82,8 @@ class StoredModel:
     """Changes whenever the weights may have, and is known without reading them."""
     packed: Callable[[int, str], Packed] | None = None
     """A faster way to a packed projection, if the source has one."""
+    checkpoint: int | None = None
+    """The step, if it comes from the run at `origin`."""
 
 
 def row_ranges(rows: int) -> Iterator[slice]:

@@ -43,8 +43,8 @@ def run_protocol(plan: Plan, on_start: OnStart = lambda name, process: None) -> 
     busy = f"Another probe is running in {plan.folder}. Wait for it to end."
     with file_lock(plan.folder, if_busy=busy, wait=False, if_unsupported="Start no second probe in it."):
         log.info("Checking the data and the layer store.")
-        rule = _make_rule(plan, _check(plan))
-        sequence = _Sequence(plan, folder, rule, folder.fix_rule(rule), on_start)
+        folder.fix_rule(_make_rule(plan, _check(plan)))
+        sequence = _Sequence(plan, folder, *folder.read_rule(), on_start)
         log.info("The rule is fixed in %s.", plan.folder / records.RULE)
         sequence.run()
 

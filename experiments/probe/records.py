@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bitnet_jax.config import parse_config
+from bitnet_jax.config.upgrading import comparable_text, keeping_split
 from bitnet_jax.errors import InputError, OutOfMemoryError
 from bitnet_jax.system.files import TEMPORARY_SUFFIX
 from bitnet_jax.system.storage import Location, refuse_foreign_folder
@@ -25,6 +27,17 @@ def read(path: Path) -> Record:
 
 def write(path: Path, content: Record) -> None:
     Location(str(path)).write_json(content, FORMAT_VERSION)
+
+
+def _same_layouts(saved: Record, current: Record) -> bool:
+    """Configs count by their settings, since the text that an earlier release wrote lacks the keys added since."""
+
+    def is_same(old: Record, new: Record) -> bool:
+        before, now = (parse_config(each["config"], RULE) for each in (old, new))
+        is_same_config = comparable_text(before) == comparable_text(keeping_split(now, before))
+        return is_same_config and old | {"config": ""} == new | {"config": ""}
+
+    return saved.keys() == current.keys() and all(is_same(saved[name], current[name]) for name in saved)
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,8 @@ class ProbeFolder:
             write(self.root / RULE, rule)
             Location(str(self.root / RULE_HASH)).write(f"{self._hash()}  {RULE}\n".encode())
         saved, digest = self.read_rule()
+        if _same_layouts(saved.get("layouts", {}), rule["layouts"]):
+            rule = rule | {"layouts": saved["layouts"]}
         if changed := [key for key in rule if rule[key] != saved.get(key)]:
             raise InputError(
                 f"{self.root} holds a probe with other {' and '.join(changed)}, and a rule can't change once an arm "

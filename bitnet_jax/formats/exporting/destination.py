@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.checksums import EXPORT_FILE, exported_files, sha256_of
 from bitnet_jax.formats.gguf.container import read_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY
-from bitnet_jax.formats.hf.reader import EXPORT_FILE, exported_files, sha256_of
 from bitnet_jax.system.files import explain_write_errors, replacing
 
 _FIX = "name another path. Nothing was changed"

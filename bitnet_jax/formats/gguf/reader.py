@@ -15,6 +15,7 @@ from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
 from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES, decode_codes, decode_floats, interleaved_order
 from bitnet_jax.formats.gguf.container import read_gguf
+from bitnet_jax.formats.gguf.seal import check_seal
 from bitnet_jax.formats.names import gguf_name, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary, model_config
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, stamp_of_model, unsupported
@@ -50,6 +51,7 @@ def open_gguf(path: Path) -> StoredModel:
         if part.kind == "projection" and (scale := gguf_name(part.layer, part.name, "scale")) in tensors:
             expected[scale] = (1,)
     check_inventory(origin, tensors, expected)
+    check_seal(path, metadata, tensors)
 
     if DETAILS_KEY in metadata:
         details = _own_details(metadata, origin)

@@ -11,8 +11,9 @@ import numpy as np
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.gguf.blocks import encode_codes, encode_floats, interleaved_order
-from bitnet_jax.formats.gguf.container import write_gguf
+from bitnet_jax.formats.gguf.container import read_gguf, write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
+from bitnet_jax.formats.gguf.seal import BLANK_SEAL, SEAL_KEY, seal
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
 from bitnet_jax.formats.names import Part, gguf_name, parts
 from bitnet_jax.formats.tensor_files import Chunks, Layout
@@ -46,7 +47,8 @@ def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: s
     commonest = max(used, key=used.count)
     metadata = _metadata(model, architecture, title, gguf.LlamaFileType[f"MOSTLY_{commonest}"].value)
     layouts = {gguf_name(part.layer, part.name): Layout(kind, part.shape) for part, kind in types.items()}
-    write_gguf(path, architecture, metadata, layouts, _chunks(model, types))
+    write_gguf(path, architecture, metadata | {SEAL_KEY: BLANK_SEAL}, layouts, _chunks(model, types))
+    seal(path, read_gguf(path)[1])
 
 
 def _metadata(model: StoredModel, architecture: str, title: str, file_type: int) -> dict[str, Any]:

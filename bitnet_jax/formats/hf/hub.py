@@ -6,6 +6,7 @@ from pathlib import Path
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE
 from bitnet_jax.data.tokenizers.pretrained import JSON_FILE
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.checksums import EXPORT_FILE, exported_files
 from bitnet_jax.formats.hf import reader as hf_reader
 from bitnet_jax.formats.hf.config import check_architecture
 from bitnet_jax.formats.hf.tokenizer import TEXT_FILES
@@ -23,11 +24,11 @@ def download(name: re.Match[str]) -> Path:
     folder = _required_file(model, hf_reader.CONFIG_FILE, name["revision"]).parent
     check_architecture(read_json(folder / hf_reader.CONFIG_FILE), f"{name[0]}/{hf_reader.CONFIG_FILE}")
     commit = folder.name  # The other files must come from the same commit, even if the branch moves meanwhile.
-    found = {file for file in (*TEXT_FILES, hf_reader.EXPORT_FILE) if hub_file(model, file, commit)}
+    found = {file for file in (*TEXT_FILES, EXPORT_FILE) if hub_file(model, file, commit)}
     if JSON_FILE not in found:
         hub_file(model, MODEL_FILE, commit)
-    if hf_reader.EXPORT_FILE in found:
-        for file in hf_reader.exported_files(folder):
+    if EXPORT_FILE in found:
+        for file in exported_files(folder):
             if file.startswith(hf_reader.OWN_TOKENIZER):
                 hub_file(model, file, commit)
     if not hub_file(model, hf_reader.WEIGHTS_FILE, commit) and (index := hub_file(model, hf_reader.INDEX_FILE, commit)):

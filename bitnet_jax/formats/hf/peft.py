@@ -10,8 +10,8 @@ import numpy as np
 from bitnet_jax.config import LoraConfig, ModelConfig
 from bitnet_jax.config.fields import build
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, write_export_file
 from bitnet_jax.formats.details import describe, read_details
-from bitnet_jax.formats.hf.reader import EXPORT_FILE, sha256_of
 from bitnet_jax.formats.hf.safetensors import read_safetensors, write_safetensors
 from bitnet_jax.formats.names import hf_name
 from bitnet_jax.formats.tensor_files import Layout, check_inventory, damaged, json_bytes, read_json, unsupported
@@ -52,10 +52,9 @@ def write_peft(model: StoredModel, folder: Path) -> None:
     (folder / ADAPTER_CONFIG).write_bytes(json_bytes(config))
     layouts = {name: Layout("F32", array.shape) for name, array in tensors.items()}
     write_safetensors(folder / ADAPTER_WEIGHTS, layouts, tensors.items())
-    files = {name: sha256_of(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     reach = {"context": model.config.context, "window": model.config.window}
     base = {"stamp": adapters.base.stamp, "fingerprints": adapters.base.fingerprints}
-    (folder / EXPORT_FILE).write_bytes(json_bytes(describe(model) | {"base": base, "reach": reach, "files": files}))
+    write_export_file(folder, describe(model) | {"base": base, "reach": reach}, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
 
 
 def read_base_identity(folder: Path) -> BaseIdentity:
@@ -83,6 +82,7 @@ def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) 
             expected[_tensor_name(layer, name, "A")] = lora.rank, shapes[name][0]
             expected[_tensor_name(layer, name, "B")] = shapes[name][1], lora.rank
     check_inventory(str(folder), tensors, expected)
+    check_export(folder, ADAPTER_WEIGHTS)
 
     def stacked(name: str, side: str) -> np.ndarray:
         return np.stack([tensors[_tensor_name(layer, name, side)].floats().T for layer in range(layers)])

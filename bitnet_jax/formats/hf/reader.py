@@ -1,7 +1,6 @@
 """A transformers folder as a StoredModel: BitNet or Llama, with float, latent or packed weights."""
 
 import dataclasses
-import hashlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,13 +11,14 @@ import numpy as np
 from bitnet_jax.config import DataConfig
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, exported_files, sha256_of
 from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
 from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
 from bitnet_jax.formats.hf.safetensors import read_safetensors
 from bitnet_jax.formats.names import hf_name, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary
-from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, opened, read_json, stamp_of_model
+from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, read_json, stamp_of_model
 from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.weights.latent import from_codes, from_latent
 from bitnet_jax.weights.stored import Conventions, Projection, StoredModel, row_ranges
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-EXPORT_FILE = "bitnet_export.json"
 OWN_TOKENIZER = "tokenizer/"
 
 
@@ -39,6 +38,7 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
     described = read_config(content, f"{origin}/{CONFIG_FILE}", len(tensors))
     _check_tensors(described, tensors, origin)
     tokenizer, details = _read_tokenizer(folder, content, origin)
+    check_export(folder, WEIGHTS_FILE)
     check_vocabulary(origin, described.vocab_size, tokenizer, details.conventions)
     return StoredModel(
         origin,
@@ -61,21 +61,6 @@ def shard_names(index: Path) -> list[str]:
     ):
         raise damaged(index, "its weight_map must name files in the same folder")
     return sorted(set(names.values()))
-
-
-def exported_files(folder: Path) -> dict[str, str]:
-    """The SHA-256 that each file had when it was exported."""
-    files = read_json(folder / EXPORT_FILE).get("files")
-    if not isinstance(files, dict) or any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
-        raise damaged(folder / EXPORT_FILE, "it must list files in its own folder")
-    return files
-
-
-def sha256_of(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with opened(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _find_tensors(folder: Path, origin: str) -> dict[str, Tensor]:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from bitnet_jax.formats.checksums import write_export_file
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.hf.config import write_config
 from bitnet_jax.formats.hf.model_card import model_card
-from bitnet_jax.formats.hf.reader import CONFIG_FILE, EXPORT_FILE, OWN_TOKENIZER, WEIGHTS_FILE, sha256_of
+from bitnet_jax.formats.hf.reader import CONFIG_FILE, OWN_TOKENIZER, WEIGHTS_FILE
 from bitnet_jax.formats.hf.safetensors import write_safetensors
 from bitnet_jax.formats.hf.tokenizer import token_ids, tokenizer_files
 from bitnet_jax.formats.names import hf_name, parts
@@ -34,8 +35,7 @@ def write_transformers(model: StoredModel, folder: Path, packed: bool) -> None:
             layouts[hf_name(part.layer, part.name, "weight_scale")] = Layout("F32", (1,))
         layouts[hf_name(part.layer, part.name)] = layout
     write_safetensors(folder / WEIGHTS_FILE, layouts, _chunks(model, packed))
-    digests = {name: sha256_of(folder / name) for name in (*files, WEIGHTS_FILE)}
-    (folder / EXPORT_FILE).write_bytes(json_bytes(describe(model) | {"files": digests}))
+    write_export_file(folder, describe(model), [*files, WEIGHTS_FILE])
 
 
 def _chunks(model: StoredModel, packed: bool) -> Chunks:

@@ -16,6 +16,7 @@ BLOWN_UP_FACTOR = 10
 class Progress:
     step: int = 0
     metrics_rows: int = 0
+    metrics_crc32: int | None = None
     skipped_updates: int = 0
     bad_streak: int = 0
 
@@ -68,11 +69,17 @@ class Interval:
 
     step_times: list[float] = field(default_factory=list)
     data_waits: list[float] = field(default_factory=list)
+    earlier_times: list[float] = field(default_factory=list)
+    """Of some steps before those."""
 
 
-def take_training_row(progress: Progress, interval: Interval, latest: StepMetrics, tokens_per_step: int) -> Row:
-    """Summarize the steps since the last row, and begin the next interval."""
-    steps, seconds = len(interval.step_times), sum(interval.step_times)
+def take_training_row(
+    progress: Progress, interval: Interval, latest: StepMetrics, tokens_per_step: int, fewest_timed: int
+) -> Row:
+    """Summarize the steps since the last row, and begin the next. The speed is over at least `fewest_timed` steps."""
+    steps = len(interval.step_times)
+    times = [*interval.earlier_times, *interval.step_times][-max(steps, fewest_timed) :]
+    step_seconds = sum(times) / len(times)
     row = {
         "step": progress.step,
         "loss": progress.loss_sum / progress.loss_count if progress.loss_count else math.nan,
@@ -81,12 +88,12 @@ def take_training_row(progress: Progress, interval: Interval, latest: StepMetric
         "loss_scale": float(latest.loss_scale),
         "skipped_updates": progress.skipped_updates,
         "tokens_seen": progress.step * tokens_per_step,
-        "tokens_per_second": steps * tokens_per_step / seconds,
-        "step_time_ms": 1000 * seconds / steps,
+        "tokens_per_second": tokens_per_step / step_seconds,
+        "step_time_ms": 1000 * step_seconds,
         "step_time_average_ms": 1000 * progress.timed_seconds / progress.timed_steps,
         "data_wait_time_ms": 1000 * sum(interval.data_waits) / steps,
         "data_wait_max_ms": 1000 * max(interval.data_waits),
     }
     progress.loss_sum, progress.loss_count, progress.grad_norm = 0.0, 0, None
-    interval.step_times, interval.data_waits = [], []
+    interval.step_times, interval.data_waits, interval.earlier_times = [], [], times[-fewest_timed:]
     return row

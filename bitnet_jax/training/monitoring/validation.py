@@ -29,13 +29,13 @@ def validate(
     scores = {
         name: score_text(text, corpus.tokenizer, *shape, lambda batches: token_losses(map(put, batches)), should_stop)
         for name, text in corpus.validation.items()
+        if len(text)
     }
     return None if should_stop() else scores
 
 
 def validation_row(step: int, total: Score, scores: dict[str, Score]) -> Row:
     row = {"step": step, "val_loss": total.loss, "val_bits_per_byte": total.bits_per_byte, "val_tokens": total.tokens}
-    if len(scores) > 1:
-        for name, source in scores.items():
-            row |= {f"val_loss/{name}": source.loss, f"val_bits_per_byte/{name}": source.bits_per_byte}
+    for name, source in scores.items():
+        row |= {f"val_loss/{name}": source.loss, f"val_bits_per_byte/{name}": source.bits_per_byte}
     return row

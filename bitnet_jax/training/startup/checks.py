@@ -22,12 +22,21 @@ from bitnet_jax.training.step import TrainState
 log = logging.getLogger(__name__)
 
 
+def require_validation(corpus: Corpus, what: str) -> None:
+    if not corpus.validation_tokens:
+        raise InputError(
+            f"{what} needs validation text, and there is none. Raise data.validation_fraction, or set data.validation."
+        )
+
+
 def count_steps(config: Config, corpus: Corpus) -> int:
     train = config.train
-    if corpus.validation_tokens < 2:
-        raise InputError("The run has no validation text. Raise data.validation_fraction, or set data.validation.")
-    for name, stream in corpus.validation.items():
-        require_scored_text(stream, corpus.tokenizer, f"The validation text ({name})")
+    if config.eval.patience:
+        require_validation(corpus, "eval.patience")
+    for role, streams in (("training", corpus.train), ("validation", corpus.validation)):
+        for name, stream in streams.items():
+            if len(stream):
+                require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
     steps = train.steps or math.ceil(samples / train.batch_size)
     if steps_until_ternary(config) >= steps:
@@ -55,6 +64,8 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int) -> None:
     )
     start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
     log.info(f"{start}, {tokens_per_step:,} tokens each ({steps * tokens_per_step / corpus.train_tokens:.2f} epochs).")
+    if not held_out:
+        log.info("With no validation text, nothing is evaluated, and the last checkpoint is the model.")
     if config.model.weights == "float" and (config.train.float_steps or config.train.ramp_steps):
         log.warning("train.float_steps and train.ramp_steps have no effect with model.weights=float.")
     if warmup_steps(config.optimizer, steps) >= steps:

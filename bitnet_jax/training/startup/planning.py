@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from bitnet_jax.data import Corpus, planned_vocab_size, prepare
@@ -24,6 +25,7 @@ from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 def plan_run(
     start: warm_start.WarmStart, mesh: Mesh, resumed: RunFolder | None = None
 ) -> tuple[TrainingPlan, Corpus, RunRecord]:
+    """A run that is `resumed` is planned without its teacher, which it doesn't need if it has finished."""
     config, device = start.config, mesh.local_devices[0]
     saved = hosts.on_every_host(partial(read_shared_record, resumed)) if resumed else None
     same_hardware = saved is not None and saved.hardware == device_name(device)
@@ -32,13 +34,18 @@ def plan_run(
 
     # Preparing the data can take hours, so a model that can't fit or be exported is refused first.
     exports.check(config, start.tokenizer)
-    teacher = hosts.on_every_host(partial(open_teacher, config))
+    teacher = None if resumed else hosts.on_every_host(partial(open_teacher, config))
     sketch = TrainingPlan(config, start.vocab_size or planned_vocab_size(config.tokenizer), 1, mesh, compute)
     checks.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
 
     # A run keeps its own tokenizer: another SentencePiece release might train a different one.
     own = resumed.read_tokenizer() if resumed and config.tokenizer == resumed.read_config().tokenizer else None
-    corpus = hosts.on_every_host(partial(prepare, config.data, config.tokenizer, start.tokenizer or own))
+    prepare_corpus = partial(prepare, config.data, config.tokenizer, start.tokenizer or own)
+    if jax.process_count() > 1 and config.data.is_cache_shared:
+        with hosts.ending_together():  # One host builds the cache, for however long, and the others then find it.
+            if hosts.is_primary():
+                prepare_corpus()
+    corpus = hosts.on_every_host(prepare_corpus)
     exports.check(config, corpus.tokenizer)
     steps = checks.count_steps(config, corpus)
     record = RunRecord(
@@ -49,6 +56,7 @@ def plan_run(
         dataclasses.asdict(compute),
         start.vocab_size,
         start.conventions,
+        teacher=saved.teacher if saved else None,
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size

@@ -1,16 +1,16 @@
 """What may change between a run and its resume."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import Config, flatten
 from bitnet_jax.errors import InputError
-from bitnet_jax.lora.identity import check_same_base
 from bitnet_jax.runs.folder import RunFolder, RunRecord
+from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
 from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.schedules import make_schedule
-from bitnet_jax.weights.stored import BaseIdentity
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +46,11 @@ def changed_settings(saved: Config, current: Config) -> dict[str, str]:
 
 def check_settings(folder: RunFolder, config: Config) -> None:
     diverged = (folder.read_summary() or {}).get("status") == "diverged"
+    may_move = {"model.init_from": config.lora.rank, "distill.teacher": folder.read_record().teacher}  # by fingerprint
 
     def is_fixed(key: str) -> bool:
         rescues_the_run = diverged and key.startswith("optimizer.") and key != "optimizer.name"
-        is_base = key == "model.init_from" and config.lora.rank  # It may move: its fingerprint is compared.
-        return key.startswith(_FIXED) and key not in _FREE and not (rescues_the_run or is_base)
+        return key.startswith(_FIXED) and key not in _FREE and not (rescues_the_run or may_move.get(key))
 
     changes = changed_settings(folder.read_config(), config)
     _refuse(folder, "other settings", [change for key, change in changes.items() if is_fixed(key)])
@@ -64,9 +64,6 @@ def check_settings(folder: RunFolder, config: Config) -> None:
 
 def check_content(folder: RunFolder, config: Config, record: RunRecord) -> None:
     saved, changes = folder.read_record(), changed_settings(folder.read_config(), config)
-    if saved.base and record.base:
-        fix = "Nothing was changed. Name that base in model.init_from, or set run.dir to start a new run."
-        check_same_base(BaseIdentity(**saved.base), BaseIdentity(**record.base), fix)
     if saved.tokenizer != record.tokenizer:
         found = [changes["tokenizer.path"]] if "tokenizer.path" in changes else []
         _refuse(folder, "another tokenizer", [*found, f"fingerprint: {saved.tokenizer} -> {record.tokenizer}"])
@@ -85,6 +82,54 @@ def _refuse(folder: RunFolder, what: str, differences: list[str]) -> None:
             f"{folder.root} holds a run with {what}:{listing}\n"
             "Nothing was changed. Undo the difference to resume it, or set run.dir to start a new run."
         )
+
+
+def take_up(folder: RunFolder, config: Config, record: RunRecord) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The progress to go on from, and the summary if there is nothing left to do."""
+    check_content(folder, config, record)
+    shelf, saved, summary = CheckpointFolder(folder.checkpoints), folder.read_config(), folder.read_summary()
+    ended = summary if summary and summary["status"] in ("completed", "early_stopped") else None
+    progress = Progress(**(shelf.newest_whole() or {}))
+    if not progress.step and summary and summary["checkpoint_step"] and (ended or not shelf.has_set_aside()):
+        problem = f"The run in {folder.root} reached step {summary['step']}, and has no whole checkpoint left"
+        if ended and ended["total_steps"] == record.total_steps and saved.eval.patience == config.eval.patience:
+            log.warning("%s, so it can't be loaded or extended.", problem)
+            return {}, ended
+        raise InputError(
+            f"{problem}. Starting over would overwrite its results. Restore {shelf.root}, or set run.dir to start a "
+            "new run."
+        )
+    adapt(progress, saved, folder.read_record().total_steps, config, record.total_steps)
+    is_done = progress.stopped_early or progress.evaluated_step == record.total_steps
+    if is_done and ended and ended["step"] == progress.step:
+        return {}, ended
+    if not progress.step:
+        log.warning("The run has no checkpoint, so it starts over.")
+    elif progress.best_step not in (None, progress.step):
+        _check_best(shelf, progress)
+    return dataclasses.asdict(progress), None
+
+
+def _check_best(shelf: CheckpointFolder, progress: Progress) -> None:
+    """Or its loss would have to be beaten, and loading or exporting would fail only after all the training."""
+    try:
+        shelf.verify(progress.best_step or 0, "weights/")
+    except DamagedCheckpointError as damage:
+        log.warning(
+            "The best checkpoint, %d, is damaged (%s). The next evaluation is the new best.", progress.best_step, damage
+        )
+        progress.best_step = progress.best_val_loss = progress.best_val_bits_per_byte = None
+
+
+def go_on(folder: RunFolder, config: Config, record: RunRecord, progress: Progress) -> None:
+    """Write what has changed, now that nothing more can refuse the resume."""
+    shelf = CheckpointFolder(folder.checkpoints)
+    if progress.step:
+        if folder.read_record().config is None:
+            reason = "It may be the base of adapters from a release that didn't mark their base."
+            shelf.pin(progress.best_step or progress.step, reason)
+        shelf.amend(progress.step, dataclasses.asdict(progress))
+    folder.update(record, config)
 
 
 def adapt(progress: Progress, saved: Config, saved_steps: int, config: Config, total_steps: int) -> None:

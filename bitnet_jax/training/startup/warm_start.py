@@ -17,13 +17,14 @@ from bitnet_jax.data.tokenizers import fixed_tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.formats.details import conventions_to_json
+from bitnet_jax.formats.opening import find_base
 from bitnet_jax.lora.identity import check_base, refuse_adapters
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.latent import effective_weights, latent_weights
-from bitnet_jax.weights.stored import MissingTensorError
+from bitnet_jax.weights.stored import BaseIdentity, MissingTensorError
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class WarmStart:
     vocab_size: int | None = None
     conventions: dict[str, Any] | None = None
     source: StoredModel | None = None
+    base: BaseIdentity | None = None
+    """What a LoRA run that resumes was trained on."""
 
 
 def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
@@ -55,7 +58,8 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         inherited = {key: value for key, value in flatten(saved).items() if key not in given}
         config = _with(config, inherited)
         tokenizer = resumed.read_tokenizer() if config.tokenizer == saved.tokenizer else None
-        return WarmStart(config, tokenizer, record.vocab_size, record.conventions)
+        base = BaseIdentity(**record.base) if record.base else None
+        return WarmStart(config, tokenizer, record.vocab_size, record.conventions, base=base)
     source = _open(origin, is_base=bool(config.lora.rank))
     settings, conflicts = _model_settings(config, given, source)
     tokenizer, tokenizer_settings, tokenizer_conflicts = _tokenizer(config, given, source)
@@ -70,9 +74,9 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     return WarmStart(resolved, tokenizer, source.vocab_size, conventions_to_json(source.conventions), source)
 
 
-def _open(model: str, is_base: bool) -> StoredModel:
+def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> StoredModel:
     try:
-        source = open_model(model)
+        source = (find_base(model, identity) if identity else None) or open_model(model)
         check_base(source) if is_base else refuse_adapters(source)
         return source
     except InputError as error:
@@ -182,7 +186,7 @@ def source_of(start: WarmStart) -> StoredModel:
         return start.source
     model = start.config.model.init_from
     if model and start.config.lora.rank:  # It may have moved, with its tokenizer. Its fingerprint identifies it.
-        return _open(model, is_base=True)
+        return _open(model, is_base=True, identity=start.base)
     again = resolve(start.config)
     assert again.source and again.tokenizer
     if (
