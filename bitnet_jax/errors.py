@@ -1,10 +1,37 @@
-"""The failures that the command line reports without a traceback, each with its exit status."""
+"""The failures that the command line reports without a traceback, and text that is safe to show on a terminal."""
 
 import importlib
+import re
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
 from types import ModuleType
+from typing import Any, TextIO
+
+# Control characters but for tab and line feed, halves of surrogate pairs, and the marks that reverse text.
+_UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def showable(text: str) -> str:
+    """Names and text from files may hold codes that a terminal would obey."""
+    return _UNSHOWABLE.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+class _Terminal:
+    """Passes on only showable text."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(showable(text))
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class BitnetError(Exception):
@@ -12,11 +39,18 @@ class BitnetError(Exception):
 
     exit_status = 1
 
+    def __str__(self) -> str:
+        return showable(super().__str__())
+
 
 class InputError(BitnetError, ValueError):
     """The user's input is wrong. The message names the cause and the fix."""
 
     exit_status = 2
+
+
+class UnknownOptionError(InputError, TypeError):
+    """A function was given a keyword that it doesn't take."""
 
 
 class OutOfMemoryError(BitnetError):
@@ -34,9 +68,11 @@ class LayerReadError(StorageError):
 
 
 def exit_status_of(command: Callable[[], int], *, resumable: bool = False) -> int:
-    """Run a command, and report these errors and Ctrl-C without a traceback."""
+    """Run a command, and report these errors and Ctrl-C without a traceback. A pipe gets its output exactly."""
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
     try:
-        return command()
+        with redirect_stdout(_Terminal(sys.stdout)) if is_terminal else nullcontext():
+            return command()
     except BitnetError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status

@@ -1,17 +1,16 @@
 """What the commands print on standard output."""
 
 import json
-import sys
 from collections.abc import Iterable
 from typing import Any
 
-from bitnet_jax.reporting.markup import showable
+from bitnet_jax.errors import showable
 from bitnet_jax.system.console import format_bytes
 
 
 def print_stream(pieces: Iterable[str]) -> None:
-    for piece in pieces:  # A barely trained model writes control characters, which would garble a terminal.
-        print(showable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    for piece in pieces:
+        print(piece, end="", flush=True)
     print()
 
 
@@ -22,7 +21,7 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
     width = max(map(len, report))
     for key, value in report.items():
         is_size = isinstance(value, int) and key.endswith(("bytes_per_device", "limit_bytes"))
-        print(f"{key.replace('_', ' '):<{width}}  {format_bytes(value) if is_size else _readable(value)}")
+        print(showable(f"{key.replace('_', ' '):<{width}}  {format_bytes(value) if is_size else _readable(value)}"))
 
 
 def _readable(value: Any) -> str:

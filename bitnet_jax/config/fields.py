@@ -5,6 +5,7 @@ import difflib
 import math
 import operator
 import os
+import reprlib
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,8 @@ NULL_WORDS = ("", "~", "null", "Null", "NULL")
 _BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 200, 200
 
 
 class Unquoted(str):
@@ -36,6 +39,16 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"The choices are: {', '.join(choices)}."
 
 
+def brief(value: object) -> str:
+    """`repr`, cut to what fits in a message however long or deep the value is."""
+    return _BRIEF.repr(value)
+
+
+def unescape(text: str) -> str:
+    """A line end or a tab is hard to type in a shell, so \\n and \\t stand for them."""
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
 def is_null(value: object) -> bool:
     return value is None or (isinstance(value, Unquoted) and value in NULL_WORDS)
 
@@ -51,7 +64,7 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
             raise InputError(f"Unknown config key {key}. {nearest(key, (prefix + known for known in fields))}")
         metadata = fields[name].metadata
         if metadata.get("escapes") and isinstance(value, Unquoted):
-            value = Unquoted(value.replace("\\n", "\n").replace("\\t", "\t"))
+            value = Unquoted(unescape(value))
         converted[name] = result = convert(value, hints[name], key)
         for bound, limit in metadata.get("bounds", {}).items():
             if result is not None and not _BOUNDS[bound](result, limit):
@@ -78,13 +91,13 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         return _choice(value, options, key)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         if not isinstance(value, Mapping):
-            raise InputError(f"{key} must hold keys and values, not {value!r}.")
+            raise InputError(f"{key} must hold keys and values, not {brief(value)}.")
         return build(hint, value, f"{key}.")
     result = None if is_null(value) else _scalar(value, hint)
     if result is None:
         advice = " Put it in quotes." if hint is str and isinstance(value, list | Mapping) else ""
         raise InputError(
-            f"{key} must be {_TYPE_NAMES[hint]}, not {'empty' if is_null(value) else repr(value)}.{advice}"
+            f"{key} must be {_TYPE_NAMES[hint]}, not {'empty' if is_null(value) else brief(value)}.{advice}"
         )
     return result
 
@@ -96,13 +109,15 @@ def _choice(value: Any, options: tuple[str, ...], key: str) -> str:
     switch = _scalar(value, bool)
     if switch is not None and {"none", "full"} <= set(options):
         return "full" if switch else "none"
-    raise InputError(f"{key} must be one of {', '.join(options)}, not {value!r}.")
+    raise InputError(f"{key} must be one of {', '.join(options)}, not {brief(value)}.")
 
 
 def _scalar(value: Any, kind: type) -> Any:
     """`value` as `kind`, or None if it isn't one."""
     if kind is str:
         return str(value) if isinstance(value, str | os.PathLike) else None
+    if isinstance(value, list | tuple | Mapping):
+        return None
     if kind is bool:
         return value if isinstance(value, bool) else _BOOLEAN_WORDS.get(str(value).lower())
     if isinstance(value, bool):

@@ -9,7 +9,9 @@ from typing import Any
 
 import yaml
 
-from bitnet_jax.config.fields import build, convert, is_null, nearest
+from bitnet_jax.config.data import TokenizerConfig
+from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
+from bitnet_jax.config.limits import check_limits
 from bitnet_jax.config.schema import Config, check_config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
@@ -144,7 +146,7 @@ def _assignments(content: Mapping[str, Any], origin: str) -> list[Assignment]:
         elif isinstance(value, Mapping) or is_null(value):
             pairs = [(f"{name}.{key}", item) for key, item in ({} if is_null(value) else value).items()]
         else:
-            raise InputError(f"{origin}: {name} is a section, so it must hold keys and values, not {value!r}.")
+            raise InputError(f"{origin}: {name} is a section, so it must hold keys and values, not {brief(value)}.")
         for key, item in pairs:
             if key not in _KEY_TYPES:
                 raise InputError(f"Unknown config key {key} in {origin}. {_nearest_key(key)}")
@@ -171,7 +173,7 @@ def _parse_overrides(overrides: Iterable[str]) -> list[Assignment]:
 
 def _parse_override(override: str) -> list[Assignment]:
     key, value = split_override(override, lambda key: _KEY_TYPES.get(key) in (str, str | None))
-    return _assignments({key: value}, f"the override {override!r}")
+    return _assignments({key: value}, f"the override {brief(override)}")
 
 
 def _assemble(assignments: Iterable[Assignment]) -> Config:
@@ -188,5 +190,8 @@ def _assemble(assignments: Iterable[Assignment]) -> Config:
         sections.setdefault(section, {})[name] = value
     config = build(Config, sections)
     config = dataclasses.replace(config, implied=_implied_pairs(config, filter(is_chosen.get, is_chosen)))
-    check_config(config)
+    check_limits(flatten(config))
+    # The tokenizer's settings are checked once the source of `model.init_from` has filled in the rest of them.
+    awaits_source = config.model.init_from and config.implied
+    check_config(dataclasses.replace(config, tokenizer=TokenizerConfig()) if awaits_source else config)
     return config

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from bitnet_jax.errors import showable
+
 log = logging.getLogger(__name__)
 
 _LOG_EVERY_SECONDS = 30
@@ -15,7 +17,7 @@ class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time: a live progress bar swaps sys.stderr to keep lines above itself.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + showable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextmanager
