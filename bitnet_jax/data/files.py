@@ -40,6 +40,8 @@ class InputFile:
     is_local: bool = True
     is_named: bool = True
     """False for a file found through a folder or a glob. Such a file is left out if it is binary."""
+    is_among_text: bool = False
+    """Whether its source is mostly plain text. A table or JSON there may be just a catalogue of the text."""
 
     @property
     def name(self) -> str:
@@ -57,7 +59,7 @@ class InputFile:
             with explain_read_errors(self.path), Path(self.path).open("rb") as handle:
                 yield handle
         else:
-            with remote.explain_errors(self.path), remote.open_url(self.path, seekable) as handle:
+            with remote.open_url(self.path, seekable) as handle:
                 yield handle
 
     def check_unchanged(self) -> None:

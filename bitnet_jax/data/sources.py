@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Sequence
+from typing import TypeVar
 
 from bitnet_jax.config import DataConfig
 from bitnet_jax.config.data import SourceConfig
@@ -12,6 +13,8 @@ from bitnet_jax.data.reading import ReadOptions
 from bitnet_jax.errors import InputError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _FORMATS_THAT_USE = {
     "text_key": {"jsonl", "json", "csv", "tsv", "parquet"},
@@ -59,15 +62,24 @@ def evaluation_source(paths: Sequence[str], data: DataConfig) -> Source:
     """`paths`, read with the options of `data`. Unused options are allowed, since they come from training."""
     if not paths:
         raise InputError("There is nothing to read. Name a file, a folder, a glob or a URL.")
-    return _source(SourceConfig(tuple(paths)), "all", data)
+    return _source(SourceConfig(_as_tuple(paths)), "all", data)
+
+
+def _as_tuple(given: str | Sequence[T]) -> tuple[str | T, ...]:
+    """A bare string is one path, not a sequence of characters."""
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _entries(given: Sequence[str | SourceConfig]) -> list[SourceConfig]:
     """A list of bare paths is one source. In a mixture, each item is a source."""
+    given = _as_tuple(given)
     paths = tuple(entry for entry in given if isinstance(entry, str))
     if paths and len(paths) == len(given):
         return [SourceConfig(paths, name="all")]
-    return [SourceConfig((entry,)) if isinstance(entry, str) else entry for entry in given]
+    return [
+        SourceConfig((entry,)) if isinstance(entry, str) else dataclasses.replace(entry, path=_as_tuple(entry.path))
+        for entry in given
+    ]
 
 
 def _sources(key: str, entries: Sequence[SourceConfig], data: DataConfig) -> list[Source]:
@@ -105,7 +117,13 @@ def _source(entry: SourceConfig, name: str, data: DataConfig) -> Source:
             log.warning(f"{found[min(repeated)].path} is listed twice, and is read once. Use a weight to repeat it.")
         files |= found
     label = ", ".join(entry.path[:3]) + (f" and {len(entry.path) - 3} more" if len(entry.path) > 3 else "")
-    return Source(name, label, tuple(files.values()), ReadOptions(**options), entry.weight)
+    return Source(name, label, _noting_plain_text([*files.values()]), ReadOptions(**options), entry.weight)
+
+
+def _noting_plain_text(files: Sequence[InputFile]) -> tuple[InputFile, ...]:
+    text_bytes = sum(file.size or 0 for file in files if file.format == "text")
+    is_mostly_text = 2 * text_bytes > sum(file.size or 0 for file in files)
+    return tuple(dataclasses.replace(file, is_among_text=is_mostly_text) for file in files)
 
 
 def _check_used(key: str, option: str, sources: Sequence[Source]) -> None:

@@ -4,13 +4,14 @@ import io
 import logging
 from collections.abc import Iterator
 
+from bitnet_jax.config import DataConfig
 from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.reading import decoding
 from bitnet_jax.data.reading.compression import HEAD_BYTES, decompressed
 from bitnet_jax.data.reading.csv_records import table_records
-from bitnet_jax.data.reading.fields import record_documents
+from bitnet_jax.data.reading.fields import record_documents, requiring_fields
 from bitnet_jax.data.reading.json_records import json_records, starts_with_record
-from bitnet_jax.data.reading.options import FileReading, Part, ReadOptions, Tally
+from bitnet_jax.data.reading.options import FileReading, MissingFieldError, Part, ReadOptions, Tally
 from bitnet_jax.data.reading.parquet import parquet_records
 from bitnet_jax.data.reading.plain import text_documents
 from bitnet_jax.errors import InputError
@@ -22,6 +23,23 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[Part]:
     """The text of `file` in parts of bounded size."""
+    try:
+        yield from _documents(file, options, tally)
+    except MissingFieldError as error:
+        if file.is_named:
+            raise
+        wants_records = (options.format, options.text_key, options.prompt_key) != ("auto", DataConfig.text_key, None)
+        if wants_records or not file.is_among_text:
+            raise InputError(
+                f"{error} If this file isn't part of the data, move it, or name the others with a glob such as *.txt."
+            ) from error
+        log.warning(
+            f"Leaving out {file.path}, which lies among plain text and has no field {options.text_key!r}. "
+            "To train on it, set data.text_key."
+        )
+
+
+def _documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[Part]:
     reading, kind = FileReading(file.path, options, tally), options.format_of(file)
     if kind == "parquet":
         reading = reading._replace(unit="row")
@@ -46,7 +64,9 @@ def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Itera
                 whole_lines = start if len(head) < HEAD_BYTES else start[: max(map(start.rfind, "\r\n")) + 1] or start
                 yield from record_documents(table_records(text, whole_lines, kind, reading), reading)
             else:
-                yield from record_documents(json_records(text, start, kind, reading), reading)
+                records = json_records(text, start, kind, reading)
+                may_be_stray = not file.is_named and not options.skip_bad_records
+                yield from record_documents(requiring_fields(records, reading) if may_be_stray else records, reading)
 
 
 def _refuse_pointer(file: InputFile, head: bytes) -> None:

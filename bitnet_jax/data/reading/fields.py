@@ -1,13 +1,14 @@
 """A record -> its text, by `data.text_key`: the name of a field, or a template that joins several."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from bitnet_jax.data.prompts import CLOSING, MAX_PROMPT_BYTES, OPENING
 from bitnet_jax.data.reading.decoding import explain_surrogate, with_lf
-from bitnet_jax.data.reading.options import BadRecord, FileReading, Part, ReadOptions
+from bitnet_jax.data.reading.options import BadRecord, FileReading, MissingFieldError, Part, ReadOptions
 
 REPEATED = object()
 """The value of a key that a record has twice."""
@@ -19,6 +20,10 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _MISSING = object()
 _KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number", list: "a list"}
 _KEYS_SHOWN = 20
+_RECORDS_SEARCHED = 100
+# What instruction sets call their fields. The parts of a prompt are in the order in which they are read.
+_PROMPT_NAMES = ("system", "system_prompt", "instruction", "context", "input", "inputs", "prompt", "question", "query")
+_ANSWER_NAMES = ("output", "response", "answer", "completion", "target", "targets", "solution", "chosen")
 
 
 class Template(NamedTuple):
@@ -73,14 +78,44 @@ def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
             yield content, True
 
 
-def explain_missing(key: str, found: Iterable[object]) -> str:
-    names = [str(name) for name in found]
+def requiring_fields(records: Records, reading: FileReading) -> Records:
+    """Tell a file that is about something else from one that has a bad record."""
+    template, first = template_of(reading.options), list(itertools.islice(records, _RECORDS_SEARCHED))
+    missing = [_missing_key(record, template) for _, record in first]
+    if first and all(missing):
+        place, record = first[0]
+        raise reading.error(
+            place, explain_missing(str(missing[0]), record if isinstance(record, dict) else ()), MissingFieldError
+        )
+    return itertools.chain(first, records)
+
+
+def _missing_key(record: Any, template: Template) -> str | None:
+    if isinstance(record, str):
+        return None
+    fields = record if isinstance(record, dict) else {}
+    return next((key for key in template.keys if key not in fields and _nested(fields, key) is _MISSING), None)
+
+
+def explain_missing(key: str, found: Collection[str]) -> str:
+    """`found` is the names of the columns, or a record."""
+    names = list(found)
     shown = ", ".join(repr(name[:40]) for name in names[:_KEYS_SHOWN]) + (", ..." if len(names) > _KEYS_SHOWN else "")
-    example = "\\n".join(f"{{{name}}}" for name in (names[:2] if len(names) > 1 else ("title", "body")))
-    return (
-        f"there is no field {key!r}. The fields are: {shown or 'none'}. "
-        f'Set data.text_key (or data.prompt_key) to one of them, or to a template such as "{example[:80]}".'
-    )
+    textual = [name for name in names if name and (not isinstance(found, dict) or isinstance(found[name], str))]
+    return f"there is no field {key!r}. The fields are: {shown or 'none'}. {_suggest_keys(textual)}"
+
+
+def _suggest_keys(names: list[str]) -> str:
+    """An example is often copied as it stands, so it never leaves out a field that may hold the answer."""
+    spelled = {name.casefold(): name for name in names}
+    prompt = "".join(f"{{{spelled[name]}}}\\n" for name in _PROMPT_NAMES if name in spelled)
+    answers = [spelled[name] for name in _ANSWER_NAMES if name in spelled]
+    if prompt and answers:
+        return f'Set data.text_key={answers[0]} data.prompt_key="{prompt}" to train on the answers.'
+    everything = "\\n".join(f"{{{name}}}" for name in names)
+    is_usable = len(names) > 1 and len(everything) <= 80 and not any(" " in name for name in names)
+    example = everything if is_usable else "{FIELD}\\n{FIELD}"
+    return f'Set data.text_key (or data.prompt_key) to one of them, or to a template such as "{example}".'
 
 
 def _render(record: Any, template: Template) -> str:

@@ -54,7 +54,7 @@ def _explain(error: Exception) -> str:
 
 def _lines(text: TextIO, reading: FileReading) -> Records:
     limit, number = reading.options.max_record_bytes, 0
-    while line := text.readline(limit + 1):
+    while line := text.readline(reading.options.line_limit):
         number += 1
         if len(line) > limit and not line.endswith(("\n", "\r")):
             reading.reject(number, reading.too_large)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import sys
 from typing import NamedTuple
 
 from bitnet_jax.data.files import InputFile
@@ -33,6 +34,11 @@ class ReadOptions:
     def format_of(self, file: InputFile) -> str:
         return file.format if self.format == "auto" else self.format
 
+    @property
+    def line_limit(self) -> int:
+        """For `readline`: just enough to see that a record is too large."""
+        return min(self.max_record_bytes + 1, sys.maxsize)
+
 
 @dataclasses.dataclass
 class Tally:
@@ -45,6 +51,10 @@ class BadRecord(Exception):
     """Says what is wrong with one record, and how to put it right."""
 
 
+class MissingFieldError(InputError):
+    """A whole file lacks a field that the settings name."""
+
+
 class FileReading(NamedTuple):
     """The file that is being read, with the options and the tally that its reader needs."""
 
@@ -53,8 +63,8 @@ class FileReading(NamedTuple):
     tally: Tally
     unit: str = "line"
 
-    def error(self, place: int, problem: object) -> InputError:
-        return InputError(f"{self.path}, {self.unit} {place}: {problem}")
+    def error(self, place: int, problem: object, kind: type[InputError] = InputError) -> InputError:
+        return kind(f"{self.path}, {self.unit} {place}: {problem}")
 
     def reject(self, place: int, problem: object) -> None:
         """Stop at a bad record, or count it if the user chose to go on."""

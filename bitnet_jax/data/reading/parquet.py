@@ -3,7 +3,7 @@
 from typing import BinaryIO
 
 from bitnet_jax.data.reading.fields import Records, explain_missing, template_of
-from bitnet_jax.data.reading.options import FileReading
+from bitnet_jax.data.reading.options import FileReading, MissingFieldError
 from bitnet_jax.errors import InputError, import_extra
 
 _BATCH_BYTES = 4 << 20
@@ -39,7 +39,7 @@ def _columns(names: list[str], reading: FileReading) -> list[str]:
     for key in template_of(reading.options).keys:
         column = key if key in names else key.partition(".")[0]
         if column not in names:
-            raise InputError(f"{reading.path}: {explain_missing(key, names)}")
+            raise MissingFieldError(f"{reading.path}: {explain_missing(key, names)}")
         if names.count(column) > 1:
             raise InputError(f"{reading.path}: two columns are called {column!r}. Rename one.")
         columns.append(column)
