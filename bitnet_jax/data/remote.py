@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import io
 import logging
 import re
 import shutil
@@ -9,7 +10,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from bitnet_jax.errors import BitnetError, InputError, import_extra
+from bitnet_jax.data.downloads import BLOCK_BYTES, StoredObject, WebRanges, WebStream, explain_errors
+from bitnet_jax.errors import InputError, import_extra
+from bitnet_jax.system.network import retrying
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +24,6 @@ _EXTRAS = {
 }
 # Dates are left out: they have a resolution of one second, so they can miss an edit.
 _CONTENT_TAGS = ("ETag", "etag", "Content-MD5", "md5Hash", "crc32c", "generation", "blob_id")
-_BLOCK_BYTES = 4 << 20
 _SILENCE_SECONDS = 60
 
 
@@ -43,16 +45,20 @@ def without_query(url: str) -> str:
 
 def list_url(url: str) -> list[RemoteFile]:
     with explain_errors(url):
-        system, path = _file_system(url)
-        system.invalidate_cache()
-        if _protocol(url) in _WEB:  # a web server has no folders, and its ? is no wildcard
-            return [_remote_file(url, _web_info(system, url), ())]
-        if not glob.has_magic(path) and (info := system.info(path))["type"] != "directory":
-            return [_remote_file(url, info, ())]
-        listing = system.glob(path, detail=True) if glob.has_magic(path) else {path: {"type": "directory"}}
-        files: dict[str, Any] = {}
-        for name, info in listing.items():
-            files |= system.find(name, detail=True) if info["type"] == "directory" else {name: info}
+        return retrying(lambda: _list(url), url, has_answered=False)
+
+
+def _list(url: str) -> list[RemoteFile]:
+    system, path = _file_system(url)
+    system.invalidate_cache()
+    if _protocol(url) in _WEB:  # a web server has no folders, and its ? is no wildcard
+        return [_remote_file(url, _web_info(system, url), ())]
+    if not glob.has_magic(path) and (info := system.info(path))["type"] != "directory":
+        return [_remote_file(url, info, ())]
+    listing = system.glob(path, detail=True) if glob.has_magic(path) else {path: {"type": "directory"}}
+    files: dict[str, Any] = {}
+    for name, info in listing.items():
+        files |= system.find(name, detail=True) if info["type"] == "directory" else {name: info}
     fixed = re.split(r"[*?[]", f"{path.rstrip('/')}/")[0].count("/")
     return [
         _remote_file(f"{_protocol(url)}://{name}", info, tuple(name.split("/")[fixed:]))
@@ -63,35 +69,23 @@ def list_url(url: str) -> list[RemoteFile]:
 
 @contextlib.contextmanager
 def open_url(url: str, seekable: bool) -> Iterator[BinaryIO]:
-    system, path = _file_system(url)
-    is_web = _protocol(url) in _WEB
-    if seekable or not is_web:
-        with system.open(path, "rb", block_size=_BLOCK_BYTES) as handle:
-            if not is_web or _serves_ranges(handle):
-                yield handle
-                return
-    with system.open(path, "rb", block_size=0) as stream:
-        if not seekable:
-            yield stream
-            return
-        log.warning(f"The server of {url} can't send a part of a file, so all of it is downloaded first.")
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(stream, copy)
+    with explain_errors(url), contextlib.ExitStack() as stack:
+        system, path = _file_system(url)
+        if _protocol(url) not in _WEB:
+            stored = stack.enter_context(StoredObject(system, url, path, _version))
+            yield cast(BinaryIO, stored)
+            if stored.size > BLOCK_BYTES:  # It took several requests.
+                retrying(stored.check_unchanged, url)
+        elif not seekable:
+            yield cast(BinaryIO, stack.enter_context(WebStream(system, url)))
+        elif (ranges := WebRanges(system, url)).size:
+            yield stack.enter_context(io.BufferedReader(ranges, BLOCK_BYTES))
+        else:
+            log.warning(f"The server of {url} can't send a part of a file, so all of it is downloaded first.")
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stack.enter_context(WebStream(system, url)), copy)
             copy.seek(0)
             yield cast(BinaryIO, copy)
-
-
-@contextlib.contextmanager
-def explain_errors(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (BitnetError, MemoryError):
-        raise
-    except Exception as error:  # Each remote file system has its own exceptions.
-        cause = error.__cause__ or error  # fsspec reports a refused connection as a missing file
-        reason = "it doesn't exist" if isinstance(cause, FileNotFoundError) else str(cause) or type(cause).__name__
-        advice = "Check the address, the network and your access, and run again."
-        raise InputError(f"Can't read {url}: {reason}. {advice}") from error
 
 
 def _protocol(url: str) -> str:
@@ -128,11 +122,5 @@ def _remote_file(url: str, info: dict[str, Any], below: tuple[str, ...]) -> Remo
     return RemoteFile(url, info.get("size"), "/".join([str(info.get("size")), *tags]) if tags else None, below)
 
 
-def _serves_ranges(handle: Any) -> bool:
-    try:
-        handle.seek(-1, 2)
-        handle.read(1)
-        handle.seek(0)
-    except ValueError:
-        return False
-    return True
+def _version(info: dict[str, Any]) -> list[object]:
+    return [info.get(name) for name in ("size", "mtime", *_CONTENT_TAGS)]

@@ -106,7 +106,8 @@ def test_max_tokens_leaves_the_rest_undownloaded(prepare, server):
     assert server.sent < 30_000_000  # what the sockets' buffers took, of 132 MB
 
 
-def test_web_failures_name_the_url(read, server):
+def test_web_failures_name_the_url(read, server, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
     with pytest.raises(InputError, match=r"none\.txt: .*404"):
         read(f"{server.url}/none.txt")
     server.files["/a.txt"], server.drop_after = b"words " * 100_000, 300_000
