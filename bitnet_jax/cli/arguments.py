@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import presets
+from bitnet_jax.config.fields import unescape
 
 if TYPE_CHECKING:
     from bitnet_jax.inference import LanguageModel
@@ -47,9 +48,10 @@ def add_sampling(parser: ArgumentParser, max_new_tokens: int, temperature: float
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
     parser.add_argument("--seed", type=int, metavar="S", help="makes the text repeatable")
-    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before TEXT; may be repeated")
+    purpose = "end before TEXT, in which \\n is a line end and \\t a tab; may be repeated"
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help=purpose)
 
 
 def sampling_options(arguments: Namespace) -> dict[str, Any]:
-    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
-    return {name: getattr(arguments, name) for name in names}
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+    return {name: getattr(arguments, name) for name in names} | {"stop": [*map(unescape, arguments.stop)]}

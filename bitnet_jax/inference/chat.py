@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from bitnet_jax.errors import InputError, import_extra
 from bitnet_jax.inference.language_model import LanguageModel
+from bitnet_jax.inference.sampling import count_of
+from bitnet_jax.inference.text_stream import stop_strings
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Chat:
     def reply(self, text: str, max_new_tokens: int = 256, temperature: float = 0.7, **options: Any) -> Iterator[str]:
         """Yield the answer to `text` as it is written. The options are those of `generate`."""
         messages, context = [*self.messages, {"role": "user", "content": text}], self.model.config.context
+        max_new_tokens = count_of("max_new_tokens", max_new_tokens, 0)
         first_turn = int(messages[0]["role"] == "system")
         while len(ids := self.encode(messages)) > context - min(max_new_tokens, context // 2):
             if len(messages) <= first_turn + 1:
@@ -41,7 +44,7 @@ class Chat:
             log.info("The context is full, so the oldest turn is dropped.")
             del messages[first_turn : first_turn + 2]
         if self.model.conventions.chat_template is None:
-            options["stop"] = [*options.get("stop", ()), PLAIN_STOP]
+            options["stop"] = [*stop_strings(options.get("stop")), PLAIN_STOP]
         answer = ""
         for _, piece in self.model.pieces([ids], max_new_tokens, temperature, reader=self._reader, **options):
             if piece := piece if answer else piece.lstrip():
@@ -86,7 +89,7 @@ def _render(template: str, **variables: Any) -> str:
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, ensure_ascii=False, **options)
     try:
         return environment.from_string(template).render(add_generation_prompt=True, **variables)
-    except jinja.TemplateError as error:
+    except Exception as error:  # A template is a program, so it can fail in any way that Python can.
         raise InputError(
             f"The model's chat template fails: {error}. Use `generate` with a prompt of your own."
         ) from error

@@ -10,21 +10,24 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
+from bitnet_jax.config.fields import brief, nearest
 from bitnet_jax.data import Tokenizer, encode_files
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.prompts import require_scored_text
-from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.errors import BitnetError, InputError, UnknownOptionError
 from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import Decoder
-from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
+from bitnet_jax.inference.sampling import NOT_FINITE, Sampler, count_of, row_generators
 from bitnet_jax.inference.scoring import Score, score_text
-from bitnet_jax.inference.text_stream import TextStream
+from bitnet_jax.inference.text_stream import TextStream, stop_strings
 from bitnet_jax.model import Compute, Transformer, Tree
+from bitnet_jax.system.forks import refuse_forked_child
 from bitnet_jax.weights.stored import Conventions
 
 log = logging.getLogger(__name__)
 
 EVALUATION_BATCH_TOKENS = 2048
+_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_at_eos")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +51,11 @@ class LanguageModel:
 
         It computes in plain JAX and float32, so it can be transformed and differentiated like any other.
         """
+        refuse_forked_child()
         return self.decoder.model.clone(compute=Compute(matmul="fake")), self.weights
 
     def reader(self, batch: int, longest: int) -> CachedRows:
+        refuse_forked_child()
         return CachedRows(self.decoder, self.weights, batch, longest)
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
@@ -74,8 +79,9 @@ class LanguageModel:
         """Like `generate`, for prompts of any lengths in one pass over the weights."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts. For one, use generate.")
-        texts = [""] * len(prompts)
-        for row, piece in self.pieces([*map(self._prompt_ids, prompts)], max_new_tokens, temperature, **options):
+        rows = [*map(self._prompt_ids, prompts)]
+        texts = [""] * len(rows)
+        for row, piece in self.pieces(rows, max_new_tokens, temperature, **options):
             texts[row] += piece
         return texts
 
@@ -90,6 +96,8 @@ class LanguageModel:
 
         The options are `top_k`, `top_p`, `stop_at_eos` and `seed`. Without a seed, each call differs.
         """
+        if "stop" in options:
+            raise UnknownOptionError("generate_ids has no option stop, which works on text. Use generate.")
         return [
             token for _, token in self._tokens([self._valid_ids(ids)], set(), max_new_tokens, temperature, **options)
         ]
@@ -98,6 +106,7 @@ class LanguageModel:
         self, rows: list[list[int]], max_new_tokens: int, temperature: float, stop: Sequence[str] = (), **options: Any
     ) -> Iterator[tuple[int, str]]:
         """(row, text) for rows of ids, as the text is written."""
+        stop = stop_strings(stop)
         streams, finished = [TextStream(stop) for _ in rows], set[int]()
         for row, token in self._tokens(rows, finished, max_new_tokens, temperature, **options):
             if piece := streams[row].add(self.tokenizer.token_bytes[token]):
@@ -110,6 +119,7 @@ class LanguageModel:
 
     def evaluate(self, paths: Sequence[str | os.PathLike[str]], reading: DataConfig | None = None) -> Score:
         """Score files, read as the model's training data was unless `reading` says otherwise."""
+        refuse_forked_child()
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         stream = encode_files([os.fspath(path) for path in paths], reading or self.reading, self.tokenizer)
         require_scored_text(stream, self.tokenizer, "The text")
@@ -143,24 +153,23 @@ class LanguageModel:
         seed: int | None = None,
         stop_at_eos: bool = True,
         reader: CachedRows | None = None,
+        **unknown: Any,
     ) -> Iterator[tuple[int, int]]:
         """(row, token) until each row is `finished`, which the caller may also declare.
 
         When a row's context is full, the model reads its newer half afresh and goes on.
         """
-        if max_new_tokens < 0:
-            raise InputError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
-        if seed is not None and seed < 0:
-            raise InputError(f"seed must be 0 or more, not {seed}.")
+        for name in unknown:
+            raise UnknownOptionError(f"There is no option {name} for generating. {nearest(name, _OPTIONS)}")
+        max_new_tokens, rngs = count_of("max_new_tokens", max_new_tokens, 0), row_generators(seed, len(rows))
         sampler, context, eos_id = Sampler.of(temperature, top_k, top_p), self.config.context, self.tokenizer.eos_id
         if (longest := max(map(len, rows), default=0)) > context:
             log.warning("A prompt has %d tokens, so the model reads only its last %d.", longest, context)
         windows = [row[-context:] or [eos_id] for row in rows]
-        # Each row draws its own numbers, so its text doesn't depend on the rows after it.
-        rngs = np.random.default_rng(seed).spawn(len(rows))
         stop_ids = {eos_id, *self.conventions.stop_ids} if stop_at_eos else set()
         counts = [0] * len(rows)
         while max_new_tokens and len(finished) < len(rows):
+            refuse_forked_child()  # The reader may be older than the fork.
             reader = reader or self.reader(len(rows), longest + max_new_tokens + 1)
             unfinished = [[] if row in finished else window for row, window in enumerate(windows)]
             draws_NB = np.stack([rng.random(reader.burst) for rng in rngs], axis=1, dtype=np.float32)
@@ -179,6 +188,8 @@ class LanguageModel:
                         yield row, token
 
     def _prompt_ids(self, prompt: str) -> list[int]:
+        if not isinstance(prompt, str):
+            raise InputError(f"A prompt must be a string, not {brief(prompt)}. See generate_batch and generate_ids.")
         bos_id = self.conventions.bos_id
         return ([] if bos_id is None else [bos_id]) + self.tokenizer.encode(prompt)
 

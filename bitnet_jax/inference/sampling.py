@@ -1,17 +1,36 @@
 """Choosing the next token, on the device. The settings are values, so changing one compiles nothing."""
 
-import math
+import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.config.fields import brief, convert
 from bitnet_jax.errors import InputError
 
 NOT_FINITE = -1
 """Chosen in place of a token where a logit is NaN or infinite."""
 _EVERY_TOKEN = np.iinfo(np.int32).max
+_HOTTEST = float(np.finfo(np.float32).max)
+
+
+def count_of(name: str, value: Any, at_least: int) -> int:
+    """The option `name` as a whole number. One that is too large to be reached is as good as any other such."""
+    with suppress(TypeError, ValueError):
+        if (count := min(value, sys.maxsize)) >= at_least and count == int(count):
+            return int(count)
+    raise InputError(f"{name} must be a whole number, {at_least} or more, not {brief(value)}.")
+
+
+def row_generators(seed: int | None, rows: int) -> list[np.random.Generator]:
+    """Each row draws its own numbers, so its text doesn't depend on the rows after it."""
+    try:
+        return np.random.default_rng(seed).spawn(rows)
+    except (TypeError, ValueError):
+        raise InputError(f"seed must be a whole number, 0 or more, not {brief(seed)}.") from None
 
 
 class Sampler(NamedTuple):
@@ -21,15 +40,13 @@ class Sampler(NamedTuple):
 
     @staticmethod
     def of(temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None) -> "Sampler":
-        if not 0 <= temperature < math.inf:
+        temperature, top_p = convert(temperature, float, "temperature"), convert(top_p, float | None, "top_p")
+        top_k = _EVERY_TOKEN if top_k is None else min(count_of("top_k", top_k, 1), _EVERY_TOKEN)
+        if temperature < 0:
             raise InputError(f"temperature must be 0 (always the likeliest token) or more, not {temperature}.")
-        if top_k is not None and top_k < 1:
-            raise InputError(f"top_k must be at least 1, not {top_k}.")
         if top_p is not None and not 0 < top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
-        return Sampler(
-            np.float32(temperature), np.int32(min(top_k or _EVERY_TOKEN, _EVERY_TOKEN)), np.float32(top_p or 1)
-        )
+        return Sampler(np.float32(min(temperature, _HOTTEST)), np.int32(top_k), np.float32(top_p or 1))
 
     def choose(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
         """Temperature, then top-k, then top-p over what is left. The draws are uniform between 0 and 1."""

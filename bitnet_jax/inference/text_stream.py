@@ -1,18 +1,26 @@
 """Generated tokens to text, piece by piece."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from bitnet_jax.config.fields import brief
 from bitnet_jax.errors import InputError
+
+
+def stop_strings(stop: str | Iterable[str] | None) -> list[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else [*stop]
+    if not all(isinstance(string, str) for string in strings):
+        raise InputError(f"stop must be a string or a list of strings, not {brief(stop)}.")
+    if "" in strings:
+        raise InputError("A stop string is empty. Give it some text, or leave it out.")
+    return strings
 
 
 class TextStream:
     """Holds back a character until it is whole, and any text that may turn out to begin a stop string."""
 
     def __init__(self, stop: str | Sequence[str] = ()) -> None:
-        self._stop = [stop] if isinstance(stop, str) else list(stop)
-        if "" in self._stop:
-            raise InputError("A stop string is empty. Give it some text, or leave it out.")
+        self._stop = stop_strings(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self.stopped = False

@@ -1,5 +1,8 @@
 import dataclasses
 import math
+import multiprocessing
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 
 import bitnet_jax
-from bitnet_jax import Config, InputError
+from bitnet_jax import Config, InputError, cli
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats.run_folder import from_params
 from bitnet_jax.inference import Chat
@@ -19,6 +22,7 @@ from bitnet_jax.model import Transformer
 from bitnet_jax.weights.stored import Conventions
 from tests import reference
 from tests.model.test_transformer import SHAPE, lively_params
+from tests.support import ROOT
 
 pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
@@ -108,6 +112,66 @@ def test_a_stop_string_ends_the_text_before_it(model, monkeypatch, stop, expecte
     assert "".join(model.stream("a", stop=stop)) == expected
 
 
+@pytest.mark.parametrize("stop", ["is in", ["is in"], iter(["is in"])], ids=["string", "list", "iterator"])
+def test_a_chat_stops_at_the_whole_string(model, monkeypatch, stop):
+    dictate(monkeypatch, model, "It sits. It is in bed.")
+    assert "".join(Chat(model).reply("a", stop=stop)) == "It sits. It "
+
+
+@pytest.mark.parametrize(("stop", "expected"), [(r"\n\n", "a\tb\nc"), (r"\t", "a")])
+def test_the_stop_flag_understands_escapes(model, monkeypatch, capsys, stop, expected):
+    dictate(monkeypatch, model, "a\tb\nc\n\nd")
+    monkeypatch.setattr("bitnet_jax.inference.load", lambda *_, **__: model)
+    assert cli.run(["generate", "MODEL", "--stop", stop]) == 0
+    assert capsys.readouterr().out == f"{expected}\n"
+
+
+@pytest.mark.filterwarnings("error")
+def test_huge_options_work(model):
+    huge = {"max_new_tokens": 1e30, "top_k": 10**30, "seed": 10**30}
+    assert len(list(zip(range(3), model.stream("a", temperature=1e300, stop_at_eos=False, **huge), strict=False))) == 3
+    assert len(model.generate_ids([1], max_new_tokens=1e1, stop_at_eos=False)) == 10
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused(model, text_file):
+    chat, started = Chat(model), model.stream("a", temperature=0, stop_at_eos=False)
+    next(started)
+    uses = [
+        lambda: model.generate("a"),
+        lambda: model.logits([1]),
+        lambda: model.evaluate(text_file),
+        lambda: list(chat.reply("a")),
+        lambda: list(started),
+        model.as_flax,
+    ]
+
+    def use_each():
+        for use in uses:
+            with pytest.raises(InputError, match=r"forked .*spawn"):
+                use()
+
+    child = multiprocessing.get_context("fork").Process(target=use_each)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_a_child_forked_before_jax_started_is_not_refused():
+    program = (
+        "import os, jax, bitnet_jax.system.forks as forks\n"
+        "if not os.fork(): forks.refuse_forked_child(); print('allowed')"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True).stdout == b"allowed\n"
+
+
+@pytest.mark.parametrize("template", ["{{ 1 / 0 }}", "{{" + "[" * 5000 + "]" * 5000 + "}}"], ids=["error", "deep"])
+def test_a_template_that_crashes_is_explained(model, template):
+    with pytest.raises(InputError, match="chat template fails"):
+        Chat(dataclasses.replace(model, conventions=Conventions(chat_template=template))).encode([])
+
+
 def test_a_chat_keeps_its_turns_and_drops_the_oldest(monkeypatch):
     model, _ = random_model(dataclasses.replace(SHAPE, context=80))
     chat = Chat(model, system="Hi")
@@ -184,6 +248,13 @@ def test_sampling_frequencies(sampler, expected):
         (lambda model: model.logits("text"), "token ids"),
         (lambda model: model.generate("a", temperature=-1), "temperature"),
         (lambda model: model.generate("a", top_p=0), "top_p"),
+        (lambda model: model.generate("a", topk=3), "no option topk .* Did you mean top_k"),
+        (lambda model: list(Chat(model).reply("a", max_tokens=3)), "Did you mean max_new_tokens"),
+        (lambda model: model.generate_ids([1], stop="a"), "works on text"),
+        (lambda model: model.generate("a", max_new_tokens=2.5), "max_new_tokens must be a whole number"),
+        (lambda model: model.generate("a", seed=0.5), "seed must be a whole number"),
+        (lambda model: model.generate("a", stop=[13]), "stop must be a string"),
+        (lambda model: model.generate(["a", "b"]), "generate_batch"),
     ],
 )
 def test_wrong_arguments_are_explained(model, call, message):
