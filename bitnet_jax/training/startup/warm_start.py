@@ -13,7 +13,8 @@ from bitnet_jax.config import Config, TokenizerConfig, checked, flatten
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
 from bitnet_jax.data import Tokenizer
-from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
+from bitnet_jax.data.tokenizers.pretrained import pretrained_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.formats.details import conventions_to_json
@@ -109,13 +110,19 @@ def _tokenizer(
     run = RunFolder(Location.of(origin)) if origin and not origin.startswith("hf://") else None
     theirs = run.read_config().tokenizer if run and run.is_run() else _settings_of(tokenizer, origin)
     settings = {f"tokenizer.{name}": value for name, value in vars(theirs).items()}
-    if "tokenizer.path" in given and wanted.kind == "pretrained" and wanted.path:
-        if (wanted.path, wanted.eos_token) == (theirs.path, theirs.eos_token):
+    if wanted.eos_token and isinstance(tokenizer, PretrainedTokenizer):
+        if wanted.eos_token != tokenizer.eos_token:
+            tokenizer = pretrained_from_files(tokenizer.to_files(), wanted.eos_token)
+        settings["tokenizer.eos_token"] = wanted.eos_token
+    if "tokenizer.path" in given and given.get("tokenizer.kind", "pretrained") == "pretrained" and wanted.path:
+        if (wanted.path, wanted.eos_token) == (theirs.path, settings["tokenizer.eos_token"]):
             return tokenizer, settings, []
-        named = fixed_tokenizer(wanted)
+        named = fixed_tokenizer(dataclasses.replace(wanted, kind="pretrained"))
         if named is not None and named.token_bytes == tokenizer.token_bytes:
             return named, {"tokenizer.kind": "pretrained"}, []
         return tokenizer, {}, [f"tokenizer.path: {wanted.path} has other tokens than the source"]
+    if wanted.eos_token and not isinstance(tokenizer, PretrainedTokenizer):
+        return tokenizer, {}, [f"tokenizer.eos_token: the source's {tokenizer.kind} tokenizer has a fixed end of text"]
     conflicts = [
         f"{key}: {given[key]} in the config, {value} in the source"
         for key, value in settings.items()
