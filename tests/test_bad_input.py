@@ -56,10 +56,10 @@ def test_every_huge_setting_works_or_is_refused_by_name(kind, tiny):
             named = [setting for setting in accepted if setting.partition("=")[0] in str(error)]
             assert named, error
             accepted = [setting for setting in accepted if setting not in named]
-    assert result.status == {int: "completed", float: "diverged"}[kind]
+    assert result.status == "completed" or (kind is float and result.status == "diverged")
     kept = {
         int: {"train.log_every", "eval.every", "checkpoint.keep", "data.max_tokens", "data.max_record_bytes"},
-        float: {"checkpoint.every_minutes", "optimizer.clip"},
+        float: {"checkpoint.every_minutes", "eval.min_delta", "model.rope_base"},
     }
     assert kept[kind] <= {setting.partition("=")[0] for setting in accepted}
 
@@ -73,6 +73,12 @@ def test_a_number_that_a_device_cannot_hold_is_refused_at_once(setting):
         ablation.load_ablation("twins", setting)
     with pytest.raises(InputError, match=f"{key} must be at most"):
         probe.load_plan("quickstart", setting)
+
+
+@pytest.mark.parametrize("key", ["optimizer.clip", "data.max_tokens"])
+def test_a_number_that_would_become_infinite_is_refused(key):
+    with pytest.raises(InputError, match=f"{key} must be at most"):
+        load_config("quickstart", f"{key}=1e308")
 
 
 def test_a_batch_that_no_host_could_gather_is_refused_at_once():

@@ -1,4 +1,4 @@
-"""Ceilings for the numbers that reach a device or size an array. An interval or a budget needs none."""
+"""Ceilings for the numbers that reach a device or size an array. An interval, such as eval.every, has none."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,13 @@ from typing import Any
 from bitnet_jax.errors import InputError
 
 _INT32 = 2**31 - 1
+_FLOAT32 = 3.4e38
 _CEILINGS = {
     **{f"model.{name}": _INT32 for name in ("width", "layers", "heads", "kv_heads", "ffn", "context", "window")},
     **dict.fromkeys(("optimizer.warmup_steps", "lora.rank", "run.sample_tokens", "distributed.processes"), _INT32),
+    **{f"optimizer.{name}": _FLOAT32 for name in ("lr", "adamw_lr", "weight_decay", "clip")},
+    "lora.alpha": _FLOAT32,
+    "data.max_tokens": 1e300,  # The bytes to read are reckoned from it, as a float.
     # The host gathers a whole batch before the device can say that it doesn't fit.
     "train.batch_size": 2**24,
 }

@@ -45,9 +45,9 @@ def parse_yaml(text: str, origin: str) -> Any:
         advice = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check indents, colons and quotes."
         raise InputError(f"{origin}{line}: not valid YAML ({error.problem}). {advice}") from error
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        number = text.count("\n", 0, error.position) + 1
         raise InputError(
-            f"{origin}, line {line}: YAML doesn't allow the character U+{error.character:04X}. "
+            f"{origin}, line {number}: YAML doesn't allow the character U+{error.character:04X}. "
             "Remove it, or save the text as UTF-8 if it is in another encoding."
         ) from error
     except RecursionError:

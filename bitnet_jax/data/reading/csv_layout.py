@@ -5,6 +5,7 @@ import csv
 import itertools
 import logging
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bitnet_jax.data.reading.fields import explain_missing, template_of
@@ -75,7 +76,8 @@ def find_layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
 def _named_layout(candidates: list[_Line], lines: list[str], reading: FileReading) -> Layout | None:
     """The header is the first line that has the requested columns, and it decides the delimiter."""
     keys = template_of(reading.options).keys
-    for fold, (number, delimiter, names) in itertools.product((str, str.casefold), candidates):
+    folds: list[Callable[[str], str]] = [str, str.casefold]
+    for fold, (number, delimiter, names) in itertools.product(folds, candidates):
         folded = [fold(name) for name in names]
         if not all(fold(key) in folded for key in keys):
             continue
