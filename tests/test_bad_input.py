@@ -50,7 +50,7 @@ def test_every_huge_setting_works_or_is_refused_by_name(kind, tiny):
     while True:
         try:
             # The steps come last, as they replace a number of epochs that would take for ever.
-            result = bitnet_jax.train(tiny(*accepted, "train.steps=2"))
+            result = bitnet_jax.train(tiny(*accepted, "train.steps=12"))
             break
         except InputError as error:
             named = [setting for setting in accepted if setting.partition("=")[0] in str(error)]
