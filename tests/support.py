@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import bitnet_jax
 from bitnet_jax.kernels import available_variants
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -58,6 +60,21 @@ def read_summary(run_dir):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def interrupt_at(step):
+    """An `on_metrics` that presses Ctrl-C."""
+
+    def on_metrics(row):
+        if row["step"] == step and "loss" in row:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    return on_metrics
+
+
+def train_until(step, config):
+    with pytest.raises(KeyboardInterrupt):
+        bitnet_jax.train(config, interrupt_at(step))
 
 
 def launch(overrides, devices=1, env=None, **options):

@@ -15,7 +15,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax import StorageError
 from bitnet_jax.ablation.processes import helper_process
-from bitnet_jax.system.signals import RETRY_SECONDS, deferring_signals, stopping_on_signals
+from bitnet_jax.system.signals import RETRY_SECONDS, deferring_signals, run_command, stopping_on_signals
 from bitnet_jax.training import exports, run
 from tests.support import ROOT, read_summary
 
@@ -137,6 +137,15 @@ def test_train_stops_for_a_ctrl_c_in_a_gc_callback(tiny, finished_run, monkeypat
     folder = tiny().run.dir
     has_completed = os.path.exists(f"{folder}/summary.json") and read_summary(folder)["status"] == "completed"
     assert has_completed == (name == "write")
+
+
+def test_a_command_stops_where_the_signal_finds_it():
+    def command():
+        signal.raise_signal(signal.SIGINT)
+        went_on.append(True)
+
+    went_on = []
+    assert run_command(command) == 130 and not went_on
 
 
 # Runs an entry point, and signals it when it first imports a library, or when it exits.

@@ -21,14 +21,20 @@ Row = dict[str, Any]
 
 def open_metrics(file: Location, *, step: int, rows: int, crc32: int | None = None) -> "LocalMetrics | BucketMetrics":
     """Keep the `rows` rows that the checkpoint at `step` had seen. What came after it will be written again."""
+    kept = checked_lines(file, step, rows, crc32)
+    file.write(b"".join(kept))
+    return LocalMetrics(file, kept) if file.local else BucketMetrics(file, kept)
+
+
+def checked_lines(file: Location, step: int, rows: int, crc32: int | None) -> list[bytes]:
+    """Those that a checkpoint had seen, with a warning if they aren't as it saw them."""
     lines = file.read().splitlines()[:rows] if file.exists() else []
     kept = [line + b"\n" for line in lines if _step_of(line) <= step]
     if len(kept) < rows:
         log.warning("%s lacks %d of the rows that were written before this checkpoint.", file, rows - len(kept))
     elif crc32 not in (None, zlib.crc32(b"".join(kept))):
         log.warning("%s has changed since the run wrote it, so its earlier rows may be wrong.", file)
-    file.write(b"".join(kept))
-    return LocalMetrics(file, kept) if file.local else BucketMetrics(file, kept)
+    return kept
 
 
 def _step_of(line: bytes) -> float:

@@ -78,7 +78,8 @@ class StopRequest:
 
     def _raise_if_safe(self, _: int, frame: FrameType | None, insists: bool = False) -> None:
         stack = _stack(frame)
-        if not (self.interrupts and self._is_open) or any(each.f_globals is globals() for each in stack):
+        in_own_code = any(each.f_globals is globals() and each.f_code is not run_command.__code__ for each in stack)
+        if in_own_code or not (self.interrupts and self._is_open):
             return
         # An extension module that is interrupted while it loads prints a traceback, or aborts.
         if insists or not (self.is_under_way() or _imports_in(stack) > self._imports_around):

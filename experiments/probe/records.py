@@ -90,7 +90,7 @@ class ProbeFolder:
             write(self.root / RULE, rule)
             Location(str(self.root / RULE_HASH)).write(f"{self._hash()}  {RULE}\n".encode())
         saved, digest = self.read_rule()
-        if _same_layouts(saved.get("layouts", {}), rule["layouts"]):
+        if rule != saved and _same_layouts(saved.get("layouts", {}), rule["layouts"]):
             rule = rule | {"layouts": saved["layouts"]}
         if changed := [key for key in rule if rule[key] != saved.get(key)]:
             raise InputError(

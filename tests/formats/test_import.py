@@ -151,6 +151,7 @@ def test_shards_with_a_dividing_scale_and_a_config_from_windows(folder):
 def test_inconsistent_weights(folder, name, value, message):
     file = folder / "model.safetensors"
     safetensors.numpy.save_file(safetensors.numpy.load(file.read_bytes()) | {name: value}, file)
+    (folder / "bitnet_export.json").unlink()  # Its checksum would show the edit first.
     with pytest.raises(InputError, match=message):
         open_model(folder).projection(0, "up")
 

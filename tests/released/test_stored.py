@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import bitnet_jax
-from bitnet_jax.config import flatten
+from bitnet_jax.config import dump_config, flatten, override, parse_config
 from bitnet_jax.data import prepare
 from bitnet_jax.formats import open_model
+from experiments.probe.records import ProbeFolder
 from tests.released import programs
 from tests.support import ROOT, read_rows, snapshot
 
@@ -56,6 +57,15 @@ def test_an_interrupted_run_goes_on_as_the_release_did(same_as_released, name):
 def test_a_config_file_still_means_what_its_run_recorded(stored, name):
     written = bitnet_jax.load_config(f"configs/{name}.yaml", [f"run.dir={name}"])
     assert flatten(written) | {"data.holdout": "legacy"} == flatten(bitnet_jax.load_config(f"{name}/config.yaml"))
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_split_and_stays_a_base_when_its_users_config_extends_it(stored):
+    before, data = bitnet_jax.load("lora").logits(programs.IDS), json.loads(Path("muon/run.json").read_text())["data"]
+    config = bitnet_jax.load_config("configs/muon.yaml", ["run.dir=muon", "train.steps=40", "checkpoint.keep=1"])
+    assert config.data.holdout == "spread" and bitnet_jax.train(config).step == 40
+    assert json.loads(Path("muon/run.json").read_text())["data"] == data
+    np.testing.assert_array_equal(bitnet_jax.load("lora").logits(programs.IDS), before)
 
 
 @pytest.mark.core
@@ -109,6 +119,26 @@ def test_a_finished_ablation_gives_its_table_and_trains_nothing(same_as_released
     before = {path: path.read_bytes() for path in Path("ablation").rglob("metrics.jsonl")}
     same_as_released(programs.ablation_table, tolerance=1e-9)
     assert len(before) == 4 and {path: path.read_bytes() for path in Path("ablation").rglob("metrics.jsonl")} == before
+
+
+def test_an_ablations_notes_still_belong_to_their_trials(stored):
+    """Or a run that was out of memory would be tried again."""
+    note = Path("ablation/ternary/seed-0.json")
+    note.write_text(json.dumps(json.loads(note.read_text()) | {"failure": "out_of_memory"}))
+    shutil.rmtree("ablation/ternary/seed-0")
+    assert bitnet_jax.ablate(programs.ABLATION).arms["ternary"].runs[0].status == "out_of_memory"
+
+
+def test_a_probes_rule_is_the_same_as_todays_config_writes_it(stored):
+    folder = ProbeFolder(stored / "probe")
+    rule, digest = folder.read_rule()
+    [layout] = rule["layouts"].values()
+    config = override(parse_config(layout["config"], "rule"), ["data.holdout=spread"])
+    layout["config"] = dump_config(config)
+    assert folder.fix_rule(rule) == digest
+    layout["config"] = dump_config(override(config, ["model.layers=2"]))
+    with pytest.raises(bitnet_jax.InputError, match="other layouts"):
+        folder.fix_rule(rule)
 
 
 def test_a_probe_gives_its_verdict_from_its_files(stored):

@@ -3,10 +3,14 @@ import os
 import subprocess
 import sys
 
+import fsspec
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
 
+from bitnet_jax.runs.manifest import CheckpointFolder
+from bitnet_jax.system import storage
 from tests.runs.bucket_server import serve_bucket
-from tests.support import ROOT, finish, launch, tiny_overrides, untimed_rows
+from tests.support import ROOT, finish, free_port, launch, read_summary, tiny_overrides, untimed_rows
 
 
 @pytest.mark.slow
@@ -27,3 +31,63 @@ def test_a_run_lives_in_a_bucket(finished_run, text_file, tmp_path):
     assert "my/run/lease.json" not in objects
     (tmp_path / "metrics.jsonl").write_bytes(objects["my/run/metrics.jsonl"][0])
     assert untimed_rows(tmp_path) == untimed_rows(finished_run.run_dir)
+
+
+@pytest.mark.slow
+def test_hosts_share_one_token_cache_in_a_bucket(finished_run, text_file, tmp_path):
+    def host(index):
+        joining = f"distributed.coordinator=127.0.0.1:{port} distributed.processes=2 distributed.process_id={index}"
+        overrides = [*tiny_overrides(text_file, tmp_path / "run"), "data.cache_dir=gs://bucket/cache", "mesh.data=2"]
+        return launch(
+            [*overrides, *joining.split()], env=environment | {"BITNET_JAX_CACHE": str(tmp_path / str(index))}
+        )
+
+    port = free_port()
+    with serve_bucket(tmp_path) as (objects, environment):
+        for process in [host(0), host(1)]:
+            finish(process)
+    assert any(name.endswith("train-0/c/0") for name in objects) and not any((tmp_path / "1").glob("**/train-0"))
+    assert read_summary(tmp_path / "run")["val_loss"] == pytest.approx(finished_run.val_loss, rel=1e-3)
+
+
+class FolderAsBucket(DirFileSystem):
+    """As in a hierarchical namespace, a folder outlives its files. As in gcsfs 2025.3.0, `find` goes by prefix."""
+
+    def _join(self, path):
+        return super()._join(path.removeprefix("gs://"))
+
+    def find(self, path):
+        return [name for name in super().find("bucket") if name.startswith(path.removeprefix("gs://"))]
+
+    def pipe_file(self, path, content):
+        self.makedirs(path.rpartition("/")[0], exist_ok=True)
+        super().pipe_file(path, content)
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_bucket", lambda: FolderAsBucket(str(tmp_path), fsspec.filesystem("file")))
+    return storage.Location("gs://bucket")
+
+
+@pytest.mark.parametrize("own", [[], ["hf"], ["hf/config.json", "hf/tokenizer/model"]])
+def test_removing_leaves_names_that_only_start_the_same(bucket, own):
+    others = ["hf-latent/config.json", "hf.zip"]
+    for name in (*own, *others):
+        (bucket / name).write(b"")
+    assert (bucket / "hf").files() == [name.removeprefix("hf/") for name in own if "/" in name]
+    (bucket / "hf").remove()
+    assert bucket.files() == others
+
+
+def test_a_hierarchical_namespaces_empty_folders_neither_count_nor_block(bucket, tmp_path):
+    shelf = CheckpointFolder(bucket)
+    shelf.begin(4)
+    (shelf.folder(4) / "weights/d/0").write(b"")
+    shelf.discard_unfinished()
+    assert not any((tmp_path / "bucket").iterdir())
+
+    (tmp_path / "bucket/8/weights/d").mkdir(parents=True)  # as release 0.1.0 left it
+    assert shelf.steps() == []
+    shelf.begin(8)
+    assert not (tmp_path / "bucket/8").exists()

@@ -1,6 +1,4 @@
-import os
 import shutil
-import signal
 
 import pytest
 
@@ -9,6 +7,7 @@ from bitnet_jax import InputError
 from tests.support import (
     finish,
     has_rows,
+    interrupt_at,
     launch,
     read_summary,
     sample_text,
@@ -22,14 +21,6 @@ from tests.support import (
 @pytest.fixture
 def copied(finished_run, tmp_path):
     return shutil.copytree(finished_run.run_dir, tmp_path / "run")
-
-
-def interrupt_at(step):
-    def on_metrics(row):
-        if row["step"] == step and "loss" in row:
-            os.kill(os.getpid(), signal.SIGINT)
-
-    return on_metrics
 
 
 @pytest.mark.core

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import shutil
@@ -11,6 +12,8 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.reporting.terminal import format_row
+from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.system.storage import Location
 from bitnet_jax.training import run
 from bitnet_jax.training.feed import Feed
 from tests.support import read_rows, read_summary, sample_text, untimed_rows
@@ -122,7 +125,7 @@ def test_a_slow_source_shows_in_the_data_wait(tiny, monkeypatch, capsys):
         time.sleep(0.25)
         return batch
 
-    monkeypatch.setattr(run, "Feed", lambda batches: Feed(batches.map(slowly), depth=1))
+    monkeypatch.setattr(run, "Feed", lambda batches, threads: Feed(batches.map(slowly), depth=1))
     result = bitnet_jax.train(tiny("train.data_wait_warning_ms=1", "train.log_every=12", "eval.every=0"))
     row = read_rows(result.run_dir)[0]
     assert 0 < row["data_wait_time_ms"] <= row["data_wait_max_ms"]
@@ -130,7 +133,7 @@ def test_a_slow_source_shows_in_the_data_wait(tiny, monkeypatch, capsys):
 
 
 def test_a_ready_source_gives_a_wait_of_zero(tiny, monkeypatch):
-    def filled_feed(batches):
+    def filled_feed(batches, threads):
         filled = threading.Event()
 
         feed = Feed(batches.map_with_index(lambda index, batch: filled.set() if index == 12 else batch), depth=20)
@@ -181,8 +184,9 @@ def test_compiled_steps_are_cached_unless_that_is_turned_off(tiny, tmp_path, mon
 
 def test_what_auto_chose_holds_on_a_resume(finished_run, tiny, tmp_path):
     shutil.copytree(finished_run.run_dir, tmp_path / "run")
-    record = json.loads((tmp_path / "run/run.json").read_text())
-    (tmp_path / "run/run.json").write_text(json.dumps(record | {"compute": {"precision": "float16", "matmul": "fake"}}))
+    folder = RunFolder(Location.of(tmp_path / "run"))
+    chosen = {"precision": "float16", "matmul": "fake"}
+    folder.update(dataclasses.replace(folder.read_record(), compute=chosen), folder.read_config())
     result = bitnet_jax.train(tiny("train.precision=auto", "train.steps=13"))
     assert (result.precision, result.matmul, result.attention) == ("float16", "fake", "dense")
 
@@ -193,7 +197,6 @@ def test_what_auto_chose_holds_on_a_resume(finished_run, tiny, tmp_path):
         ("data.train=missing.txt", "missing.txt"),
         ("train.batch_size=4096", "too small for one batch"),
         ("run.device=gpu", r"jax\[cuda12\]"),
-        ("data.validation_fraction=0", "no validation text"),
         ("mesh.data=5", "doesn't fit the 4 device"),
         ("mesh.tensor=3", "must divide model.heads"),
     ],

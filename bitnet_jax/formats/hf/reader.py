@@ -10,6 +10,7 @@ import numpy as np
 
 from bitnet_jax.config import DataConfig
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
+from bitnet_jax.data.tokenizers.loading import DESCRIPTION_FILE
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, exported_files, sha256_of
 from bitnet_jax.formats.details import ExportDetails, read_details
@@ -144,5 +145,7 @@ def _read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tup
             contents = {name.removeprefix(OWN_TOKENIZER): (folder / name).read_bytes() for name in own}
             return tokenizer_from_files(contents, origin), details
         log.info("%s has changed since the export, so the tokenizer is read as transformers reads it.", changed[0])
+    elif (folder / OWN_TOKENIZER / DESCRIPTION_FILE).exists():
+        log.warning("%s has lost its %s, so it is unchecked, and read as transformers reads it.", origin, EXPORT_FILE)
     tokenizer, conventions = hf_tokenizer.read_tokenizer(folder, config, origin)
     return tokenizer, details._replace(conventions=conventions)

@@ -9,6 +9,7 @@ from bitnet_jax.config import Config, flatten
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
+from bitnet_jax.runs.metrics_log import checked_lines
 from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.schedules import make_schedule
 
@@ -102,6 +103,7 @@ def take_up(folder: RunFolder, config: Config, record: RunRecord) -> tuple[dict[
     adapt(progress, saved, folder.read_record().total_steps, config, record.total_steps)
     is_done = progress.stopped_early or progress.evaluated_step == record.total_steps
     if is_done and ended and ended["step"] == progress.step:
+        checked_lines(folder.metrics, progress.step, progress.metrics_rows, progress.metrics_crc32)
         return {}, ended
     if not progress.step:
         log.warning("The run has no checkpoint, so it starts over.")
