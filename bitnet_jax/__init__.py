@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bitnet_jax.config import Config, load_config
     from bitnet_jax.formats import export
     from bitnet_jax.inference import LanguageModel, load
-    from bitnet_jax.quant.quantizers import register_quantizer
+    from bitnet_jax.quant.interface import register_quantizer
     from bitnet_jax.reporting.live import LivePlot
     from bitnet_jax.reporting.report import write_report
     from bitnet_jax.training.monitoring.result import RunResult
@@ -57,7 +57,7 @@ _HOMES = {
     "RunResult": "training.monitoring.result",
     "train": "training.run",
     "register_optimizer": "training.optimizers",
-    "register_quantizer": "quant.quantizers",
+    "register_quantizer": "quant.interface",
 }
 
 

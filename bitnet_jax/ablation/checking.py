@@ -18,7 +18,9 @@ from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
 from bitnet_jax.errors import BitnetError, InputError, exit_status_of
 from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes
 from bitnet_jax.ops.choosing import choose_for_run
-from bitnet_jax.quant.quantizers import QUANTIZERS
+from bitnet_jax.quant import Quantizer
+from bitnet_jax.quant.grid import grid_of
+from bitnet_jax.quant.interface import QUANTIZERS
 from bitnet_jax.reporting.trackers import check_trackers
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.console import console_logging
@@ -59,11 +61,15 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
 
 
 def packed_bytes(model: ModelConfig, vocab_size: int) -> int:
-    """Ternary weights at two bits, and all the others at sixteen."""
-    matrices = model.layers * sum(map(math.prod, projection_shapes(model).values()))
+    """Codes take the bits of their range, and all else sixteen. A matrix's lone scale isn't counted."""
     others = [*outer_tensors(model, vocab_size, "table"), *outer_tensors(model, vocab_size, "float")]
-    others += model.layers * block_tensors(model, "float")
-    return matrices * (2 if model.weights == "ternary" else 16) // 8 + 2 * sum(math.prod(each.shape) for each in others)
+    bits = 16 * sum(math.prod(each.shape) for each in others + model.layers * block_tensors(model, "float"))
+    lowest, highest = grid_of(model)
+    for name, shape in projection_shapes(model).items():
+        scales = math.prod(Quantizer.of(model).scale_shape(*shape))
+        packed = math.prod(shape) * (highest - lowest).bit_length() + 16 * scales * (scales > 1)
+        bits += sum(16 * math.prod(shape) if model.is_float(layer, name) else packed for layer in range(model.layers))
+    return bits // 8
 
 
 def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:

@@ -1,7 +1,8 @@
 """Every setting, with its type, default and range. docs/config.md says what each one does."""
 
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
 
 from bitnet_jax.config.data import DataConfig, TokenizerConfig, check_data
 from bitnet_jax.config.fields import setting
@@ -9,6 +10,10 @@ from bitnet_jax.errors import InputError
 
 ExportFormat = Literal["hf", "hf-latent", "gguf", "peft"]
 EXPORT_FORMATS = get_args(ExportFormat)
+QUANTIZER_SETTINGS = ("quantizer", "quantizer_options", "per_channel", "scale_group")
+QUANTIZATION_SETTINGS = (*QUANTIZER_SETTINGS, "activation_bits", "float_layers", "float_projections")
+"""The fields of ModelConfig that only a quantized model has a use for."""
+_FIRST_RELEASE_FIELDS = 23
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,27 @@ class ModelConfig:
     rope_base: float = setting(10_000.0, above=1)
     norm_eps: float = setting(1e-5, above=0)
     init_from: str | None = None
+    # New fields go below, each with a default under which the model is what it was without it.
+    scale_group: int | None = setting(None, at_least=2)
+    quantizer_options: tuple[str, ...] = ()
+    float_layers: tuple[int, ...] = ()
+    float_projections: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        """Stored stamps hash this, so it names a field from after release 0.1.0 only if that is set."""
+        shown = {each.name: getattr(self, each.name) for each in fields(self)[:_FIRST_RELEASE_FIELDS]}
+        return f"ModelConfig({', '.join(f'{name}={value!r}' for name, value in (shown | self.later_settings).items())})"
+
+    @property
+    def later_settings(self) -> dict[str, Any]:
+        """The fields from after release 0.1.0 that aren't at their defaults."""
+        later = fields(self)[_FIRST_RELEASE_FIELDS:]
+        return {each.name: getattr(self, each.name) for each in later if getattr(self, each.name) != each.default}
+
+    def is_float(self, layer: int, projection: str | None = None) -> bool:
+        """Whether a whole layer, or one of its projections, is left unquantized."""
+        is_chosen = layer in self.float_layers or layer - self.layers in self.float_layers
+        return self.weights == "float" or is_chosen or projection in self.float_projections
 
     @property
     def head_dim(self) -> int:
@@ -225,6 +251,31 @@ def check_model(model: ModelConfig) -> None:
         raise InputError(f"model.matmul={model.matmul} doesn't suit model.weights={model.weights}. Leave it at auto.")
     if model.backward == "int8" and (model.weights == "float" or model.matmul == "fake"):
         raise InputError("model.backward=int8 needs ternary weights on an integer matmul path. Leave it at auto.")
+    if model.weights == "ternary":
+        _check_quantization(model)
+
+
+def _check_quantization(model: ModelConfig) -> None:
+    common = model.width if "down" in model.float_projections else math.gcd(model.width, model.ffn)
+    if model.scale_group and common % model.scale_group:
+        fitting = [str(size) for size in range(2, common + 1) if common % size == 0][-6:]
+        raise InputError(
+            f"model.scale_group ({model.scale_group}) must divide model.width ({model.width}) and model.ffn "
+            f"({model.ffn}). " + (f"Use one of {', '.join(fitting)}." if fitting else "Use model.per_channel=true.")
+        )
+    if not all(-model.layers <= layer < model.layers for layer in model.float_layers):
+        raise InputError(
+            f"model.float_layers counts from 0 to {model.layers - 1}, or back from -1, so it can't be "
+            f"{[*model.float_layers]}."
+        )
+    if all(map(model.is_float, range(model.layers))):
+        raise InputError("model.float_layers leaves nothing to quantize. Set model.weights=float instead.")
+    names = [option.partition("=")[0].strip() for option in model.quantizer_options if "=" in option]
+    if len(set(names)) < len(model.quantizer_options):
+        raise InputError(
+            f"model.quantizer_options takes NAME=VALUE once for each name, as [limit=1.2] does, not "
+            f"{[*model.quantizer_options]}."
+        )
 
 
 def _check_recipe(config: Config) -> None:
@@ -232,9 +283,10 @@ def _check_recipe(config: Config) -> None:
     model, optimizer, streaming = config.model, config.optimizer, config.streaming
     is_float = model.weights == "float"
     requirements = {
-        "model.quantizer": (is_float and model.quantizer != "absmean", "model.weights=ternary"),
-        "model.per_channel": (is_float and model.per_channel, "model.weights=ternary"),
-        "model.activation_bits": (is_float and model.activation_bits != 8, "model.weights=ternary"),
+        **{
+            f"model.{name}": (is_float and getattr(model, name) != getattr(ModelConfig, name), "model.weights=ternary")
+            for name in QUANTIZATION_SETTINGS
+        },
         "model.backward=int8": (model.backward == "int8" and not model.activation_bits, "model.activation_bits"),
         "optimizer.decay_fraction": (
             optimizer.decay_fraction and optimizer.schedule != "wsd",
@@ -269,6 +321,7 @@ def _check_adapters(config: Config) -> None:
         "distill.teacher": config.distill.teacher,
         "train.float_steps": config.train.float_steps,
         "train.ramp_steps": config.train.ramp_steps,
+        "model.float_layers": config.model.float_layers,
         "model.remat=matmuls": config.model.remat == "matmuls",
         "mesh.fsdp": config.mesh.fsdp != 1,
         "mesh.tensor": config.mesh.tensor != 1,

@@ -9,7 +9,10 @@ from bitnet_jax.config.schema import Config
 log = logging.getLogger(__name__)
 
 # Each later key as `dump_config` writes it, with the value that does what the first version did.
-_LATER_LINES = ("holdout: legacy",)
+_LATER_LINES = (
+    *("holdout: legacy", "scale_group: null"),
+    *("quantizer_options: []", "float_layers: []", "float_projections: []"),
+)
 
 
 def keeping_split(config: Config, saved: Config) -> Config:

@@ -4,14 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from bitnet_jax.config import DataConfig
+from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.config.fields import build
 from bitnet_jax.errors import check_format_version
 from bitnet_jax.formats.tensor_files import damaged
+from bitnet_jax.quant.grid import FOUR_BITS, TERNARY, Grid, grid_of
 from bitnet_jax.weights.stored import Conventions, StoredModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""2 added "quantization". A model that has no use for it is still written as 1, which every release reads."""
+
+# An export loads without its quantizer's code, so it names a shipped one that has room for its codes.
+_STAND_INS = {"absmean": TERNARY, "two_bit": Grid(-2, 1), "four_bit": FOUR_BITS}
+_QUANTIZATION = ("quantizer", "per_channel", "scale_group", "float_layers", "float_projections")
 
 
 class ExportDetails(NamedTuple):
@@ -19,11 +25,15 @@ class ExportDetails(NamedTuple):
     document_mask: bool
     reading: DataConfig
     conventions: Conventions
+    quantization: Mapping[str, Any] = {}
+    """Settings of ModelConfig."""
 
 
 def describe(model: StoredModel) -> dict[str, Any]:
+    quantization = _quantization(model.config) if model.config.weights == "ternary" else {}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if quantization else 1,
+        **({"quantization": quantization} if quantization else {}),
         "weights": model.config.weights,
         "document_mask": model.config.document_mask,
         # Exports get published, so nothing that names a path is among these.
@@ -32,11 +42,21 @@ def describe(model: StoredModel) -> dict[str, Any]:
     }
 
 
+def _quantization(config: ModelConfig) -> dict[str, Any]:
+    grid = grid_of(config)
+    settings = {name: getattr(config, name) for name in _QUANTIZATION} | {
+        "quantizer": next((name for name, room in _STAND_INS.items() if grid.within(room)), "eight_bit")
+    }
+    return {name: value for name, value in settings.items() if value != getattr(ModelConfig, name)}
+
+
 def read_details(content: Mapping[str, Any], origin: str) -> ExportDetails:
     check_format_version(content.get("format_version"), FORMAT_VERSION, origin)
     try:
         reading, conventions = build(DataConfig, content["reading"]), conventions_from_json(content["conventions"])
-        return ExportDetails(content["weights"], content["document_mask"], reading, conventions)
+        typed = build(ModelConfig, content.get("quantization", {}), f"{origin}: ")
+        quantization = {name: getattr(typed, name) for name in _QUANTIZATION}
+        return ExportDetails(content["weights"], content["document_mask"], reading, conventions, quantization)
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(origin, f"its description is incomplete ({error})") from error
 

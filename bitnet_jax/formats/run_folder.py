@@ -17,6 +17,8 @@ from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.formats.details import conventions_from_json
 from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
+from bitnet_jax.model.layers import LEARNED
+from bitnet_jax.quant import Quantizer
 from bitnet_jax.runs.checkpoints import restore, saved_names
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
@@ -86,6 +88,8 @@ def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tr
     checkpoint = CheckpointFolder(folder.checkpoints).folder(step)
     wanted, saved = flatten_dict(jax.eval_shape(init, jax.random.key(0)), sep="."), saved_names(checkpoint, "weights")
     shapes = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in wanted.items() if name in saved}
+    if any(f".{LEARNED}." in name for name in set(wanted) ^ set(saved)):
+        raise InputError(f"The quantizer has other parameters than {folder.root} was trained with. Undo its edit.")
     params = restore(checkpoint, weights=shapes)["weights"]
     if any(params[name].shape != leaf.shape for name, leaf in shapes.items()):
         raise InputError(f"The model section of {folder.root / 'config.yaml'} doesn't fit the weights. Undo its edit.")
@@ -105,7 +109,11 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
         return array if layer is None else array[layer]
 
     def projection(layer: int, name: str) -> Projection:
-        return from_latent(gain(layer, f"{name}/kernel"), model.weights, model.quantizer, model.per_channel)
+        latent_IO = gain(layer, f"{name}/kernel")
+        if model.is_float(layer, name):
+            return Projection(latent_IO, None)
+        learned = jax.tree.map(lambda stacked: stacked[layer], params["blocks"][name].get(LEARNED, {}))
+        return from_latent(latent_IO, Quantizer.of(model), learned)
 
     model = _as_stored(config.model)
     return StoredModel(

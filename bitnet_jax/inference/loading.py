@@ -14,9 +14,12 @@ from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.lora.adapters import adapter_variables, layer_of
 from bitnet_jax.model import Transformer, Tree
 from bitnet_jax.ops.choosing import choose_for_inference
-from bitnet_jax.quant import Dense, Packed, pack
+from bitnet_jax.quant import Dense, Packed, Quantized, pack
+from bitnet_jax.quant.grid import Grid
+from bitnet_jax.quant.packing import fits_two_bits
 from bitnet_jax.quant.quantizers import MIN_SCALE
 from bitnet_jax.system.devices import Device, explain_out_of_memory
+from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection, row_ranges
 from bitnet_jax.weights.variables import block_variables, outer_variables, with_blocks
 
@@ -34,8 +37,9 @@ def load(
 ) -> LanguageModel:
     """Open a run folder (at its "best" or "last" checkpoint, or a step), an export or a Hugging Face model.
 
-    By default the KV cache is bfloat16 and a ternary model's head is int8. `precision="float32"` keeps both, and
-    all arithmetic but the ternary matmuls, in float32. `kv_cache` and `head` set one of them.
+    By default the KV cache and any groups' scales are bfloat16, and a ternary model's head is int8.
+    `precision="float32"` keeps these, and all arithmetic but the ternary matmuls, in float32. `kv_cache` and `head`
+    set one of them.
     LoRA adapters are applied to their base; `base` says where that is now, if it has moved.
     """
     for name, value, choices in (
@@ -83,14 +87,18 @@ def pack_model(
     return LanguageModel(decoder, weights, stored.tokenizer, stored.conventions, stored.reading)
 
 
-def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Packed | Dense:
-    if projection.ternary is not None and config.activation_bits:
-        return pack(projection.ternary)
-    if projection.ternary is not None:  # The packed kernel needs integer activations.
-        codes_IO, scale = projection.ternary
+def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Packed | Quantized | Dense:
+    ternary = projection.ternary
+    if ternary is not None and config.activation_bits:
+        if not fits_two_bits(Grid.of(ternary.codes)):
+            return ternary
+        words, scale = pack(ternary)
+        # Decoding is bound by what it reads, and a float32 scale for each 64 inputs would add a quarter.
+        return Packed(words, scale.astype(jnp.dtype(float_type)) if ternary.groups > 1 else scale)
+    if ternary is not None and ternary.groups == 1:  # The packed kernel needs integer activations.
+        codes_IO, scale = ternary
         return Dense(np.ascontiguousarray(codes_IO.T), scale.reshape(-1) * np.ones(codes_IO.shape[1], np.float32))  # type: ignore[arg-type]
-    assert projection.latent is not None
-    values_OI = np.ascontiguousarray(projection.latent.T, jnp.dtype(float_type))
+    values_OI = np.ascontiguousarray(effective_weights(projection).T, jnp.dtype(float_type))
     return Dense(values_OI, np.ones(len(values_OI), np.float32))  # type: ignore[arg-type]
 
 

@@ -6,14 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 
+from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.errors import InputError
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
-from bitnet_jax.quant import Packed, pack
+from bitnet_jax.quant import Floats, Packed, Quantized, pack
+from bitnet_jax.quant.grid import Grid, grid_of
+from bitnet_jax.quant.packing import fits_two_bits
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel, row_ranges
-from bitnet_jax.weights.variables import block_variables
+from bitnet_jax.weights.variables import block_variables, frozen
 
 
 def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = lambda *_: None) -> BaseIdentity:
@@ -25,26 +29,29 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     config = stored.config
     settings: list[object] = [config.heads, config.activation, config.activation_bits, config.tie_head]
     settings += [float(np.float32(value)) for value in (config.rope_base, config.norm_eps)]
-    floats = hashlib.sha256(json.dumps(settings).encode())
-    of_codes, of_latent = hashlib.sha256(), hashlib.sha256(f"{config.quantizer} {config.per_channel}".encode())
-    digests = {"codes": of_codes}
+    # Later settings count only where they are set. The codes already show those of the quantizer.
+    later = config.later_settings
+    rounding = {name: later.pop(name) for name in QUANTIZATION_SETTINGS if name in later}
+    floats = hashlib.sha256(json.dumps([*settings, *later.items()]).encode())
+    of_latent = hashlib.sha256(f"{config.quantizer} {config.per_channel}{rounding or ''}".encode())
+    digests, grid = {"codes": hashlib.sha256()}, grid_of(config)
     for tensor in outer_tensors(config, stored.vocab_size, "float"):
         floats.update(_bytes(stored.gain(None, tensor.name)))
     for tensor in outer_tensors(config, stored.vocab_size, "table"):
         for rows in row_ranges(stored.vocab_size):
             floats.update(_bytes(stored.table(tensor.name, rows)))
 
-    def read_packed(index: int, tensor: Tensor) -> Packed:
+    def read_packed(index: int, tensor: Tensor) -> Packed | Quantized | Floats:
+        packed: Packed | Quantized | Floats
         if stored.packed:
             packed = stored.packed(index, tensor.name)
         else:
-            latent, ternary = stored.projection(index, tensor.name)
-            assert ternary is not None
-            packed = pack(ternary)
-            if latent is not None:
-                digests.setdefault("latent", of_latent).update(_bytes(latent))
-        of_codes.update(np.asarray(packed.words).data)
-        of_codes.update(_bytes(np.asarray(packed.scale_O)))
+            projection = stored.projection(index, tensor.name)
+            packed = _pack(frozen(projection), grid, stored.origin)
+            if projection.latent is not None:
+                digests.setdefault("latent", of_latent).update(_bytes(projection.latent))
+        for array in jax.tree.leaves(packed):
+            digests["codes"].update(np.ascontiguousarray(array).data)
         return packed
 
     def read_layer(index: int) -> Tree:
@@ -59,6 +66,15 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     return identity_of(
         stored, [hashlib.sha256(floats.digest() + each.digest()).hexdigest() for each in digests.values()]
     )
+
+
+def _pack(weights: Quantized | Floats, grid: Grid, origin: str) -> Packed | Quantized | Floats:
+    """In the form that `Layout` has room for."""
+    if isinstance(weights, Floats) or not fits_two_bits(grid):
+        return weights
+    if not fits_two_bits(found := Grid.of(weights.codes)):
+        raise InputError(f"{origin} has {found}, where its quantizer gave {grid} on trial weights. Clip its codes.")
+    return pack(weights)
 
 
 def identity_of(stored: StoredModel, fingerprints: list[str]) -> BaseIdentity:
@@ -81,6 +97,8 @@ def check_base(stored: StoredModel) -> None:
             f"LoRA needs a ternary base, and {stored.origin} has float weights. Rounding them would ruin it: first "
             "turn it ternary by continued training, as the preset smollm2_ternary does."
         )
+    if stored.config.float_layers:
+        raise InputError(f"LoRA needs a base whose layers are alike, and {stored.origin} has model.float_layers.")
 
 
 def check_same_base(trained_on: BaseIdentity, found: BaseIdentity, fix: str) -> None:

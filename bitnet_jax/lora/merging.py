@@ -2,11 +2,14 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import numpy as np
 
 from bitnet_jax.lora.adapters import as_pairs
-from bitnet_jax.weights.latent import effective_weights, from_codes
+from bitnet_jax.quant import Quantized
+from bitnet_jax.quant.grid import grid_of
+from bitnet_jax.weights.latent import by_scale, effective_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 
 log = logging.getLogger(__name__)
@@ -16,15 +19,19 @@ def merged(model: StoredModel) -> StoredModel:
     """Each weight goes to the nearest point of its matrix's grid. Says how much of the adapters that loses."""
     adapters = model.adapters
     assert adapters
-    pairs = as_pairs(adapters.params)
+    pairs, grid = as_pairs(adapters.params), grid_of(model.config)
 
     def merge(layer: int, name: str) -> tuple[Projection, np.ndarray, np.ndarray]:
         """With the change that was wanted, and what rounding left of it."""
         base = model.projection(layer, name)
-        assert base.ternary is not None
-        weights, scale = effective_weights(base), np.asarray(base.ternary.scale).item()
+        weights = effective_weights(base)
         wanted = pairs[name][0][layer] @ pairs[name][1][layer] * np.float32(adapters.lora.scale)
-        result = from_codes(np.clip(np.rint((weights + wanted) / (scale or 1)), -1, 1).astype(np.int8), scale)
+        result = Projection(weights + wanted, None)
+        if base.ternary is not None:
+            scale: Any = np.asarray(base.ternary.scale)
+            steps = by_scale(weights + wanted, scale.shape) / np.where(scale == 0, np.inf, scale)[:, None]
+            codes: Any = np.clip(np.rint(steps), *grid).astype(np.int8).reshape(weights.shape)
+            result = Projection(None, Quantized(codes, scale))
         return result, wanted, effective_weights(result) - weights
 
     error = size = 0.0

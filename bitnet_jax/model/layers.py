@@ -14,6 +14,8 @@ from bitnet_jax.quant import Quantized, quantize_weights
 from bitnet_jax.quant.products import einsum32
 
 INIT_STD = 0.02
+LEARNED = "quantizer"
+"""Where a quantizer's own parameters lie, beside their projection's kernel."""
 
 
 class RMSNorm(nn.Module):

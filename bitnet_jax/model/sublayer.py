@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model.layers import INIT_STD, BitLinear, RMSNorm
+from bitnet_jax.model.layers import INIT_STD, LEARNED, BitLinear, RMSNorm
 from bitnet_jax.ops.compute import Compute
 from bitnet_jax.ops.interface import Placement, Prologue, Tree, Weights
+from bitnet_jax.quant import Floats, Quantizer
 
 PROJECTIONS = "projections"
 """The name of a projection's output for remat, and of the collection in which each declares itself."""
@@ -71,7 +72,13 @@ class Sublayer(nn.Module):
         # What writes to the residual stream starts smaller, so that the stream's size doesn't grow with depth.
         init = nn.initializers.normal(INIT_STD / (2 * config.layers) ** 0.5 if writes_residual else INIT_STD)
         matmul = "float" if config.weights == "float" else compute.ternary_path
-        quantize = partial(compute.ops.quantize, quantizer=config.quantizer, per_channel=config.per_channel)
+
+        def quantize(kernel_IO: jax.Array) -> Any:
+            """For a block that runs alone. A Transformer hands its blocks their weights ready."""
+            if name in config.float_projections:
+                return Floats(kernel_IO)
+            return compute.ops.quantize(kernel_IO, Quantizer.of(config), linear.get_variable("params", LEARNED))
+
         dtype, bits = jnp.dtype(compute.precision), config.activation_bits
         linear = BitLinear(features, matmul, dtype, init, quantize, bits, name=name, parent=self.parent)
         if self.is_initializing():

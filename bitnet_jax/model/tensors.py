@@ -1,51 +1,26 @@
 """The model's list of its tensors, found by tracing it. Sharding, packing, LoRA and the formats follow it."""
 
-from dataclasses import dataclass
+import dataclasses
 from functools import partial
-from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.model.quantizing import quantize, ready_blocks
 from bitnet_jax.model.routes import Outline
-from bitnet_jax.model.sublayer import PROJECTIONS
-from bitnet_jax.model.transformer import Transformer, init_block
+from bitnet_jax.model.tracing import Tensor, block_tensors, projection_shapes
+from bitnet_jax.model.transformer import Transformer
 from bitnet_jax.ops.compute import Compute
 from bitnet_jax.ops.interface import Tree
 
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Tensor:
-    """A "projection" is ternary in a ternary model. A "table" is the embedding or the head. All else stays "float"."""
-
-    kind: Literal["projection", "table", "float"]
-    path: tuple[str, ...]
-    """In the parameters of a block, or of the model outside its blocks."""
-    shape: tuple[int, ...]
-    writes_residual: bool = False
-
-    @property
-    def name(self) -> str:
-        """Such as "query", "ffn_norm" or "attention/temperature"."""
-        return self.path[0] if self.kind == "projection" else "/".join(self.path).removesuffix("/gain")
-
-
-def block_tensors(config: ModelConfig, kind: str) -> list[Tensor]:
-    """One layer's, in the order in which the block makes them."""
-    return [tensor for tensor in _trace_block.eval_shape(config) if tensor.kind == kind]
+__all__ = ["Tensor", "block_tensors", "init_params", "outer_tensors", "projection_shapes", "ternarize"]
 
 
 def outer_tensors(config: ModelConfig, vocab_size: int, kind: str) -> list[Tensor]:
     """Those outside the blocks."""
     return [tensor for tensor in _trace_outline.eval_shape(config, vocab_size) if tensor.kind == kind]
-
-
-def projection_shapes(config: ModelConfig) -> dict[str, Any]:
-    """(inputs, outputs) by name."""
-    return {tensor.name: tensor.shape for tensor in block_tensors(config, "projection")}
 
 
 def init_params(model: Transformer, key: jax.Array) -> Tree:
@@ -54,29 +29,16 @@ def init_params(model: Transformer, key: jax.Array) -> Tree:
 
 
 def ternarize(params: Tree, model: Transformer) -> Tree:
-    """The "quantized" collection: every projection quantized once, for any number of forward passes."""
-    config = model.config
+    """The "quantized" collection: every projection in its final form, for any number of forward passes."""
+    config, blocks = model.config, params["blocks"]
     if config.weights == "float":
         return {}
-    quantize = partial(model.compute.ops.quantize, quantizer=config.quantizer, per_channel=config.per_channel)
-    return {
-        "blocks": {name: {"kernel": quantize(params["blocks"][name]["kernel"])} for name in projection_shapes(config)}
-    }
-
-
-# Jitted for the cache, which `jax.clear_caches` empties after an edit in a notebook.
-@partial(jax.jit, static_argnums=0)
-def _trace_block(config: ModelConfig) -> list[Tensor]:
-    variables = init_block(config, jax.random.key(0))
-    declared = {(name, "kernel"): facts["writes_residual"][0] for name, facts in variables[PROJECTIONS].items()}
-    return [
-        Tensor("projection" if path in declared else "float", path, leaf.shape, declared.get(path, False))
-        for path, leaf in flatten_dict(variables["params"]).items()
-    ]
+    return {"blocks": ready_blocks(blocks, config, quantize(blocks, config, model.compute.ops))}
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _trace_outline(config: ModelConfig, vocab_size: int) -> list[Tensor]:
+    config = dataclasses.replace(config, weights="float")  # Its blocks have nothing to quantize.
     params = Outline(config, vocab_size).init(jax.random.key(0), jnp.zeros((1, 1), jnp.int32))["params"]
     return [
         Tensor("table" if path in (("embedding",), ("head",)) else "float", path, leaf.shape)

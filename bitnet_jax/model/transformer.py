@@ -16,7 +16,9 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.model.block import Block
 from bitnet_jax.model.layers import INIT_STD, RMSNorm
 from bitnet_jax.model.positions import document_starts, locate_rows
+from bitnet_jax.model.quantizing import quantize, ready_blocks, with_learned, with_surrogates
 from bitnet_jax.model.sublayer import PROJECTIONS
+from bitnet_jax.model.tracing import init_block
 from bitnet_jax.ops.cache import KVCache
 from bitnet_jax.ops.compute import Compute
 from bitnet_jax.ops.interface import Placement, Positions, Tree
@@ -101,13 +103,18 @@ class Transformer(nn.Module):
             x_BTD, cache, sown = self.run_block(x_BTD, variables, keys, positions, cache, mutable)
             return x_BTD, (cache, sown)
 
-        if config.remat != "none":
-            # Outside a scan the compiler would merge each repeated computation with the first.
-            run = jax.checkpoint(run, policy=REMAT_POLICIES[config.remat], prevent_cse=self.compute.unroll)
         held = [name for name in _WEIGHT_COLLECTIONS if self.has_variable(name, "blocks")]
         weights: Tree = {name: self.get_variable(name, "blocks") for name in held}
+        if config.weights == "ternary" and "quantized" not in weights:
+            blocks = flax.core.unfreeze(weights["params"])
+            weights["quantized"] = ready_blocks(blocks, config, quantize(blocks, config, self.compute.ops))
+            weights["params"] = with_surrogates(blocks, config)
+        is_loop = bool(self.compute.unroll or caches or any(isinstance(each, tuple) for each in weights.values()))
+        if config.remat != "none":
+            # Outside a scan the compiler would merge each repeated computation with the first.
+            run = jax.checkpoint(run, policy=REMAT_POLICIES[config.remat], prevent_cse=is_loop)
         rngs = {"dropout": jax.random.split(self.make_rng("dropout"), config.layers)} if self.has_rng("dropout") else {}
-        if self.compute.unroll or caches or isinstance(weights["params"], tuple):
+        if is_loop:
             run, outputs = jax.jit(run), []  # Jitted, so that it is traced once for all the layers.
             layers = zip(_unstack(weights, config.layers), _unstack(rngs, config.layers), strict=True)
             for index, (variables, keys) in enumerate(layers):
@@ -132,12 +139,8 @@ class Transformer(nn.Module):
     @nn.nowrap
     def _init_blocks(self) -> Tree:
         keys = jax.random.split(self.make_rng("params"), self.config.layers)
-        return jax.vmap(lambda key: init_block(self.config, key)["params"])(keys)
-
-
-def init_block(config: ModelConfig, key: jax.Array) -> Any:
-    positions = locate_rows(config, jnp.zeros((1, 1), jnp.int32))
-    return Block(config, Compute(matmul="fake"), parent=None).init(key, jnp.zeros((1, 1, config.width)), positions)
+        blocks = jax.vmap(lambda key: init_block(self.config, key)["params"])(keys)
+        return with_learned(blocks, self.config, keys[0])
 
 
 def _unstack(collections: Tree, count: int) -> list[Tree]:

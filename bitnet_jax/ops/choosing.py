@@ -150,6 +150,8 @@ def _gpu_kernels(model: ModelConfig, precision: str, setting: Setting) -> str | 
         return Compute(precision, "fused", kernels="triton").ops.linear(how, x, [Weights(w, None)])[0]
 
     x, w = ((setting.rows * model.context, model.width), precision), ((model.width, model.ffn), "float32")
+    if model.scale_group:
+        log.warning("Triton's matmuls take no model.scale_group, so XLA's run. Its other kernels are used.")
     obstacle: str | None
     if len(setting.devices) > 1:
         obstacle = "The kernels run on one device. Set mesh.data=1, or unset it."

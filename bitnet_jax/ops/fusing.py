@@ -1,6 +1,8 @@
 """`linear` for a back end whose kernel does the gate, the norm, the quantizer and the matmuls in one pass."""
 
+import logging
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +11,14 @@ import numpy as np
 from bitnet_jax.ops import reference
 from bitnet_jax.ops.checking import ROW_SCALES, agrees, draw, tie_free_rows
 from bitnet_jax.ops.interface import Arithmetic, Prologue, Tree, Weights
-from bitnet_jax.quant import Dense, Packed, Quantized, pack, straight_through
+from bitnet_jax.quant import Dense, Floats, Packed, Quantized, pack, quantize_activations, straight_through
+from bitnet_jax.quant.packing import WORD_INPUTS
+
+log = logging.getLogger(__name__)
 
 _PROBE_OUTPUTS = 32
 _WIDEST_PROBE = 1 << 15
+_GROUP_ADVICE = f"that needs a model.scale_group that is a multiple of {WORD_INPUTS}."
 
 
 class RawInput(NamedTuple):
@@ -24,7 +30,7 @@ class RawInput(NamedTuple):
     eps: float = 0.0
 
 
-# Its weights are all float with no `ready` form, or all Quantized, or all Packed.
+# Its weights are all float with no `ready` form, or all Quantized to int8, or all Packed. Groups are whole words.
 Kernel = Callable[[Arithmetic, RawInput, Sequence[Weights]], list[jax.Array]]
 
 
@@ -38,13 +44,32 @@ def fused_linear(
     prologue: Prologue | None = None,
 ) -> list[jax.Array]:
     """Gives the kernel as much of the work as it does right."""
-    if isinstance(layers[0].ready, Dense):
+    layers, width = [how.made_ready(weights) for weights in layers], x.shape[-1]
+    if len({type(weights.ready) for weights in layers}) > 1:
+        return [fused_linear(back_end, kernel, times_dense, how, x, [weights], prologue)[0] for weights in layers]
+    form: Any = layers[0].ready
+    if isinstance(form, Dense):
         return [times_dense(x.astype(how.dtype), ready).astype(how.result_dtype) for _, ready in layers]
-    if not _multiplies_right(back_end, kernel, how, min(x.shape[-1], _WIDEST_PROBE), layers[0]):
+    if isinstance(form, Floats) or how.matmul == "float":
+        how, layers = how._replace(matmul="float"), [Weights(weights.floats, None) for weights in layers]
+    elif isinstance(form, Quantized) and form.codes.dtype != np.int8 and how.activation_bits:
+        # Soft codes take the float kernel, which doesn't round the activations itself.
+        x = straight_through(x, quantize_activations(x, how.activation_bits).dequantize().astype(x.dtype))
+        how, prologue = how._replace(activation_bits=None), None
+    group = width // form.groups if how.matmul != "float" and how.activation_bits and form.groups > 1 else None
+    if group and group % WORD_INPUTS:
+        _say_once(f"Running the Python for the linear layers, not the faster {back_end} code: {_GROUP_ADVICE}")
+        return reference.linear(how, x, layers)
+    if not _multiplies_right(back_end, kernel, how, min(width, _WIDEST_PROBE), group, layers[0]):
         return reference.linear(how, x, layers)
     is_fusable = prologue is not None and _prepares_right(back_end, kernel, how, prologue)
     raw = _raw(prologue, prologue.params, prologue.inputs) if prologue and is_fusable else RawInput([x])
-    return kernel(how, raw, [_for_kernel(how, weights, x.shape[-1]) for weights in layers])
+    return kernel(how, raw, [_for_kernel(how, weights, width) for weights in layers])
+
+
+@cache
+def _say_once(message: str) -> None:
+    log.warning(message)
 
 
 def _raw(prologue: Prologue, params: Tree, inputs: Sequence[jax.Array]) -> RawInput:
@@ -55,7 +80,7 @@ def _for_kernel(how: Arithmetic, weights: Weights, inputs: int) -> Weights:
     latent: Any = weights.latent
     if how.matmul == "float":
         return Weights(latent, None)
-    ready: Any = weights.ready or how.quantize(latent)
+    ready: Any = weights.ready
     if how.activation_bits:
         return Weights(latent, ready)
     # Unquantized activations meet the rounded weights as floats.
@@ -63,10 +88,16 @@ def _for_kernel(how: Arithmetic, weights: Weights, inputs: int) -> Weights:
     return Weights(rounded if latent is None else straight_through(latent, rounded), None)
 
 
-def _multiplies_right(back_end: str, kernel: Kernel, how: Arithmetic, width: int, like: Weights) -> bool:
+def _multiplies_right(
+    back_end: str, kernel: Kernel, how: Arithmetic, width: int, group: int | None, like: Weights
+) -> bool:
     how, top = how._replace(dtype="float32", result_dtype="float32"), 2 ** ((how.activation_bits or 8) - 1) - 1
+    scale: Any = np.full((1, 1), 0.5, np.float32)
+    if group:
+        width -= width % group
+        scale = 0.5 + abs(draw(width // group, _PROBE_OUTPUTS, seed=2))
     latent = draw(width, _PROBE_OUTPUTS, seed=1)
-    ready: Any = Quantized(np.sign(np.rint(latent)).astype(np.int8), np.full((1, 1), 0.5, np.float32))  # type: ignore[arg-type]
+    ready: Any = Quantized(np.sign(np.rint(latent)).astype(np.int8), scale)
     latent, ready = (None, pack(ready)) if isinstance(like.ready, Packed) else (latent, ready)
     return agrees(
         back_end,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from bitnet_jax.quant import Dense, Packed, Quantized
+from bitnet_jax.quant import Dense, Floats, Packed, Quantized
 
 Tree = dict[str, Any]
 
@@ -32,7 +32,12 @@ class Weights(NamedTuple):
     """A linear layer's float parameter, which gets the gradient, and its form ready for use. One may be None."""
 
     latent: jax.Array | None
-    ready: Quantized | Packed | Dense | None
+    ready: Quantized | Packed | Dense | Floats | None
+
+    @property
+    def floats(self) -> Any:
+        """Of a layer that isn't quantized."""
+        return self.ready.values_IO if self.latent is None and isinstance(self.ready, Floats) else self.latent
 
 
 class Arithmetic(NamedTuple):
@@ -43,6 +48,12 @@ class Arithmetic(NamedTuple):
     result_dtype: DTypeLike
     quantize: Callable[[jax.Array], Quantized]
     activation_bits: int | None
+
+    def made_ready(self, weights: Weights) -> Weights:
+        if self.matmul == "float" or weights.ready is not None:
+            return weights
+        assert weights.latent is not None
+        return Weights(weights.latent, self.quantize(weights.latent))
 
 
 class Prologue(NamedTuple):

@@ -16,7 +16,8 @@ from bitnet_jax.ops import chunks
 from bitnet_jax.ops.cache import KVCache
 from bitnet_jax.ops.checking import agrees, draw, tie_free_rows
 from bitnet_jax.ops.interface import Arithmetic, Ops, Placement, Positions, Prologue, Table, Tree, Update, Weights
-from bitnet_jax.quant import Dense, Packed, Quantized, quantize_weights, ternary_matmul
+from bitnet_jax.quant import Dense, Floats, Packed, Quantized, Quantizer, ternary_matmul
+from bitnet_jax.quant.interface import FINISHED, Progress
 from bitnet_jax.quant.products import einsum32, times_transposed
 
 ADAM_EPS = 1e-8
@@ -26,8 +27,10 @@ NEWTON_SCHULZ_STEPS = 5
 MakeOptimizer = Callable[[OptimizerConfig, jax.Array], optax.GradientTransformation]
 
 
-def quantize(kernel_IO: jax.Array, quantizer: str, per_channel: bool) -> Quantized:
-    return quantize_weights(kernel_IO, quantizer, per_channel)
+def quantize(
+    kernel_IO: jax.Array, quantizer: Quantizer, learned: Any = None, progress: Progress = FINISHED
+) -> Quantized:
+    return quantizer.rounded(kernel_IO, learned, progress)
 
 
 def linear(how: Arithmetic, x: jax.Array, layers: Sequence[Weights], _: Prologue | None = None) -> list[jax.Array]:
@@ -38,13 +41,13 @@ def linear(how: Arithmetic, x: jax.Array, layers: Sequence[Weights], _: Prologue
     def multiply(latent: Any, ready: Any) -> jax.Array:
         if isinstance(ready, Dense):
             return ready.multiply(x)
-        if how.matmul == "float":
-            return einsum32("...i,io->...o", x, latent.astype(x.dtype))
+        if how.matmul == "float" or isinstance(ready, Floats):
+            return einsum32("...i,io->...o", x, Weights(latent, ready).floats.astype(x.dtype))
         if isinstance(ready, Packed):
             ready = ready.unpack(x.shape[-1])
-        return ternary_matmul(x, latent, ready or how.quantize(latent), path, how.activation_bits)
+        return ternary_matmul(x, latent, ready, path, how.activation_bits)
 
-    return [multiply(*weights).astype(x.dtype) for weights in layers]
+    return [multiply(*how.made_ready(weights)).astype(x.dtype) for weights in layers]
 
 
 def _integer_path_is_right() -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bitnet_jax.quant.interface import quantize_weights
 from bitnet_jax.quant.products import einsum32
-from bitnet_jax.quant.quantizers import Quantized, quantize_activations, quantize_weights, straight_through
+from bitnet_jax.quant.quantizers import Quantized, quantize_activations, straight_through
 
 GROUP_TOKENS = 256
 MIN_GRADIENT = 1e-30
@@ -33,6 +34,8 @@ def _float_matmul(x_TI: jax.Array, kernel_IO: jax.Array, weights: Quantized) -> 
 
 def _int8_forward(x_TI: jax.Array, kernel_IO: jax.Array, quantized: Operands) -> tuple[jax.Array, Operands]:
     tokens, weights = quantized
+    if weights.groups > 1:  # XLA would write each group's integer sums to memory.
+        return fake_matmul(x_TI, kernel_IO, quantized), quantized
     sums_TO = jnp.matmul(tokens.codes, weights.codes, preferred_element_type=jnp.int32)
     return (sums_TO * (tokens.scale * weights.scale)).astype(x_TI.dtype), quantized
 
@@ -40,17 +43,35 @@ def _int8_forward(x_TI: jax.Array, kernel_IO: jax.Array, quantized: Operands) ->
 def _int8_backward(residuals: Operands, dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     tokens, weights = residuals
     dtype = dy_TO.dtype
+    codes_IO, scale = weights
+    if weights.groups > 1:
+        codes_IO, scale = weights.dequantize() / abs(scale).max(), abs(scale).max()
     # One scale for the matrix applies afterwards, which keeps small float16 gradients from underflowing.
-    before, after = (1.0, weights.scale) if weights.scale.size == 1 else (weights.scale, 1.0)
+    before, after = (1.0, scale) if scale.size == 1 else (scale, 1.0)
     scaled_TO = (dy_TO * before).astype(dtype)
-    dx_TI = einsum32("to,io->ti", scaled_TO, weights.codes.astype(dtype))
+    dx_TI = einsum32("to,io->ti", scaled_TO, codes_IO.astype(dtype))
     dw_IO = einsum32("ti,to->io", tokens.dequantize().astype(dtype), dy_TO)
     return (dx_TI * after).astype(dtype), dw_IO, None
 
 
+def split_scales(scale_GO: jax.Array, largest_code: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+    """Factors that keep the codes within int8, and a scale for each output. Their product is `scale_GO`."""
+    top = jnp.maximum(127 // jnp.maximum(largest_code, 2), 1)
+    scale_1O = jnp.maximum(abs(scale_GO).max(0, keepdims=True), MIN_GRADIENT) / top
+    return scale_GO / scale_1O, scale_1O
+
+
+def without_groups(weights: Quantized) -> Quantized:
+    """Rounded again, for the int8 backward pass: it sums over the outputs, so it can take only a scale for each."""
+    if weights.groups == 1:
+        return weights
+    factors_GO, scale_1O = split_scales(weights.scale, abs(weights.codes.astype(jnp.int32)).max())
+    return Quantized(jnp.round(Quantized(weights.codes, factors_GO).dequantize()).astype(jnp.int8), scale_1O)
+
+
 def _all_int8_backward(residuals: Operands, dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     """Rounds the output's gradient twice: with a scale for each token, and for each column of a group of tokens."""
-    tokens, weights = residuals
+    tokens, weights = residuals[0], without_groups(residuals[1])
     by_token = quantize_activations(dy_TO * weights.scale, min_peak=MIN_GRADIENT)
     dx_TI = jnp.einsum("to,io->ti", by_token.codes, weights.codes, preferred_element_type=jnp.int32) * by_token.scale
 
@@ -94,6 +115,8 @@ def ternary_matmul(
         if kernel is None:
             raise ValueError("ternary_matmul needs a kernel or its quantized weights.")
         weights = quantize_weights(kernel)
+    if weights.codes.dtype != jnp.int8:  # A quantizer's soft codes.
+        path = "fake"
     sink = jnp.zeros(weights.codes.shape, jnp.float32) if kernel is None else kernel.astype(jnp.float32)
     x_TI = x.reshape(-1, x.shape[-1])
     y = (

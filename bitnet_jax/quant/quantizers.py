@@ -1,26 +1,33 @@
-"""The quantizers of weights and activations, and the straight-through estimator that trains through them."""
+"""BitNet's quantizers of weights and activations, and the straight-through estimator that trains through them."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.errors import InputError
-from bitnet_jax.system.plugins import Registry
-
 MIN_SCALE = 1e-5
 
 
 class Quantized(NamedTuple):
-    """The values `codes * scale`, with int8 codes and a float32 scale that broadcasts against them."""
+    """The values `codes * scale`, with int8 codes and a float32 scale. While a quantizer trains, codes may be floats.
+
+    The scale broadcasts against the codes, or else is [groups, outputs]: a row for each group of consecutive inputs.
+    """
 
     codes: jax.Array
     scale: jax.Array
 
+    @property
+    def groups(self) -> int:
+        return jnp.shape(self.scale)[-2] if jnp.ndim(self.scale) > 1 else 1
+
     def dequantize(self) -> jax.Array:
-        return self.codes.astype(jnp.float32) * self.scale
+        values = self.codes.astype(jnp.float32)
+        if self.groups == 1 or self.groups == values.shape[-2]:
+            return values * self.scale
+        by_group = values.reshape(*values.shape[:-2], self.groups, -1, values.shape[-1])
+        return (by_group * self.scale[..., None, :]).reshape(values.shape)
 
 
 def absmean(w_IO: jax.Array, axes: tuple[int, ...]) -> Quantized:
@@ -44,25 +51,6 @@ def median(w_IO: jax.Array, axes: tuple[int, ...]) -> Quantized:
 def round_to_ternary(w_IO: jax.Array, scale: jax.Array) -> Quantized:
     scale = jnp.maximum(scale, MIN_SCALE)
     return Quantized(jnp.clip(jnp.round(w_IO / scale), -1, 1).astype(jnp.int8), scale)
-
-
-Quantizer = Callable[[jax.Array, tuple[int, ...]], Quantized]
-QUANTIZERS: Registry[Quantizer] = Registry("model.quantizer", "register_quantizer", absmean=absmean, median=median)
-
-
-def register_quantizer(function: Quantizer) -> Quantizer:
-    """Offer `function(weights, axes) -> quant.Quantized` as model.quantizer, under its own name."""
-    return QUANTIZERS.add(function)
-
-
-def quantize_weights(w_IO: jax.Array, quantizer: str = "absmean", per_channel: bool = False) -> Quantized:
-    """Codes in {-1, 0, 1}, with a scale for each matrix or each output. Leading axes hold separate matrices."""
-    w_IO, axes = jax.lax.stop_gradient(w_IO).astype(jnp.float32), (-2,) if per_channel else (-2, -1)
-    codes, scale = QUANTIZERS.named(quantizer)(w_IO, axes)
-    scale_shape = (*w_IO.shape[:-2], 1, w_IO.shape[-1] if per_channel else 1)
-    if (codes.shape, codes.dtype, scale.shape) != (w_IO.shape, jnp.int8, scale_shape):
-        raise InputError(f"The quantizer {quantizer} must return int8 codes {w_IO.shape} and a scale {scale_shape}.")
-    return Quantized(codes, scale)
 
 
 def quantize_activations(x_TI: jax.Array, bits: int = 8, min_peak: float = MIN_SCALE) -> Quantized:

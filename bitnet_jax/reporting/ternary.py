@@ -1,4 +1,4 @@
-"""The charts of the ternary weights: their shares of -1, 0 and +1, their scale and how fast their codes flip."""
+"""The charts of the quantized layers: their codes, scales, flips and rounding errors, and their inputs' outliers."""
 
 import dataclasses
 import re
@@ -14,8 +14,14 @@ from bitnet_jax.reporting.recorded import RecordedRun
 from bitnet_jax.reporting.style import ramp_colour
 
 _KEY = re.compile(r"ternary/(\w+)/([0-9]+)")
-_SHARES = {"negative": ("−1", "#d6334a"), "zero": ("0", "#7b8494"), "positive": ("+1", "#2f6fde")}
-_TITLES = {"zero": "Share of zeros", "scale": "Scale", "flip_rate": "Flip rate"}
+_SHARES = {"negative": ("below 0", "#d6334a"), "zero": ("0", "#7b8494"), "positive": ("above 0", "#2f6fde")}
+_TITLES = {
+    "zero": "Share of zeros",
+    "scale": "Scale",
+    "flip_rate": "Flip rate",
+    "rounding_error": "Relative rounding error",
+    "activation_outliers": "Activation outliers (peak / RMS)",
+}
 _MOST_LAYERS_NAMED = 8
 # Points for one statistic, over all the layers of all the runs. It bounds the size of the file.
 _POINT_BUDGET, _LEAST_POINTS = 20_000, 20
@@ -34,7 +40,9 @@ def ternary_statistics(runs: Sequence[RecordedRun]) -> str:
         for run in runs
     ]
     overview = grid(
-        _chart(f"{title}, mean of the layers", name, run_lines(means, name)) for name, title in _TITLES.items()
+        _chart(f"{title}, mean of the layers", name, run_lines(means, name))
+        for name, title in _TITLES.items()
+        if any(name in run.curves for run in means)
     )
     return overview + "".join(
         f"<details><summary>{escape(run.name)}, layer by layer</summary>"

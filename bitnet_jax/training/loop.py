@@ -96,7 +96,7 @@ class Loop:
         first_step = step = self.progress.step
         if self._has_statistics(self.total_steps):  # Compiled now, so that no step's time includes it.
             model, params = self.plan.model, self.state.params
-            jax.block_until_ready(measure(model, params, codes_of(model, params)))
+            jax.block_until_ready(measure(model, params, codes_of(model, params), self.plan.blank_batch()))
         self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
         while (status := self._status()) is None:
             self._profiler.before(step + 1, self.state)
@@ -122,7 +122,7 @@ class Loop:
         codes = codes_of(model, self.state.params) if self._has_statistics(step) else None
         self.state, metrics = self.runner.step(self.state, batch)
         if codes is not None:
-            self._statistics[step] = measure(model, self.state.params, codes)
+            self._statistics[step] = measure(model, self.state.params, codes, batch)
         return metrics
 
     def _has_statistics(self, step: int) -> bool:

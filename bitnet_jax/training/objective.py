@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 
 from bitnet_jax.config import DistillConfig
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.model import Transformer, Tree, ternarize
+from bitnet_jax.model import Transformer, Tree
+from bitnet_jax.model.quantizing import each_projection, quantize, ready_blocks, with_kernels, with_surrogates
 from bitnet_jax.ops import chunks
-from bitnet_jax.quant import straight_through
+from bitnet_jax.quant import Quantized, Quantizer, straight_through
+from bitnet_jax.quant.interface import FINISHED, Progress
 
 # (params, a micro-batch, a dropout key) -> the loss, summed over the tokens by their weights
 Objective = Callable[[Tree, Batch, jax.Array], jax.Array]
@@ -31,17 +34,27 @@ def prediction_loss(model: Transformer, hidden_BTD: jax.Array, head_VD: Any, bat
 
 
 def make_objective(
-    model: Transformer, params: Tree, teacher: Teacher | None = None, ternary_share: jax.Array | None = None
+    model: Transformer,
+    params: Tree,
+    teacher: Teacher | None = None,
+    ternary_share: jax.Array | None = None,
+    progress: Progress = FINISHED,
+    soft: bool = False,
 ) -> Objective:
-    """Quantizes `params` once, for any number of micro-batches. A `ternary_share` blends that with the floats."""
-    quantized = ternarize(params, model)
+    """Quantizes `params` once, for any number of micro-batches. A `ternary_share` blends that with the floats.
+
+    With `soft`, the codes are used as the quantizer gives them, whole numbers or not.
+    """
+    config, blocks = model.config, params["blocks"]
+    codes = soft_codes(model, params, progress) if soft else quantize(blocks, config, model.compute.ops, progress)
     if ternary_share is not None:
-        float_twin = model.clone(config=dataclasses.replace(model.config, weights="float"))
-        on_floats = make_objective(float_twin, params, teacher)
-        return lambda params, *inputs: on_floats(_blend(params, quantized, ternary_share), *inputs)
+        on_floats = make_objective(model.clone(config=dataclasses.replace(config, weights="float")), params, teacher)
+        return lambda params, *inputs: on_floats(_blend(model, params, codes, ternary_share, progress), *inputs)
+    quantized = {"blocks": ready_blocks(blocks, config, codes)} if codes else {}
 
     def objective(params: Tree, batch: Batch, key: jax.Array) -> jax.Array:
-        rngs = {"dropout": key} if model.config.dropout else {}
+        params = params | {"blocks": with_surrogates(params["blocks"], config, progress)}
+        rngs = {"dropout": key} if config.dropout else {}
         ours: Any = model.apply({"params": params, "quantized": quantized}, *batch.inputs, rngs=rngs, method="features")
         loss = prediction_loss(model, ours[0], ours[1], batch)
         if teacher is None:
@@ -50,6 +63,10 @@ def make_objective(
         return (1 - weight) * loss + weight * temperature**2 * _divergence(model, ours, teacher, batch)
 
     return objective
+
+
+def soft_codes(model: Transformer, params: Tree, progress: Progress) -> dict[str, Quantized]:
+    return each_projection(partial(Quantizer.of(model.config), progress=progress), params["blocks"], model.config)
 
 
 def _divergence(student: Transformer, features: Any, teacher: Teacher, batch: Batch) -> jax.Array:
@@ -68,13 +85,13 @@ def _divergence(student: Transformer, features: Any, teacher: Teacher, batch: Ba
     return chunks.weighted_sum(of_tokens, hidden_BTD, head_VD, their_hidden_BTD, batch.targets[1], shards)[0]
 
 
-def _blend(params: Tree, quantized: Tree, share: jax.Array) -> Tree:
-    def blended(kernel: jax.Array, rounded: jax.Array) -> Tree:
-        return {"kernel": straight_through(kernel, jnp.float32((1 - share) * kernel + share * rounded))}
-
+def _blend(model: Transformer, params: Tree, codes: dict[str, Quantized], share: jax.Array, progress: Progress) -> Tree:
     blocks = params["blocks"]
-    changed = {
-        name: blocks[name] | blended(blocks[name]["kernel"], layer["kernel"].dequantize())
-        for name, layer in quantized["blocks"].items()
+    surrogates = with_surrogates(blocks, model.config, progress, share)
+    blended = {
+        name: straight_through(
+            surrogates[name]["kernel"], jnp.float32((1 - share) * blocks[name]["kernel"] + share * own.dequantize())
+        )
+        for name, own in codes.items()
     }
-    return params | {"blocks": blocks | changed}
+    return params | {"blocks": with_kernels(blocks, model.config, blended)}

@@ -18,7 +18,9 @@ from bitnet_jax.data.pipeline import training_rows
 from bitnet_jax.data.prompts import split_flags
 from bitnet_jax.formats import StoredModel
 from bitnet_jax.model import Compute, Transformer, Tree, routes
+from bitnet_jax.model.quantizing import with_learned
 from bitnet_jax.ops.choosing import choose_for_run, compiler_options
+from bitnet_jax.quant.grid import grid_of
 from bitnet_jax.system.devices import Device
 from bitnet_jax.training.distributed.sharding import BATCH_AXES, MeshPlacement, make_mesh
 from bitnet_jax.training.objective import Teacher
@@ -63,6 +65,8 @@ class TrainingPlan:
     @cached_property
     def abstract_state(self) -> TrainState:
         """The state's shapes, dtypes and shardings."""
+        if self.config.model.weights == "ternary":
+            grid_of(self.config.model)  # Refuses a quantizer whose model couldn't be loaded.
         return self.placement.with_shardings(jax.eval_shape(partial(init_state, self.config, self.model)))
 
     @cached_property
@@ -102,6 +106,9 @@ class TrainingPlan:
         local = Batch.of(*split_flags(local_rows.reshape(whole.shape[0], -1, whole.shape[2])), self.eos_id)
         return Batch(*(jax.make_array_from_process_local_data(whole.sharding, field, whole.shape) for field in local))
 
+    def blank_batch(self) -> Batch:
+        return self.put_batch(np.zeros((len(self.local_rows()), self.config.model.context + 1), np.int32))
+
     def new_state(self) -> TrainState:
         """Created already sharded: no device ever holds the whole state."""
         return jax.jit(partial(init_state, self.config, self.model), out_shardings=self.state_shardings)()
@@ -112,7 +119,11 @@ class TrainingPlan:
         return jax.jit(lambda: flatten_dict(init_state(self.config, self.model).params)[path], out_shardings=sharding)()
 
     def state_around(self, params: Tree) -> TrainState:
-        """A new state with these weights. The random ones are never computed."""
+        """A new state with these weights, and the quantizer's parameters if they lack them. No others are computed."""
+        if flatten_dict(params).keys() != flatten_dict(self.abstract_state.params).keys():
+            complete = partial(with_learned, config=self.config.model, key=jax.random.key(self.config.run.seed))
+            jitted = jax.jit(complete, out_shardings=self.state_shardings.params["blocks"], donate_argnums=0)
+            params = params | {"blocks": jitted(params["blocks"])}
         shardings = self.state_shardings._replace(params={})
         rest = jax.jit(lambda: init_state(self.config, self.model)._replace(params={}), out_shardings=shardings)()
         return rest._replace(params=params)

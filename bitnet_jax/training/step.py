@@ -11,8 +11,10 @@ from bitnet_jax.config import Config
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.model import Transformer, Tree, init_params
+from bitnet_jax.model.quantizing import each_projection, with_kernels
 from bitnet_jax.ops.interface import Update
-from bitnet_jax.training.objective import Objective, Teacher, make_objective
+from bitnet_jax.quant import Quantizer
+from bitnet_jax.training.objective import Objective, Teacher, make_objective, soft_codes
 from bitnet_jax.training.optimizers import optimizer_named
 from bitnet_jax.training.schedules import make_schedule, steps_until_ternary, ternary_share, weight_decay_at
 
@@ -90,18 +92,39 @@ def train_step(
     teacher: Teacher | None = None,
 ) -> tuple[TrainState, StepMetrics]:
     """One update of all the weights."""
+    progress, loss_scale = state.step / total_steps, loss_scale_of(model, state)
+    may_be_soft = config.model.weights == "ternary" and Quantizer.of(config.model).sees_progress
 
-    def differentiate(share: jax.Array | None = None) -> tuple[jax.Array, Tree]:
-        objective = make_objective(model, state.params, teacher, share)
+    def differentiate(share: jax.Array | None = None, soft: bool = False) -> tuple[jax.Array, Tree]:
+        objective = make_objective(model, state.params, teacher, share, progress, soft)
         return loss_and_gradients(objective, state.params, batch, step_key(config, state), loss_scale)
 
-    loss_scale = loss_scale_of(model, state)
+    def quantized() -> tuple[jax.Array, Tree]:
+        if not may_be_soft:
+            return differentiate()
+        # The integer kernels take over whenever all the codes are whole numbers.
+        codes = [weights.codes for weights in soft_codes(model, state.params, progress).values()]
+        are_whole = jnp.stack([(each == jnp.round(each)).all() for each in codes]).all()
+        return jax.lax.cond(are_whole, differentiate, lambda: differentiate(soft=True))
+
     if steps_until_ternary(config):
         share = ternary_share(config.train, state.step)
-        loss, grads = jax.lax.cond(share < 1, lambda: differentiate(share), differentiate)
+        loss, grads = jax.lax.cond(share < 1, lambda: differentiate(share, may_be_soft), quantized)
     else:
-        loss, grads = differentiate()
-    return finish_step(config, model, total_steps, state, batch, loss, grads)
+        loss, grads = quantized()
+    state, metrics = finish_step(config, model, total_steps, state, batch, loss, grads)
+    return state._replace(params=_after_update(model, state.params, progress, metrics)), metrics
+
+
+def _after_update(model: Transformer, params: Tree, progress: jax.Array, step: StepMetrics) -> Tree:
+    """The quantizer's turn to change the weights, unless the update was skipped."""
+
+    def changed(kernel: jax.Array, learned: Tree) -> jax.Array:
+        new = Quantizer.of(model.config).after_update(kernel, learned, progress, step.learning_rate)
+        return kernel if new is kernel else jnp.where(step.applied, new, kernel)
+
+    blocks = params["blocks"]
+    return params | {"blocks": with_kernels(blocks, model.config, each_projection(changed, blocks, model.config))}
 
 
 def step_key(config: Config, state: TrainState) -> jax.Array:

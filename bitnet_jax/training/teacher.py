@@ -21,7 +21,7 @@ from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.training.distributed.sharding import MeshPlacement
 from bitnet_jax.training.objective import Teacher
 from bitnet_jax.weights.stored import row_ranges
-from bitnet_jax.weights.variables import block_variables, outer_variables, with_blocks
+from bitnet_jax.weights.variables import block_variables, frozen, outer_variables, with_blocks
 
 
 def open_teacher(config: Config, fingerprint: str | None = None) -> StoredModel | None:
@@ -104,15 +104,20 @@ def _variables(stored: StoredModel, layers: int, stack: Callable[..., Any], tabl
     """Stacked, as in training. Only ternary projections have a compact form."""
     config, is_ternary = stored.config, stored.config.weights == "ternary"
 
+    def latent(index: int, tensor: Tensor) -> Any:
+        return stored.projection(index, tensor.name).latent
+
     def layer(index: int) -> Tree:
         variables = block_variables(
             config,
             lambda tensor: stored.gain(index, tensor.name),
-            lambda tensor: stored.projection(index, tensor.name)[is_ternary],
+            lambda tensor: frozen(stored.projection(index, tensor.name)) if is_ternary else latent(index, tensor),
         )
         return variables if is_ternary else _all_as_params(variables)
 
     outer = outer_variables(config, stored.vocab_size, lambda tensor: stored.gain(None, tensor.name), table)
+    if config.float_layers:  # Unlike layers can't be stacked.
+        return with_blocks(_all_as_params(outer), [*map(layer, range(config.layers))])
     return with_blocks(_all_as_params(outer), [*map(layer, range(layers))], lambda blocks: jax.tree.map(stack, *blocks))
 
 

@@ -1,4 +1,4 @@
-"""Between a projection's two forms, in NumPy: latent floats, and ternary codes with a scale."""
+"""Between a projection's two forms, in NumPy: latent floats, and codes with their scales."""
 
 from typing import Any
 
@@ -6,28 +6,31 @@ import jax
 import numpy as np
 
 from bitnet_jax.ops import reference
-from bitnet_jax.quant import Quantized
+from bitnet_jax.quant import Quantized, Quantizer
+from bitnet_jax.quant.grid import TERNARY, Grid
 from bitnet_jax.weights.stored import Projection
 
-_quantize = jax.jit(reference.quantize, static_argnums=(1, 2))
+_quantize = jax.jit(reference.quantize, static_argnums=1)
 # Well above what a float32 mean differs by from one library to the next.
 _THRESHOLD_MARGIN = 4e-6
 
 
-def from_latent(
-    latent_IO: np.ndarray, weights: str, quantizer: str = "absmean", per_channel: bool = False
-) -> Projection:
-    ternary = jax.device_get(_quantize(latent_IO, quantizer, per_channel)) if weights == "ternary" else None
-    return Projection(latent_IO, ternary)
+def from_latent(latent_IO: np.ndarray, quantizer: Quantizer | None, learned: Any = None) -> Projection:
+    """With no quantizer it stays float."""
+    return Projection(latent_IO, jax.device_get(_quantize(latent_IO, quantizer, learned)) if quantizer else None)
 
 
-def from_codes(codes_IO: np.ndarray, scale: float) -> Projection:
-    codes: Any = codes_IO if scale > 0 else codes_IO * np.int8(np.sign(scale))
-    magnitude: Any = np.full((1, 1), abs(scale), np.float32)
-    return Projection(None, Quantized(codes, magnitude))
+def from_codes(codes_IO: np.ndarray, scale: float | np.ndarray) -> Projection:
+    """`scale` is a number, or [groups, outputs], where there may be one group."""
+    scales: Any = np.atleast_2d(np.asarray(scale, np.float32))
+    codes: Any = codes_IO
+    if scales.size == 1 and scales.item() <= 0:
+        codes, scales = codes * np.sign(scales).astype(np.int8), abs(scales)
+    return Projection(None, Quantized(codes, scales))
 
 
 def codes_and_scale(projection: Projection) -> tuple[np.ndarray, float]:
+    """Of a projection with one scale."""
     assert projection.ternary is not None
     return np.asarray(projection.ternary.codes, np.int8), np.asarray(projection.ternary.scale).item()
 
@@ -36,16 +39,26 @@ def effective_weights(projection: Projection) -> np.ndarray:
     """What the forward pass multiplies by."""
     if projection.ternary is None:
         return np.asarray(projection.latent, np.float32)
-    return np.asarray(projection.ternary.codes) * np.asarray(projection.ternary.scale, np.float32)
+    return np.asarray(Quantized(*jax.device_get(projection.ternary)).dequantize(), np.float32)
+
+
+def by_scale(values_IO: np.ndarray, scale_shape: tuple[int, ...]) -> np.ndarray:
+    """As [groups, the weights that share a scale, outputs]. With one scale, there is one of each."""
+    return values_IO.reshape(scale_shape[0], -1, scale_shape[1])
 
 
 def latent_weights(projection: Projection) -> np.ndarray:
-    """Floats that quantize to the projection's codes and scale."""
+    """Floats that `absmean` takes to the projection's codes and scales. On other grids, its effective weights."""
     if projection.latent is not None:
         return np.asarray(projection.latent, np.float32)
-    # The scale is a mean that counts the zeros too, so codes x scale would come back with a smaller one.
-    codes, scale = codes_and_scale(projection)
-    return codes * np.float32(scale * codes.size / max(int(np.count_nonzero(codes)), 1))
+    assert projection.ternary is not None
+    codes_IO, scale = map(np.asarray, projection.ternary)
+    if not Grid.of(codes_IO).within(TERNARY):
+        return effective_weights(projection)
+    # A scale is a mean that counts the zeros too, so codes x scale would come back with a smaller one.
+    codes = by_scale(codes_IO, scale.shape)
+    magnitude = np.float64(scale) * codes.shape[1] / np.maximum(np.count_nonzero(codes, axis=1), 1)
+    return (codes * magnitude.astype(np.float32)[:, None]).reshape(codes_IO.shape)
 
 
 def unambiguous_latent_weights(projection: Projection) -> np.ndarray:

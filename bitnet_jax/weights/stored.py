@@ -24,7 +24,10 @@ class MissingTensorError(InputError):
 
 
 class Projection(NamedTuple):
-    """One matrix [inputs, outputs] in NumPy. A float model has only `latent`, and a packed one only `ternary`."""
+    """One matrix [inputs, outputs] in NumPy. A float one has only `latent`, and a packed one only `ternary`.
+
+    `ternary` holds the codes, on whatever grid, and scales of the shape that the model's config calls for.
+    """
 
     latent: np.ndarray | None
     ternary: Quantized | None

@@ -8,8 +8,15 @@ from flax.traverse_util import unflatten_dict
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
+from bitnet_jax.quant import Floats, Quantized
+from bitnet_jax.weights.stored import Projection
 
 Read = Callable[[Tensor], Any]
+
+
+def frozen(projection: Projection) -> Quantized | Floats:
+    """A projection of a quantized model, not yet packed."""
+    return projection.ternary or Floats(projection.latent)  # type: ignore[arg-type]
 
 
 def block_variables(config: ModelConfig, floats: Read, projections: Read) -> Tree:

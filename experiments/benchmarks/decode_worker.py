@@ -17,15 +17,28 @@ PROMPT_TOKENS = 128
 Write = Callable[[list[int]], Iterator[Any]]
 
 
-def ours(path: str, as_floats: bool) -> Write:
+def ours(path: str, kind: str, scale_group: int) -> Write:
     import jax
+    import numpy as np
 
     from bitnet_jax import load
+    from bitnet_jax.config.schema import check_model
     from bitnet_jax.formats import open_model
     from bitnet_jax.inference.loading import pack_model
+    from bitnet_jax.weights.latent import from_codes
     from bitnet_jax.weights.stored import Projection
 
-    if as_floats:
+    if kind == "grouped":
+        stored = open_model(path)
+
+        def grouped(layer: int, name: str) -> Projection:
+            ternary: Any = stored.projection(layer, name).ternary
+            inputs, outputs = ternary.codes.shape
+            return from_codes(ternary.codes, np.tile(ternary.scale, (inputs // scale_group, outputs)))
+
+        check_model(config := dataclasses.replace(stored.config, scale_group=scale_group))
+        model = pack_model(dataclasses.replace(stored, config=config, projection=grouped), jax.devices()[0])
+    elif kind == "float32":
         stored = open_model(path)
 
         def dequantized(layer: int, name: str) -> Projection:
@@ -83,11 +96,11 @@ def serve(write: Write, new_tokens: int) -> None:
 
 
 if __name__ == "__main__":
-    kind, path, threads, new_tokens = sys.argv[1:]
+    kind, path, threads, new_tokens, scale_group = sys.argv[1:]
     is_peer = kind.startswith("llama.cpp")
     serve(
         llama_cpp(path, int(threads), "flash" in kind, os.environ["JAX_PLATFORMS"] != "cpu")
         if is_peer
-        else ours(path, kind == "float32"),
+        else ours(path, kind, int(scale_group)),
         int(new_tokens),
     )

@@ -18,6 +18,7 @@ from bitnet_jax.quant import Quantized
 from bitnet_jax.weights.stored import Projection
 
 SMALL = ModelConfig(width=32, layers=2, heads=4, kv_heads=2, ffn=64, context=16)
+GRIDS = {"absmean": (1, -1, 1), "two_bit": (1, -2, 1), "four_bit": (0.4, -8, 7), "eight_bit": (0.02, -128, 127)}
 AWKWARD_TEXTS = [
     "",
     " ",
@@ -58,21 +59,38 @@ def random_model(tokenizer=None, spare_rows=0, **settings):
     def draw(*shape):
         return rng.standard_normal(shape, np.float32) * np.float32(0.1)
 
-    def projection(shape):
+    def projection(layer, name, shape):
         latent = draw(*shape)
+        if config.is_float(layer, name):
+            return Projection(latent, None)
         scale = np.abs(latent).mean(keepdims=True)
-        ternary = Quantized(np.clip(np.rint(latent / scale), -1, 1).astype(np.int8), scale)
-        return Projection(latent, ternary if config.weights == "ternary" else None)
+        if config.per_channel or config.scale_group:
+            latent *= np.exp(5 * draw(shape[1]))
+            scale = np.abs(latent).reshape(-1, config.scale_group or shape[0], shape[1]).mean(1)
+        factor, lowest, highest = GRIDS[config.quantizer]
+        scale = scale * np.float32(factor)
+        codes = np.clip(np.rint(latent / np.repeat(scale, shape[0] // len(scale), axis=0)), lowest, highest)
+        return Projection(latent, Quantized(codes.astype(np.int8), scale))
 
     layers = range(config.layers)
     tables = {name: draw(rows, config.width) for name in ("embedding", "head")}
     gains = {(layer, name): 1 + draw(size) for layer in layers for name, size in norm_sizes(config).items()}
     gains[None, "final_norm"] = 1 + draw(config.width)
     matrices = {
-        (layer, name): projection(shape) for layer in layers for name, shape in projection_shapes(config).items()
+        (layer, name): projection(layer, name, shape)
+        for layer in layers
+        for name, shape in projection_shapes(config).items()
     }
     readers = (lambda name, rows: tables[name][rows], lambda *key: gains[key], lambda *key: matrices[key])
     return StoredModel("a test", config, rows, tokenizer, *readers)
+
+
+def weights_of(projection):
+    """What a projection multiplies by, in float64."""
+    if projection.ternary is None:
+        return np.float64(projection.latent)
+    codes, scale = projection.ternary
+    return codes * np.repeat(np.float64(scale), len(codes) // len(scale), axis=0)
 
 
 def edit_json(path, /, **changes):

@@ -4,13 +4,20 @@ import numpy as np
 import pytest
 
 from bitnet_jax.ops.cpu.linear import Fusion, dense_matmul, no_gain, project_packed
-from bitnet_jax.quant import Dense, Quantized, pack, ternary_matmul
+from bitnet_jax.quant import Dense, Packed, Quantized, pack, ternary_matmul
 from tests import reference
 from tests.reference import relative_error
 from tests.support import kernel_variants
 
 each_variant = pytest.mark.parametrize("variant", kernel_variants())
 PACKED_SHAPES = [(1, 1, [1]), (1, 2563, [700, 31, 64]), (15, 50, [33, 5]), (143, 300, [70])]
+GROUPED_CASES = [
+    (1, 64, 9, 700, -1, "bfloat16"),
+    (1, 16, 2, 5, -2, "float32"),
+    (15, 48, 3, 33, -2, "bfloat16"),
+    (143, 128, 2, 64, -1, "float32"),
+    (3, 50, 1, 40, -2, "float32"),
+]
 
 
 def random_codes(rng, inputs, outputs):
@@ -49,6 +56,37 @@ def test_the_packed_kernel_gates_norms_and_scales(variant):
     [found] = project_packed(Fusion(variant, 1e-5, "silu"), [gate, up], gain, [pack(Quantized(codes, scale))])
     normed = reference.rms_norm(reference.gate_activation(np.float64(gate), "silu") * up, gain)
     assert relative_error(found, reference.eight_bit(normed) @ codes * scale) < 1e-5
+
+
+@each_variant
+@pytest.mark.parametrize(("tokens", "group", "groups", "outputs", "lowest", "scale_type"), GROUPED_CASES)
+def test_grouped_scales_and_a_fourth_code(variant, tokens, group, groups, outputs, lowest, scale_type):
+    rng = np.random.default_rng(tokens)
+    x = np.float32(rng.integers(-127, 128, (tokens, group * groups)))
+    x[:, 0] = 127
+    codes = rng.integers(lowest, lowest + 4, (group * groups, outputs), np.int8)
+    scale = (2.0 ** rng.integers(-2, 3, (groups, outputs))).astype(np.float32)  # So that every sum is exact.
+    words, packed_scale = pack(Quantized(codes, scale))
+    packed = Packed(words, packed_scale.astype(jnp.dtype(scale_type)))
+    expected = np.float64(x) @ (codes * np.repeat(scale, group, axis=0))
+    np.testing.assert_array_equal(project_packed(Fusion(variant, 0), [x], no_gain(), [packed])[0], expected)
+    np.testing.assert_array_equal(x @ packed.unpack(group * groups).dequantize(), expected)
+
+
+def test_codes_that_two_bits_cannot_hold_are_never_packed():
+    with pytest.raises(ValueError, match="from -2 to 2"):
+        pack(Quantized(np.array([[-2, 2]], np.int8), np.float32(1)))
+
+
+@each_variant
+@pytest.mark.parametrize(("integer", "bound"), [(False, 1e-5), (True, 2e-2)])
+def test_a_frozen_grouped_projections_gradient_matches_numpy(variant, integer, bound):
+    rng = np.random.default_rng(0)
+    x, d_y = np.float32(rng.normal(size=(9, 336))), np.float32(rng.normal(size=(9, 75)))
+    codes, scale = rng.integers(-2, 2, (336, 75), np.int8), np.float32(rng.uniform(0.3, 1, (7, 75)))
+    fusion, packed = Fusion(variant, 0, int8_backward=integer), [pack(Quantized(codes, scale))]
+    [found] = jax.jit(lambda x: jax.vjp(lambda x: project_packed(fusion, [x], no_gain(), packed), x)[1]([d_y]))(x)
+    assert relative_error(found, d_y @ (codes * np.repeat(scale, 48, axis=0)).T) < bound
 
 
 @each_variant

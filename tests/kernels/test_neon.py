@@ -76,6 +76,10 @@ def test_the_neon_build_passes_the_kernels_tests(runner, monkeypatch):
         monkeypatch.setattr(module, "call", emulated_call)
     for shape in inference.PACKED_SHAPES:
         inference.test_packed_sums_equal_the_twins("neon", *shape)
+    for case in inference.GROUPED_CASES:
+        inference.test_grouped_scales_and_a_fourth_code("neon", *case)
+    inference.test_a_frozen_grouped_projections_gradient_matches_numpy("neon", True, 2e-2)
+    training.test_any_grid_and_grouped_scales("neon", -128, 127, 7, True)
     inference.test_the_packed_kernel_gates_norms_and_scales("neon")
     for arithmetic in (("float32", False, 1e-5), ("float32", True, 1e-3)):
         inference.test_a_frozen_packed_projections_gradient_is_its_twins("neon", 9, 77, [70, 33], "silu", *arithmetic)

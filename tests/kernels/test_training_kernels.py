@@ -107,6 +107,25 @@ def test_extreme_codes_give_exact_integer_sums(variant):
         np.testing.assert_array_equal(found, expected)
 
 
+@each_variant
+@pytest.mark.parametrize(("lowest", "highest", "groups"), [(-1, 1, 7), (-8, 7, 3), (-128, 127, 1), (-128, 127, 7)])
+@pytest.mark.parametrize("int8_backward", [False, True])
+def test_any_grid_and_grouped_scales(variant, lowest, highest, groups, int8_backward):
+    rng = np.random.default_rng(groups)
+    x, d_y = np.float32(rng.choice([-127, 127], (70, 336))), np.float32(rng.choice([-127, 127], (70, 45)))
+    codes = rng.integers(lowest, highest + 1, (336, 45), np.int8)
+    x[0], d_y[0], codes[:, 0], codes[:, 1], codes[0] = 127, -127, lowest, highest, lowest
+    scale = np.float32(rng.uniform(0.5, 1, (groups, 45)) if groups > 1 else np.ones((1, 45)))
+    weights = codes * np.repeat(np.float64(scale), 336 // groups, axis=0)
+    operands = [x], no_gain(), [np.float32(weights)], [Quantized(codes, scale)], [d_y]
+    fusion = Fusion(variant, 0, int8_backward=int8_backward)
+    found = [y], [d_x], _, [d_w] = both_ways(project, fusion, *operands)
+    assert relative_error(y, x @ weights) < 1e-6 and relative_error(d_w, x.T @ d_y) < 1e-6
+    # With groups, the int8 pass rounds the weights and the scaled gradient.
+    assert relative_error(d_x, d_y @ weights.T) < (1e-2 if int8_backward and groups > 1 else 1e-6)
+    assert worst_error(found, both_ways(twin, dataclasses.replace(fusion, variant=""), *operands)) < 3e-4
+
+
 def test_the_int8_backward_pass_is_close_to_the_float_one():
     rng = np.random.default_rng(0)
     kernel, d_y = normal(rng, 64, 96), normal(rng, 600, 96) * np.exp(normal(rng, 600, 1))

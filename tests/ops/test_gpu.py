@@ -73,6 +73,17 @@ def test_the_linear_layer(pieces, weights, dtype, bound, tokens, width, outputs,
 
 @each_form
 @pytest.mark.parametrize("tokens", [2, 32])
+def test_grouped_scales_and_a_fourth_code(pieces, tokens):
+    rng = np.random.default_rng(0)
+    x, codes = np.float32(rng.integers(-127, 128, (tokens, 96))), rng.integers(-2, 2, (96, 64), np.int8)
+    x[:, 0], scale = 127, np.float32(rng.uniform(size=(3, 64)))
+    how, weights = Arithmetic("int8", "float32", "float32", quantize_weights, 8), pack(Quantized(codes, scale))
+    found = jax.jit(lambda x: linear.linear(pieces, how, RawInput([x]), [Weights(None, weights)] * 2))(x)
+    assert worst_error(found, [x @ (codes * np.repeat(np.float64(scale), 32, axis=0))] * 2) < 1e-5
+
+
+@each_form
+@pytest.mark.parametrize("tokens", [2, 32])
 def test_extreme_codes_give_exact_sums(pieces, tokens):
     rng = np.random.default_rng(0)
     x, codes = np.float32(rng.integers(-127, 128, (tokens, 2560))), rng.integers(-1, 2, (2560, 64), np.int8)

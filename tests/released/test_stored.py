@@ -1,5 +1,6 @@
 """What release 0.1.0 stored opens whole. stored.tar.xz holds a sample of each kind, made by record.py."""
 
+import dataclasses
 import hashlib
 import json
 import shutil
@@ -14,6 +15,7 @@ import bitnet_jax
 from bitnet_jax.config import dump_config, flatten, override, parse_config
 from bitnet_jax.data import prepare
 from bitnet_jax.formats import open_model
+from bitnet_jax.lora.identity import read_base
 from experiments.probe.records import ProbeFolder
 from tests.released import programs
 from tests.support import ROOT, read_rows, snapshot
@@ -148,3 +150,26 @@ def test_a_probe_gives_its_verdict_from_its_files(stored):
     current = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
     del verdict["format_version"]
     assert verdict["valid"] and {key: current[key] for key in verdict} == verdict
+
+
+def test_a_probes_rule_still_fits_though_the_config_has_gained_keys(stored):
+    folder = ProbeFolder(stored / "probe")
+    saved, digest = folder.read_rule()
+
+    def rule_with(*overrides):
+        layouts = {}
+        for name, layout in saved["layouts"].items():
+            config = override(parse_config(layout["config"], name), overrides)
+            layouts[name] = layout | {"config": dump_config(dataclasses.replace(config, implied=frozenset()))}
+        return saved | {"layouts": layouts}
+
+    assert rule_with() != saved and folder.fix_rule(rule_with()) == digest
+    with pytest.raises(bitnet_jax.InputError, match="other layouts"):
+        folder.fix_rule(rule_with("model.per_channel=true"))
+
+
+def test_a_base_keeps_the_stamp_that_names_its_layer_store_and_its_fingerprints(stored):
+    recorded = json.loads(Path("lora/run.json").read_text())["base"]
+    base = open_model(recorded["origin"])
+    assert base.stamp == recorded["stamp"] and read_base(base).fingerprints[-1] == recorded["fingerprints"][-1]
+    assert repr(dataclasses.replace(base.config, scale_group=16)) == f"{repr(base.config)[:-1]}, scale_group=16)"

@@ -46,6 +46,7 @@ def test_an_interrupted_run_has_a_report_and_its_end_adds_the_sample_and_the_lay
     assert json.loads((tmp_path / "run" / "sample.json").read_text())["text"] == result.sample
     assert "completed" in page.texts and any(text.startswith("\n</pre><hr>") for text in page.texts)
     assert len(page.lines("Flip rate")) == len(page.lines("Scale")) == 2 and "Codes at step 12" in page.charts
+    assert len(page.lines("Relative rounding error")) == len(page.lines("Activation outliers (peak / RMS)")) == 2
 
 
 def test_a_failure_to_write_the_report_only_warns(tiny, monkeypatch, capsys):

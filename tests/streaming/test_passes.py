@@ -21,7 +21,7 @@ from bitnet_jax.ops.reference import cross_entropy
 from bitnet_jax.streaming import Passes, open_base
 from bitnet_jax.weights.latent import effective_weights
 from tests import reference
-from tests.formats.models import norm_sizes, random_model
+from tests.formats.models import norm_sizes, random_model, weights_of
 from tests.reference import relative_error
 from tests.streaming.adapted import LORA, one_device, random_adapters
 
@@ -61,6 +61,31 @@ def test_every_tier_gives_the_resident_models_logits_and_gradients(tmp_path, pat
     jax.tree.map(
         np.testing.assert_array_equal, results(stored, path, tier=tier, buffers=buffers, folders=folders), expected
     )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale_group": 16, "quantizer": "two_bit"},
+        {"per_channel": True, "quantizer": "four_bit", "float_projections": ("key",)},
+    ],
+    ids=["grouped", "wide and part float"],
+)
+@pytest.mark.slow
+def test_other_scales_and_grids_stream_and_match_numpy(tmp_path, settings):
+    stored = random_model(**settings)
+    adapters, resident = random_adapters(stored.config), results(stored, "native")
+    streamed = results(stored, "native", tier="disk", folders=(str(tmp_path),))
+    jax.tree.map(np.testing.assert_array_equal, streamed, resident)
+    projections = iter([(layer, name) for layer in range(2) for name in projection_shapes(stored.config)])
+
+    def linear(x, _):
+        layer, name = next(projections)
+        (a, b), rounded = as_pairs(adapters)[name], x if stored.config.is_float(layer, name) else reference.eight_bit(x)
+        return rounded @ weights_of(stored.projection(layer, name)) + 1.5 * x @ a[layer] @ b[layer]
+
+    expected = reference.logits(merged_params(stored, adapters), stored.config, ROWS[0][0, :3], linear)
+    assert relative_error(resident[0][1][0, :3], expected) < 1e-5
 
 
 def merged_params(stored, adapters):

@@ -13,6 +13,7 @@ from bitnet_jax.data.batch import Batch
 from bitnet_jax.model import Transformer
 from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.quant import quantize_weights
+from bitnet_jax.training.monitoring import statistics
 from bitnet_jax.training.objective import make_objective
 from bitnet_jax.training.optimizers import muon
 from bitnet_jax.training.plan import TrainingPlan
@@ -126,7 +127,19 @@ def test_distillation_mixes_in_the_teachers_divergence(finished_run, tiny, mesh)
         ("optimizer.decay_fraction=0.5", "without optimizer.schedule=wsd"),
         ("model.weights=float model.per_channel=true", "without model.weights=ternary"),
         ("tokenizer.kind=char distill.teacher=TEACHER", "different vocabularies"),
-        ("model.per_channel=true run.export=gguf", "model.per_channel=false"),
+        ("model.per_channel=true run.export=hf", "model.per_channel=false"),
+        ("model.scale_group=16 run.export=hf-latent", "model.scale_group=null"),
+        ("model.scale_group=24", "Use one of 2, 4, 8, 16, 32"),
+        ("model.weights=float model.scale_group=16", "without model.weights=ternary"),
+        ("model.quantizer=two_bit run.export=hf", "two_bit gives codes from -2 to 1"),
+        ("model.quantizer=four_bit model.scale_group=16 run.export=gguf", "model.scale_group a multiple of 32"),
+        ("model.float_layers=[0] run.export=hf", r"model.float_layers=\[\]"),
+        ("model.float_layers=[2]", "counts from 0 to 1"),
+        ("model.float_layers=[0,-1]", "nothing to quantize"),
+        ("model.float_projections=[dwn]", "Did you mean down"),
+        ("model.quantizer_options=[limit=2]", "absmean has no option limit"),
+        ("model.quantizer=trust_mask model.quantizer_options=[limit]", "takes NAME=VALUE"),
+        ("model.quantizer=trust_mask model.quantizer_options=[limit=high]", "must be a finite number"),
         ("model.activation_bits=4 run.export=hf", "model.activation_bits=8"),
         ("model.quantizer=median run.export=hf-latent", "model.quantizer=absmean"),
     ],
@@ -182,7 +195,20 @@ def test_the_statistics_are_those_of_the_checkpoints(tiny):
         "positive": new == 1,
         "flip_rate": old != new,
         "scale": [np.abs(w).mean() for w in after],
+        "rounding_error": relative_error(
+            *(np.concatenate([f(w).ravel() for w in after]) for f in (reference.ternary, np.array))
+        ),
     }
     for name, values in expected.items():
         assert rows[-1][f"ternary/{name}/1"] == pytest.approx(np.mean(values), rel=1e-4)
     assert rows[-1]["ternary/flip_rate/1"] > 0
+
+
+def test_the_outliers_are_those_of_each_layers_worst_input():
+    params, inputs, model = lively_params(SHAPE), [], Transformer(SHAPE, 50)
+    params["blocks"]["ffn_norm"]["gain"][1, 7] = 100
+    batch = Batch.of(IDS[None, None, :4], np.ones((1, 1, 4)), 0)
+    found = statistics.measure(model, params, statistics.codes_of(model, params), batch)
+    reference.logits(params, SHAPE, IDS[:3], lambda x, w: inputs.append(x) or reference.bit_linear(x, w))
+    ratios = np.reshape([(abs(x).max(-1) / np.sqrt((x * x).mean(-1))).mean() for x in inputs], (2, 7))
+    np.testing.assert_allclose([found[layer]["activation_outliers"] for layer in (0, 1)], ratios.max(1), rtol=1e-4)

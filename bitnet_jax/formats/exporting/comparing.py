@@ -3,14 +3,14 @@
 import numpy as np
 
 from bitnet_jax.formats.names import Part, parts
-from bitnet_jax.weights.latent import codes_and_scale, effective_weights
+from bitnet_jax.weights.latent import by_scale, effective_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges
 
 # Each type's largest rounding error, relative to the largest value in the row.
 ROUNDING = {"F32": 0.0, "F16": 2.0**-11, "BF16": 2.0**-8, "Q8_0": 0.51 / 127}
 _HALF_STEP = 2.0**-24  # between the smallest float16 values
 _SETTINGS = """width layers heads kv_head_count ffn context activation weights tie_head sub_norms document_mask
-    rope_base norm_eps"""
+    rope_base norm_eps per_channel scale_group float_layers float_projections"""
 
 
 def first_difference(source: StoredModel, copy: StoredModel, table_type: str, weight_type: str) -> str | None:
@@ -34,12 +34,15 @@ def _is_same(source: StoredModel, copy: StoredModel, part: Part, kind: str) -> b
     if part.kind == "gain" or part.layer is None:
         return _is_close(source.gain(part.layer, part.name), copy.gain(part.layer, part.name), "F32")
     ours, theirs = source.projection(part.layer, part.name), copy.projection(part.layer, part.name)
-    if source.config.weights == "float":
+    if ours.ternary is None or theirs.ternary is None:
         return _is_close(effective_weights(ours), effective_weights(theirs), kind)
-    (codes, scale), (read_codes, read_scale) = codes_and_scale(ours), codes_and_scale(theirs)
+    (codes, scale), (read_codes, read_scale) = (map(np.atleast_2d, each.ternary or ()) for each in (ours, theirs))
     # From latent weights the scale is computed again, by a sum in another order.
     slack = _HALF_STEP + ROUNDING[kind] * scale if kind == "F16" else 1e-5 * scale
-    return np.array_equal(codes, read_codes) and (abs(scale - read_scale) <= slack or not codes.any())
+    if not np.array_equal(codes, read_codes):
+        return False
+    is_close = abs(scale - read_scale) <= slack
+    return bool(is_close.all() or (is_close | ~by_scale(codes, is_close.shape).any(axis=1)).all())
 
 
 def _is_close(ours: np.ndarray, theirs: np.ndarray, kind: str) -> bool:

@@ -20,6 +20,7 @@ from bitnet_jax.formats.hf.writer import write_transformers
 from bitnet_jax.formats.names import unnamed_tensors
 from bitnet_jax.formats.opening import Name, open_model
 from bitnet_jax.lora.merging import merged
+from bitnet_jax.quant.grid import TERNARY, grid_of
 from bitnet_jax.system.devices import explain_out_of_memory
 from bitnet_jax.weights.stored import StoredModel
 
@@ -60,6 +61,8 @@ def export(
         source = merged(source) if merge else source
         if ternary_type and config.weights == "float":
             raise InputError("A ternary type has no effect on a model with float weights. Leave it out.")
+        if ternary_type and not (grid := grid_of(config)).within(TERNARY):
+            raise InputError(f"A ternary type has no effect on a model with {grid}. Leave it out.")
         if embedding_type == "Q8_0" and config.width % 32:
             raise InputError(f"Q8_0 needs a width that is a multiple of 32, not {config.width}. Use F16.")
         if config.document_mask:

@@ -4,9 +4,12 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.exporting.target import departures
+from bitnet_jax.formats.gguf.blocks import type_for_codes
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
 from bitnet_jax.formats.vocabulary import tokenizer_json
+from bitnet_jax.model.quantizing import quantized_names
 from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.quant.grid import TERNARY, grid_of
 
 
 def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: str) -> None:
@@ -21,8 +24,8 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
         reasons.append("llama.cpp would use SiLU in place of ReLU². Train with model.activation=silu, or export as hf.")
     if is_gguf and config.sub_norms and not config.tie_head:
         reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
-    if config.per_channel:
-        reasons.append("Its ternary weights have one scale for each matrix. Train with model.per_channel=false.")
+    if config.weights == "ternary":
+        reasons += _beyond_gguf(config) if is_gguf else _beyond_transformers(config)
     if config.activation_bits != 8:
         reasons.append("Its activations would have 8 bits. Train with model.activation_bits=8.")
     if format == "hf-latent" and config.quantizer != "absmean":
@@ -40,3 +43,25 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
             reasons.append(str(error))
     if reasons:
         raise InputError(f"This model can't be exported as {format}:" + "".join(f"\n  {reason}" for reason in reasons))
+
+
+def _beyond_gguf(config: ModelConfig) -> list[str]:
+    grid, shapes = grid_of(config), projection_shapes(config)
+    sizes = {config.scale_group or shapes[name][0] for name in quantized_names(config)}
+    if all(type_for_codes(grid, size) for size in sizes):
+        return []
+    keys = "model.scale_group a multiple" if config.scale_group else "model.width and model.ffn multiples"
+    return [f"model.quantizer={config.quantizer} gives {grid}, which GGUF holds in blocks of 32. Make {keys} of 32."]
+
+
+def _beyond_transformers(config: ModelConfig) -> list[str]:
+    grid = grid_of(config)
+    one_scale, all_ternary = "transformers has one scale for each matrix", "All its projections would be ternary"
+    limits = [
+        (not grid.within(TERNARY), f"model.quantizer={config.quantizer} gives {grid}", "a ternary quantizer"),
+        (config.per_channel, one_scale, "model.per_channel=false"),
+        (config.scale_group, one_scale, "model.scale_group=null"),
+        (config.float_layers, all_ternary, "model.float_layers=[]"),
+        (config.float_projections, all_ternary, "model.float_projections=[]"),
+    ]
+    return [f"{cause}. Train with {fix}, or export as gguf." for is_beyond, cause, fix in limits if is_beyond]

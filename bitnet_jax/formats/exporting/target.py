@@ -16,7 +16,7 @@ from bitnet_jax.model import BitLinear, Compute, Transformer, Tree
 from bitnet_jax.model.routes import miniature, random_params
 from bitnet_jax.ops import reference
 from bitnet_jax.ops.checking import ROW_SCALES, TOLERANCE, draw, tie_free_rows
-from bitnet_jax.quant import Quantized
+from bitnet_jax.quant import Quantized, Quantizer
 
 _FIX = "Undo that edit to export the model. bitnet_jax itself loads the run as it is."
 _VOCABULARY = 12
@@ -61,7 +61,7 @@ def _has_standard_linear(latent: bool) -> bool:
     codes: Any = np.clip(np.rint(w / scale), -1, 1).astype(np.int8)
     variables = {"params": {"kernel": w}} if latent else {"quantized": {"kernel": Quantized(codes, scale)}}
     return _agree(
-        BitLinear(8, quantize=partial(reference.quantize, quantizer="absmean", per_channel=False)).apply,
+        BitLinear(8, quantize=partial(reference.quantize, quantizer=Quantizer())).apply,
         np.rint(x / step) * step @ (codes * scale),
         variables,
         x,

@@ -1,6 +1,6 @@
 """GGUF's block types.
 
-Ternary blocks are packed here, straight from int8 codes. The `gguf` package's quantizers go through floats, which takes
+Quantized blocks are packed here, straight from int8. The `gguf` package's quantizers go through floats, which takes
 six to fourteen times as long, and its Q4_0 can't hold -1, 0 and 1 exactly.
 """
 
@@ -10,8 +10,12 @@ import gguf
 import numpy as np
 
 from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Layout, Tensor, damaged, unsupported
+from bitnet_jax.quant.grid import EIGHT_BITS, FOUR_BITS, TERNARY, Grid
+from bitnet_jax.weights.latent import by_scale
 
 TERNARY_TYPES = ("TQ1_0", "TQ2_0")
+CODE_TYPES = {"TQ1_0": TERNARY, "TQ2_0": TERNARY, "Q4_0": FOUR_BITS, "Q8_0": EIGHT_BITS, "F16": TERNARY}
+"""The codes that each type holds exactly."""
 # TQ1_0 has three runs of bytes: (how many bytes, the base-3 digits in each). A byte's digits are a run's length apart.
 _TQ1_RUNS = ((32, 5), (16, 5), (4, 4))
 
@@ -24,6 +28,12 @@ def block_size(kind: str) -> tuple[int, int]:
 def byte_size(layout: Layout) -> int:
     values, size = block_size(layout.type)
     return math.prod(layout.shape) // values * size
+
+
+def type_for_codes(grid: Grid, inputs_per_scale: int, ternary_type: str = "TQ2_0") -> str | None:
+    """The smallest type that has room for the codes, and in which no block would need two scales."""
+    kinds = (ternary_type, "Q4_0", "Q8_0", "F16")
+    return next((k for k in kinds if grid.within(CODE_TYPES[k]) and inputs_per_scale % block_size(k)[0] == 0), None)
 
 
 def encode_floats(values_RC: np.ndarray, kind: str) -> np.ndarray:
@@ -47,14 +57,18 @@ def decode_floats(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
         raise unsupported(tensor.path, f"the type {tensor.type}") from error
 
 
-def encode_codes(codes_IO: np.ndarray, scale: float, kind: str) -> np.ndarray:
+def encode_codes(codes_IO: np.ndarray, scale_GO: np.ndarray, kind: str) -> np.ndarray:
     """The blocks of the transposed matrix. Transposing is the slow part, so it is done last, on the packed bytes."""
-    if kind == "F16":
-        return codes_IO.T * np.float16(scale)
     values, size = block_size(kind)
-    outputs = codes_IO.shape[1]
-    digits = (codes_IO + np.int8(8 if kind == "Q4_0" else 1)).view(np.uint8).reshape(-1, values, outputs)
-    if kind == "Q4_0":
+    inputs, outputs = codes_IO.shape
+    steps_OB = np.broadcast_to(scale_GO.T.astype("<f2"), (outputs, len(scale_GO)))
+    steps_OB = np.repeat(steps_OB, inputs // values // len(scale_GO), axis=1)
+    if kind == "F16":
+        return codes_IO.T * steps_OB
+    digits = (codes_IO + np.int8({"Q4_0": 8, "Q8_0": 0}.get(kind, 1))).view(np.uint8).reshape(-1, values, outputs)
+    if kind == "Q8_0":
+        body = digits
+    elif kind == "Q4_0":
         body = digits[:, :16] | digits[:, 16:] << 4
     elif kind == "TQ2_0":
         planes = digits.reshape(-1, 4, 32, outputs)
@@ -69,20 +83,48 @@ def encode_codes(codes_IO: np.ndarray, scale: float, kind: str) -> np.ndarray:
             start += length * count
         body = np.concatenate(runs, axis=1)
     body = body.reshape(-1, size - 2, outputs).transpose(2, 0, 1)
-    step = np.broadcast_to(np.array([scale], "<f2").view(np.uint8), (*body.shape[:2], 2))
+    step = np.ascontiguousarray(steps_OB)[..., None].view(np.uint8)
     blocks = np.empty((*body.shape[:2], size), np.uint8)
-    return np.concatenate([step, body] if kind == "Q4_0" else [body, step], axis=2, out=blocks)
+    return np.concatenate([body, step] if kind in TERNARY_TYPES else [step, body], axis=2, out=blocks)
 
 
-def decode_codes(tensor: Tensor) -> tuple[np.ndarray, float] | None:
-    """int8 codes [inputs, outputs] and their scale, or None if the matrix isn't ternary with one scale."""
-    if tensor.type not in TERNARY_TYPES:
-        values = decode_floats(tensor)
-        scale, codes = np.abs(values).max(), np.sign(values).astype(np.int8)
-        return (codes.T, float(scale)) if np.array_equal(codes * scale, values) else None
+def decode_codes(
+    tensor: Tensor, scale_shape: tuple[int, int] = (1, 1), is_ternary: bool = True
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """int8 codes [inputs, outputs] and their scales, or None if the matrix isn't of that form."""
+    if tensor.type in TERNARY_TYPES:
+        codes_IO, steps_BO = _ternary_blocks(tensor)
+    elif not is_ternary and tensor.type in ("Q4_0", "Q8_0"):
+        codes_IO, steps_BO = _integer_blocks(tensor)
+    else:  # Each value counts as a block.
+        values_IO = decode_floats(tensor).T
+        codes_IO, steps_BO = np.sign(values_IO).astype(np.int8), np.abs(values_IO)
+    if len(steps_BO) % scale_shape[0]:
+        return None
+    if 0 <= steps_BO.min() == steps_BO.max():
+        return codes_IO, np.full(scale_shape, steps_BO.max())
+    # A block of zeros may have any scale, and has 0 from llama.cpp.
+    codes_BIO = codes_IO.reshape(len(steps_BO), -1, codes_IO.shape[1]) * np.sign(steps_BO).astype(np.int8)[:, None]
+    steps = by_scale(np.abs(steps_BO) * codes_BIO.any(axis=1), scale_shape)
+    scale = steps.max(axis=1)
+    return (codes_BIO.reshape(codes_IO.shape), scale) if ((steps == scale[:, None]) | (steps == 0)).all() else None
+
+
+def _integer_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The codes [inputs, outputs], and the steps [blocks, outputs]."""
+    outputs, inputs = tensor.shape
+    blocks = tensor.raw().reshape(outputs, inputs // 32, -1)
+    body = blocks[..., 2:]
+    if tensor.type == "Q4_0":
+        body = np.concatenate([body & 15, body >> 4], axis=2) - np.uint8(8)
+    steps_OB = tensor.finite(blocks[..., :2].view("<f2").astype(np.float32))[..., 0]
+    return np.ascontiguousarray(body.view(np.int8).reshape(outputs, inputs).T), steps_OB.T
+
+
+def _ternary_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
     outputs, inputs = tensor.shape
     blocks = tensor.raw().reshape(outputs, inputs // 256, -1)
-    steps = tensor.finite(blocks[..., -2:].view("<f2").astype(np.float32)).transpose(1, 2, 0)
+    steps_OB = tensor.finite(blocks[..., -2:].view("<f2").astype(np.float32))[..., 0]
     digits = np.empty((inputs // 256, 256, outputs), np.uint8)
     for index, target in enumerate(digits):
         body = np.ascontiguousarray(blocks[:, index, :-2].copy().T)  # A compact copy transposes faster.
@@ -99,14 +141,7 @@ def decode_codes(tensor: Tensor) -> tuple[np.ndarray, float] | None:
         if target.max() > 2:
             raise damaged(tensor.path, f"{tensor.name} holds a code that isn't ternary")
         target -= 1
-    codes = digits.view(np.int8)
-    if steps.min() != steps.max():
-        # A block of zeros may have any scale, and has 0 from llama.cpp.
-        codes *= steps != 0
-        steps = steps[codes.any(axis=1, keepdims=True)]
-        if len(np.unique(steps)) > 1:
-            return None
-    return codes.reshape(inputs, outputs), float(steps.max()) if steps.size else 0.0
+    return digits.view(np.int8).reshape(inputs, outputs), steps_OB.T
 
 
 def interleaved_order(outputs: int, head_dim: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
+from bitnet_jax.config.schema import check_model
 from bitnet_jax.data import tokenizer_from_files
 from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
@@ -19,6 +20,7 @@ from bitnet_jax.formats.gguf.seal import check_seal
 from bitnet_jax.formats.names import gguf_name, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary, model_config
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, stamp_of_model, unsupported
+from bitnet_jax.quant import Quantizer
 from bitnet_jax.weights.latent import from_codes
 from bitnet_jax.weights.stored import Projection, StoredModel
 
@@ -63,11 +65,12 @@ def open_gguf(path: Path) -> StoredModel:
         tokenizer = tokenizer_from_files(files, origin)
     else:
         tokenizer, conventions = gguf_tokenizer.read_tokenizer(metadata, origin)
-        details = ExportDetails(_kind_of_weights(tensors), False, DataConfig(), conventions)
+        details = ExportDetails(_kind_of_weights(tensors), False, DataConfig(), conventions, _grouping(tensors))
         if config.sub_norms and (config.width, config.ffn, vocab_size) == (2560, 6912, 128_256):
             log.warning("%s looks like BitNet b1.58 2B4T, which needs ReLU², but GGUF's bitnet means SiLU.", origin)
     check_vocabulary(origin, vocab_size, tokenizer, details.conventions)
     config = dataclasses.replace(config, weights=details.weights, document_mask=details.document_mask)  # type: ignore[arg-type]
+    check_model(config := dataclasses.replace(config, **details.quantization))
     return StoredModel(
         origin,
         config,
@@ -126,17 +129,24 @@ def _kind_of_weights(tensors: Mapping[str, Tensor]) -> str:
     return "ternary" if has_ternary_type or decode_codes(tensors[gguf_name(0, "key")]) else "float"
 
 
+def _grouping(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Of another program's file, whose ternary blocks may each have a scale of their own."""
+    key = tensors[gguf_name(0, "key")]
+    return {"scale_group": 256} if key.type in TERNARY_TYPES and decode_codes(key) is None else {}
+
+
 def _read_projection(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
     tensor, scale = tensors[gguf_name(layer, name)], tensors.get(gguf_name(layer, name, "scale"))
     factor = 1.0 if scale is None else decode_floats(scale).item()
 
     def in_our_order(matrix_IO: np.ndarray) -> np.ndarray:
-        if config.sub_norms or name not in ("query", "key"):
+        if config.sub_norms or name not in ("query", "key") or matrix_IO.shape[1] == 1:
             return matrix_IO
         return matrix_IO.take(np.argsort(interleaved_order(tensor.shape[0], config.head_dim)), axis=1)
 
-    if config.weights == "float":
+    if config.is_float(layer, name):
         return Projection(in_our_order(decode_floats(tensor).T * np.float32(factor)), None)
-    if (ternary := decode_codes(tensor)) is None:
+    scale_shape = Quantizer.of(config).scale_shape(*tensor.shape[::-1])
+    if (ternary := decode_codes(tensor, scale_shape, is_ternary=config.quantizer == "absmean")) is None:
         raise unsupported(tensor.path, f"weights of several magnitudes in {tensor.name} ({tensor.type})")
-    return from_codes(in_our_order(ternary[0]), ternary[1] * factor)
+    return from_codes(in_our_order(ternary[0]), in_our_order(ternary[1]) * np.float64(factor))

@@ -10,14 +10,16 @@ import numpy as np
 
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import describe
-from bitnet_jax.formats.gguf.blocks import encode_codes, encode_floats, interleaved_order
+from bitnet_jax.formats.gguf.blocks import CODE_TYPES, encode_codes, encode_floats, interleaved_order, type_for_codes
 from bitnet_jax.formats.gguf.container import read_gguf, write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
 from bitnet_jax.formats.gguf.seal import BLANK_SEAL, SEAL_KEY, seal
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
 from bitnet_jax.formats.names import Part, gguf_name, parts
 from bitnet_jax.formats.tensor_files import Chunks, Layout
-from bitnet_jax.weights.latent import codes_and_scale, effective_weights
+from bitnet_jax.quant import Quantizer
+from bitnet_jax.quant.grid import TERNARY, Grid, grid_of
+from bitnet_jax.weights.latent import by_scale, effective_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges
 
 log = logging.getLogger(__name__)
@@ -27,21 +29,27 @@ _SCALE_RANGE = (1e-5, 65504.0)
 
 def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: str, embedding_type: str) -> None:
     config = model.config
+    grid = grid_of(config) if config.weights == "ternary" else None
+
+    def is_quantized(part: Part) -> bool:
+        return part.kind == "projection" and not config.is_float(part.layer or 0, part.name)
 
     def type_of(part: Part) -> str:
-        if part.kind != "projection":
-            return embedding_type if part.kind == "table" else "F32"
-        if config.weights == "float" or part.shape[1] % 32:
-            return "F16"
-        return "Q4_0" if part.shape[1] % 256 else ternary_type
+        if grid is None or not is_quantized(part):
+            return {"table": embedding_type, "projection": "F16"}.get(part.kind, "F32")
+        kind = type_for_codes(grid, config.scale_group or part.shape[1], ternary_type)
+        assert kind, "check_exportable has refused the rest."
+        return kind
 
     types = {part: type_of(part) for part in parts(config, model.vocab_size)}
-    used = [kind for part, kind in types.items() if part.kind == "projection"]
-    if config.weights == "ternary" and (others := sorted(set(used) - {ternary_type})):
+    used = [kind for part, kind in types.items() if is_quantized(part)] or ["F16"]
+    if grid and grid.within(TERNARY) and (others := sorted(set(used) - {ternary_type})):
+        sizes = f"model.width and model.ffn to be multiples of 256, and they are {config.width} and {config.ffn}"
+        if config.scale_group:
+            sizes = f"model.scale_group to be a multiple of 256, and it is {config.scale_group}"
         log.warning(
-            f"{ternary_type} needs model.width and model.ffn to be multiples of 256, and they are {config.width} and "
-            f"{config.ffn}. So {len(used) - used.count(ternary_type)} of {len(used)} projections are stored as "
-            f"{' or '.join(others)}, which holds the same codes in more space."
+            f"{ternary_type} needs {sizes}. So {len(used) - used.count(ternary_type)} of {len(used)} projections are "
+            f"stored as {' or '.join(others)}, which holds the same codes in more space."
         )
     architecture = "bitnet" if config.sub_norms else "llama"
     commonest = max(used, key=used.count)
@@ -82,15 +90,25 @@ def _chunks(model: StoredModel, types: dict[Part, str]) -> Chunks:
 def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
     assert part.layer is not None
     config, projection = model.config, model.projection(part.layer, part.name)
-    matrix_IO, scale = (
-        codes_and_scale(projection) if config.weights == "ternary" else (effective_weights(projection), 1)
-    )
-    if not config.sub_norms and part.name in ("query", "key"):
-        matrix_IO = matrix_IO.take(interleaved_order(part.shape[0], config.head_dim), axis=1)
-    if config.weights == "float":
-        return encode_floats(matrix_IO.T, kind)
-    if not _SCALE_RANGE[0] <= scale <= _SCALE_RANGE[1] and matrix_IO.any():
+
+    def in_their_order(matrix_IO: np.ndarray) -> np.ndarray:
+        if config.sub_norms or part.name not in ("query", "key") or matrix_IO.shape[1] == 1:
+            return matrix_IO
+        return matrix_IO.take(interleaved_order(part.shape[0], config.head_dim), axis=1)
+
+    if config.is_float(part.layer, part.name):
+        return encode_floats(in_their_order(effective_weights(projection)).T, kind)
+    assert projection.ternary is not None
+    name = gguf_name(part.layer, part.name)
+    codes_IO, scale_GO = np.asarray(projection.ternary.codes, np.int8), np.atleast_2d(projection.ternary.scale)
+    expected = Quantizer.of(config).scale_shape(*codes_IO.shape)
+    if scale_GO.shape != expected or not Grid.of(codes_IO).within(CODE_TYPES[kind]):
         raise InputError(
-            f"GGUF holds scales as float16, and {gguf_name(part.layer, part.name)} has {scale:.3g}. Export as hf."
+            f"{name} has {Grid.of(codes_IO)} and scales {scale_GO.shape}, and its model's settings call for {kind} "
+            f"with scales {expected}. Clip the quantizer's codes, or correct those settings."
         )
-    return encode_codes(matrix_IO, scale, kind)
+    if (is_outside := ~((scale_GO >= _SCALE_RANGE[0]) & (scale_GO <= _SCALE_RANGE[1]))).any():
+        if (needed := scale_GO[is_outside & by_scale(codes_IO, expected).any(axis=1)]).size:
+            raise InputError(f"GGUF holds scales as float16, and {name} has {needed[0]:.3g}. Export as hf.")
+        scale_GO = np.where(is_outside, 0, scale_GO)
+    return encode_codes(in_their_order(codes_IO), in_their_order(scale_GO), kind)

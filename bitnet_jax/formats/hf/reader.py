@@ -21,6 +21,7 @@ from bitnet_jax.formats.names import hf_name, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, read_json, stamp_of_model
 from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.quant import Quantizer
 from bitnet_jax.weights.latent import from_codes, from_latent
 from bitnet_jax.weights.stored import Conventions, Projection, StoredModel, row_ranges
 
@@ -117,7 +118,7 @@ def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str
 def _read_projection(described: Described, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
     tensor = tensors[hf_name(layer, name)]
     if described.scale is None:
-        return from_latent(tensor.floats().T, described.config.weights)
+        return from_latent(tensor.floats().T, Quantizer() if described.config.weights == "ternary" else None)
     stored = tensors[hf_name(layer, name, "weight_scale")].floats().item()
     if described.scale == "divides" and not stored:
         raise damaged(tensor.path, f"the scale of {tensor.name} is 0")

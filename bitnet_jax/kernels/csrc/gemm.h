@@ -83,12 +83,13 @@ struct IntegerKind {
 };
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
+// AVX2 adds pairs of products in 16 bits. They don't saturate if the right operand lies in [-64, 63].
 using Ternary = IntegerKind<true>;
-// AVX2 adds pairs of products in 16 bits, which only a magnitude below 128 keeps from saturating.
+// For any right operand, and a left one above -128.
 struct Int8 : IntegerKind<false> {
   static INLINE Sum dot(Sum sum, Words left, Words right) {
-    return dot_bytes(sum, (Words)_mm256_abs_epi8((__m256i)left),
-                     (Words)_mm256_sign_epi8((__m256i)right, (__m256i)left));
+    return dot_bytes(sum, (Words)_mm256_abs_epi8((__m256i)right),
+                     (Words)_mm256_sign_epi8((__m256i)left, (__m256i)right));
   }
 };
 #else
@@ -260,6 +261,27 @@ struct Block {
     set(row, column, overwrite ? values : get(row, column) + values);
   }
 };
+
+// Like `multiply` from row, column and depth 0, where each group of depths has a row of `scales` for the columns.
+// `sums` is scratch for one panel.
+template <class Kind, class Emit>
+INLINE void multiply_groups(const Rows<Kind>& left, long rows, const Panels<Kind>& right, long depth, Matrix scales,
+                            Block sums, Emit emit) {
+  const long size = depth / scales.rows;
+  for (long first = 0; first < scales.columns(); first += kPanel) {
+    for (long group = 0; group < scales.rows; ++group) {
+      Floats scale[kTileVectors];
+      UNROLL for (long v = 0; v < kTileVectors; ++v) scale[v] = scales[group].get(first + v * kLanes);
+      multiply(left, {0, rows}, right, {first, first + kPanel}, {group * size, (group + 1) * size}, group * size,
+               [=, &scale](long row, long at, Floats products) {
+                 sums.add(row, at - first, products * scale[(at - first) / kLanes], group == 0);
+               });
+    }
+    for (long row = 0; row < rows; ++row) {
+      FOR_VECTORS(at, kPanel) emit(row, first + at, sums.get(row, at));
+    }
+  }
+}
 
 // Calls action(run) for pieces of a long sum.
 template <class Kind, class Action>

@@ -47,14 +47,14 @@ class PackedProjection {
  public:
   explicit PackedProjection(Call& call)
       : prologue_(call),
+        matrices_(read_matrices(call)),
         steps_(ceil_div(prologue_.width(), kPackedInputs)),
+        groups_(matrices_[0].scales.rows),
+        group_steps_(steps_ / groups_),
         shared_(Workspace::of_call()),
         codes_(shared_, prologue_.tokens(), steps_ * kPackedInputs),
         scales_(shared_.take<float>(prologue_.tokens())),
-        code_sums_(shared_.take<int32_t>(prologue_.tokens())) {
-    while (call.has_output())
-      matrices_.push_back({call.input().as<uint32_t>(), Matrix(call.input()).first, call.output()});
-  }
+        code_sums_(shared_.take<int32_t>(prologue_.tokens() * groups_)) {}
 
   void run() const {
     const long tokens = prologue_.tokens();
@@ -70,7 +70,8 @@ class PackedProjection {
       for (; begin >= matrix->y.columns(); ++matrix) begin -= round_up(matrix->y.columns(), task_outputs);
       for (long output = begin; output < std::min(begin + task_outputs, matrix->y.columns());
            output += kPackedOutputs) {
-        panel<kTileRows>(*matrix, output, {first, std::min(first + kPromptTokens, tokens)});
+        const Span own{first, std::min(first + kPromptTokens, tokens)};
+        groups_ > 1 ? panel<kTileRows, true>(*matrix, output, own) : panel<kTileRows, false>(*matrix, output, own);
       }
     });
   }
@@ -78,59 +79,107 @@ class PackedProjection {
  private:
   struct Packed {
     const uint32_t* words;
-    Row scale;
-    Matrix y;
+    Matrix scales, y;
   };
+
+  static std::vector<Packed> read_matrices(Call& call) {
+    std::vector<Packed> all;
+    while (call.has_output()) all.push_back({call.input().as<uint32_t>(), call.input(), call.output()});
+    return all;
+  }
 
   void quantize(Span tokens) const {
     const long width = prologue_.width();
     float* values = Workspace::of_task().take<float>(width);
     for (long token = tokens.begin; token < tokens.end; ++token) {
       const Token stats = prologue_.run(token, values, values);
-      Ints sums{};
-      FOR_VECTORS(at, steps_ * kPackedInputs) {
-        const Floats scaled = at < width ? load<Floats>(values + at) * stats.to_codes() : Floats{};
-        codes_.put(token, at, scaled);
-        sums += round_to_ints(scaled);
+      scales_[token] = stats.scale();
+      for (long group = 0, at = 0; group < groups_; ++group) {
+        Ints sums{};
+        for (; at < (group + 1) * group_steps_ * kPackedInputs; at += kLanes) {
+          const Floats scaled = at < width ? load<Floats>(values + at) * stats.to_codes() : Floats{};
+          codes_.put(token, at, scaled);
+          sums += round_to_ints(scaled);
+        }
+        code_sums_[token * groups_ + group] = sum_of(sums);
       }
-      scales_[token] = stats.scale(), code_sums_[token] = sum_of(sums);
     }
   }
 
   // Takes the tokens `Tokens` at a time, and leaves the rest to smaller tiles.
-  template <long Tokens>
+  template <long Tokens, bool Grouped>
   void panel(const Packed& matrix, long output, Span tokens) const {
     constexpr long kVectors = Tokens == 1 ? kPackedOutputs / kLanes : kTileVectors;
-    const uint32_t* words = matrix.words + output * steps_;
     for (; tokens.size() >= Tokens; tokens.begin += Tokens) {
       for (long offset = 0; offset < kPackedOutputs; offset += kVectors * kLanes) {
-        Ints sums[Tokens][kVectors];
-        packed_tile(words + offset, steps_, codes_.at(tokens.begin, 0), codes_.stride, sums);
+        const uint32_t* words = matrix.words + output * steps_ + offset;
+        const long first = output + offset;
+        Floats totals[Tokens][kVectors];
+        if constexpr (!Grouped) {
+          scaled_tile<kFloat32, false>(words, matrix.scales, first, tokens.begin, totals);
+        } else if (matrix.scales.first.dtype == kBfloat16) {
+          scaled_tile<kBfloat16, true>(words, matrix.scales, first, tokens.begin, totals);
+        } else {
+          scaled_tile<kFloat32, true>(words, matrix.scales, first, tokens.begin, totals);
+        }
         for (long index = 0; index < Tokens; ++index) {
-          const long token = tokens.begin + index;
-          for (long v = 0; v < kVectors; ++v) {
-            const long at = output + offset + v * kLanes;
-            matrix.y[token].set(
-                at, to_floats(sums[index][v] - code_sums_[token]) * (matrix.scale.get(at) * scales_[token]));
-          }
+          for (long v = 0; v < kVectors; ++v) matrix.y[tokens.begin + index].set(first + v * kLanes, totals[index][v]);
         }
       }
     }
     if constexpr (Tokens > 1) {
-      if (tokens.size()) panel<Tokens / 2>(matrix, output, tokens);
+      if (tokens.size()) panel<Tokens / 2, Grouped>(matrix, output, tokens);
+    }
+  }
+
+  // The results for the outputs from `output` on and the tokens from `token` on.
+  template <int ScaleType, bool Grouped, long Tokens, long Vectors>
+  INLINE void scaled_tile(const uint32_t* words, const Matrix& scales, long output, long token,
+                          Floats (&out)[Tokens][Vectors]) const {
+    constexpr long kOutputs = Vectors * kLanes;
+    const long groups = Grouped ? groups_ : 1, steps = group_steps_, outputs = scales.columns();
+    Row row = Row{scales.first.data, ScaleType, outputs}.part(output, kOutputs);
+    long row_stride = outputs;
+    if (output + kOutputs > outputs) {  // The last panel gets a padded copy, so that the loop has no edge to mind.
+      const Matrix padded({Workspace::of_task().take<float>(groups * kOutputs), ScaleType, kOutputs}, groups);
+      for (long group = 0; group < groups; ++group) {
+        FOR_VECTORS(at, kOutputs) padded[group].set(at, scales[group].get(output + at));
+      }
+      row.data = padded.first.data, row_stride = kOutputs;
+    }
+    Floats totals[Tokens][Vectors] = {};
+    for (long group = 0; group < groups; ++group, row = row.part(row_stride, kOutputs)) {
+      // A panel's scales lie a row apart, which the hardware doesn't follow.
+      if (Grouped) row.part(2 * kPackedOutputs, kOutputs).prefetch();
+      Ints sums[Tokens][Vectors];
+      packed_tile(words + group * steps * kPackedOutputs, steps, codes_.at(token, 4 * group * steps), codes_.stride,
+                  sums);
+      UNROLL for (long index = 0; index < Tokens; ++index) {
+        const int32_t code_sum = code_sums_[(token + index) * groups + group];
+        UNROLL for (long v = 0; v < Vectors; ++v) {
+          const Floats scale = Grouped ? row.get(v * kLanes) : row.get(v * kLanes) * scales_[token + index];
+          totals[index][v] += to_floats(sums[index][v] - code_sum) * scale;
+        }
+      }
+    }
+    UNROLL for (long index = 0; index < Tokens; ++index) {
+      UNROLL for (long v = 0; v < Vectors; ++v) {
+        out[index][v] = Grouped ? totals[index][v] * scales_[token + index] : totals[index][v];
+      }
     }
   }
 
   const Prologue prologue_;
-  const long steps_;
+  const std::vector<Packed> matrices_;
+  const long steps_, groups_, group_steps_;
   Workspace shared_;
   const Rows<IntegerKind<false>> codes_;
   float* const scales_;
-  int32_t* const code_sums_;
-  std::vector<Packed> matrices_;
+  int32_t* const code_sums_;  // [tokens][groups]
 };
 
-// Inputs: the prologue's, then packed words and a scale for each output, for each matrix. Outputs: one a matrix.
+// Inputs: the prologue's, then packed words and scales for each matrix. Outputs: one a matrix. The scales are float32
+// [outputs], or float32 or bfloat16 [groups, outputs], where all matrices have the same groups of whole words.
 inline void packed_projection(Call& call) { PackedProjection(call).run(); }
 
 template <int Type>

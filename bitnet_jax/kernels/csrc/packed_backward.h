@@ -7,7 +7,7 @@
 #include "projection.h"
 
 template <class Kind>
-void packed_backward(const Prologue& prologue, const std::vector<Weights>& weights,
+void packed_backward(const Prologue& prologue, const std::vector<Weights>& weights, const std::vector<Matrix>& factors,
                      const ProjectionGradients& gradients) {
   constexpr long kPatchInputs = 128, kPatchTokens = 512;
   const long tokens = prologue.tokens(), width = prologue.width(), steps = ceil_div(width, kPackedInputs);
@@ -16,7 +16,9 @@ void packed_backward(const Prologue& prologue, const std::vector<Weights>& weigh
   float* const scales = shared.take<float>(tokens);
 
   for (size_t matrix = 0; matrix < weights.size(); ++matrix) {
-    const Row scale = weights[matrix].scale;
+    const Row scale = weights[matrix].scale();
+    const float* factor = factors.empty() ? nullptr : static_cast<float*>(factors[matrix].first.data);
+    const long group_inputs = factor ? width / factors[matrix].rows : width;
     const uint32_t* words = static_cast<const uint32_t*>(weights[matrix].values.first.data);
     Workspace reused = shared;
     const Rows<Kind> left(reused, tokens, scale.length);
@@ -33,14 +35,17 @@ void packed_backward(const Prologue& prologue, const std::vector<Weights>& weigh
       const long first = task / patches * kPatchTokens, last = std::min(first + kPatchTokens, tokens);
       Workspace space = Workspace::of_task();
       const Panels<Kind> right(space, Kind::kLongestRun * Kind::kGroup, kPatchInputs);
+      long factor_rows[kPatchInputs / kLanes];
+      FOR_VECTORS(at, inputs) factor_rows[at / kLanes] = (input + at) / group_inputs * scale.length;
       for_runs<Kind>(scale.length, [&](Span run) {
-        right.fill(0, run.size(), inputs, [=](long depth, long at) {
+        right.fill(0, run.size(), inputs, [=, &factor_rows](long depth, long at) {
           const size_t output = run.begin + depth, column = input + at;
           if (at >= inputs) return Floats{};
           const uint32_t* word = words + (output / kPackedOutputs * steps + column / kPackedInputs) * kPackedOutputs;
           const Words place = (Words)kLaneNumbers + static_cast<uint32_t>(column % kPackedInputs);
           const Words codes = (Words{} + word[output % kPackedOutputs]) >> (place / 4 * 2 + place % 4 * 8) & 3;
-          return to_floats((Ints)codes - 1);
+          const Floats values = to_floats((Ints)codes - 1);
+          return factor && depth < run.size() ? values * factor[factor_rows[at / kLanes] + output] : values;
         });
         const bool overwrite = matrix == 0 && run.begin == 0;
         for (long token = first; token < last; token += kTaskTokens) {
@@ -63,15 +68,18 @@ void packed_backward(const Prologue& prologue, const std::vector<Weights>& weigh
   });
 }
 
-// Inputs: those of `packed_projection`, then each output's gradient. Outputs: the gradients of x (and up).
+// Inputs: those of `packed_projection` with one scale for each output, then each output's gradient. If "grouped", then
+// also each matrix's float32 factors [groups, outputs] for its codes. Outputs: the gradients of x (and up).
 inline void packed_projection_backward(Call& call) {
   const Prologue prologue(call);
   const std::vector<Weights> weights = read_weights(call);
   ProjectionGradients gradients;
   for (size_t index = 0; index < weights.size(); ++index) gradients.d_outputs.emplace_back(call.input());
+  std::vector<Matrix> factors(call.attribute("grouped") ? weights.size() : 0);
+  for (Matrix& each : factors) each = call.input();
   gradients.d_x = call.output();
   if (prologue.gate != kNoGate) gradients.d_up = call.output();
-  if (call.attribute("integer")) return packed_backward<Ternary>(prologue, weights, gradients);
-  with_float_kind(gradients.d_outputs[0].first.dtype,
-                  [&](auto kind) { packed_backward<decltype(kind)>(prologue, weights, gradients); });
+  const auto run = [&](auto kind) { packed_backward<decltype(kind)>(prologue, weights, factors, gradients); };
+  if (call.attribute("integer")) return factors.empty() ? run(Ternary{}) : run(Int8{});
+  with_float_kind(gradients.d_outputs[0].first.dtype, run);
 }

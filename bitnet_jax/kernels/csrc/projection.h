@@ -11,17 +11,33 @@
 constexpr long kTaskTokens = 64;
 constexpr long kScaleTokens = 256;  // An int8 weight gradient has one scale for each column of this many tokens.
 
-// Ternary codes with a scale for each column, or floats with an empty scale.
+// int8 codes with a scale for each column, or floats with an empty scale. Only the forward pass takes several rows of
+// scales, each for a group of inputs.
 struct Weights {
-  Matrix values;
-  Row scale;
+  Matrix values, scales;
   long outputs() const { return values.columns(); }
+  Row scale() const { return scales.first; }
 };
 
 inline std::vector<Weights> read_weights(Call& call) {
   std::vector<Weights> all(static_cast<size_t>(call.attribute("matrices")));
-  for (Weights& weights : all) weights.values = call.input(), weights.scale = Matrix(call.input()).first;
+  for (Weights& weights : all) weights.values = call.input(), weights.scales = call.input();
   return all;
+}
+
+// Whether a code is too large for the kind `Ternary`. One in [-64, 63] has its top two bits alike.
+inline bool needs_int8(const std::vector<Weights>& all) {
+  if (std::is_same_v<Ternary, Int8>) return false;
+  Words seen{};
+  for (const Weights& weights : all) {
+    const int8_t* codes = static_cast<int8_t*>(weights.values.first.data);
+    long left = weights.values.rows * weights.outputs();
+    for (; left >= 4 * kLanes; left -= 4 * kLanes, codes += 4 * kLanes) {
+      seen |= load<Words>(codes) ^ load<Words>(codes) << 1;
+    }
+    for (; left > 0; --left, ++codes) seen[0] |= *codes < -64 || *codes > 63 ? kPlus128 : 0;
+  }
+  return max_of(seen & kPlus128) != 0;
 }
 
 template <class Kind>
@@ -38,6 +54,7 @@ void project_forward(const Prologue& prologue, const std::vector<Weights>& weigh
     Workspace space = Workspace::of_task();
     const Rows<Kind> left(space, kTaskTokens, width);
     float* values = space.take<float>(width);
+    const Block group_sums(space, kTaskTokens, kPanel);
     float scales[kTaskTokens];
     for (long row = 0; row < end - begin; ++row) {
       const Token token = prologue.run(begin + row, values, values);
@@ -47,7 +64,12 @@ void project_forward(const Prologue& prologue, const std::vector<Weights>& weigh
     }
     for (size_t index = 0; index < weights.size(); ++index) {
       const Matrix y = outputs[index];
-      const Row scale = weights[index].scale;
+      if (Kind::kInteger && weights[index].scales.rows > 1) {
+        multiply_groups(left, end - begin, panels[index], width, weights[index].scales, group_sums,
+                        [=, &scales](long row, long at, Floats sums) { y[begin + row].set(at, sums * scales[row]); });
+        continue;
+      }
+      const Row scale = weights[index].scale();
       multiply(left, {0, end - begin}, panels[index], {0, y.columns()}, {0, width}, 0,
                [=, &scales](long row, long at, Floats sums) {
                  y[begin + row].set(at, Kind::kInteger ? sums * (scale.get(at) * scales[row]) : sums);
@@ -62,7 +84,9 @@ inline void projection(Call& call) {
   const std::vector<Weights> weights = read_weights(call);
   std::vector<Matrix> outputs;
   while (call.has_output()) outputs.emplace_back(call.output());
-  if (weights[0].scale.length) return project_forward<Ternary>(prologue, weights, outputs);
+  if (weights[0].scale().length) {
+    return (needs_int8(weights) ? project_forward<Int8> : project_forward<Ternary>)(prologue, weights, outputs);
+  }
   with_float_kind(outputs[0].first.dtype,
                   [&](auto kind) { project_forward<decltype(kind)>(prologue, weights, outputs); });
 }
@@ -105,7 +129,7 @@ class ProjectionBackward {
         gradients_(gradients),
         tokens_(prologue.tokens()),
         width_(prologue.width()),
-        ternary_(weights[0].scale.length),
+        ternary_(weights[0].scale().length),
         shared_(Workspace::of_call()),
         inputs_(shared_, tokens_, width_),
         token_scales_(shared_.take<float>(round_up(tokens_, kTaskTokens))),
@@ -176,7 +200,7 @@ class ProjectionBackward {
 
   void add_through_matrix(size_t matrix, Span tokens, Workspace space, Block d_normed) const {
     const long outputs = weights_[matrix].outputs();
-    const Row scale = weights_[matrix].scale;
+    const Row scale = weights_[matrix].scale();
     const Rows<InputKind> left(space, kTaskTokens, outputs);
     float* values = space.take<float>(outputs);
     float scales[kTaskTokens];
@@ -254,7 +278,10 @@ inline void projection_backward(Call& call) {
   if (prologue.gate != kNoGate) gradients.d_up = call.output();
   gradients.d_gain = Matrix(call.output()).first;
   while (call.has_output()) gradients.d_weights.emplace_back(call.output());
-  if (call.attribute("integer")) return ProjectionBackward<Ternary, Int8>(prologue, weights, gradients).run();
+  if (call.attribute("integer")) {
+    if (needs_int8(weights)) return ProjectionBackward<Int8, Int8>(prologue, weights, gradients).run();
+    return ProjectionBackward<Ternary, Int8>(prologue, weights, gradients).run();
+  }
   with_float_kind(gradients.d_outputs[0].first.dtype, [&](auto kind) {
     ProjectionBackward<decltype(kind), decltype(kind)>(prologue, weights, gradients).run();
   });

@@ -9,8 +9,10 @@ import numpy as np
 
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Tree
-from bitnet_jax.quant import Packed
-from bitnet_jax.quant.packing import words_shape
+from bitnet_jax.model.tensors import Tensor
+from bitnet_jax.quant import Floats, Packed, Quantized, Quantizer
+from bitnet_jax.quant.grid import grid_of
+from bitnet_jax.quant.packing import fits_two_bits, words_shape
 from bitnet_jax.weights.variables import block_variables
 
 PAGE_BYTES = 4096
@@ -33,11 +35,17 @@ class Layout:
         def array(dtype: str, *shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, np.dtype(dtype))
 
-        self.shapes = block_variables(
-            config,
-            lambda tensor: array("<f4", *tensor.shape),
-            lambda tensor: Packed(array("<u4", *words_shape(*tensor.shape)), array("<f4", tensor.shape[1])),
-        )
+        def projection(tensor: Tensor) -> Floats | Quantized | Packed:
+            if tensor.name in config.float_projections:
+                return Floats(array("<f4", *tensor.shape))
+            groups, outputs = Quantizer.of(config).scale_shape(*tensor.shape)[0], tensor.shape[1]
+            if not is_packed:
+                return Quantized(array("i1", *tensor.shape), array("<f4", groups, outputs))
+            scale = array("<f4", groups, outputs) if groups > 1 else array("<f4", outputs)
+            return Packed(array("<u4", *words_shape(*tensor.shape)), scale)
+
+        is_packed = fits_two_bits(grid_of(config))
+        self.shapes = block_variables(config, lambda tensor: array("<f4", *tensor.shape), projection)
         self._leaves, self._structure = jax.tree.flatten(self.shapes)
         self._offsets, end = [], 0
         for leaf in self._leaves:

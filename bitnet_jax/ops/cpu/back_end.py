@@ -15,7 +15,7 @@ from bitnet_jax.ops.checking import ROW_SCALES, agrees, attention_probe, draw, l
 from bitnet_jax.ops.cpu import attention, linear, passes
 from bitnet_jax.ops.fusing import fused_linear
 from bitnet_jax.ops.interface import Ops, Positions, Tree, Update
-from bitnet_jax.quant import Dense, Quantized
+from bitnet_jax.quant import Dense, Quantized, Quantizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Native:
         kernel = partial(kernel, self.variant)
         return kernel if agrees(self.variant, what, kernel, python, *probe, gradients=gradients) else python
 
-    def quantize(self, kernel_IO: jax.Array, quantizer: str, per_channel: bool) -> Quantized:
-        python = partial(reference.quantize, quantizer=quantizer, per_channel=per_channel)
-        if quantizer != "absmean" or per_channel:
-            return python(kernel_IO)
+    def quantize(self, kernel_IO: jax.Array, quantizer: Quantizer, *state: Any) -> Quantized:
+        if quantizer != Quantizer():
+            return reference.quantize(kernel_IO, quantizer, *state)
+        python = partial(reference.quantize, quantizer=quantizer)
         probe = draw(len(ROW_SCALES), 16, 16) * ROW_SCALES[:, None, None]
         return self._choose("the weights' quantizer", passes.ternarize, python, probe)(kernel_IO)
 

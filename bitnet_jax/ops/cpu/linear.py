@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from bitnet_jax.kernels.library import call, like
 from bitnet_jax.ops.fusing import RawInput
 from bitnet_jax.ops.interface import Arithmetic, Weights
-from bitnet_jax.quant import Dense, Packed
+from bitnet_jax.quant import Dense, Packed, Quantized
+from bitnet_jax.quant.matmul import split_scales, without_groups
 
 GATES = {None: 0, "silu": 1, "relu2": 2}
 
@@ -51,7 +52,8 @@ def no_gain() -> jax.Array:
 
 
 def per_output(scale: jax.Array, outputs: int) -> jax.Array:
-    return jnp.broadcast_to(scale.reshape(-1).astype(jnp.float32), (outputs,))
+    """[outputs], or [groups, outputs]."""
+    return scale if scale.size > outputs else jnp.broadcast_to(scale.reshape(-1).astype(jnp.float32), (outputs,))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -76,8 +78,19 @@ def _forward(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, c
     return project(fusion, inputs, gain, kernels, codes), (inputs, gain, _weights(kernels, codes), trained)
 
 
+def _ungrouped(fusion: Fusion, values: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The backward pass takes one scale for each output."""
+    if scale.ndim == 1:
+        return values, scale
+    if not fusion.int8_backward:
+        return Quantized(values, scale).dequantize(), jnp.ones_like(scale[0])
+    codes, scale_1O = without_groups(Quantized(values, scale))
+    return codes, scale_1O[0]
+
+
 def _backward(fusion: Fusion, residuals: Any, d_outputs: Arrays) -> tuple[Any, ...]:
     inputs, gain, weights, trained = residuals
+    weights = [array for pair in zip(weights[::2], weights[1::2], strict=True) for array in _ungrouped(fusion, *pair)]
     matrices = weights[::2]
     gradients = call(
         fusion.variant,
@@ -95,17 +108,22 @@ project.defvjp(_forward, _backward)
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def project_packed(fusion: Fusion, inputs: Arrays, gain: jax.Array, packed: Codes) -> list[jax.Array]:
-    """Like `project`, for (words, a scale for each output) at two bits a weight. Only the inputs have gradients."""
-    outputs = [like((*inputs[0].shape[:-1], len(scale)), fusion.dtype) for _, scale in packed]
+    """Like `project`, for (words, scales) at two bits a weight. Only the inputs have gradients."""
+    outputs = [like((*inputs[0].shape[:-1], scale.shape[-1]), fusion.dtype) for _, scale in packed]
     return call(
         fusion.variant, "packed_projection", jax.tree.leaves([inputs, gain, packed]), outputs, fusion.attributes
     )
 
 
 def _packed_backward(fusion: Fusion, operands: Any, d_outputs: Arrays) -> tuple[Any, ...]:
-    attributes = fusion.attributes | {"matrices": len(d_outputs), "integer": fusion.int8_backward}
-    arrays = jax.tree.leaves([operands, d_outputs])
-    return call(fusion.variant, "packed_projection_backward", arrays, operands[0], attributes), None, None
+    (inputs, gain, packed), factors = operands, []
+    if packed[0][1].ndim > 1:  # As in `_ungrouped`, but the kernel applies the factors while it unpacks.
+        split = [split_scales(jnp.float32(scale), 2) for _, scale in packed]
+        factors = [factors_GO for factors_GO, _ in split]
+        packed = [(words, scale_1O[0]) for (words, _), (_, scale_1O) in zip(packed, split, strict=True)]
+    flags = {"matrices": len(d_outputs), "integer": fusion.int8_backward, "grouped": bool(factors)}
+    arrays = jax.tree.leaves([inputs, gain, packed, d_outputs, factors])
+    return call(fusion.variant, "packed_projection_backward", arrays, inputs, fusion.attributes | flags), None, None
 
 
 project_packed.defvjp(lambda fusion, *operands: (project_packed(fusion, *operands), operands), _packed_backward)

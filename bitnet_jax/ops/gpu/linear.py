@@ -66,11 +66,11 @@ def _joined(how: Fusion, x_TI: jax.Array, weights: Sequence[Any]) -> Any:
     if not isinstance(weights[0], Packed | Quantized):
         return jnp.concatenate(list(weights), axis=1)
     weights = [w.unpack(x_TI.shape[1] // (2 if how.activation else 1)) if isinstance(w, Packed) else w for w in weights]
-    scales = [jnp.broadcast_to(w.scale, (1, w.codes.shape[1])) for w in weights]
+    scales = [jnp.broadcast_to(w.scale, (w.groups, w.codes.shape[1])) for w in weights]
     return Quantized(jnp.concatenate([w.codes for w in weights], axis=1), jnp.concatenate(scales, axis=1))
 
 
 def _edges(weights: Sequence[Any]) -> list[int]:
     """Where one matrix's outputs end and the next one's begin."""
-    sizes = [len(w.scale_O) if isinstance(w, Packed) else jax.tree.leaves(w)[0].shape[1] for w in weights]
+    sizes = [w.outputs if isinstance(w, Packed) else jax.tree.leaves(w)[0].shape[1] for w in weights]
     return np.cumsum(sizes)[:-1].tolist()

@@ -80,5 +80,9 @@ def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
     codes_T1S1, words = codes.reshape(tokens, 1, steps, 1, WORD_INPUTS), weights.words.view(jnp.int32)
     # Spelled out for each of a word's weights: given an axis of 16, XLA stores the products.
     products: Any = sum(((words >> int(shift) & 3) - 1) * codes_T1S1[..., i] for i, shift in enumerate(SHIFTS))
-    sums_TO = products.sum(2).reshape(tokens, -1)[:, : len(weights.scale_O)]
+    if weights.groups > 1:
+        by_group = products.reshape(tokens, len(words), weights.groups, -1, words.shape[2]).sum(3)
+        sums_TGO = by_group.swapaxes(1, 2).reshape(tokens, weights.groups, -1)[..., : weights.outputs]
+        return ((jnp.float32(sums_TGO) * weights.scale_O).sum(1) * h_TI.scale).astype(how.result_dtype)
+    sums_TO = products.sum(2).reshape(tokens, -1)[:, : weights.outputs]
     return (sums_TO * (h_TI.scale * weights.scale_O)).astype(how.result_dtype)

@@ -139,7 +139,7 @@ def _through_gate(how: Fusion, inputs: list[Any], d_gated: Any) -> list[Any]:
 
 def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> jax.Array:
     """int8 by int8, scaled as it is written."""
-    if not how.bits:
+    if not how.bits or w_IO.groups > 1:
         return plain.matmul(how, h_TI, floats_TI, w_IO)
     (tokens, inputs), outputs = h_TI.codes.shape, w_IO.codes.shape[1]
     rows, columns, depth = (math.gcd(size, 128) for size in (tokens, outputs, inputs))
@@ -170,8 +170,8 @@ def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> ja
 
 def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
     """A shift and a mask give four of a word's weights as bytes, which one instruction multiplies by four codes."""
-    (tokens, inputs), outputs, count = h_TI.codes.shape, len(weights.scale_O), 8
-    if inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS:
+    (tokens, inputs), outputs, count = h_TI.codes.shape, weights.outputs, 8
+    if inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS or weights.groups > 1:
         return plain.packed_matmul(how, h_TI, weights)
 
     def packed_sums(

@@ -104,7 +104,9 @@ class MeshPlacement(Placement):
     def layer(self, quantized: Tree) -> Tree:
         """FSDP's gather, of int8 codes that were rounded where they lie with the whole matrix's scale."""
 
-        def gather(name: str, weights: Quantized) -> Quantized:
+        def gather(name: str, weights: Any) -> Any:
+            if not isinstance(weights, Quantized):
+                return weights
             # Without the first constraint the compiler may gather the float weights and round them afterwards.
             codes = self._constrain(weights.codes, *self._matrix_axes(name, "fsdp"))
             return Quantized(self._constrain(codes, *self._matrix_axes(name, None)), weights.scale)

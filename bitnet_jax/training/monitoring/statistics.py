@@ -1,42 +1,85 @@
-"""What the ternary weights look like, layer by layer."""
+"""What the quantized weights and their inputs look like, layer by layer."""
 
+import dataclasses
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.model import Transformer, Tree, ternarize
+from bitnet_jax.data.batch import Batch
+from bitnet_jax.model import BitLinear, Transformer, Tree
+from bitnet_jax.model.quantizing import quantize, ready_blocks
+from bitnet_jax.quant import Quantized
 from bitnet_jax.runs.metrics_log import Row
 
-CODE_NAMES = {"negative": -1, "zero": 0, "positive": 1}
+SIGNS = {"negative": -1, "zero": 0, "positive": 1}
+_TINY = 1e-30
 
-Statistics = dict[str, jax.Array]
-
-
-@partial(jax.jit, static_argnums=0)
-def codes_of(model: Transformer, params: Tree) -> list[jax.Array]:
-    return [layer["kernel"].codes for layer in ternarize(params, model)["blocks"].values()]
+Statistics = dict[int, dict[str, jax.Array]]
+"""By layer and name. Float layers have none."""
 
 
 @partial(jax.jit, static_argnums=0)
-def measure(model: Transformer, params: Tree, codes_before: list[jax.Array]) -> Statistics:
-    """Over each layer's seven projections. `flip_rate` is the share of codes that one update changed."""
-    matrices = [layer["kernel"] for layer in ternarize(params, model)["blocks"].values()]
+def codes_of(model: Transformer, params: Tree) -> dict[str, jax.Array]:
+    return {name: own.codes for name, own in quantize(params["blocks"], model.config, model.compute.ops).items()}
 
-    def of_layer(layer: tuple[list[jax.Array], list[jax.Array]]) -> Statistics:
-        now, before = layer
-        masks = {name: [codes == value for codes in now] for name, value in CODE_NAMES.items()}
-        masks["flip_rate"] = [new != old for new, old in zip(now, before, strict=True)]
-        size = float(sum(codes.size for codes in now))
-        return {name: jnp.stack([mask.sum() for mask in found]).sum() / size for name, found in masks.items()}
+
+@partial(jax.jit, static_argnums=0)
+def measure(model: Transformer, params: Tree, codes_before: dict[str, jax.Array], batch: Batch) -> Statistics:
+    """Over each layer's quantized projections. `flip_rate` is the share of codes that one update changed."""
+    config, blocks = model.config, params["blocks"]
+    rounded = quantize(blocks, config, model.compute.ops)
+
+    def of_layer(matrices: list[tuple[jax.Array, Quantized, jax.Array]]) -> dict[str, jax.Array]:
+        def total(term: Callable[[jax.Array, Quantized, jax.Array], jax.Array]) -> jax.Array:
+            return jnp.stack([term(*matrix).sum() for matrix in matrices]).sum(dtype=jnp.float32)
+
+        size = float(sum(latent.size for latent, _, _ in matrices))
+        error = total(lambda latent, now, _: jnp.square(latent - now.dequantize()))
+        return {
+            **{name: total(partial(_has_sign, sign)) / size for name, sign in SIGNS.items()},
+            "flip_rate": total(lambda _, now, before: now.codes != before) / size,
+            "scale": total(lambda _, now, __: now.scale.mean()) / len(matrices),
+            "rounding_error": jnp.sqrt(error / (total(lambda latent, *_: jnp.square(latent)) + _TINY)),
+        }
 
     # A layer at a time: all their masks at once would take more memory than a training step.
-    statistics = jax.lax.map(of_layer, ([codes for codes, _ in matrices], codes_before))
-    statistics["scale"] = jnp.mean(jnp.stack([scale.mean((1, 2)) for _, scale in matrices]), 0)
-    return jax.tree.map(model.placement.everywhere, statistics)
+    found = jax.lax.map(of_layer, [(blocks[name]["kernel"], rounded[name], codes_before[name]) for name in rounded])
+    found["activation_outliers"] = _outliers(model, params, rounded, batch)
+    found = jax.tree.map(model.placement.everywhere, found)
+    layers = [layer for layer in range(config.layers) if not config.is_float(layer)]
+    return {layer: {name: values[layer] for name, values in found.items()} for layer in layers}
+
+
+def _has_sign(sign: int, _: jax.Array, now: Quantized, __: jax.Array) -> jax.Array:
+    return jnp.sign(now.codes) == sign
+
+
+def _outliers(model: Transformer, params: Tree, rounded: dict[str, Quantized], batch: Batch) -> jax.Array:
+    """For each layer, at its worst projection's input: the mean over tokens of the largest magnitude over the RMS.
+
+    The largest magnitude sets a token's scale, so this says how few levels are left for the rest.
+    """
+
+    def record(call: Callable[..., Any], args: Any, options: Any, context: Any) -> Any:
+        if isinstance(context.module, BitLinear) and context.method_name == "__call__":
+            x = jnp.float32(args[0])
+            context.module.sow("outliers", "ratio", (abs(x).max(-1) / jnp.sqrt((x * x).mean(-1) + _TINY)).mean())
+        return call(*args, **options)
+
+    # One row for each device, through a scan, so that this is quick to compile and to run.
+    rows = Batch(*(field[0, : model.placement.batch_shards] for field in batch))
+    model = model.clone(compute=dataclasses.replace(model.compute, unroll=False))
+    variables = {"params": params, "quantized": {"blocks": ready_blocks(params["blocks"], model.config, rounded)}}
+    with nn.intercept_methods(record):
+        _, sown = model.apply(variables, *rows.inputs, method="features", mutable="outliers")
+    return jnp.stack([sown["outliers"]["blocks"][name]["ratio"][0] for name in rounded]).max(0)
 
 
 def statistics_row(statistics: Statistics) -> Row:
-    lists = {name: values.tolist() for name, values in jax.device_get(statistics).items()}
-    layers = range(len(lists["scale"]))
-    return {f"ternary/{name}/{layer}": float(f"{lists[name][layer]:.5g}") for name in lists for layer in layers}
+    layers = jax.device_get(statistics)
+    names = next(iter(layers.values()))
+    return {f"ternary/{name}/{layer}": float(f"{own[name]:.5g}") for name in names for layer, own in layers.items()}

@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from bitnet_jax.config import Config, TokenizerConfig, checked, flatten
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
+from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
 from bitnet_jax.data.tokenizers.pretrained import pretrained_from_files
@@ -24,13 +25,13 @@ from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
-from bitnet_jax.weights.latent import effective_weights, latent_weights
+from bitnet_jax.weights.continuing import first_weights, inherited_quantization, shares_learned
 from bitnet_jax.weights.stored import BaseIdentity, MissingTensorError
 
 log = logging.getLogger(__name__)
 
 _FIXED = ("width", "layers", "heads", "kv_heads", "ffn", "activation", "rope_base", "norm_eps")
-_QUANTIZATION = ("weights", "quantizer", "per_channel", "activation_bits")
+_QUANTIZATION = ("weights", *QUANTIZATION_SETTINGS)
 _CHANGEABLE = (*_QUANTIZATION, "window", "document_mask", "context")
 # Each may leave this value for the other, which only adds weights.
 _ONE_WAY = {"sub_norms": False, "tie_head": True}
@@ -99,9 +100,10 @@ def _model_settings(config: Config, given: dict[str, Any], source: StoredModel) 
     conflicts, is_frozen = [], bool(config.lora.rank)
     for name in (*_FIXED, *_ONE_WAY, *_QUANTIZATION * is_frozen):
         value = given.get(f"model.{name}", theirs[name])
-        value = theirs["heads"] if value is None else value  # kv_heads
+        value = theirs["heads"] if (name, value) == ("kv_heads", None) else value
         if value != theirs[name] and (is_frozen or theirs[name] is not _ONE_WAY.get(name)):
             conflicts.append(f"model.{name}: {value} in the config, {theirs[name]} in the source")
+    theirs |= inherited_quantization(source.config, given)
     # A published model's context is often far more than the batch size was chosen for.
     theirs["context"] = min(config.model.context, source.config.context)
     return {f"model.{name}": theirs[name] for name in (*_FIXED, *_ONE_WAY, *_CHANGEABLE)}, conflicts
@@ -157,20 +159,22 @@ def first_params(start: WarmStart, abstract: Tree, fresh: Callable[[tuple[str, .
     A tensor that the source lacks comes from `fresh`, by its path.
     """
     model, source = start.config.model, source_of(start)
-    # A ternary model's latent weights, used as they are, would be another model.
-    matrix = latent_weights if model.weights == "ternary" else effective_weights
     tensors = {
         tensor.path: tensor for kind in ("table", "float") for tensor in outer_tensors(model, source.vocab_size, kind)
     }
     tensors |= {
         ("blocks", *tensor.path): tensor for kind in ("projection", "float") for tensor in block_tensors(model, kind)
     }
+    # The rest are the quantizer's. Those that are left out start from the weights, in `TrainingPlan.state_around`.
+    leaves = flatten_dict(abstract)
+    learned = [path for path in leaves if path not in tensors and shares_learned(source.config, model, path[1])]
+    tensors |= {path: Tensor("float", path[1:], leaves[path].shape[1:]) for path in learned}
 
     def read(tensor: Tensor, layer: int | None) -> np.ndarray:
         if tensor.kind == "table":
             return source.table("embedding" if source.config.tie_head else tensor.name, slice(None))
         if tensor.kind == "projection" and layer is not None:
-            return matrix(source.projection(layer, tensor.name))
+            return first_weights(source, model, layer, tensor.name)
         return source.gain(layer, tensor.name)
 
     def place(path: tuple[str, ...], leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -184,7 +188,7 @@ def first_params(start: WarmStart, abstract: Tree, fresh: Callable[[tuple[str, .
         # Copies, as a step overwrites its state, and a CPU device may share memory with NumPy.
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: whole[index].copy())
 
-    return unflatten_dict({path: place(path, leaf) for path, leaf in flatten_dict(abstract).items()})
+    return unflatten_dict({path: place(path, leaf) for path, leaf in leaves.items() if path in tensors})
 
 
 def source_of(start: WarmStart) -> StoredModel:

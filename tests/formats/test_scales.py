@@ -1,0 +1,115 @@
+"""Finer scales, other grids and float parts in GGUF, against the `gguf` package's own reader."""
+
+import dataclasses
+import json
+
+import gguf
+import numpy as np
+import pytest
+
+from bitnet_jax import InputError
+from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.gguf import writer
+from bitnet_jax.lora.identity import check_base, read_base
+from bitnet_jax.lora.merging import merged
+from bitnet_jax.quant import Quantized
+from bitnet_jax.weights.latent import from_codes
+from bitnet_jax.weights.stored import Adapters, Projection
+from tests.formats.models import random_model, weights_of
+from tests.streaming.adapted import LORA, random_adapters
+
+WIDE = {"width": 256, "ffn": 512, "layers": 1}
+
+
+def in_float16(projection):
+    if projection.ternary is None:
+        return np.float16(projection.latent)
+    codes, scale = projection.ternary
+    return weights_of(Projection(None, Quantized(codes, np.float16(scale))))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (WIDE | {"per_channel": True, "sub_norms": False}, "TQ2_0"),
+        (WIDE | {"scale_group": 256}, "TQ1_0"),
+        ({"width": 64, "ffn": 128, "scale_group": 64, "sub_norms": False}, "Q4_0"),
+        ({"scale_group": 16}, "F16"),
+        ({"quantizer": "two_bit", "float_layers": (-1,), "float_projections": ("key",)}, "Q4_0"),
+        ({"quantizer": "four_bit", "scale_group": 32}, "Q4_0"),
+        ({"quantizer": "eight_bit", "per_channel": True}, "Q8_0"),
+    ],
+    ids=str,
+)
+def test_a_file_holds_the_codes_and_scales_exactly(tmp_path, settings, expected):
+    model = random_model(**settings)
+    path = export(model, "gguf", tmp_path / "m.gguf", ternary_type=expected if "TQ" in expected else None)
+    reader, back = gguf.GGUFReader(path), open_model(path)
+    [down] = [tensor for tensor in reader.tensors if tensor.name == "blk.0.ffn_down.weight"]
+    assert down.tensor_type.name == expected
+    np.testing.assert_array_equal(
+        gguf.dequantize(down.data, down.tensor_type).T, in_float16(model.projection(0, "down"))
+    )
+    assert back.config == model.config
+    assert json.loads(reader.fields["bitnet_jax.export"].contents())["format_version"] == 2
+    for place in ((layer, name) for layer in range(model.config.layers) for name in ("query", "key", "down")):
+        np.testing.assert_array_equal(weights_of(back.projection(*place)), in_float16(model.projection(*place)))
+
+
+def test_a_plain_model_is_still_written_in_the_first_format(tmp_path):
+    folder = export(random_model(), "hf", tmp_path / "m")
+    assert json.loads((folder / "bitnet_export.json").read_text())["format_version"] == 1
+
+
+def test_another_programs_blocks_may_each_have_a_scale(tmp_path, monkeypatch):
+    model, metadata = random_model(**WIDE, scale_group=256), writer._metadata
+
+    def without_ours(*arguments):
+        return {key: value for key, value in metadata(*arguments).items() if not key.startswith("bitnet_jax")}
+
+    monkeypatch.setattr(writer, "_metadata", without_ours)
+    writer.write_gguf_model(model, tmp_path / "m.gguf", "m", "TQ2_0", "F16")
+    back = open_model(tmp_path / "m.gguf")
+    assert back.config.scale_group == 256
+    np.testing.assert_array_equal(weights_of(back.projection(0, "down")), in_float16(model.projection(0, "down")))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda codes, scale: (codes * 9, scale), "codes from -9 to 9"),
+        (lambda codes, scale: (codes, scale[:, :1]), r"scales \(1, 1\)"),
+        (lambda codes, scale: (codes, scale * np.where(np.arange(scale.shape[1]) == 3, 1e-9, 1)), "as float16"),
+    ],
+)
+def test_weights_that_do_not_fit_their_settings_are_refused(tmp_path, change, message):
+    model = random_model(per_channel=True)
+    changed = dataclasses.replace(model, projection=lambda *at: from_codes(*change(*model.projection(*at).ternary)))
+    with pytest.raises(InputError, match=message):
+        export(changed, "gguf", tmp_path / "m.gguf")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_ternary_type_is_refused_for_another_grid(tmp_path):
+    with pytest.raises(InputError, match="no effect on a model with codes from -2 to 1"):
+        export(random_model(quantizer="two_bit"), "gguf", tmp_path / "m.gguf", ternary_type="TQ1_0")
+
+
+def test_merging_rounds_to_each_groups_own_grid():
+    model = random_model(quantizer="two_bit", scale_group=16, float_projections=("key",))
+    params = random_adapters(model.config)
+    result = merged(dataclasses.replace(model, adapters=Adapters(LORA, params, None)))
+    for name in ("up", "key"):
+        a, b = (params["blocks"][name][side]["kernel"][1] for side in "ab")
+        expected = weights_of(base := model.projection(1, name)) + 1.5 * a @ b
+        if base.ternary:
+            scale = np.repeat(base.ternary.scale, 16, axis=0)
+            expected = np.clip(np.rint(expected / scale), -2, 1) * scale
+        np.testing.assert_allclose(weights_of(result.projection(1, name)), expected, atol=1e-6)
+
+
+def test_a_bases_fingerprints_tell_its_scales_apart_and_float_layers_are_refused():
+    models = random_model(), random_model(scale_group=16), random_model(scale_group=32)
+    assert len({fingerprint for model in models for fingerprint in read_base(model).fingerprints}) == 6
+    with pytest.raises(InputError, match=r"model\.float_layers"):
+        check_base(random_model(float_layers=(0,)))
