@@ -126,6 +126,7 @@ def _encode_all(
         "validation": [_describe(stream) for stream in validation_streams],
         "skipped": sum(holdout.spool.tally.skipped for holdout in (*train, *validation)),
         "split_documents": sum(holdout.split_documents() for holdout in train),
+        "whole_documents": [holdout.whole_documents() for holdout in train],
         "overlap": validation_overlap(train_streams, validation_streams, tokenizer.eos_id),
     }
     storage.write_record(folder / MANIFEST, manifest)

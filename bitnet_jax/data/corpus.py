@@ -25,7 +25,9 @@ class Corpus:
     split_documents: int = 0
     """How many documents are partly training text and partly validation text."""
     validation_overlap: dict[str, float] = field(default_factory=dict)
-    """The share of each validation stream that also occurs in training, if it was measured when they were built."""
+    """The share of each validation stream that also occurs in training."""
+    whole_documents: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Of each training source's undivided documents: how many distinct ones are held out, and how many there are."""
 
     @property
     def train_tokens(self) -> int:

@@ -2,10 +2,12 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from bitnet_jax.data import storage
 from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.overlap import validation_overlap
 from bitnet_jax.data.plan import CorpusPlan
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.data.tokenizers import Tokenizer, tokenizer_from_files
@@ -17,6 +19,7 @@ from bitnet_jax.system.storage import Location
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
+_OVERLAP = "overlap.json"
 _UPLOADS_AT_ONCE = 16
 
 
@@ -56,9 +59,15 @@ def find_corpus(
     )
     if not all(stream.is_whole() for stream in (*train.values(), *validation.values())):
         return None
+    overlap = (manifest if "overlap" in manifest else storage.read_record(folder / _OVERLAP) or {}).get("overlap")
+    if overlap is None:  # Release 0.1.0 built it.
+        overlap = validation_overlap(train.values(), [*validation.values()], tokenizer.eos_id)
+        with suppress(OSError):
+            storage.write_record(Path(f"{folder}/{_OVERLAP}"), {"overlap": overlap})
     return Corpus(
         *(tokenizer, train, plan.weights, validation, manifest["skipped"], folder, manifest["split_documents"]),
-        validation_overlap=dict(zip(validation, manifest.get("overlap", ()), strict=False)),
+        validation_overlap=dict(zip(validation, overlap, strict=True)),
+        whole_documents=dict(zip(train, manifest.get("whole_documents", ()), strict=False)),
     )
 
 

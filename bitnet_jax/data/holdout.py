@@ -59,6 +59,11 @@ class Holdout:
             bool(self._parts(start, stop, held=True)) for entries in divided for start, stop, *_ in entries.tolist()
         )
 
+    def whole_documents(self) -> tuple[int, int]:
+        """How many distinct ones are held out, and how many there are. It is exact only for a few."""
+        is_filled = _bucket_sizes(self.spool, self.extent, self.shortest_divided) > 0
+        return int((is_filled & self.held_buckets).sum()), int(is_filled.sum())
+
     def _spans(self, held: bool) -> Iterator[Span]:
         for entries in self.spool.entries(self.extent):
             divided = _is_divided(entries, self.shortest_divided)

@@ -109,16 +109,19 @@ def _warn_of_weak_validation(corpus: Corpus, plan: CorpusPlan) -> None:
                 "rewards memorizing. Remove what repeats, such as a licence, or name other text in data.validation."
             )
     for source in plan.train if plan.fraction else ():
-        kept, held = corpus.train[source.name].documents, corpus.validation[source.name].documents
+        held, distinct = corpus.whole_documents.get(source.name, (0, 0))
         is_text = all(source.options.format_of(file) == "text" for file in source.files)
-        if not held:
-            log.warning(f"{source.label} has only one distinct record, so none of it is held out for validation.")
+        if not len(corpus.validation[source.name]):
+            within = " within data.max_tokens" if any(plan.token_limits) else ""
+            log.warning(
+                f"{source.label} has only one distinct record{within}, so none of it is held out for validation."
+            )
         elif plan.rule == "legacy" and corpus.split_documents and not is_text:
             log.warning(
                 f"data.holdout=legacy may cut the end off each record of {source.label}. A new run should use spread."
             )
-        elif kept + held < MANY_DOCUMENTS and not (is_text and corpus.split_documents):
+        elif held and distinct < MANY_DOCUMENTS:
             log.warning(
-                f"Validation takes {held} of the {kept + held} documents of {source.label}, so the model never learns "
-                "from that text. To train on them all, set data.validation_fraction=0."
+                f"Validation takes {held} of the {distinct} distinct documents of {source.label}, so the model "
+                "never learns from that text. To train on them all, set data.validation_fraction=0."
             )

@@ -16,6 +16,7 @@ from bitnet_jax.formats.run_folder import open_adapted_run, open_run
 from bitnet_jax.lora.identity import check_base, check_same_base, identity_of, read_base
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder
+from bitnet_jax.system.forks import refuse_forked_child
 from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel
 
@@ -32,6 +33,7 @@ def open_model(model: Name, checkpoint: str | int = "best", base: Name | None = 
 
     Only a run has checkpoints. Adapters name their base; `base` says where it is now, if it has moved.
     """
+    refuse_forked_child()
     origin = os.fspath(model)
     found = _find(origin, checkpoint)
     if (trained_on := _base_of(found)) is None:

@@ -77,21 +77,27 @@ class CheckpointFolder:
                 raise DamagedCheckpointError(f"{name} doesn't match its checksum")
         return manifest["progress"]
 
-    def newest_whole(self) -> dict[str, Any] | None:
-        """The progress of the newest checkpoint that verifies. Damaged ones above it are set aside, never deleted."""
+    def newest_whole(self, may_start_over: bool = True) -> dict[str, Any] | None:
+        """The progress of the newest checkpoint that verifies. Damaged ones above it are set aside, never deleted.
+
+        If there is none and the run won't start over, they stay, as their weights may still load.
+        """
         self.discard_unfinished()
+        progress, damaged = None, {}
         for step in self.steps():
             try:
-                return self.verify(step)
+                progress = self.verify(step)
+                break
             except DamagedCheckpointError as damage:
+                damaged[step] = f"Checkpoint {step} is damaged ({damage})"
+        for step, problem in damaged.items():
+            if progress or may_start_over:
                 names = (f"{step}.damaged{f'-{n}' if n else ''}" for n in range(1 << 30))
                 aside = next(self.root / name for name in names if not (self.root / name).exists())
                 self.folder(step).move_folder(aside)
-                fallback = "Using the one before" if self.steps() else "There is no earlier one, so the run starts over"
-                log.warning(
-                    "Checkpoint %d is damaged (%s), and was set aside as %s. %s.", step, damage, aside, fallback
-                )
-        return None
+                problem += f", and was set aside as {aside}"
+            log.warning("%s.", problem)
+        return progress
 
     def pin(self, step: int, reason: str) -> None:
         """Keep a checkpoint that something else depends on, until the user deletes the file that says so."""

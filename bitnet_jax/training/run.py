@@ -28,6 +28,7 @@ from bitnet_jax.runs.metrics_log import Row, open_metrics
 from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory, find_devices
+from bitnet_jax.system.forks import refuse_forked_child
 from bitnet_jax.system.signals import deferring_signals, stop_for, stopping_on_signals
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training import dependencies, exports
@@ -58,6 +59,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
     `on_metrics` receives each row of metrics.jsonl as it is written. After Ctrl-C or SIGTERM the run is saved, and
     then KeyboardInterrupt or SystemExit(143) is raised, so that a script of many runs stops too.
     """
+    refuse_forked_child()
     config = checked(config)
     check_sources(config.data)
     folder = RunFolder(Location.of(config.run.dir))
@@ -110,7 +112,6 @@ def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
 
 def _complete(folder: RunFolder, config: Config, summary: dict[str, Any], lock: Lock) -> RunResult:
     """Write whatever a finished run still lacks."""
-    log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
     exports.write(config, folder, summary["weights_sha256"], lock)
     if hosts.is_primary():
         complete_trackers(folder, config, summary)

@@ -38,12 +38,13 @@ def test_whole_documents_are_held_out_with_their_copies(prepare, write, prose, d
 
 @pytest.mark.parametrize("copies", [1, 50])
 @pytest.mark.parametrize("prompt", ["", "The room was quiet. " * 12])
-def test_of_a_few_records_one_is_held_out_and_none_is_cut(prepare, write, copies, prompt):
+def test_of_a_few_records_one_is_held_out_and_none_is_cut(prepare, write, copies, prompt, caplog):
     facts = [fact | {"q": prompt + fact["q"]} for fact in FACTS] * copies
     corpus = prepare(write("a.jsonl", jsonl(facts)), validation_fraction=0.05, **KEYS)
     train, held = (scored_texts(streams["all"], corpus.tokenizer) for streams in (corpus.train, corpus.validation))
     assert sorted(train + held) == sorted(fact["a"] for fact in facts)
     assert len(set(held)) == 1 and not set(held) & set(train)
+    assert "takes 1 of the 12 distinct documents" in caplog.text
 
 
 def test_a_small_source_of_a_mixture_keeps_its_records_whole(prepare, write, prose, caplog):
@@ -53,7 +54,9 @@ def test_a_small_source_of_a_mixture_keeps_its_records_whole(prepare, write, pro
     train, held = (scored_texts(streams["12"], corpus.tokenizer) for streams in (corpus.train, corpus.validation))
     assert sorted(train + held) == sorted(answers)
     assert scored_texts(corpus.train["1"], corpus.tokenizer) == answers[:1] and not len(corpus.validation["1"])
-    assert "takes 1 of the 12 documents" in caplog.text and "1.jsonl has only one distinct record" in caplog.text
+    assert (
+        "takes 1 of the 12 distinct documents" in caplog.text and "1.jsonl has only one distinct record" in caplog.text
+    )
 
 
 @pytest.mark.parametrize("seed", range(24))

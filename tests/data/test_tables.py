@@ -30,6 +30,7 @@ def advised_settings(read, path):
         ("a.tsv", "up\tThe sky\r\n\r\ndown\tThe sea", "{2}: {1}", ["The sky: up", "The sea: down"]),
         ("a.tsv", '"Go on\tup\n"Hi," he said\tdown\n', "1", ['"Go on', '"Hi," he said']),
         ("a.tsv", "2\tfirst\n1\tsecond\n2\tthird\n", "2", ["first", "second", "third"]),
+        ("a.tsv", "2\tfirst\nNA\tsecond\n5\tthird\n", "2", ["first", "second", "third"]),
         ("a.tsv", "1\tfirst\n2\tsecond\n3\tthird\n", "{1}{2}", ["1first", "2second", "3third"]),
         ("a.tsv", "Capital?\tRome\nSum?\t2\nColour?\tRed\n", "2", ["Rome", "2", "Red"]),
         ("a.csv", '3,"A, b","two\nlines"\n4,C,d\n1,2,3\n', "3", ["two\nlines", "d", "3"]),
@@ -65,6 +66,11 @@ def test_a_tsv_of_one_column_is_not_cut_at_its_commas(read, write):
     with pytest.raises(InputError, match=r"Set data\.delimiter"):
         read(path, text_key="1")
     assert read(path, text_key="1", delimiter="\t") == ["Hello, world", "Bye, you"]
+
+
+def test_a_number_that_names_one_column_and_counts_another_is_refused(read, write):
+    with pytest.raises(InputError, match="1 may mean column 1, or column 2"):
+        read(write("a.tsv", "Moons?\t1\nCapital?\tParis\nSky?\tblue\n"), text_key="1")
 
 
 def test_the_advice_for_a_table_without_a_header_reads_every_row(read, write):

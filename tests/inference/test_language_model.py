@@ -144,6 +144,7 @@ def test_a_forked_child_is_refused(model, text_file):
         lambda: list(chat.reply("a")),
         lambda: list(started),
         model.as_flax,
+        lambda: bitnet_jax.load("anything"),
     ]
 
     def use_each():

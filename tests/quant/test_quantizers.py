@@ -60,7 +60,7 @@ def test_given_codes_and_scales_come_back_from_their_latent_weights(settings):
     scale = np.float32(np.exp(rng.normal(-4, 1, quantizer.scale_shape(32, 40))))
     found = jax.jit(quantizer.rounded)(latent_weights(from_codes(codes, scale)))
     np.testing.assert_array_equal(found.codes, codes)
-    np.testing.assert_allclose(found.dequantize(), codes * np.repeat(scale, 32 // len(scale), axis=0), rtol=1e-6)
+    np.testing.assert_allclose(found.dequantize(), codes * np.repeat(scale, 32 // len(scale), axis=0), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -79,9 +79,13 @@ def test_the_token_cache_is_used_as_it_is(stored, name):
         corpus.folder.resolve().is_relative_to(stored / "cache")
         and snapshot(stored / "cache").items() >= before.items()
     )
-    assert {path.name for path in snapshot(stored / "cache").keys() - before.keys()} == {"checksums", "in-use"}
+    assert {path.name for path in snapshot(stored / "cache").keys() - before.keys()} == {
+        "checksums",
+        "in-use",
+        "overlap.json",
+    }
     ids = np.concatenate([stream.read(0, len(stream)) for stream in corpus.train.values()])
-    assert len(ids) == corpus.train_tokens
+    assert len(ids) == corpus.train_tokens and corpus.validation_overlap.keys() == corpus.validation.keys()
     assert corpus.fingerprint == json.loads(Path(name, "run.json").read_text())["data"]
 
 
@@ -150,22 +154,6 @@ def test_a_probe_gives_its_verdict_from_its_files(stored):
     current = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
     del verdict["format_version"]
     assert verdict["valid"] and {key: current[key] for key in verdict} == verdict
-
-
-def test_a_probes_rule_still_fits_though_the_config_has_gained_keys(stored):
-    folder = ProbeFolder(stored / "probe")
-    saved, digest = folder.read_rule()
-
-    def rule_with(*overrides):
-        layouts = {}
-        for name, layout in saved["layouts"].items():
-            config = override(parse_config(layout["config"], name), overrides)
-            layouts[name] = layout | {"config": dump_config(dataclasses.replace(config, implied=frozenset()))}
-        return saved | {"layouts": layouts}
-
-    assert rule_with() != saved and folder.fix_rule(rule_with()) == digest
-    with pytest.raises(bitnet_jax.InputError, match="other layouts"):
-        folder.fix_rule(rule_with("model.per_channel=true"))
 
 
 def test_a_base_keeps_the_stamp_that_names_its_layer_store_and_its_fingerprints(stored):

@@ -30,6 +30,8 @@ def test_a_student_keeps_the_teacher_that_it_began_with(tiny, source, tmp_path, 
     before = snapshot(tmp_path / "run")
     with pytest.raises(InputError, match="isn't the teacher that this run began with"):
         bitnet_jax.train(tiny(f"distill.teacher={other}"))
+    with pytest.raises(InputError, match=r"distill\.teacher: .* -> None"):
+        bitnet_jax.train(tiny())
     assert snapshot(tmp_path / "run") == before
 
     student = tiny(f"distill.teacher={moved}")
@@ -77,6 +79,13 @@ def test_a_finished_run_without_its_checkpoints_keeps_its_results(finished_run, 
     with pytest.raises(InputError, match="Starting over would overwrite its results"):
         bitnet_jax.train(tiny("train.steps=16", name="source"))
     assert snapshot(source) == before
+
+
+def test_a_finished_run_whose_optimizer_state_is_damaged_still_loads(finished_run, tiny, source):
+    for trainer in source.glob("checkpoints/*/trainer"):
+        shutil.rmtree(trainer)
+    assert bitnet_jax.train(tiny(name="source")).weights_sha256 == finished_run.weights_sha256
+    np.testing.assert_array_equal(*(bitnet_jax.load(each).logits([1]) for each in (source, finished_run.run_dir)))
 
 
 def test_an_edited_export_stops_an_extension_before_its_first_step(tiny, source):

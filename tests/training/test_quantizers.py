@@ -29,8 +29,7 @@ from tests.formats.models import weights_of
 from tests.inference.test_language_model import random_model
 from tests.model.test_transformer import IDS, NATIVE, SHAPE, VOCAB, lively_params, logits
 from tests.reference import relative_error
-from tests.support import ROOT, read_rows, untimed_rows
-from tests.training.test_resume import interrupt_at
+from tests.support import ROOT, interrupt_at, read_rows, untimed_rows
 
 [EXAMPLE] = re.findall(r"```python\n(# mine.py\n.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.DOTALL)
 BATCH = Batch.of(IDS[None, None, :4], np.ones((1, 1, 4)), 0)

@@ -127,7 +127,7 @@ def test_distillation_mixes_in_the_teachers_divergence(finished_run, tiny, mesh)
         ("optimizer.decay_fraction=0.5", "without optimizer.schedule=wsd"),
         ("model.weights=float model.per_channel=true", "without model.weights=ternary"),
         ("tokenizer.kind=char distill.teacher=TEACHER", "different vocabularies"),
-        ("model.per_channel=true run.export=hf", "model.per_channel=false"),
+        ("model.per_channel=true run.export=hf-latent", "model.per_channel=false"),
         ("model.scale_group=16 run.export=hf-latent", "model.scale_group=null"),
         ("model.scale_group=24", "Use one of 2, 4, 8, 16, 32"),
         ("model.weights=float model.scale_group=16", "without model.weights=ternary"),

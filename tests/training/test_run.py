@@ -197,6 +197,7 @@ def test_what_auto_chose_holds_on_a_resume(finished_run, tiny, tmp_path):
         ("data.train=missing.txt", "missing.txt"),
         ("train.batch_size=4096", "too small for one batch"),
         ("run.device=gpu", r"jax\[cuda12\]"),
+        ("train.epochs=1e9", "train.epochs comes to"),
         ("mesh.data=5", "doesn't fit the 4 device"),
         ("mesh.tensor=3", "must divide model.heads"),
     ],

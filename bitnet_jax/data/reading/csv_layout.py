@@ -63,6 +63,7 @@ def find_layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
                 f"{reading.path}: the header is on line {layout.lines_above}, and what is above it is left out."
             )
         elif are_numbers:
+            _refuse_two_readings(layout, reading)
             log.warning(f"{reading.path}: line {layout.lines_above} has a cell {keys[0]}, so it is read as the header.")
         return layout
     if are_numbers:
@@ -97,15 +98,28 @@ def _dialect(delimiter: str, width: int, lines: list[str]) -> dict[str, Any]:
 
 
 def _has_numbers_as_names(line: _Line, first: _Line, lines: list[str], keys: tuple[str, ...]) -> bool:
-    """A header may be 0,1 or name,2024. But a number with only numbers below it is a row's label or id."""
+    """A header may be 0,1 or name,2024. But a number with mostly numbers below it is a row's label or id."""
     if line.number > first.number or not set(keys) <= set(line.cells):
         return False
     if not all(1 <= int(key) <= max(len(line.cells), len(first.cells)) for key in keys):
         return True
     columns = [line.cells.index(key) for key in keys]
     rows = _filled_rows(lines[line.number :], line.delimiter)
-    below = (row[column] for row in rows if len(row) == len(line.cells) for column in columns)
-    return any(character.isalpha() for cell in below for character in cell)
+    below = [row[column] for row in rows if len(row) == len(line.cells) for column in columns]
+    return 2 * sum(any(map(str.isalpha, cell)) for cell in below) > len(below)
+
+
+def _refuse_two_readings(layout: Layout, reading: FileReading) -> None:
+    """A number may name one column and count another. Only pandas' 0,1,2 is surely a header."""
+    names = [name for name in layout.names if name]
+    for key, column in layout.columns.items():
+        is_also_another = 1 <= int(key) <= len(layout.names) and int(key) != column + 1
+        if is_also_another and names != [str(number) for number in range(len(names))]:
+            raise reading.error(
+                layout.lines_above,
+                f"{key} may mean column {key}, or column {column + 1}, which has that cell on this line. Give the "
+                "table a header of words, and name the column by its word.",
+            )
 
 
 def _numbered_layout(lines: list[str], start: int, delimiters: str, reading: FileReading) -> Layout:

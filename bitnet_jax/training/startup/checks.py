@@ -39,6 +39,8 @@ def count_steps(config: Config, corpus: Corpus) -> int:
                 require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
     steps = train.steps or math.ceil(samples / train.batch_size)
+    if steps >= 2**31:
+        raise InputError(f"train.epochs comes to {steps:,} steps, and the most is 2^31 - 1. Lower it.")
     if steps_until_ternary(config) >= steps:
         raise InputError(
             f"train.float_steps and train.ramp_steps take up all {steps} steps, so none would be ternary. Lower them."

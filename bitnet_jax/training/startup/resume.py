@@ -47,7 +47,11 @@ def changed_settings(saved: Config, current: Config) -> dict[str, str]:
 
 def check_settings(folder: RunFolder, config: Config) -> None:
     diverged = (folder.read_summary() or {}).get("status") == "diverged"
-    may_move = {"model.init_from": config.lora.rank, "distill.teacher": folder.read_record().teacher}  # by fingerprint
+    # Their fingerprints are compared instead.
+    may_move = {
+        "model.init_from": config.lora.rank,
+        "distill.teacher": config.distill.teacher and folder.read_record().teacher,
+    }
 
     def is_fixed(key: str) -> bool:
         rescues_the_run = diverged and key.startswith("optimizer.") and key != "optimizer.name"
@@ -90,11 +94,11 @@ def take_up(folder: RunFolder, config: Config, record: RunRecord) -> tuple[dict[
     check_content(folder, config, record)
     shelf, saved, summary = CheckpointFolder(folder.checkpoints), folder.read_config(), folder.read_summary()
     ended = summary if summary and summary["status"] in ("completed", "early_stopped") else None
-    progress = Progress(**(shelf.newest_whole() or {}))
+    progress = Progress(**(shelf.newest_whole(may_start_over=not ended) or {}))
     if not progress.step and summary and summary["checkpoint_step"] and (ended or not shelf.has_set_aside()):
         problem = f"The run in {folder.root} reached step {summary['step']}, and has no whole checkpoint left"
         if ended and ended["total_steps"] == record.total_steps and saved.eval.patience == config.eval.patience:
-            log.warning("%s, so it can't be loaded or extended.", problem)
+            log.warning("%s. It has finished, and can't be extended.", problem)
             return {}, ended
         raise InputError(
             f"{problem}. Starting over would overwrite its results. Restore {shelf.root}, or set run.dir to start a "
@@ -103,6 +107,7 @@ def take_up(folder: RunFolder, config: Config, record: RunRecord) -> tuple[dict[
     adapt(progress, saved, folder.read_record().total_steps, config, record.total_steps)
     is_done = progress.stopped_early or progress.evaluated_step == record.total_steps
     if is_done and ended and ended["step"] == progress.step:
+        log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
         checked_lines(folder.metrics, progress.step, progress.metrics_rows, progress.metrics_crc32)
         return {}, ended
     if not progress.step:
