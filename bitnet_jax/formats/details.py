@@ -55,7 +55,7 @@ def read_details(content: Mapping[str, Any], origin: str) -> ExportDetails:
     try:
         reading, conventions = build(DataConfig, content["reading"]), conventions_from_json(content["conventions"])
         typed = build(ModelConfig, content.get("quantization", {}), f"{origin}: ")
-        quantization = {name: getattr(typed, name) for name in _QUANTIZATION}
+        quantization = {name: getattr(typed, name) for name in _QUANTIZATION} if "quantization" in content else {}
         return ExportDetails(content["weights"], content["document_mask"], reading, conventions, quantization)
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(origin, f"its description is incomplete ({error})") from error

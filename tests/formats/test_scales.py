@@ -1,4 +1,4 @@
-"""Finer scales, other grids and float parts in GGUF, against the `gguf` package's own reader."""
+"""Finer scales, other grids and float parts in exports, against the formats' own readers."""
 
 import dataclasses
 import json
@@ -6,6 +6,7 @@ import json
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from bitnet_jax import InputError
 from bitnet_jax.formats import export, open_model
@@ -54,6 +55,21 @@ def test_a_file_holds_the_codes_and_scales_exactly(tmp_path, settings, expected)
     assert json.loads(reader.fields["bitnet_jax.export"].contents())["format_version"] == 2
     for place in ((layer, name) for layer in range(model.config.layers) for name in ("query", "key", "down")):
         np.testing.assert_array_equal(weights_of(back.projection(*place)), in_float16(model.projection(*place)))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"per_channel": True}, {"scale_group": 16, "float_layers": (-1,)}, {"float_projections": ("key",)}]
+)
+def test_a_folder_holds_codes_times_scales_as_a_float_checkpoint(tmp_path, settings):
+    model = random_model(**settings)
+    folder = export(model, "hf", tmp_path / "m")
+    assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+    down = safetensors.numpy.load_file(folder / "model.safetensors")["model.layers.0.mlp.down_proj.weight"]
+    np.testing.assert_array_equal(down.T, weights_of(model.projection(0, "down")))
+    back = open_model(folder)
+    assert back.config == model.config
+    for ours, theirs in zip(*(each.projection(0, "down").ternary for each in (model, back)), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def test_a_plain_model_is_still_written_in_the_first_format(tmp_path):

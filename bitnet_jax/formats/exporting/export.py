@@ -15,6 +15,7 @@ from bitnet_jax.formats.exporting.destination import checked_destination, writin
 from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES
 from bitnet_jax.formats.gguf.writer import write_gguf_model
+from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.hf.peft import with_peft_adapters, write_peft
 from bitnet_jax.formats.hf.writer import write_transformers
 from bitnet_jax.formats.names import unnamed_tensors
@@ -70,13 +71,15 @@ def export(
         if source.tokenizer.kind == "char":
             outcome = "llama.cpp aborts on" if format == "gguf" else "transformers drops"
             log.warning("%s any character that this char tokenizer doesn't know.", outcome)
+        if format == "hf" and config.weights == "ternary" and not fits_bitlinear(config):
+            log.info("transformers can't pack this model, so it gets codes times scales, and float activations.")
         with writing_export(path) as partial:
             if format == "gguf":
                 types = embedding_type or "F16", "F16"
                 write_gguf_model(source, partial, path.stem, ternary_type or "TQ2_0", types[0])
             else:
                 types = "F32", "F32"
-                write_transformers(source, partial, packed=format == "hf" and config.weights == "ternary")
+                write_transformers(source, partial, packed=format == "hf" and fits_bitlinear(config))
             _verify(source, partial, *types)
     return path
 

@@ -6,6 +6,7 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.formats.exporting.target import departures
 from bitnet_jax.formats.gguf.blocks import type_for_codes
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
+from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.vocabulary import tokenizer_json
 from bitnet_jax.model.quantizing import quantized_names
 from bitnet_jax.model.tensors import projection_shapes
@@ -25,12 +26,12 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
     if is_gguf and config.sub_norms and not config.tie_head:
         reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
     if config.weights == "ternary":
-        reasons += _beyond_gguf(config) if is_gguf else _beyond_transformers(config)
+        reasons += _beyond_gguf(config) if is_gguf else _beyond_transformers(config, format)
     if config.activation_bits != 8:
         reasons.append("Its activations would have 8 bits. Train with model.activation_bits=8.")
     if format == "hf-latent" and config.quantizer != "absmean":
         reasons.append("transformers would quantize by the mean. Train with model.quantizer=absmean, or export as hf.")
-    is_packed = format == "hf" and config.weights == "ternary"
+    is_packed = format == "hf" and fits_bitlinear(config)
     if is_packed and any(outputs % 4 for _, outputs in projection_shapes(config).values()):
         reasons.append(
             "transformers packs four rows in a byte. Make model.width, model.ffn and model.kv_heads times a head's "
@@ -54,14 +55,12 @@ def _beyond_gguf(config: ModelConfig) -> list[str]:
     return [f"model.quantizer={config.quantizer} gives {grid}, which GGUF holds in blocks of 32. Make {keys} of 32."]
 
 
-def _beyond_transformers(config: ModelConfig) -> list[str]:
-    grid = grid_of(config)
-    one_scale, all_ternary = "transformers has one scale for each matrix", "All its projections would be ternary"
-    limits = [
-        (not grid.within(TERNARY), f"model.quantizer={config.quantizer} gives {grid}", "a ternary quantizer"),
-        (config.per_channel, one_scale, "model.per_channel=false"),
-        (config.scale_group, one_scale, "model.scale_group=null"),
-        (config.float_layers, all_ternary, "model.float_layers=[]"),
-        (config.float_projections, all_ternary, "model.float_projections=[]"),
-    ]
-    return [f"{cause}. Train with {fix}, or export as gguf." for is_beyond, cause, fix in limits if is_beyond]
+def _beyond_transformers(config: ModelConfig, format: str) -> list[str]:
+    if not (grid := grid_of(config)).within(TERNARY):
+        return [f"model.quantizer={config.quantizer} gives {grid}. Train with a ternary quantizer, or export as gguf."]
+    if format == "hf-latent" and not fits_bitlinear(config):
+        return [
+            "transformers would quantize every projection, each with one scale. Export as hf, or train with "
+            "model.per_channel=false and no model.scale_group, model.float_layers or model.float_projections."
+        ]
+    return []

@@ -117,6 +117,12 @@ def _section(section: Any, key: str, origin: str) -> dict[str, Any]:
     return section or {}
 
 
+def fits_bitlinear(config: ModelConfig) -> bool:
+    """transformers' layer has one scale for each matrix, and replaces every projection."""
+    has_more = config.per_channel or config.scale_group or config.float_layers or config.float_projections
+    return config.weights == "ternary" and not has_more
+
+
 def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:
     """Every size is written out, because transformers' defaults describe other models."""
     kind, ours = "bitnet" if config.sub_norms else "llama", vars(config) | {"kv_heads": config.kv_head_count}
@@ -129,5 +135,5 @@ def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str
         **{key: ours[name] for name, key in _KEYS.items()},
         "dtype": "float32",
         "torch_dtype": "float32",
-        **({"quantization_config": quantization} if config.weights == "ternary" else {}),
+        **({"quantization_config": quantization} if fits_bitlinear(config) else {}),
     }

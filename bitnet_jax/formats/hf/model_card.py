@@ -2,6 +2,7 @@
 
 import math
 
+from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.names import parts
 from bitnet_jax.weights.stored import StoredModel
 
@@ -54,6 +55,8 @@ def model_card(model: StoredModel, packed: bool) -> str:
     config = model.config
     if config.weights == "float":
         storage = "The weights are float32."
+    elif not fits_bitlinear(config):
+        storage = "The projections are -1, 0 or 1 times their scales, stored as floats. bitnet_jax packs them again."
     elif packed:
         storage = "The projections hold -1, 0 or 1 at two bits a weight (BitNet b1.58), and are for inference only."
     else:

@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bitnet_jax.config import DataConfig
+from bitnet_jax.config import DataConfig, ModelConfig
+from bitnet_jax.config.schema import check_model
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.data.tokenizers.loading import DESCRIPTION_FILE
 from bitnet_jax.errors import InputError
@@ -22,7 +24,7 @@ from bitnet_jax.formats.sizes import check_vocabulary
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, read_json, stamp_of_model
 from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.quant import Quantizer
-from bitnet_jax.weights.latent import from_codes, from_latent
+from bitnet_jax.weights.latent import by_scale, from_codes, from_latent
 from bitnet_jax.weights.stored import Conventions, Projection, StoredModel, row_ranges
 
 log = logging.getLogger(__name__)
@@ -42,14 +44,17 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
     tokenizer, details = _read_tokenizer(folder, content, origin)
     check_export(folder, WEIGHTS_FILE)
     check_vocabulary(origin, described.vocab_size, tokenizer, details.conventions)
+    config = dataclasses.replace(described.config, document_mask=details.document_mask)
+    if is_unpacked := (config.weights, details.weights) == ("float", "ternary") and bool(details.quantization):
+        check_model(config := dataclasses.replace(config, weights="ternary", **details.quantization))
     return StoredModel(
         origin,
-        dataclasses.replace(described.config, document_mask=details.document_mask),
+        config,
         described.vocab_size,
         tokenizer,
         lambda name, rows: tensors[hf_name(None, name)].floats(rows),
         lambda layer, name: stored_as(tensors, hf_name(layer, name)).floats()[0],
-        lambda layer, name: _read_projection(described, tensors, layer, name),
+        partial(_read_unpacked, config, tensors) if is_unpacked else partial(_read_projection, described, tensors),
         details.conventions,
         details.reading,
         stamp=stamp_of_model(described, tensors),
@@ -113,6 +118,18 @@ def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str
             raise InputError(
                 f"{origin} is inconsistent: its head isn't its embedding. Set tie_word_embeddings to false."
             )
+
+
+def _read_unpacked(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
+    tensor = tensors[hf_name(layer, name)]
+    values_IO = np.ascontiguousarray(tensor.floats().T)
+    if config.is_float(layer, name):
+        return Projection(values_IO, None)
+    sizes = by_scale(abs(values_IO), Quantizer.of(config).scale_shape(*values_IO.shape))
+    scale = sizes.max(axis=1)
+    if ((sizes != 0) & (sizes != scale[:, None])).any():
+        raise damaged(tensor.path, f"{tensor.name} isn't ternary, as {EXPORT_FILE} says that it is")
+    return from_codes(np.sign(values_IO).astype(np.int8), scale)
 
 
 def _read_projection(described: Described, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
