@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from bitnet_jax.ablation import AblationResult, ablate
     from bitnet_jax.config import Config, load_config
+    from bitnet_jax.conversion import ConversionResult, convert
     from bitnet_jax.formats import export
     from bitnet_jax.inference import LanguageModel, load
     from bitnet_jax.quant.interface import register_quantizer
@@ -28,6 +29,7 @@ __all__ = [
     "AblationResult",
     "BitnetError",
     "Config",
+    "ConversionResult",
     "InputError",
     "LanguageModel",
     "LivePlot",
@@ -35,6 +37,7 @@ __all__ = [
     "RunResult",
     "StorageError",
     "ablate",
+    "convert",
     "export",
     "load",
     "load_config",
@@ -49,6 +52,8 @@ _HOMES = {
     "load_config": "config",
     "AblationResult": "ablation",
     "ablate": "ablation",
+    "ConversionResult": "conversion",
+    "convert": "conversion",
     "LivePlot": "reporting.live",
     "write_report": "reporting.report",
     "LanguageModel": "inference",

@@ -3,11 +3,15 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from bitnet_jax.config import presets
+from bitnet_jax.config import Config, DataConfig, override, presets
+from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.config.fields import unescape
+from bitnet_jax.errors import InputError
 
 if TYPE_CHECKING:
     from bitnet_jax.inference import LanguageModel
+
+_READING = [f"data.{key}" for key in (*READING_KEYS, "skip_bad_records", "max_record_bytes", "cache_dir")]
 
 
 def add_config(parser: ArgumentParser, required: bool = True) -> None:
@@ -39,6 +43,19 @@ def load_model(arguments: Namespace) -> "LanguageModel":
 
     options = {name: getattr(arguments, name) for name in ("base", "kv_cache", "head")}
     return load(arguments.model, arguments.checkpoint, arguments.precision, **options)
+
+
+def add_reading(parser: ArgumentParser) -> None:
+    purpose = "how the files are read, such as data.text_key=body"
+    parser.add_argument("--set", action="append", default=[], metavar="data.KEY=VALUE", help=purpose)
+
+
+def reading_of(arguments: Namespace, usual: DataConfig) -> DataConfig:
+    for setting in arguments.set:
+        if setting.partition("=")[0] not in _READING:
+            keys = ", ".join(_READING)
+            raise InputError(f"--set changes how the files are read, so it takes one of {keys}; got {setting!r}.")
+    return override(Config(data=usual), arguments.set).data
 
 
 def add_sampling(parser: ArgumentParser, max_new_tokens: int, temperature: float) -> None:

@@ -6,7 +6,7 @@ They import JAX only inside `run`, so that `--help` and a mistake in a config ar
 import argparse
 from collections.abc import Sequence
 
-from bitnet_jax.cli import cache, chat, doctor, evaluate, export, generate, prepare, report, train
+from bitnet_jax.cli import cache, chat, convert, doctor, evaluate, export, generate, prepare, report, train
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.version import __version__
 
@@ -17,6 +17,7 @@ _COMMANDS = (
     ("eval", evaluate, "Measure a model's loss on text files."),
     ("generate", generate, "Continue a prompt."),
     ("chat", chat, "Talk with a model. An empty input (Ctrl-D) ends the conversation."),
+    ("convert", convert, "Make a float model ternary from a little text, or resume that."),
     ("export", export, "Write a model for transformers or llama.cpp."),
     ("report", report, "Draw one run or several in a self-contained HTML file."),
     ("cache", cache, "List or prune the caches of tokens, compiled programs and layers."),

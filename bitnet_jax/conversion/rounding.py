@@ -1,0 +1,111 @@
+"""Ternary codes and scales that come closest to a matrix, where it matters for its inputs.
+
+The error of Q is (Q - W)ᵀ H (Q - W), for the inputs' Gram matrix H. Axes: I inputs, O outputs, G groups of inputs.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bitnet_jax.quant.quantizers import MIN_SCALE
+
+_ROWS_AT_ONCE = 32
+_WIDENINGS = (1.0, 1.15, 1.3)
+"""Passing errors on makes the later weights larger, so a scale above the plain best one often wins."""
+_REFINEMENTS = 3
+
+
+class Rounded(NamedTuple):
+    steps_IO: jax.Array
+    """Floats that round to the codes. One near ±0.5 could almost as well have gone the other way."""
+    scale_GO: jax.Array
+
+
+def codes_of(steps: jax.Array) -> jax.Array:
+    return jnp.clip(jnp.round(steps), -1, 1)
+
+
+def spread(scale_GO: jax.Array, inputs: int) -> jax.Array:
+    return jnp.repeat(scale_GO, inputs // len(scale_GO), axis=0)
+
+
+@partial(jax.jit, static_argnums=2)
+def round_matrix(w_IO: jax.Array, gram_II: jax.Array, group: int) -> Rounded:
+    """GPTQ's rounding, then turns of fitting the scales to the codes and each code to all the others."""
+    inputs, energy_I = len(w_IO), jnp.diag(gram_II)
+    order = jnp.argsort(-energy_I)  # The strongest inputs go first, while many others can still make up for them.
+    ordered_II = gram_II[order][:, order]
+    upper_II = jnp.linalg.cholesky(ordered_II[::-1, ::-1])[::-1, ::-1]
+    from_earlier_II = jnp.tril((upper_II / jnp.diag(upper_II)).T, -1)
+    from_all_II = gram_II / energy_I[:, None] * (1 - jnp.eye(inputs))
+
+    def error_of(rounded: Rounded) -> jax.Array:
+        return w_IO - codes_of(rounded.steps_IO) * spread(rounded.scale_GO, inputs)
+
+    def refit(steps_IO: jax.Array, scale_GO: jax.Array) -> Rounded:
+        return Rounded(steps_IO, _best_scales(codes_of(steps_IO), w_IO, gram_II, scale_GO))
+
+    def attempt(scale_GO: jax.Array) -> tuple[Rounded, jax.Array]:
+        steps_IO = _sweep(w_IO[order], spread(scale_GO, inputs)[order], from_earlier_II, jnp.zeros_like(w_IO))
+        rounded = Rounded(steps_IO[jnp.argsort(order)], scale_GO)
+        return rounded, (error_of(rounded) * (gram_II @ error_of(rounded))).sum(0)
+
+    def refine(_: int, rounded: Rounded) -> Rounded:
+        rounded = refit(*rounded)
+        steps_IO = _sweep(w_IO, spread(rounded.scale_GO, inputs), from_all_II, error_of(rounded))
+        return Rounded(steps_IO, rounded.scale_GO)
+
+    first_GO = _first_scales(w_IO, energy_I, group)
+    attempts, errors = jax.lax.map(attempt, jnp.array(_WIDENINGS)[:, None, None] * first_GO)
+    best = jax.tree.map(lambda each: jnp.take_along_axis(each, errors.argmin(0)[None, None], 0)[0], attempts)
+    return jax.lax.fori_loop(0, _REFINEMENTS, refine, best)
+
+
+def _first_scales(w_IO: jax.Array, energy_I: jax.Array, group: int) -> jax.Array:
+    """For plain rounding, with each weight counting by its input's energy."""
+    size, energy = abs(w_IO).reshape(-1, group, w_IO.shape[1]), energy_I.reshape(-1, group, 1)
+
+    def improve(_: int, scale: jax.Array) -> jax.Array:
+        kept = energy * (size >= scale / 2)
+        return (kept * size).sum(1, keepdims=True) / jnp.maximum(kept.sum(1, keepdims=True), 1e-30)
+
+    return jnp.maximum(jax.lax.fori_loop(0, 6, improve, 1.5 * size.mean(1, keepdims=True))[:, 0], MIN_SCALE)
+
+
+def _sweep(w_IO: jax.Array, scale_IO: jax.Array, shares_II: jax.Array, error_IO: jax.Array) -> jax.Array:
+    """Round one input's weights after another, each first taking on its `shares` of the others' errors."""
+    size = math.gcd(len(w_IO), _ROWS_AT_ONCE)
+
+    def round_rows(error_IO: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        w, scale, shares, old = (
+            jax.lax.dynamic_slice_in_dim(x, first, size) for x in (w_IO, scale_IO, shares_II, error_IO)
+        )
+
+        def round_row(change: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            index, wanted_O, near = row
+            steps_O = (wanted_O + (near[:, None] * change).sum(0)) / scale[index]
+            return change.at[index].set(w[index] - codes_of(steps_O) * scale[index] - old[index]), steps_O
+
+        rows = jnp.arange(size), w + shares @ error_IO, jax.lax.dynamic_slice_in_dim(shares, first, size, axis=1)
+        change, steps = jax.lax.scan(round_row, jnp.zeros_like(w), rows)
+        return jax.lax.dynamic_update_slice_in_dim(error_IO, old + change, first, 0), steps
+
+    return jax.lax.scan(round_rows, error_IO, jnp.arange(0, len(w_IO), size))[1].reshape(w_IO.shape)
+
+
+def _best_scales(codes_IO: jax.Array, w_IO: jax.Array, gram_II: jax.Array, scale_GO: jax.Array) -> jax.Array:
+    """Each group's least-squares scale in turn, given the others'. A group of zeros keeps its own."""
+    groups = len(scale_GO)
+
+    def fit(error_IO: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        codes, rows_of_gram = (x.reshape(groups, -1, x.shape[1])[index] for x in (codes_IO, gram_II))
+        own = rows_of_gram.reshape(len(codes), groups, -1)[:, index]
+        change_O = (codes * (rows_of_gram @ error_IO)).sum(0) / jnp.maximum((codes * (own @ codes)).sum(0), 1e-30)
+        scale_O = jnp.maximum(scale_GO[index] + change_O, jnp.maximum(scale_GO[index] / 2, MIN_SCALE))
+        by_group = error_IO.reshape(groups, len(codes), -1).at[index].add(codes * (scale_GO[index] - scale_O))
+        return by_group.reshape(error_IO.shape), scale_O
+
+    return jax.lax.scan(fit, w_IO - codes_IO * spread(scale_GO, len(w_IO)), jnp.arange(groups))[1]
