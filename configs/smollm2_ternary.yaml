@@ -1,7 +1,8 @@
-# Turns SmolLM2-135M ternary by continued training, with itself as the teacher. It needs the extras hf and parquet.
+# Converts SmolLM2-135M to ternary, then trains it on with the float model as teacher. It needs the extras hf and parquet.
 model:
   init_from: HuggingFaceTB/SmolLM2-135M
   weights: ternary
+  scale_group: 64
   context: 1024
 data:
   train: hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT
@@ -11,7 +12,7 @@ train:
   steps: 10000
   batch_size: 128
   accumulate: 16
-  ramp_steps: 1000
+  convert: true
 optimizer:
   lr: 1e-3
   weight_decay: 0

@@ -101,6 +101,7 @@ class TrainConfig:
     float_steps: int = setting(0, at_least=0)
     ramp_steps: int = setting(0, at_least=0)
     statistics_every: int = setting(100, at_least=0)
+    convert: bool = False
 
 
 @dataclass(frozen=True)
@@ -305,6 +306,12 @@ def _check_recipe(config: Config) -> None:
     for key, (is_unmet, needed) in requirements.items():
         if is_unmet:
             raise InputError(f"{key} has no effect without {needed}. Set that, or restore the default.")
+    is_convertible = model.init_from and (model.scale_group or model.per_channel) and not config.lora.rank
+    if config.train.convert and not (is_convertible and not model.float_layers and not model.float_projections):
+        raise InputError(
+            "train.convert needs a float model in model.init_from, model.scale_group or model.per_channel, and neither "
+            "LoRA nor parts that stay float. Set those, or train.convert=false."
+        )
 
 
 def _check_adapters(config: Config) -> None:

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 # Each later key as `dump_config` writes it, with the value that does what the first version did.
 _LATER_LINES = (
-    *("holdout: legacy", "scale_group: null"),
+    *("holdout: legacy", "scale_group: null", "convert: false"),
     *("quantizer_options: []", "float_layers: []", "float_projections: []"),
 )
 

@@ -47,16 +47,15 @@ class WorkFolder:
 
 
 @contextmanager
-def working_beside(output: Path, settings: dict[str, Any]) -> Iterator[WorkFolder]:
+def working_in(path: Path, settings: dict[str, Any]) -> Iterator[WorkFolder]:
     """The folder is removed if the block succeeds. One that an earlier try left must have the same `settings`."""
-    path = output.with_name(f"{output.name}.converting")
-    root, busy = Location(str(path)), f"Another process is converting to {output}. Wait for it, or {_FIX}."
+    root, busy = Location(str(path)), f"Another process is converting in {path}. Wait for it, or {_FIX}."
     refuse_foreign_folder(
         root, _SETTINGS, "--output", "is no conversion's", lambda name: name.endswith(TEMPORARY_SUFFIX)
     )
     with explain_write_errors(path, _FIX):
         path.mkdir(parents=True, exist_ok=True)
-    with file_lock(path, if_busy=busy, wait=False, if_unsupported="Start no second conversion to it."):
+    with file_lock(path, if_busy=busy, wait=False, if_unsupported="Start no second conversion there."):
         saved = (root / _SETTINGS).read_json(FORMAT_VERSION) if any(path.glob("block-*.npz")) else settings
         if changed := [key for key, value in settings.items() if saved.get(key) != value]:
             raise InputError(

@@ -41,6 +41,7 @@ from bitnet_jax.training.monitoring.result import RunResult, summarize
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import make_runner
 from bitnet_jax.training.startup import checks, resume, warm_start
+from bitnet_jax.training.startup.converting import converted_state
 from bitnet_jax.training.startup.planning import first_state, plan_run, read_shared_record
 from bitnet_jax.training.step import TrainState
 from bitnet_jax.weights.stored import Adapters
@@ -138,7 +139,10 @@ def _run(
     threads = BUCKET_THREADS if config.data.is_cache_shared else 1
     feed = resources.enter_context(closing(Feed(plan.batches(corpus)[progress.step :], threads=threads)))
     runner = make_runner(plan, base)
-    state = _restore_state(plan, shelf.folder(progress.step)) if progress.step else first_state(plan, start)
+    if progress.step:
+        state = _restore_state(plan, shelf.folder(progress.step))
+    else:
+        state = converted_state(plan, start, corpus, folder) if config.train.convert else first_state(plan, start)
 
     metrics = trackers = None
     if hosts.is_primary():

@@ -1,10 +1,12 @@
-# A few minutes of smollm2_ternary on a CPU, with and without its ramp and its teacher.
+# A few minutes of smollm2_ternary on a CPU, from plain rounding, with and without a ramp and its teacher.
 base: smollm2_ternary
 settings:
   data.train: builtin:python
   data.max_tokens: 200000
   data.validation_fraction: 0.01
   model.context: 128
+  model.scale_group: null
+  train.convert: false
   train.steps: 40
   train.batch_size: 2
   train.accumulate: 1

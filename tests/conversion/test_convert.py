@@ -81,6 +81,17 @@ def test_it_exports_takes_adapters_and_starts_a_student(float_run, converted, ti
 
 
 @pytest.mark.slow
+def test_a_run_may_begin_by_converting(float_run, converted, tiny, tmp_path):
+    settings = f"model.init_from={float_run} model.weights=ternary model.scale_group=32 optimizer.lr=1e-6 train.steps=2"
+    result = bitnet_jax.train(tiny(*settings.split(), "train.convert=true"))
+    rounded = bitnet_jax.train(tiny(*settings.split(), name="rounded"))
+    assert result.val_loss - converted.loss_before < (rounded.val_loss - converted.loss_before) / 10
+    assert not (tmp_path / "run/converting").exists()
+    with pytest.raises(InputError, match=r"train\.convert needs"):
+        tiny("train.convert=true")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_stopped_conversion_resumes_exactly(
     float_run, converted, text_file, tmp_path, monkeypatch, capsys, is_damaged
@@ -94,7 +105,7 @@ def test_a_stopped_conversion_resumes_exactly(
         assert cli.run(command) == 130
     before = snapshot(tmp_path)
     assert cli.run([*command, "--seed", "1"]) == 2 and snapshot(tmp_path) == before
-    assert "differs in its text, seed" in capsys.readouterr().err
+    assert "differs in its text" in capsys.readouterr().err
     if is_damaged:
         file = tmp_path / "model.converting/block-0.npz"
         file.write_bytes(before[file][:3000] + bytes(100) + before[file][3100:])

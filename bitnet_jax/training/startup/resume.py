@@ -22,6 +22,7 @@ _FIXED = (
     "optimizer.",
     "run.seed",
     "train.batch_size",
+    "train.convert",
     "train.float_steps",
     "train.ramp_steps",
     "distill.",
