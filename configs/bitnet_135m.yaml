@@ -18,6 +18,8 @@ train:
   batch_size: 256
   accumulate: 16
 optimizer:
-  lr: 3e-3
+  name: normuon
+  lr: 6e-3
+  schedule: linear
 eval:
   every: 500

@@ -23,7 +23,8 @@ train:
   float_steps: 400
   ramp_steps: 1200
 optimizer:
-  name: muon
+  name: normuon
+  beta1: 0.85
   lr: 0.008
   adamw_lr: 0.04
   weight_decay: 0.03

@@ -13,6 +13,7 @@ train:
   batch_size: 128
   accumulate: 16
   convert: true
+  ramp_steps: 0
 optimizer:
   lr: 1e-3
   weight_decay: 0

@@ -37,8 +37,8 @@ CARDS = {
 }
 # A card, and a preset with its overrides.
 STEPS = {
-    "135m": ("H100", "bitnet_135m train.batch_size=16 train.accumulate=1"),
-    "wide": ("H100", f"bitnet_135m {SHAPES['wide']} train.accumulate=1"),
+    "135m": ("H100", "bitnet_135m train.batch_size=16 train.accumulate=1 optimizer.name=adamw"),
+    "wide": ("H100", f"bitnet_135m {SHAPES['wide']} train.accumulate=1 optimizer.name=adamw"),
     "lora": ("H100", "streaming_demo"),
     "t4": ("T4", "bitnet_135m"),
 }

@@ -14,6 +14,7 @@ from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, lo
 from bitnet_jax.ablation.results import AblationResult, compare
 from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
+from bitnet_jax.config.upgrading import first_release_overrides
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
 from bitnet_jax.system.console import console_logging
@@ -37,7 +38,7 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
         with _claim(ablation.root, ablation.trials[0].config().run):
             marker = ablation.root / _MARKER
             legacy_split = marker.exists() and marker.read_json(FORMAT_VERSION).get("legacy_split", True)
-            ablation = _on_legacy_split(ablation) if legacy_split else ablation
+            ablation = _as_first_released(ablation) if legacy_split else ablation
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
             marker.write_json({"name": ablation.name, "legacy_split": legacy_split}, FORMAT_VERSION)
@@ -67,10 +68,12 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
         yield
 
 
-def _on_legacy_split(ablation: Ablation) -> Ablation:
-    """Release 0.1.0 began it, and the runs that are still to come must be scored on the same text."""
-    log.info("Keeping the validation text that this ablation began with: data.holdout=legacy.")
-    trials = (dataclasses.replace(each, overrides=("data.holdout=legacy", *each.overrides)) for each in ablation.trials)
+def _as_first_released(ablation: Ablation) -> Ablation:
+    """Release 0.1.0 began it, and the runs that are still to come need the same validation text and presets."""
+    kept = {each: first_release_overrides(each.config()) for each in ablation.trials}
+    shown = dict.fromkeys(text for overrides in kept.values() for text in overrides)
+    log.info(f"Keeping what this ablation began with in release 0.1.0: {' '.join(shown)}.")
+    trials = (dataclasses.replace(each, overrides=(*own, *each.overrides)) for each, own in kept.items())
     return dataclasses.replace(ablation, trials=tuple(trials))
 
 

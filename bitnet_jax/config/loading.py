@@ -12,13 +12,16 @@ import yaml
 from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
 from bitnet_jax.config.limits import check_limits
+from bitnet_jax.config.revisions import FIRST_PRESETS
 from bitnet_jax.config.schema import Config, check_config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
 
 FORMAT_VERSION = 2
 
-_SECTIONS: dict[str, Any] = {name: cls for name, cls in typing.get_type_hints(Config).items() if name != "implied"}
+_SECTIONS: dict[str, Any] = {
+    name: cls for name, cls in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(cls)
+}
 _KEY_TYPES = {
     f"{section}.{name}": hint for section, cls in _SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
 }
@@ -31,6 +34,12 @@ class _Implied(typing.NamedTuple):
     """A value that the user didn't choose."""
 
     value: Any
+
+
+class _Earlier(typing.NamedTuple):
+    """Follows a preset's value, and gives the one that release 0.1.0 had."""
+
+    text: str
 
 
 class _Dumper(yaml.SafeDumper):
@@ -88,8 +97,9 @@ def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str
 
 
 def _assignments_of(config: Config) -> list[Assignment]:
-    given = given_settings(config)
-    return [(key, value if key in given else _Implied(value)) for key, value in flatten(config).items()]
+    given, settings = given_settings(config), flatten(config)
+    earlier = [(key, _Earlier(text)) for key, value, text in config.revised if settings[key] == value]
+    return [*((key, value if key in given else _Implied(value)) for key, value in settings.items()), *earlier]
 
 
 def presets(subfolder: str = "") -> dict[str, Path]:
@@ -125,8 +135,11 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> Iterator[Assignment]:
         yield from _read_chain(_locate(parent, path.parent), (*children, path.resolve()))
     own = _assignments(content, str(path))
     # `model.init_from` may replace a preset's values, unless the preset itself sets it.
-    is_implied = path.resolve() in presets().values() and "model.init_from" not in dict(own)
+    is_preset = path.resolve() in presets().values()
+    is_implied = is_preset and "model.init_from" not in dict(own)
     yield from ((key, _Implied(value) if is_implied else value) for key, value in own)
+    if is_preset:
+        yield from ((key, _Earlier(text)) for key, text in FIRST_PRESETS.get(path.stem, {}).items())
 
 
 def _without_version(content: Any, origin: str) -> dict[str, Any]:
@@ -183,7 +196,12 @@ def _parse_override(override: str) -> list[Assignment]:
 def _assemble(assignments: Iterable[Assignment]) -> Config:
     values: dict[str, Any] = {}
     is_chosen: dict[str, bool] = {}
+    earlier: dict[str, str] = {}
     for key, value in assignments:
+        if isinstance(value, _Earlier):
+            earlier[key] = value.text
+            continue
+        earlier.pop(key, None)
         is_chosen[key] = not isinstance(value, _Implied)
         values[key] = value = value if is_chosen[key] else value.value
         if key in _EXCLUSIVE_KEYS and not is_null(value):
@@ -193,7 +211,9 @@ def _assemble(assignments: Iterable[Assignment]) -> Config:
         section, name = key.split(".")
         sections.setdefault(section, {})[name] = value
     config = build(Config, sections)
-    config = dataclasses.replace(config, implied=_implied_pairs(config, filter(is_chosen.get, is_chosen)))
+    implied = _implied_pairs(config, filter(is_chosen.get, is_chosen))
+    revised = tuple((key, flatten(config)[key], text) for key, text in earlier.items())
+    config = dataclasses.replace(config, implied=implied, revised=revised)
     check_limits(flatten(config))
     # The tokenizer's settings are checked once the source of `model.init_from` has filled in the rest of them.
     awaits_source = config.model.init_from and config.implied

@@ -207,6 +207,8 @@ class Config:
     `model.init_from` may replace them. None stands for the defaults."""
     lora: LoraConfig = LoraConfig()
     streaming: StreamingConfig = StreamingConfig()
+    revised: tuple[tuple[str, object, str], ...] = field(default=(), compare=False, repr=False)
+    """Not a setting: (key, value, its value in release 0.1.0) for what a preset chose, and has changed since."""
 
 
 def check_config(config: Config) -> None:

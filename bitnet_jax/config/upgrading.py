@@ -1,9 +1,8 @@
-"""Work that release 0.1.0 began goes on as it began, though configs have gained keys since."""
+"""Work that release 0.1.0 began goes on as it began, though configs have gained keys and presets have changed."""
 
-import dataclasses
 import logging
 
-from bitnet_jax.config.loading import FORMAT_VERSION, dump_config
+from bitnet_jax.config.loading import FORMAT_VERSION, dump_config, flatten, override
 from bitnet_jax.config.schema import Config
 
 log = logging.getLogger(__name__)
@@ -15,12 +14,21 @@ _LATER_LINES = (
 )
 
 
-def keeping_split(config: Config, saved: Config) -> Config:
-    """What began on the legacy split stays on it, though its config file can't have asked for that."""
-    if saved.data.holdout != "legacy" or config.data.holdout == "legacy":
+def first_release_overrides(config: Config) -> list[str]:
+    """They make `config` what release 0.1.0 made of the same files and overrides."""
+    return ["data.holdout=legacy", *(f"{key}={text}" for key, _, text in config.revised)]
+
+
+def as_begun(config: Config, saved: Config) -> Config:
+    """What release 0.1.0 began keeps its split and its preset's values, though its config file can't ask for that."""
+    if saved.data.holdout != "legacy":
         return config
-    log.info("Keeping the validation text that this began with: data.holdout=legacy.")
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, holdout="legacy"))
+    now, then = flatten(config), flatten(saved)
+    kept = [text for text in first_release_overrides(config) if now[key := text.partition("=")[0]] != then[key]]
+    if not kept:
+        return config
+    log.info(f"Keeping what this began with in release 0.1.0: {' '.join(kept)}.")
+    return override(config, kept)
 
 
 def comparable_text(config: Config) -> str:

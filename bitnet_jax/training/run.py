@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from bitnet_jax.config import Config, checked
-from bitnet_jax.config.upgrading import keeping_split
+from bitnet_jax.config.upgrading import as_begun
 from bitnet_jax.data import Corpus, check_sources
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.run_folder import from_params, with_adapters
@@ -72,7 +72,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         resumed = folder if hosts.from_primary(folder.has_progress) else None
         if resumed:
             hosts.on_every_host(partial(read_shared_record, resumed))
-            config = keeping_split(config, resumed.read_config())
+            config = as_begun(config, resumed.read_config())
         start = hosts.on_every_host(partial(warm_start.resolve, config, resumed))
         config = start.config
         mesh = make_mesh(config, devices)

@@ -6,5 +6,4 @@ settings:
 seeds: [0]
 grid:
   model.weights: [ternary, float]
-  optimizer.lr: [0.008, 0.015, 0.03]
-  optimizer.weight_decay: [0.03, 0.1]
+  optimizer.lr: [0.005, 0.008, 0.012]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import parse_config
-from bitnet_jax.config.upgrading import comparable_text, keeping_split
+from bitnet_jax.config.upgrading import as_begun, comparable_text
 from bitnet_jax.errors import InputError, OutOfMemoryError
 from bitnet_jax.system.files import TEMPORARY_SUFFIX
 from bitnet_jax.system.storage import Location, refuse_foreign_folder
@@ -34,7 +34,7 @@ def _same_layouts(saved: Record, current: Record) -> bool:
 
     def is_same(old: Record, new: Record) -> bool:
         before, now = (parse_config(each["config"], RULE) for each in (old, new))
-        is_same_config = comparable_text(before) == comparable_text(keeping_split(now, before))
+        is_same_config = comparable_text(before) == comparable_text(as_begun(now, before))
         return is_same_config and old | {"config": ""} == new | {"config": ""}
 
     return saved.keys() == current.keys() and all(is_same(saved[name], current[name]) for name in saved)

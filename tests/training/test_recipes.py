@@ -15,7 +15,7 @@ from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.monitoring import statistics
 from bitnet_jax.training.objective import make_objective
-from bitnet_jax.training.optimizers import muon
+from bitnet_jax.training.optimizers import muon, normuon
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.schedules import make_schedule, weight_decay_at
 from tests import reference
@@ -73,6 +73,24 @@ def test_muon_matches_optaxs():
         found, our_state = jax.jit(ours.update)({"up": {"kernel": gradient[None]}}, our_state, params)
         expected, their_state = jax.jit(theirs.update)(gradient, their_state, matrix)
     assert relative_error(found["up"]["kernel"][0], expected) < 1e-4
+
+
+def test_normuon_matches_numpy_and_leaves_a_matrix_without_gradients_alone():
+    rng, settings = np.random.default_rng(0), OptimizerConfig(weight_decay=0.1, beta1=0.8, beta2=0.7)
+    weights = np.float32(rng.normal(size=(2, 4, 16)))
+    ours, params = normuon(settings, jnp.float32(0.5), orthogonalize=jnp.tanh), {"up": {"kernel": weights}}
+    state, momentum, running = ours.init(params), 0, 0
+    for _ in range(4):
+        gradient = rng.normal(size=(4, 16)) * np.linspace(0.01, 1, 16)
+        found, state = ours.update({"up": {"kernel": np.float32([gradient, 0 * gradient])}}, state, params)
+        momentum = 0.8 * momentum + gradient
+        step = 2 * np.tanh(gradient + 0.8 * momentum)
+        running = 0.7 * running + 0.3 * (step**2).mean(0)
+        even = step / np.sqrt(running)
+        even *= np.linalg.norm(step) / np.linalg.norm(even)
+        np.testing.assert_allclose(
+            found["up"]["kernel"], -0.5 * (np.stack([even, 0 * even]) + 0.1 * weights), atol=1e-5
+        )
 
 
 def test_the_two_stage_and_stable_schedules():
