@@ -6,6 +6,7 @@ model:
   kv_heads: 3
   ffn: 1536
   context: 1024
+  quantizer: trust_mask
 tokenizer:
   vocab_size: 49152
   sample_bytes: 200000000

@@ -10,6 +10,7 @@ model:
   context: 64
   tie_head: false
   rope_base: 300
+  quantizer: trust_mask
 tokenizer:
   kind: char
 data:

@@ -35,10 +35,11 @@ CARDS = {
     "H100": ("NVIDIA H100 80GB HBM3", "major: 9 feature_extension: ACCELERATED_FEATURES", 132, 227, 228, 85),
     "T4": ("Tesla T4", "major: 7 minor: 5", 40, 64, 64, 16),
 }
+AS_BENCHMARKED = "optimizer.name=adamw model.quantizer=absmean"
 # A card, and a preset with its overrides.
 STEPS = {
-    "135m": ("H100", "bitnet_135m train.batch_size=16 train.accumulate=1 optimizer.name=adamw"),
-    "wide": ("H100", f"bitnet_135m {SHAPES['wide']} train.accumulate=1 optimizer.name=adamw"),
+    "135m": ("H100", f"bitnet_135m train.batch_size=16 train.accumulate=1 {AS_BENCHMARKED}"),
+    "wide": ("H100", f"bitnet_135m {SHAPES['wide']} train.accumulate=1 {AS_BENCHMARKED}"),
     "lora": ("H100", "streaming_demo"),
     "t4": ("T4", "bitnet_135m"),
 }

@@ -13,7 +13,7 @@ from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
 from bitnet_jax.config.limits import check_limits
 from bitnet_jax.config.revisions import FIRST_PRESETS
-from bitnet_jax.config.schema import Config, check_config
+from bitnet_jax.config.schema import QUANTIZATION_SETTINGS, Config, check_config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
 
@@ -26,6 +26,7 @@ _KEY_TYPES = {
     f"{section}.{name}": hint for section, cls in _SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
 }
 _EXCLUSIVE_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_ONLY_FOR_TERNARY = {"train.convert", *(f"model.{name}" for name in QUANTIZATION_SETTINGS)}
 
 Assignment = tuple[str, Any]
 
@@ -206,6 +207,9 @@ def _assemble(assignments: Iterable[Assignment]) -> Config:
         values[key] = value = value if is_chosen[key] else value.value
         if key in _EXCLUSIVE_KEYS and not is_null(value):
             values[_EXCLUSIVE_KEYS[key]] = None
+    if values.get("model.weights") == "float":  # One override still gives a preset's float twin.
+        for key in _ONLY_FOR_TERNARY & earlier.keys():
+            del values[key], is_chosen[key], earlier[key]
     sections: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         section, name = key.split(".")

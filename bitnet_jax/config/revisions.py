@@ -2,8 +2,13 @@
 
 # Each value is written as in an override. Today's preset must spell out each of these keys.
 FIRST_PRESETS = {
-    "shakespeare_cpu": {"optimizer.name": "muon", "optimizer.beta1": "0.9"},
-    "bitnet_135m": {"optimizer.name": "adamw", "optimizer.lr": "3e-3", "optimizer.schedule": "cosine"},
+    "shakespeare_cpu": {"optimizer.name": "muon", "optimizer.beta1": "0.9", "model.quantizer": "absmean"},
+    "bitnet_135m": {
+        "optimizer.name": "adamw",
+        "optimizer.lr": "3e-3",
+        "optimizer.schedule": "cosine",
+        "model.quantizer": "absmean",
+    },
     "bitnet_2b4t": {"optimizer.lr": "1.2e-3"},
     "smollm2_ternary": {"model.scale_group": "null", "train.convert": "false", "train.ramp_steps": "1000"},
 }

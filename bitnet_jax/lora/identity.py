@@ -13,7 +13,7 @@ from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.errors import InputError
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
-from bitnet_jax.quant import Floats, Packed, Quantized, pack
+from bitnet_jax.quant import Floats, Packed, Quantized, Quantizer, pack
 from bitnet_jax.quant.grid import Grid, grid_of
 from bitnet_jax.quant.packing import fits_two_bits
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel, row_ranges
@@ -33,7 +33,8 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     later = config.later_settings
     rounding = {name: later.pop(name) for name in QUANTIZATION_SETTINGS if name in later}
     floats = hashlib.sha256(json.dumps([*settings, *later.items()]).encode())
-    of_latent = hashlib.sha256(f"{config.quantizer} {config.per_channel}{rounding or ''}".encode())
+    quantizer = "absmean" if Quantizer.of(config).ends_as_absmean else config.quantizer
+    of_latent = hashlib.sha256(f"{quantizer} {config.per_channel}{rounding or ''}".encode())
     digests, grid = {"codes": hashlib.sha256()}, grid_of(config)
     for tensor in outer_tensors(config, stored.vocab_size, "float"):
         floats.update(_bytes(stored.gain(None, tensor.name)))

@@ -126,6 +126,10 @@ class Quantizer:
         definition = QUANTIZERS.named(self.name).func
         return "progress" in inspect.signature(definition.__call__ if _is_module(definition) else definition).parameters
 
+    @property
+    def ends_as_absmean(self) -> bool:
+        return QUANTIZERS.named(self.name).func in recipes.ENDING_AS_ABSMEAN
+
     def scale_shape(self, inputs: int, outputs: int) -> tuple[int, int]:
         if self.scale_group:
             return inputs // self.scale_group, outputs

@@ -44,15 +44,6 @@ class LearnedScale(nn.Module):
         return Quantized(straight_through(jnp.where(abs(steps) <= self.limit, steps, 0), _ternary(steps)), scale)
 
 
-def soft_code(w: jax.Array, axes: Axes, progress: jax.Array, temperature: float = 0.3, end: float = 0.8) -> Quantized:
-    """The expected code under a softmax of the squared distances, which cools until `end` of the run (after HESTIA)."""
-    scale = _mean_magnitude(w, axes)
-    steps, now = w / scale, temperature * jnp.maximum(1 - progress / end, 1e-3)
-    levels = jnp.array([-1.0, 0.0, 1.0])
-    expected = (jax.nn.softmax(-jnp.square(steps[..., None] - levels) / now) * levels).sum(-1)
-    return Quantized(jnp.where(progress < end, expected, straight_through(steps, _ternary(steps))), scale)
-
-
 def fading_float(w: jax.Array, axes: Axes, progress: jax.Array, strength: float = 1.0, end: float = 0.8) -> Quantized:
     """Adds a share of the latent weights, which falls from `strength` to nothing at `end` of the run (after Sherry)."""
     scale = _mean_magnitude(w, axes)
@@ -94,4 +85,6 @@ def _round(w: jax.Array, scale: jax.Array, lowest: int, highest: int) -> Quantiz
     return Quantized(jnp.clip(jnp.round(w / scale), lowest, highest).astype(jnp.int8), scale)
 
 
-SHIPPED: list[Any] = [binary, two_bit, four_bit, eight_bit, LearnedScale, soft_code, fading_float, trust_mask, GridPull]
+SHIPPED: list[Any] = [binary, two_bit, four_bit, eight_bit, LearnedScale, fading_float, trust_mask, GridPull]
+ENDING_AS_ABSMEAN: list[Any] = [absmean, fading_float, trust_mask, GridPull]
+"""They differ only in how they train."""

@@ -129,3 +129,11 @@ def test_a_bases_fingerprints_tell_its_scales_apart_and_float_layers_are_refused
     assert len({fingerprint for model in models for fingerprint in read_base(model).fingerprints}) == 6
     with pytest.raises(InputError, match=r"model\.float_layers"):
         check_base(random_model(float_layers=(0,)))
+
+
+def test_a_model_that_only_trained_differently_keeps_its_latent_weights(tmp_path):
+    model = random_model()
+    masked = dataclasses.replace(model, config=dataclasses.replace(model.config, quantizer="trust_mask"))
+    back = open_model(export(masked, "hf-latent", tmp_path / "latent"))
+    assert back.config == model.config
+    np.testing.assert_array_equal(back.projection(1, "up").ternary.codes, model.projection(1, "up").ternary.codes)

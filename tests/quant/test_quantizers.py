@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import softmax
 
 from bitnet_jax import InputError, register_quantizer
 from bitnet_jax.config import ModelConfig
@@ -84,20 +83,17 @@ def test_a_learned_scale_has_the_learned_step_size_gradient():
     assert_close(d_learned["log_factor"], (D_W * (codes * scale - W * inside)).sum(0, keepdims=True))
 
 
-def test_a_soft_code_is_the_expected_one_until_it_has_cooled():
-    levels, temperature = np.array([-1, 0, 1]), 0.5 * (1 - 0.2 / 0.8)
-    shares = softmax(-np.square(np.float64(STEPS)[..., None] - levels) / temperature, axis=-1)
-    values, d_w, _ = values_and_gradients("soft_code", 0.2, options=("temperature=0.5",))
-    assert_close(values, shares @ levels * SCALE)
-    assert_close(d_w, D_W * 2 / temperature * (shares @ levels**2 - (shares @ levels) ** 2))
-    values, d_w, _ = values_and_gradients("soft_code", 0.8)
-    assert_close((values, d_w), (CODES * SCALE, D_W))
-
-
 @pytest.mark.parametrize(("progress", "share"), [(0.2, 0.75), (0.9, 0)])
 def test_the_float_path_fades(progress, share):
     values, d_w, _ = values_and_gradients("fading_float", progress)
     assert_close((values, d_w), (CODES * SCALE + share * W, (1 + share) * D_W))
+
+
+@pytest.mark.parametrize("name", ["absmean", "fading_float", "trust_mask", "grid_pull", "median", "learned_scale"])
+def test_a_quantizer_that_is_said_to_end_as_absmean_does(name):
+    quantizer = Quantizer(name, per_channel=True)
+    found = quantizer.rounded(W, jax.tree.map(jnp.ones_like, quantizer.init(W, jax.random.key(0))))
+    assert quantizer.ends_as_absmean == np.allclose(found.dequantize(), CODES * SCALE)
 
 
 def test_the_trust_mask_stops_the_gradient_of_badly_rounded_weights():

@@ -33,6 +33,15 @@ def test_a_presets_first_values_are_known(name):
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == RELEASED[name]
 
 
+@pytest.mark.parametrize("name", RELEASED)
+def test_one_override_gives_a_presets_float_twin(name):
+    twin = load_config(name, ["model.weights=float"])
+    assert twin == override(load_config(name), ["model.weights=float"])
+    assert (twin.model.quantizer, twin.model.scale_group, twin.train.convert) == ("absmean", None, False)
+    with pytest.raises(InputError, match=r"model\.quantizer has no effect"):
+        load_config(name, ["model.weights=float", "model.quantizer=trust_mask"])
+
+
 def test_only_what_the_preset_chose_is_put_back():
     saved = as_released(load_config("bitnet_135m"))
     assert as_begun(load_config("bitnet_135m"), saved) == saved

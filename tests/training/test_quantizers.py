@@ -57,12 +57,11 @@ RUNS = {
     "four_bit": "model.per_channel=true train.precision=auto",
     "eight_bit": "",
     "learned_scale": "model.scale_group=16 mesh.fsdp=2 mesh.tensor=2 optimizer.name=muon",
-    "soft_code": "train.accumulate=2",
     "fading_float": "model.matmul=fused",
     "trust_mask": "train.ramp_steps=3",
     "grid_pull": "model.quantizer_options=[start=0.2,strength=9]",
     "four_levels": "",
-    "cooling": "model.per_channel=true",
+    "cooling": "model.per_channel=true train.accumulate=2",
 }
 
 

@@ -10,6 +10,7 @@ from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.vocabulary import tokenizer_json
 from bitnet_jax.model.quantizing import quantized_names
 from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.quant import Quantizer
 from bitnet_jax.quant.grid import TERNARY, grid_of
 
 
@@ -29,7 +30,7 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
         reasons += _beyond_gguf(config) if is_gguf else _beyond_transformers(config, format)
     if config.activation_bits != 8:
         reasons.append("Its activations would have 8 bits. Train with model.activation_bits=8.")
-    if format == "hf-latent" and config.quantizer != "absmean":
+    if format == "hf-latent" and not Quantizer.of(config).ends_as_absmean:
         reasons.append("transformers would quantize by the mean. Train with model.quantizer=absmean, or export as hf.")
     is_packed = format == "hf" and fits_bitlinear(config)
     if is_packed and any(outputs % 4 for _, outputs in projection_shapes(config).values()):
