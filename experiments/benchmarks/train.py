@@ -47,6 +47,10 @@ ARMS = {
     "PyTorch float": (["eager", "compiled"], "model.weights=float"),
     "bfloat16 backward": (["ours"], "model.backward=float"),
     "XLA only": (["ours"], "BITNET_JAX_KERNELS=off"),
+    "trust mask": (["ours"], "model.quantizer=trust_mask"),
+    "groups": (["ours"], "model.scale_group=64"),
+    "Muon": (["ours"], "optimizer.name=muon"),
+    "NorMuon and trust mask": (["ours"], "optimizer.name=normuon model.quantizer=trust_mask"),
     "fake": (["ours"], "model.matmul=fake train.precision=float32"),
 }
 
