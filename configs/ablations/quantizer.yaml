@@ -1,4 +1,4 @@
-# Scales, and the width of activations.
+# Finer scales, and other grids.
 base: shakespeare_cpu
 settings:
   data.max_tokens: 890000  # The held-out text then lies inside the preset's training text.
@@ -6,6 +6,7 @@ settings:
 seeds: [0, 1, 2]
 arms:
   preset: {}
-  median: {model.quantizer: median}
   per channel: {model.per_channel: true}
-  4-bit activations: {model.activation_bits: 4}
+  binary: {model.quantizer: binary}
+  two bits: {model.quantizer: two_bit}
+  four bits: {model.quantizer: four_bit}

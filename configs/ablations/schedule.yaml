@@ -6,7 +6,5 @@ settings:
 seeds: [0, 1, 2]
 arms:
   preset: {}
-  cosine: {optimizer.schedule: cosine}
-  wsd: {optimizer.schedule: wsd}
   two stages: {optimizer.schedule: two_stage}
   no ramp: {train.float_steps: 0, train.ramp_steps: 0}

@@ -9,5 +9,4 @@ seeds: [0, 1, 2]
 arms:
   preset: {}
   float: {model.weights: float}
-  no ramp: {train.float_steps: 0, train.ramp_steps: 0}
-  adamw: {optimizer.name: adamw, optimizer.adamw_lr: null, optimizer.lr: 0.003}
+  muon and absmean: {optimizer.name: muon, optimizer.beta1: 0.9, model.quantizer: absmean}

@@ -7,7 +7,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError, cli
-from bitnet_jax.conversion import converting
+from bitnet_jax.conversion import walking
 from bitnet_jax.formats import open_model
 from bitnet_jax.weights.latent import from_latent
 from bitnet_jax.weights.stored import Projection
@@ -101,7 +101,7 @@ def test_a_stopped_conversion_resumes_exactly(
 
     command = f"convert {float_run} --data {text_file} --output {tmp_path / 'model'} --tokens 4096 --steps 150".split()
     with monkeypatch.context() as patch:
-        patch.setattr(converting, "tune_last_block", stop)
+        patch.setattr(walking, "tune_last_block", stop)
         assert cli.run(command) == 130
     before = snapshot(tmp_path)
     assert cli.run([*command, "--seed", "1"]) == 2 and snapshot(tmp_path) == before

@@ -69,6 +69,10 @@ def test_a_float_gguf_from_another_writer(tmp_path):
     np.testing.assert_array_equal(back.projection(1, "key").latent, np.float16(model.projection(1, "key").latent))
 
 
+def with_row_scales_in_one_projection(name, values):
+    return values * (np.arange(len(values))[:, None] if "ffn_up" in name else 1), "TQ2_0"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -78,7 +82,7 @@ def test_a_float_gguf_from_another_writer(tmp_path):
         ({"keys": {"bitnet.feed_forward_length": 512}}, "inconsistent"),
         ({"keys": {"tokenizer.ggml.pre": "tekken"}}, "pre=tekken"),
         ({"extra": {"rope_freqs.weight": np.ones(32, np.float32)}}, "rope_freqs"),
-        ({"convert": lambda name, values: (values * np.arange(len(values))[:, None], "TQ2_0")}, "several magnitudes"),
+        ({"convert": with_row_scales_in_one_projection}, "several magnitudes"),
     ],
 )
 @pytest.mark.slow

@@ -66,11 +66,12 @@ def test_a_second_void_stops_the_sequence_for_good(settings, tmp_path):
 @pytest.mark.slow
 def test_an_arm_that_runs_out_of_memory_is_a_result(settings, tmp_path):
     (tmp_path / "text.txt").write_text(sample_text(seed=0) * 2000, encoding="utf-8")
-    dense = "model.context=1024", "model.heads=16", "model.attention=dense"  # The scores alone take 512 GiB.
-    verdict, order = probe(settings, *dense, "batches=[1,8192,16384]")
-    assert order == ["build", "round0-batch1", "round0-batch8192", "round1-batch1"]
+    dense = "model.context=1024", "model.heads=16", "model.attention=dense"
+    # The scores alone take 375 GiB. With a power of two that large, JAX 0.12.2's compiler can divide by zero.
+    verdict, order = probe(settings, *dense, "batches=[1,6000,16384]")
+    assert order == ["build", "round0-batch1", "round0-batch6000", "round1-batch1"]
     layout = verdict["layouts"]["ordinary"]
-    assert (layout["does_not_fit"], layout["skipped"]) == ({"batch": 8192, "reason": "out of memory"}, [16384])
+    assert (layout["does_not_fit"], layout["skipped"]) == ({"batch": 6000, "reason": "out of memory"}, [16384])
     assert verdict["valid"] and not verdict["voids"]
 
 

@@ -112,9 +112,9 @@ def test_a_ramp_blends_the_weights():
 
 @pytest.mark.slow
 def test_a_run_is_float_until_the_switch(tiny):
+    configs = (tiny(each, "data.holdout=tail", name=each) for each in ("train.float_steps=6", "model.weights=float"))
     switched, twin = (
-        [row["loss"] for row in read_rows(bitnet_jax.train(tiny(change, name=change)).run_dir) if "loss" in row]
-        for change in ("train.float_steps=6", "model.weights=float")
+        [row["loss"] for row in read_rows(bitnet_jax.train(config).run_dir) if "loss" in row] for config in configs
     )
     np.testing.assert_allclose(switched[:3], twin[:3], rtol=1e-6)
     assert abs(switched[3] - twin[3]) > 1e-3

@@ -160,7 +160,7 @@ def test_the_rate_warms_up_and_follows_a_cosine():
 @pytest.mark.slow
 def test_every_preset_traces_one_step(name):
     start = warm_start.resolve(load_config(name, ["mesh.data=1", "mesh.fsdp=1"]))
-    assert start.config.model.weights == "ternary"
+    assert start.config.model.weights == ("float" if name.endswith("_float") else "ternary")
     tokenizer = start.config.tokenizer
     plan = plan_of(start.config, start.vocab_size or (66 if tokenizer.kind == "char" else tokenizer.vocab_size))
     if start.config.lora.rank:
