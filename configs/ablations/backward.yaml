@@ -1,8 +1,11 @@
-# Does the int8 backward pass cost quality? This preset has no ramp, so it acts on every step.
-base: quickstart
+# Does the int8 backward pass cost quality? Without the ramp it acts on every step.
+base: shakespeare_cpu
 settings:
+  data.max_tokens: 890000  # The held-out text then lies inside the preset's training text.
+  train.float_steps: 0
+  train.ramp_steps: 0
   eval.every: 0
-seeds: [0, 1, 2, 3, 4, 5, 6, 7]
+seeds: [0, 1, 2, 3, 4]
 arms:
   float: {model.backward: float}
   int8: {model.backward: int8}
