@@ -22,15 +22,20 @@ from tests.support import read_summary, sample_text, tiny_overrides, train_until
 SEED = 0
 
 
+def before_the_padding(content):
+    """A small token cache is nearly all padding, where damage changes nothing."""
+    return range(len(content.rstrip(b"\xff") or content))
+
+
 def nudge(content, rng):
     """The hardest to notice: text gets another digit and still parses, and other files one other bit."""
     digits = [found.start() for found in re.finditer(rb"[0-9]", content)] if b"\0" not in content else []
-    place = rng.choice(digits or range(len(content)))
+    place = rng.choice(digits or before_the_padding(content))
     return content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]
 
 
 def zero(content, rng):
-    start = rng.randrange(len(content))
+    start = rng.choice(before_the_padding(content))
     return content[:start] + bytes(len(content[start : start + 4096])) + content[start + 4096 :]
 
 
