@@ -5,7 +5,7 @@ settings:
   train.float_steps: 0
   train.ramp_steps: 0
   eval.every: 0
-seeds: [0, 1, 2, 3, 4]
+seeds: [0, 1, 2]
 arms:
   float: {model.backward: float}
   int8: {model.backward: int8}
