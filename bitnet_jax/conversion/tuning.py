@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, Hidden
@@ -47,14 +48,19 @@ def tune_last_block(
     return weights, tuned.gain_D
 
 
+def median_error(ours: Sequence[Hidden], theirs: Sequence[Hidden]) -> float:
+    """Not the mean: a block can blow up one token a hundredfold, which would hide all the others."""
+    return float(np.median([_token_errors(*pair) for pair in zip(ours, theirs, strict=True)]))
+
+
 @jax.jit
-def relative_error(ours: Hidden, theirs: Hidden) -> jax.Array:
+def _token_errors(ours: Hidden, theirs: Hidden) -> jax.Array:
     """Each token's squared error as a share of its own size, so that a few huge ones don't decide."""
-    return (jnp.square(ours.x_BTD - theirs.x_BTD).sum(-1) / (jnp.square(theirs.x_BTD).sum(-1) + 1e-12)).mean()
+    return jnp.square(ours.x_BTD - theirs.x_BTD).sum(-1) / (jnp.square(theirs.x_BTD).sum(-1) + 1e-12)
 
 
 def _error(_: BlockRunner, ours: Hidden, theirs: Hidden, *__: Any) -> jax.Array:
-    return relative_error(ours, theirs)
+    return _token_errors(ours, theirs).mean()
 
 
 def _divergence(runner: BlockRunner, ours: Hidden, theirs: Hidden, our_ends: Ends, their_ends: Ends) -> jax.Array:

@@ -20,7 +20,7 @@ from bitnet_jax.conversion.calibration import Calibration
 from bitnet_jax.conversion.ends import Ends
 from bitnet_jax.conversion.fitting import fit_block
 from bitnet_jax.conversion.rounding import Rounded, codes_of
-from bitnet_jax.conversion.tuning import relative_error, tune_block, tune_last_block
+from bitnet_jax.conversion.tuning import median_error, tune_block, tune_last_block
 from bitnet_jax.conversion.work import Arrays, WorkFolder, working_in
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.formats import StoredModel
@@ -80,7 +80,7 @@ def _convert_blocks(
         weights = _read_block(work, layer, floats)  # From the file either way, so that a resume changes nothing.
         ours, our_held = ([runner(weights, hidden) for hidden in part] for part in (ours, our_held))
         theirs, their_held = targets, [runner(floats, hidden) for hidden in their_held]
-        error = float(np.mean([relative_error(*pair) for pair in zip(our_held, their_held, strict=True)]))
+        error = median_error(our_held, their_held)
         seconds += [] if is_done else [time.monotonic() - began]
         left = f"about {np.median(seconds or [0]) * (config.layers - layer - 1) / 60:.0f} min left"
         log.info(f"Block {layer + 1}/{config.layers}: error {error:.1%}, {'kept from before' if is_done else left}.")

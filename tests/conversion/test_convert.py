@@ -8,6 +8,8 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError, cli
 from bitnet_jax.conversion import walking
+from bitnet_jax.conversion.blocks import Hidden
+from bitnet_jax.conversion.tuning import median_error
 from bitnet_jax.formats import open_model
 from bitnet_jax.weights.latent import from_latent
 from bitnet_jax.weights.stored import Projection
@@ -175,3 +177,11 @@ def test_wrong_input_is_refused_and_changes_nothing(text_file, tmp_path, monkeyp
     with pytest.raises(InputError, match=message):
         bitnet_jax.convert("source", **{"data": text_file, "output": "model"} | options)
     assert snapshot(tmp_path) == before
+
+
+def test_one_wild_token_does_not_decide_a_blocks_printed_error():
+    theirs = np.random.default_rng(0).normal(size=(3, 2, 16, 8)).astype(np.float32)
+    ours = theirs * 1.2
+    ours[0, 0, 1] *= 100
+    batches = ([Hidden(x, np.zeros((2, 16), int)) for x in side] for side in (ours, theirs))
+    assert median_error(*batches) == pytest.approx(0.2**2, rel=1e-4)
