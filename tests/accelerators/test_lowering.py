@@ -1,4 +1,4 @@
-"""Programs for hardware that the tests don't have: lowered for CUDA, and compiled for a TPU."""
+"""Programs for hardware that the tests don't have: lowered for CUDA and for a TPU, and compiled for a TPU."""
 
 import dataclasses
 import json
@@ -50,6 +50,15 @@ def test_the_2b4t_step_lowers_for_cuda_and_cudnn_gets_the_window(cudnn_calls, wi
     assert "xi8>) -> tensor<65536x6912xi32>" in text
     assert "CustomSPMDPartitioning" in text or "cudnn$fmha" in text
     assert {(call["sliding_window_length"], call["mask_type"].name) for call in cudnn_calls} == {(window, "CAUSAL")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", [[], ["model.window=128", "model.document_mask=true", "mesh.tensor=2"]], ids=str)
+def test_the_2b4t_step_lowers_for_a_tpu_with_splash(overrides):
+    plan = TrainingPlan.planned(load_config("bitnet_2b4t", overrides), jax.devices())
+    traced = dataclasses.replace(plan, compute=Compute("bfloat16", "int8", attention="splash")).traced_step
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "xi8>) -> tensor<65536x6912xi32>" in text and "tpu_custom_call" in text
 
 
 @pytest.mark.slow
