@@ -1,4 +1,4 @@
-# Do the preset's choices hold for a model four times as large? It gets the same steps, and text that it can't memorize.
+# Is the gap to float the same for a model four times as large? It gets the same steps, and text that it can't memorize.
 base: shakespeare_cpu
 settings:
   model.width: 256
@@ -13,4 +13,3 @@ seeds: [0, 1, 2]
 arms:
   preset: {}
   float: {model.weights: float}
-  muon and absmean: {optimizer.name: muon, optimizer.beta1: 0.9, model.quantizer: absmean}
