@@ -27,11 +27,15 @@ class CachedRows:
         self.burst = 1 if decoder.on_cpu else ACCELERATOR_BURST
         self._long_chunk = min(LONG_CHUNK if decoder.on_cpu else ACCELERATOR_CHUNK, config.context)
         within_window = (config.window or config.context) + self._long_chunk - 1
-        self.slots = min(config.context, within_window, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
+        self._most_slots = min(config.context, within_window)
+        self.slots = min(self._most_slots, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
         # Placed like the caches that a call returns, or the second call would compile again.
         place = variables["quantized"]["embedding"].scale_O.sharding
         self._caches = jax.device_put(decoder.empty_caches(batch, self.slots), place)
         self._held: list[list[int]] = [[] for _ in range(batch)]
+
+    def has_room(self, tokens: int) -> bool:
+        return min(tokens, self._most_slots) <= self.slots
 
     def next_logits(self, rows: Sequence[list[int]]) -> np.ndarray:
         """[B, vocab] after each row's last token. What the cache already holds of a row isn't read again."""

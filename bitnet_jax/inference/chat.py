@@ -27,7 +27,7 @@ class Chat:
     def __init__(self, model: LanguageModel, system: str | None = None) -> None:
         self.model = model
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        self._reader = model.reader(1, model.config.context)
+        self._reader = model.reader(1, 1)
         spellings = sorted(model.conventions.special_tokens, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         if model.conventions.chat_template is None:
@@ -45,6 +45,9 @@ class Chat:
             del messages[first_turn : first_turn + 2]
         if self.model.conventions.chat_template is None:
             options["stop"] = [*stop_strings(options.get("stop")), PLAIN_STOP]
+        if not self._reader.has_room(longest := len(ids) + max_new_tokens + 1):
+            # It grows with the conversation: a cache for a whole context of 131,072 tokens takes gigabytes.
+            self._reader = self.model.reader(1, longest)
         answer = ""
         for _, piece in self.model.pieces([ids], max_new_tokens, temperature, reader=self._reader, **options):
             if piece := piece if answer else piece.lstrip():
