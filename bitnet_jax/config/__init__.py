@@ -2,6 +2,7 @@
 
 from bitnet_jax.config.data import DataConfig, SourceConfig, TokenizerConfig
 from bitnet_jax.config.loading import checked, dump_config, flatten, load_config, override, parse_config, presets
+from bitnet_jax.config.rope import RopeScaling
 from bitnet_jax.config.schema import (
     CheckpointConfig,
     Config,
@@ -28,6 +29,7 @@ __all__ = [
     "MeshConfig",
     "ModelConfig",
     "OptimizerConfig",
+    "RopeScaling",
     "RunConfig",
     "SourceConfig",
     "StreamingConfig",

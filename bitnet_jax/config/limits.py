@@ -11,6 +11,7 @@ _CEILINGS = {
     **{f"model.{name}": _INT32 for name in ("width", "layers", "heads", "kv_heads", "ffn", "context", "window")},
     **dict.fromkeys(("optimizer.warmup_steps", "lora.rank", "run.sample_tokens", "distributed.processes"), _INT32),
     **{f"optimizer.{name}": _FLOAT32 for name in ("lr", "adamw_lr", "weight_decay", "clip")},
+    "model.head_dim": 2**16,
     "train.epochs": _INT32,
     "lora.alpha": _FLOAT32,
     "data.max_tokens": 1e300,  # The bytes to read are reckoned from it, as a float.

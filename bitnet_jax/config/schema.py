@@ -1,11 +1,13 @@
 """Every setting, with its type, default and range. docs/config.md says what each one does."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from bitnet_jax.config.data import DataConfig, TokenizerConfig, check_data
-from bitnet_jax.config.fields import setting
+from bitnet_jax.config.fields import build, setting
+from bitnet_jax.config.rope import RopeScaling, check_rope_scaling
 from bitnet_jax.errors import InputError
 
 ExportFormat = Literal["hf", "hf-latent", "gguf", "peft"]
@@ -14,6 +16,18 @@ QUANTIZER_SETTINGS = ("quantizer", "quantizer_options", "per_channel", "scale_gr
 QUANTIZATION_SETTINGS = (*QUANTIZER_SETTINGS, "activation_bits", "float_layers", "float_projections")
 """The fields of ModelConfig that only a quantized model has a use for."""
 _FIRST_RELEASE_FIELDS = 23
+
+if TYPE_CHECKING:
+    HeadSize = Any
+else:
+    HeadSize = int | None
+
+
+class _WidthOverHeads(int):
+    """A `head_dim` that was left unset. It reads as a number, yet follows a new width in `dataclasses.replace`."""
+
+    def __deepcopy__(self, _: object) -> None:
+        """So `dataclasses.asdict`, and with it a saved config, leaves it unset too."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,18 @@ class ModelConfig:
     quantizer_options: tuple[str, ...] = ()
     float_layers: tuple[int, ...] = ()
     float_projections: tuple[str, ...] = ()
+    head_dim: HeadSize = setting(None, at_least=2)
+    qk_norm: bool = False
+    rope_scaling: RopeScaling | None = None
+
+    def __post_init__(self) -> None:
+        if self.head_dim is None or isinstance(self.head_dim, _WidthOverHeads):
+            object.__setattr__(self, "head_dim", _WidthOverHeads(self.width // (self.heads or 1)))
+        if isinstance(self.rope_scaling, Mapping):
+            object.__setattr__(self, "rope_scaling", build(RopeScaling, self.rope_scaling, "model.rope_scaling."))
+
+    def __deepcopy__(self, _: object) -> "ModelConfig":
+        return self
 
     def __repr__(self) -> str:
         """Stored stamps hash this, so it names a field from after release 0.1.0 only if that is set."""
@@ -70,8 +96,17 @@ class ModelConfig:
     @property
     def later_settings(self) -> dict[str, Any]:
         """The fields from after release 0.1.0 that aren't at their defaults."""
-        later = fields(self)[_FIRST_RELEASE_FIELDS:]
-        return {each.name: getattr(self, each.name) for each in later if getattr(self, each.name) != each.default}
+        later = {each.name for each in fields(self)[_FIRST_RELEASE_FIELDS:]}
+        return {name: value for name, value in self.changed_settings.items() if name in later}
+
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        """The fields that aren't at their defaults, as values that JSON can hold."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)} | {
+            "head_dim": None if self.attention_width == self.width else self.head_dim,
+            "rope_scaling": self.rope_scaling and self.rope_scaling.settings,
+        }
+        return {name: value for name, value in values.items() if value != getattr(ModelConfig, name)}
 
     def is_float(self, layer: int, projection: str | None = None) -> bool:
         """Whether a whole layer, or one of its projections, is left unquantized."""
@@ -79,8 +114,9 @@ class ModelConfig:
         return self.weights == "float" or is_chosen or projection in self.float_projections
 
     @property
-    def head_dim(self) -> int:
-        return self.width // self.heads
+    def attention_width(self) -> int:
+        """Of all the query heads together."""
+        return self.heads * self.head_dim
 
     @property
     def kv_head_count(self) -> int:
@@ -242,12 +278,16 @@ def check_config(config: Config) -> None:
 
 
 def check_model(model: ModelConfig) -> None:
-    if model.width % model.heads or model.head_dim % 2:
+    if isinstance(model.head_dim, _WidthOverHeads) and (model.width % model.heads or model.head_dim % 2):
         fitting = [str(heads) for heads in range(1, min(model.width, 128) + 1) if model.width % (2 * heads) == 0]
         raise InputError(
             f"model.heads ({model.heads}) must divide model.width ({model.width}) into heads of even size. "
             + (f"Use one of {', '.join(fitting)}." if fitting else "Use an even width.")
         )
+    if model.head_dim % 2:
+        raise InputError(f"model.head_dim must be even, as RoPE turns pairs of values, not {model.head_dim}.")
+    if model.rope_scaling:
+        check_rope_scaling(model.rope_scaling)
     if model.heads % model.kv_head_count:
         raise InputError(f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads}).")
     if model.matmul not in ("auto", "native", "fused") and (model.matmul == "float") != (model.weights == "float"):
@@ -259,11 +299,13 @@ def check_model(model: ModelConfig) -> None:
 
 
 def _check_quantization(model: ModelConfig) -> None:
-    common = model.width if "down" in model.float_projections else math.gcd(model.width, model.ffn)
+    inputs = {"output": model.attention_width, "down": model.ffn}
+    common = math.gcd(model.width, *(size for name, size in inputs.items() if name not in model.float_projections))
     if model.scale_group and common % model.scale_group:
         fitting = [str(size) for size in range(2, common + 1) if common % size == 0][-6:]
+        heads = "" if model.attention_width == model.width else f", heads x head_dim ({model.attention_width})"
         raise InputError(
-            f"model.scale_group ({model.scale_group}) must divide model.width ({model.width}) and model.ffn "
+            f"model.scale_group ({model.scale_group}) must divide model.width ({model.width}){heads} and model.ffn "
             f"({model.ffn}). " + (f"Use one of {', '.join(fitting)}." if fitting else "Use model.per_channel=true.")
         )
     if not all(-model.layers <= layer < model.layers for layer in model.float_layers):

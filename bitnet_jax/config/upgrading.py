@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 _LATER_LINES = (
     *("holdout: legacy", "scale_group: null", "convert: false"),
     *("quantizer_options: []", "float_layers: []", "float_projections: []"),
+    *("head_dim: null", "qk_norm: false", "rope_scaling: null"),
 )
 
 

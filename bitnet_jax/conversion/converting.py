@@ -80,5 +80,5 @@ def convert(
 def _scale_group(config: ModelConfig, asked: int | None) -> int | None:
     if asked is not None:
         return asked or None
-    fitting = math.gcd(USUAL_GROUP, config.width, config.ffn)
+    fitting = math.gcd(USUAL_GROUP, config.width, config.attention_width, config.ffn)
     return fitting if fitting >= WORD_INPUTS else None  # The fast kernels take no smaller one.

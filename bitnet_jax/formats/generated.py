@@ -16,7 +16,10 @@ from bitnet_jax.weights.latent import from_codes
 from bitnet_jax.weights.stored import Projection, StoredModel
 
 PREFIX = "random:"
-_KEYS = ("width", "layers", "heads", "kv_heads", "ffn", "context", "activation", "tie_head", "vocab", "seed")
+_KEYS = (
+    *("width", "layers", "heads", "kv_heads", "head_dim", "ffn", "context", "vocab", "seed"),
+    *("activation", "tie_head", "sub_norms", "qk_norm"),
+)
 _LOW_BITS = np.uint32(0x55555555)
 
 

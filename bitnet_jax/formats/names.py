@@ -15,6 +15,8 @@ _NAMES = {
     "attention_sub_norm": ("self_attn.attn_sub_norm", "attn_sub_norm"),
     "ffn_norm": ("post_attention_layernorm", "ffn_norm"),
     "ffn_sub_norm": ("mlp.ffn_sub_norm", "ffn_sub_norm"),
+    "query_norm": ("self_attn.q_norm", "attn_q_norm"),
+    "key_norm": ("self_attn.k_norm", "attn_k_norm"),
     "query": ("self_attn.q_proj", "attn_q"),
     "key": ("self_attn.k_proj", "attn_k"),
     "value": ("self_attn.v_proj", "attn_v"),

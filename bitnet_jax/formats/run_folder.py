@@ -40,7 +40,9 @@ def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
     )
     stamp = hashlib.sha256(ascii((stored.config, shelf.checksums(step))).encode()).hexdigest()
     conventions = conventions_from_json(record.conventions or {})
-    return dataclasses.replace(stored, conventions=conventions, stamp=stamp, checkpoint=step)
+    return dataclasses.replace(
+        stored, conventions=conventions, stamp=stamp, checkpoint=step, source_context=record.source_context
+    )
 
 
 def pin(stored: StoredModel, role: str) -> None:
@@ -65,7 +67,7 @@ def open_adapted_run(
 
 
 def with_adapters(base: StoredModel, config: Config, adapters: Adapters, tokenizer: Tokenizer) -> StoredModel:
-    model = _as_stored(config.model)
+    model, base = _as_stored(config.model), dataclasses.replace(base, source_context=base.longest_context)
     return dataclasses.replace(base, config=model, tokenizer=tokenizer, reading=config.data, adapters=adapters)
 
 

@@ -23,7 +23,10 @@ def model_config(
             build(ModelConfig, {ours: values[theirs]})
         except InputError as error:
             raise InputError(f"{origin} has an invalid {theirs}: {error} Correct it.") from error
-    config = build(ModelConfig, {ours: values[theirs] for ours, theirs in keys.items()} | known)
+    settings = {ours: values[theirs] for ours, theirs in keys.items()} | known
+    config = build(ModelConfig, settings)
+    if config.attention_width == config.width and config.head_dim % 2 == 0:  # Left unset, it follows a new width.
+        config = build(ModelConfig, settings | {"head_dim": None})
     try:
         check_model(config)
     except InputError as error:

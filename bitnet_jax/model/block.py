@@ -21,15 +21,17 @@ class Attention(Sublayer):
         self, x_BTD: jax.Array, positions: Positions, cache: KVCache | None
     ) -> tuple[jax.Array, KVCache | None]:
         config, ops = self.config, self.compute.ops
-        kv_width = config.kv_head_count * config.head_dim
-        qkv = self.project(x_BTD, self.norm("attention_norm"), query=config.width, key=kv_width, value=kv_width)
+        q_width, kv_width = config.attention_width, config.kv_head_count * config.head_dim
+        qkv = self.project(x_BTD, self.norm("attention_norm"), query=q_width, key=kv_width, value=kv_width)
         q, k, v = (y.reshape(*x_BTD.shape[:2], -1, config.head_dim) for y in qkv)
+        if config.qk_norm:
+            q, k = self.norm("query_norm")(q).astype(v.dtype), self.norm("key_norm")(k).astype(v.dtype)
         if cache is None:
             heads = ops.attention(q, k, v, positions, self.placement)
         else:
             heads, cache = ops.cached_attention(q, k, v, positions, cache)
         sub_norm = self.sub_norm("attention_sub_norm")
-        [out_BTD] = self.project(heads.reshape(x_BTD.shape), sub_norm, output=config.width, writes_residual=True)
+        [out_BTD] = self.project(heads.reshape(qkv[0].shape), sub_norm, output=config.width, writes_residual=True)
         return out_BTD, cache
 
 

@@ -10,10 +10,14 @@ from bitnet_jax.ops.interface import Positions
 def locate(
     config: ModelConfig, index_BT: jax.Array, document_start_BT: jax.Array | int = 0, count_B: jax.Array | None = None
 ) -> Positions:
-    half = config.head_dim // 2
-    angles = index_BT[..., None] * config.rope_base ** (-jnp.arange(half, dtype=jnp.float32) / half)
+    half, scaling = config.head_dim // 2, config.rope_scaling
+    frequencies = config.rope_base ** (-jnp.arange(half, dtype=jnp.float32) / half)
+    if scaling:
+        frequencies /= jnp.array(scaling.slowdowns(config.head_dim, config.rope_base), jnp.float32)
+    angles, amplitude = index_BT[..., None] * frequencies, scaling.amplitude if scaling else 1
+    cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
     starts_BT = jnp.asarray(document_start_BT) if config.document_mask else None
-    return Positions(index_BT, jnp.cos(angles), jnp.sin(angles), starts_BT, count_B, config.window)
+    return Positions(index_BT, cos, sin, starts_BT, count_B, config.window)
 
 
 def locate_rows(config: ModelConfig, document_start_BT: jax.Array) -> Positions:

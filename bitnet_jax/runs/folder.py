@@ -38,6 +38,8 @@ class RunRecord:
     config: str | None = None
     """config.yaml as it was written, so that an edit to that file shows."""
     summary_crc32: int | None = None
+    source_context: int | None = None
+    """That of model.init_from, which exports keep."""
 
 
 @dataclass(frozen=True)

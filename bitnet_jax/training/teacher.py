@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from bitnet_jax.config import Config, ModelConfig
+from bitnet_jax.config import Config
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
@@ -47,8 +47,7 @@ def open_teacher(config: Config, fingerprint: str | None = None) -> StoredModel 
 def teacher_fingerprint(stored: StoredModel) -> str:
     """The same wherever the teacher lies. Settings at their defaults are left out, so that new ones change nothing."""
     config = stored.config
-    settings = {name: value for name, value in vars(config).items() if value != getattr(ModelConfig, name)}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    digest = hashlib.sha256(json.dumps(config.changed_settings, sort_keys=True, default=str).encode())
 
     def add(arrays: Any) -> None:
         for array in jax.tree.leaves(arrays):

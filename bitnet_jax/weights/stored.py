@@ -87,6 +87,13 @@ class StoredModel:
     """A faster way to a packed projection, if the source has one."""
     checkpoint: int | None = None
     """The step, if it comes from the run at `origin`."""
+    source_context: int | None = None
+    """Of the model that it was tuned from, which may be longer than its own."""
+
+    @property
+    def longest_context(self) -> int:
+        """Tuning on short rows doesn't unlearn long ones. A window does."""
+        return self.config.context if self.config.window else max(self.config.context, self.source_context or 0)
 
 
 def row_ranges(rows: int) -> Iterator[slice]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitnet_jax.config import ModelConfig
+from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.data.tokenizers.bpe import train_bpe
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats import StoredModel
@@ -18,6 +18,9 @@ from bitnet_jax.quant import Quantized
 from bitnet_jax.weights.stored import Projection
 
 SMALL = ModelConfig(width=32, layers=2, heads=4, kv_heads=2, ffn=64, context=16)
+QWEN3 = {"head_dim": 16, "qk_norm": True, "sub_norms": False}
+LINEAR, YARN = RopeScaling("linear", 4), RopeScaling("yarn", 4, 32)
+LLAMA3 = RopeScaling("llama3", 8, 48, high_freq_factor=6)
 GRIDS = {"absmean": (1, -1, 1), "two_bit": (1, -2, 1), "four_bit": (0.4, -8, 7), "eight_bit": (0.02, -128, 127)}
 AWKWARD_TEXTS = [
     "",

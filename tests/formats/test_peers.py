@@ -25,7 +25,18 @@ from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.quant import Quantized, ternary_matmul
 from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection
-from tests.formats.models import bpe, edit_json, probe_texts, python_source, random_model, relative_error
+from tests.formats.models import (
+    LINEAR,
+    LLAMA3,
+    QWEN3,
+    YARN,
+    bpe,
+    edit_json,
+    probe_texts,
+    python_source,
+    random_model,
+    relative_error,
+)
 
 pytestmark = pytest.mark.peer
 
@@ -35,6 +46,11 @@ MODULES = {"query": "q", "key": "k", "value": "v", "output": "o", "gate": "gate"
 RECIPES = {
     "bitnet": "model.width=256 model.ffn=512",
     "llama": "model.width=96 model.ffn=224 model.sub_norms=false model.tie_head=false model.rope_base=500",
+    "qwen3": """model.width=64 model.ffn=128 model.head_dim=32 model.sub_norms=false model.qk_norm=true
+        model.scale_group=32
+        model.rope_scaling={"rope_type":"yarn","factor":4,"original_max_position_embeddings":32}""",
+    "llama3": """model.width=64 model.ffn=128 model.sub_norms=false model.scale_group=32
+        model.rope_scaling={"rope_type":"llama3","factor":8,"original_max_position_embeddings":32}""",
     "relu2": "model.width=64 model.ffn=132 model.activation=relu2 model.tie_head=false",
 }
 
@@ -147,10 +163,55 @@ def assert_agreement(label, ours, theirs, context=CONTEXT):
 
 
 @pytest.mark.parametrize("format", ["hf", "hf-latent"])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["bitnet", "llama", "relu2"])
 def test_transformers_runs_our_export(trained, tmp_path, recipe, format):
     folder = export(trained(recipe), format, tmp_path / "m")
     assert_agreement(f"{recipe} as {format}", trained(recipe), load_transformers(folder))
+
+
+@pytest.mark.parametrize("recipe", ["qwen3", "llama3"])
+def test_transformers_runs_grouped_scales_with_float_activations(trained, tmp_path, recipe):
+    exact = bitnet_jax.load(trained(recipe), precision="float32")
+    theirs, windows = load_transformers(export(trained(recipe), "hf", tmp_path / "m")), held_out(exact.tokenizer)
+    assert gap(recipe, perplexity(transformers_logits(theirs), windows), perplexity(exact.logits, windows)) < 1e-3
+
+
+ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 24}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope"),
+    [
+        ("Qwen3", {"rope_type": "default"}),
+        ("Qwen3", {"rope_type": "yarn", **ORIGINAL}),
+        ("Qwen3", {"rope_type": "yarn", **ORIGINAL, "beta_fast": 2.0, "beta_slow": 0.1, "attention_factor": 1.3}),
+        ("Llama", {"rope_type": "llama3", **ORIGINAL, "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+        ("Llama", {"rope_type": "linear", "factor": 4.0}),
+    ],
+    ids=str,
+)
+def test_architectures_that_transformers_wrote_give_its_logits(tmp_path, kind, rope):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 32, "num_hidden_layers": 2, "vocab_size": 257, "max_position_embeddings": 96}
+    config = getattr(transformers, f"{kind}Config")(rope_parameters=rope | {"rope_theta": 500.0}, **sizes)
+    theirs, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), list(range(96))
+    for parameter in theirs.parameters():
+        parameter.normal_(parameter.ndim == 1, 0.15)
+    theirs.save_pretrained(tmp_path / "theirs")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export(random_model(), "hf", tmp_path / "bytes"))
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    expected, stored = transformers_logits(theirs)(ids).numpy(), open_model(tmp_path / "theirs")
+    found = bitnet_jax.load(tmp_path / "theirs", precision="float32").logits(ids)
+    print(f"\nlargest difference in the logits: {abs(found - expected).max():.1e}")
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+    again = load_transformers(export(stored, "hf", tmp_path / "again"))
+    np.testing.assert_allclose(transformers_logits(again)(ids), expected, rtol=0, atol=1e-6)
+
+
+def test_transformers_runs_a_packed_qwen3(tmp_path):
+    folder = export(random_model(rope_scaling=YARN, context=CONTEXT, **QWEN3), "hf", tmp_path / "m")
+    assert_agreement("a packed Qwen3", folder, load_transformers(folder))
 
 
 def test_the_model_card_runs_and_latent_weights_train(trained, tmp_path, monkeypatch):
@@ -166,7 +227,13 @@ def test_the_model_card_runs_and_latent_weights_train(trained, tmp_path, monkeyp
 
 @pytest.mark.parametrize(
     ("recipe", "options"),
-    [("bitnet", {}), ("bitnet", {"ternary_type": "TQ1_0", "embedding_type": "Q8_0"}), ("llama", {})],
+    [
+        ("bitnet", {}),
+        ("bitnet", {"ternary_type": "TQ1_0", "embedding_type": "Q8_0"}),
+        ("llama", {}),
+        ("qwen3", {}),
+        ("llama3", {}),
+    ],
 )
 def test_llama_cpp_runs_our_export(trained, tmp_path, recipe, options):
     path, exact = (
@@ -209,10 +276,25 @@ def test_llama_cpp_pairs_rope_dimensions_as_we_do(tmp_path, sub_norms):
     assert right < 0.03 < wrong
 
 
-@pytest.mark.parametrize("settings", [{"weights": "float"}, {"weights": "float", "sub_norms": False}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"sub_norms": False},
+        QWEN3,
+        QWEN3 | {"rope_scaling": YARN},
+        {"sub_norms": False, "head_dim": 16, "rope_scaling": LLAMA3},
+        {"rope_scaling": LINEAR},
+        {"rope_scaling": YARN},
+    ],
+    ids=["bitnet", "llama", "qwen3", "qwen3 yarn", "llama3", "bitnet linear", "bitnet yarn"],
+)
 def test_float_exports_give_our_logits(tmp_path, settings):
-    model = random_model(spare_rows=3, **settings)
-    ids, expected = list(range(16)), pack_model(model, jax.devices()[0], "float32").logits(range(16))
+    model, ids = random_model(spare_rows=3, weights="float", context=CONTEXT, **settings), list(range(CONTEXT))
+    expected = pack_model(model, jax.devices()[0], "float32").logits(ids)
+    if model.config.rope_scaling:  # The bounds below would catch a program that ignored it.
+        unscaled = dataclasses.replace(model, config=dataclasses.replace(model.config, rope_scaling=None))
+        assert relative_error(pack_model(unscaled, jax.devices()[0], "float32").logits(ids), expected) > 0.02
     assert (
         relative_error(transformers_logits(load_transformers(export(model, "hf", tmp_path / "m")))(ids), expected)
         < 1e-5
@@ -232,11 +314,17 @@ def llama_style_sentencepiece(folder):
     return str(folder / "own.model")
 
 
-def llama3_style_json(folder):
+def llama3_style_json(folder, is_qwen=False):
     import tokenizers
 
-    tokenizer, splitters = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True)), tokenizers.pre_tokenizers
-    words = splitters.Split(tokenizers.Regex(gguf_tokenizer._LLAMA3_PATTERN), "isolated")
+    tokenizer, pattern = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True)), gguf_tokenizer._LLAMA3_PATTERN
+    if is_qwen:
+        from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+        tokenizer, pattern = tokenizers.Tokenizer(tokenizers.models.BPE()), PRETOKENIZE_REGEX
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
+    splitters = tokenizers.pre_tokenizers
+    words = splitters.Split(tokenizers.Regex(pattern), "isolated")
     tokenizer.pre_tokenizer = splitters.Sequence([words, splitters.ByteLevel(add_prefix_space=False, use_regex=False)])
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
@@ -256,6 +344,7 @@ PRETRAINED = {
     "gpt2": lambda _: "openai-community/gpt2",
     "llama2": llama_style_sentencepiece,
     "llama3": llama3_style_json,
+    "qwen": lambda folder: llama3_style_json(folder, is_qwen=True),
     "bpe again": exported_json(bpe),
     "byte again": exported_json(lambda: None),
 }

@@ -75,9 +75,9 @@ def test_a_norm(run_edited, tmp_path, held_out):
 
 def test_a_new_parameter(run_edited, tmp_path):
     found, log = run_edited(PARAMETER)
-    assert "Running the Python" not in log and "The source has no q_norm" in log
-    assert {"q_norm", "k_norm"} <= set(found["gains"]) and "no place for k_norm, q_norm" in found["refusal"]
-    with pytest.raises(InputError, match=r"only one of the two has blocks\.k_norm"):
+    assert "Running the Python" not in log and "The source has no value_norm" in log
+    assert "value_norm" in found["gains"] and "no place for value_norm" in found["refusal"]
+    with pytest.raises(InputError, match=r"only one of the two has blocks\.value_norm"):
         bitnet_jax.load(tmp_path / "run")
 
 

@@ -1,5 +1,6 @@
 """`export`: check that the target runs the model, write it, read it back, and only then put it in place."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -59,7 +60,8 @@ def export(
         if format == "peft":
             _export_adapters(source, path)
             return path
-        source = merged(source) if merge else source
+        longest = dataclasses.replace(config, context=source.longest_context)
+        source = dataclasses.replace(merged(source) if merge else source, config=longest)
         if ternary_type and config.weights == "float":
             raise InputError("A ternary type has no effect on a model with float weights. Leave it out.")
         if ternary_type and not (grid := grid_of(config)).within(TERNARY):

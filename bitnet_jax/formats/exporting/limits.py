@@ -4,6 +4,7 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.exporting.target import departures
+from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf.blocks import type_for_codes
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
 from bitnet_jax.formats.hf.config import fits_bitlinear
@@ -26,6 +27,12 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
         reasons.append("llama.cpp would use SiLU in place of ReLU². Train with model.activation=silu, or export as hf.")
     if is_gguf and config.sub_norms and not config.tie_head:
         reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
+    if config.sub_norms and config.qk_norm:
+        reasons.append("BitNet has no model.qk_norm, and Qwen3 no sub-norms. Train with model.sub_norms=false.")
+    if config.sub_norms and config.attention_width != config.width:
+        reasons.append("BitNet has no model.head_dim other than width / heads. Train with model.sub_norms=false.")
+    if is_gguf:
+        reasons += rope.beyond_gguf(config)
     if config.weights == "ternary":
         reasons += _beyond_gguf(config) if is_gguf else _beyond_transformers(config, format)
     if config.activation_bits != 8:
@@ -52,7 +59,8 @@ def _beyond_gguf(config: ModelConfig) -> list[str]:
     sizes = {config.scale_group or shapes[name][0] for name in quantized_names(config)}
     if all(type_for_codes(grid, size) for size in sizes):
         return []
-    keys = "model.scale_group a multiple" if config.scale_group else "model.width and model.ffn multiples"
+    heads = "" if config.attention_width == config.width else ", heads x head_dim"
+    keys = "model.scale_group a multiple" if config.scale_group else f"model.width{heads} and model.ffn multiples"
     return [f"model.quantizer={config.quantizer} gives {grid}, which GGUF holds in blocks of 32. Make {keys} of 32."]
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy.special import expit, softmax
 
-from bitnet_jax.config import LoraConfig, ModelConfig
+from bitnet_jax.config import LoraConfig, ModelConfig, RopeScaling
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.names import unnamed_tensors
 from bitnet_jax.lora.adapters import adapter_variables, as_params
@@ -26,9 +26,9 @@ def departures(config: ModelConfig, latent: bool) -> list[str]:
     """Why the other programs would compute something else. With `latent` they quantize the weights themselves."""
     if added := unnamed_tensors(config):
         return [f"The other program has no place for {', '.join(added)}. {_FIX}"]
-    reasons = (
-        [] if _has_standard_blocks(config) else [f"The model's code doesn't compute BitNet's or Llama's logits. {_FIX}"]
-    )
+    reasons = []
+    if not _has_standard_blocks(config):
+        reasons.append(f"The model's code doesn't compute BitNet's, Llama's or Qwen3's logits. {_FIX}")
     if config.weights == "ternary" and not _has_standard_linear(latent):
         reasons.append(f"BitLinear doesn't round and multiply as the other program does. {_FIX}")
     return reasons
@@ -78,20 +78,24 @@ def _logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
     def norm(x: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         return x if gain is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * gain
 
-    def heads(x: np.ndarray, turns: Any = 1) -> np.ndarray:
+    def heads(x: np.ndarray, turns: Any = 1, gain: np.ndarray | None = None) -> np.ndarray:
         """As complex numbers, so that RoPE is a product."""
-        real, imaginary = np.split(x.reshape(len(ids), -1, config.head_dim), 2, axis=-1)
+        real, imaginary = np.split(norm(x.reshape(len(ids), -1, config.head_dim), gain), 2, axis=-1)
         return np.repeat((real + 1j * imaginary) * turns, config.heads // real.shape[1], axis=1)
 
-    turns = np.exp(1j * ids[:, None, None] / config.rope_base ** np.arange(0, 1, 2 / config.head_dim))
+    scaling = config.rope_scaling or RopeScaling("linear", 1)
+    periods = config.rope_base ** (np.arange(0, config.head_dim, 2) / config.head_dim)
+    periods *= scaling.slowdowns(config.head_dim, config.rope_base)
+    turns = scaling.amplitude * np.exp(1j * ids[:, None, None] / periods)
     x = params["embedding"][ids].astype(np.float64)
     for layer in range(config.layers):
         w = {name: next(iter(own.values()))[layer] for name, own in params["blocks"].items()}
         h = norm(x, w["attention_norm"])
-        scores = np.einsum("the,she->hts", heads(h @ w["query"], turns), heads(h @ w["key"], turns).conj()).real
+        q, k = (heads(h @ w[name], turns, w.get(f"{name}_norm")) for name in ("query", "key"))
+        scores = np.einsum("the,she->hts", q, k.conj()).real
         shares = softmax(np.where(ids <= ids[:, None], scores / config.head_dim**0.5, -np.inf), axis=-1)
         mixed = np.einsum("hts,she->the", shares, heads(h @ w["value"]))
-        mixed = np.concatenate([mixed.real, mixed.imag], axis=-1).reshape(x.shape)
+        mixed = np.concatenate([mixed.real, mixed.imag], axis=-1).reshape(len(ids), -1)
         x = x + norm(mixed, w.get("attention_sub_norm")) @ w["output"]
         gate, up = (norm(x, w["ffn_norm"]) @ w[name] for name in ("gate", "up"))
         gated = (gate * expit(gate) if config.activation == "silu" else np.maximum(gate, 0) ** 2) * up

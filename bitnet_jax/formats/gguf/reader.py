@@ -1,4 +1,4 @@
-"""A GGUF file of the architecture `bitnet` or `llama`, as a StoredModel."""
+"""A GGUF file of the architecture `bitnet`, `llama` or `qwen3`, as a StoredModel."""
 
 import dataclasses
 import json
@@ -12,7 +12,9 @@ import numpy as np
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.schema import check_model
 from bitnet_jax.data import tokenizer_from_files
+from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of
 from bitnet_jax.formats.details import ExportDetails, read_details
+from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
 from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES, decode_codes, decode_floats, interleaved_order
 from bitnet_jax.formats.gguf.container import read_gguf
@@ -37,6 +39,7 @@ SIZE_KEYS = {
     "kv_heads": "attention.head_count_kv",
     "rope_base": "rope.freq_base",
     "norm_eps": "attention.layer_norm_rms_epsilon",
+    "head_dim": "attention.key_length",
 }
 
 
@@ -47,7 +50,7 @@ def open_gguf(path: Path) -> StoredModel:
     if gguf_name(None, "embedding") not in tensors:
         raise damaged(path, "it has no embedding")
     vocab_size = tensors[gguf_name(None, "embedding")].shape[0]
-    expected = {}
+    expected = {name: values.shape for name, values in rope.scaling_tensors(config).items()}
     for part in parts(config, vocab_size):
         expected[gguf_name(part.layer, part.name)] = part.shape
         if part.kind == "projection" and (scale := gguf_name(part.layer, part.name, "scale")) in tensors:
@@ -98,30 +101,36 @@ def _own_details(metadata: Mapping[str, Any], origin: str) -> ExportDetails:
 
 def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str) -> ModelConfig:
     architecture = metadata.get("general.architecture")
-    if architecture not in ("bitnet", "llama"):
-        raise unsupported(origin, f"the architecture {architecture} (bitnet and llama load)")
+    if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
+        raise unsupported(origin, f"the architecture {architecture} ({', '.join(ARCHITECTURES)} load)")
     if metadata.get("split.count", 1) > 1:
         raise unsupported(origin, "several files (llama-gguf-split --merge joins them)")
     prefix = f"{architecture}."
     keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    keys = {"attention.head_count_kv": None, "rope.freq_base": 10_000.0} | keys
+    keys = {"attention.head_count_kv": None, "attention.key_length": None, "rope.freq_base": 10_000.0} | keys
     # The shortest decimal that gives the same float32, so that 1e-5 comes back as 1e-5.
     keys = {key: float(str(np.float32(value))) if isinstance(value, float) else value for key, value in keys.items()}
     is_tied = architecture == "bitnet" or gguf_name(None, "head") not in tensors
-    config = model_config(origin, keys, SIZE_KEYS, len(tensors), sub_norms=architecture == "bitnet", tie_head=is_tied)
+    config = model_config(
+        origin, keys, SIZE_KEYS, len(tensors), tie_head=is_tied, **ARCHITECTURES[architecture].settings
+    )
     neutral = {
-        **dict.fromkeys(("rope.dimension_count", "attention.key_length", "attention.value_length"), (config.head_dim,)),
+        **dict.fromkeys(("rope.dimension_count", "attention.value_length"), (config.head_dim,)),
         **dict.fromkeys(("expert_count", "expert_used_count"), (0,)),
-        "rope.scaling.type": ("none", "linear"),
-        "rope.scaling.factor": (0, 1),
+        "rope.scaling.finetuned": (False, True),
+        **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_beta_slow"), (1,)),
+        "rope.scaling.yarn_beta_fast": (32,),
         "attention.causal": (True,),
         "hidden_activation": ("silu",),
     }
     for key, value in keys.items():
         is_neutral = np.isscalar(value) and value in neutral.get(key, ())
-        if key not in (*SIZE_KEYS.values(), "vocab_size") and not is_neutral:
+        if key not in (*SIZE_KEYS.values(), *rope.SCALING_KEYS.values(), "vocab_size") and not is_neutral:
             raise unsupported(origin, f"{prefix}{key}={value}")
-    return config
+    scaling = rope.scaling_from_keys(keys, config, origin)
+    if architecture == "llama" and rope.SLOWDOWNS_TENSOR in tensors and not scaling:
+        scaling = rope.scaling_from_tensor(decode_floats(tensors[rope.SLOWDOWNS_TENSOR])[0], metadata, config, origin)
+    return dataclasses.replace(config, rope_scaling=scaling)
 
 
 def _kind_of_weights(tensors: Mapping[str, Tensor]) -> str:
@@ -140,7 +149,7 @@ def _read_projection(config: ModelConfig, tensors: Mapping[str, Tensor], layer: 
     factor = 1.0 if scale is None else decode_floats(scale).item()
 
     def in_our_order(matrix_IO: np.ndarray) -> np.ndarray:
-        if config.sub_norms or name not in ("query", "key") or matrix_IO.shape[1] == 1:
+        if architecture_of(config) != "llama" or name not in ("query", "key") or matrix_IO.shape[1] == 1:
             return matrix_IO
         return matrix_IO.take(np.argsort(interleaved_order(tensor.shape[0], config.head_dim)), axis=1)
 

@@ -26,10 +26,12 @@ _LLAMA3_PATTERN = (
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LLAMA3_WORDS = {"type": "Split", "pattern": {"Regex": _LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False}
+_QWEN_WORDS = _LLAMA3_WORDS | {"pattern": {"Regex": _LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")}}
 # GGUF holds only the name of a byte-level pre-tokenizer. These are its steps, and whether whole words skip the merges.
 _SPLITTERS: dict[str, tuple[list[Json], bool]] = {
     "gpt-2": ([_GPT2_WORDS], False),
     "smollm": ([{"type": "Digits", "individual_digits": True}, _GPT2_WORDS], False),
+    "qwen2": ([_QWEN_WORDS, BYTE_LEVEL], False),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1"), ([_LLAMA3_WORDS, BYTE_LEVEL], True)),
 }
 # llama.cpp ends a generation at these whatever the file says.
@@ -105,8 +107,9 @@ def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
     name = next(
         (name for name, known in _SPLITTERS.items() if known == (steps, bool(model.get("ignore_merges")))), None
     )
-    if name is None or normalizers:
-        raise _no_match("splits or normalizes text unlike GPT-2, SmolLM and Llama 3")
+    # Qwen composes accents first, which llama.cpp leaves out. Nearly all text has them composed already.
+    if name is None or normalizers not in ([], [{"type": "NFC"}] if name == "qwen2" else []):
+        raise _no_match("splits or normalizes text unlike GPT-2, SmolLM, Llama 3 and Qwen")
     return Pieces(spellings, [0.0] * size, kinds), {"model": "gpt2", "pre": name, "merges": [*map(" ".join, merges)]}
 
 

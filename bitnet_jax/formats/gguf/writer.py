@@ -1,4 +1,4 @@
-"""A StoredModel as a GGUF file for llama.cpp: the architecture `bitnet`, or `llama` without sub-norms."""
+"""A StoredModel as a GGUF file for llama.cpp."""
 
 import json
 import logging
@@ -9,7 +9,9 @@ import gguf
 import numpy as np
 
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.architectures import architecture_of
 from bitnet_jax.formats.details import describe
+from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf.blocks import CODE_TYPES, encode_codes, encode_floats, interleaved_order, type_for_codes
 from bitnet_jax.formats.gguf.container import read_gguf, write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
@@ -45,31 +47,38 @@ def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: s
     used = [kind for part, kind in types.items() if is_quantized(part)] or ["F16"]
     if grid and grid.within(TERNARY) and (others := sorted(set(used) - {ternary_type})):
         sizes = f"model.width and model.ffn to be multiples of 256, and they are {config.width} and {config.ffn}"
+        if config.attention_width % 256 and config.attention_width != config.width:
+            sizes = f"heads x head_dim to be a multiple of 256, and it is {config.attention_width}"
         if config.scale_group:
             sizes = f"model.scale_group to be a multiple of 256, and it is {config.scale_group}"
         log.warning(
             f"{ternary_type} needs {sizes}. So {len(used) - used.count(ternary_type)} of {len(used)} projections are "
             f"stored as {' or '.join(others)}, which holds the same codes in more space."
         )
-    architecture = "bitnet" if config.sub_norms else "llama"
+    architecture = architecture_of(config)
     commonest = max(used, key=used.count)
     metadata = _metadata(model, architecture, title, gguf.LlamaFileType[f"MOSTLY_{commonest}"].value)
     layouts = {gguf_name(part.layer, part.name): Layout(kind, part.shape) for part, kind in types.items()}
+    layouts |= {name: Layout("F32", values.shape) for name, values in rope.scaling_tensors(config).items()}
     write_gguf(path, architecture, metadata | {SEAL_KEY: BLANK_SEAL}, layouts, _chunks(model, types))
     seal(path, read_gguf(path)[1])
 
 
 def _metadata(model: StoredModel, architecture: str, title: str, file_type: int) -> dict[str, Any]:
     config = model.config
-    ours = vars(config) | {"kv_heads": config.kv_head_count}
+    ours = vars(config) | {"kv_heads": config.kv_head_count, "head_dim": int(config.head_dim)}
     ours |= {"rope_base": float(config.rope_base), "norm_eps": float(config.norm_eps)}
     sizes = {key: ours[name] for name, key in SIZE_KEYS.items()}
-    sizes |= {"vocab_size": model.vocab_size, "rope.dimension_count": config.head_dim}
+    sizes |= {
+        "vocab_size": model.vocab_size,
+        **dict.fromkeys(("rope.dimension_count", "attention.value_length"), ours["head_dim"]),
+    }
     return {
         "general.name": title,
         "general.file_type": file_type,
         "general.quantization_version": 2,
         **{f"{architecture}.{key}": value for key, value in sizes.items()},
+        **rope.scaling_metadata(config),
         **tokenizer_metadata(model.tokenizer, model.vocab_size, model.conventions),
         DETAILS_KEY: json.dumps(describe(model)),
         **{TOKENIZER_FILE_PREFIX + name: content for name, content in model.tokenizer.to_files().items()},
@@ -85,6 +94,7 @@ def _chunks(model: StoredModel, types: dict[Part, str]) -> Chunks:
             yield name, encode_floats(model.gain(part.layer, part.name), kind)
         else:
             yield name, _encode_projection(model, part, kind)
+    yield from rope.scaling_tensors(model.config).items()
 
 
 def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
@@ -92,7 +102,7 @@ def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
     config, projection = model.config, model.projection(part.layer, part.name)
 
     def in_their_order(matrix_IO: np.ndarray) -> np.ndarray:
-        if config.sub_norms or part.name not in ("query", "key") or matrix_IO.shape[1] == 1:
+        if architecture_of(config) != "llama" or part.name not in ("query", "key") or matrix_IO.shape[1] == 1:
             return matrix_IO
         return matrix_IO.take(interleaved_order(part.shape[0], config.head_dim), axis=1)
 

@@ -4,15 +4,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from bitnet_jax.config import ModelConfig
+from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.config.fields import convert
+from bitnet_jax.config.rope import ROPE_TYPES
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of
 from bitnet_jax.formats.sizes import model_config
 from bitnet_jax.formats.tensor_files import unsupported
 
 log = logging.getLogger(__name__)
 
-_CLASSES = {"bitnet": "BitNetForCausalLM", "llama": "LlamaForCausalLM"}
 _KEYS = {
     "width": "hidden_size",
     "layers": "num_hidden_layers",
@@ -24,14 +25,22 @@ _KEYS = {
     "tie_head": "tie_word_embeddings",
     "rope_base": "rope_theta",
     "norm_eps": "rms_norm_eps",
+    "head_dim": "head_dim",
+    "rope_scaling": "rope_scaling",
 }
 # What transformers assumes for a key that is left out. The model's main sizes must be stated.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "bitnet": {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "num_key_value_heads": 5},
     "llama": {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "num_key_value_heads": None},
+    "qwen3": {
+        **{"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "num_key_value_heads": 32},
+        **{"head_dim": 128, "max_position_embeddings": 32_768},
+    },
 }
-_MUST_BE_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window", "is_encoder_decoder")
-_ALSO_READ = "model_type architectures auto_map vocab_size head_dim partial_rotary_factor quantization_config"
+_NEUTRAL_ROPE = (("partial_rotary_factor", 1), ("truncate", True))
+_MUST_BE_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window", "is_encoder_decoder")
+_ALSO_READ = """model_type architectures auto_map vocab_size quantization_config attention_dropout rope_parameters
+    original_max_position_embeddings sliding_window layer_types max_window_layers"""
 _WITHOUT_EFFECT = """_name_or_path _attn_implementation_autoset transformers_version transformers.js_config dtype
     torch_dtype use_cache initializer_range pretraining_tp is_llama_config bos_token_id eos_token_id pad_token_id"""
 
@@ -46,23 +55,26 @@ class Described(NamedTuple):
 
 
 def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> Described:
-    kind = content.get("model_type")
     check_architecture(content, origin)
-    values = {"max_position_embeddings": 2048, "tie_word_embeddings": False, **_DEFAULTS[str(kind)], **content}
-    values["rope_theta"] = _rope_base(values, origin)
+    kind = content["model_type"]
+    values: dict[str, Any] = {"max_position_embeddings": 2048, "tie_word_embeddings": False, "head_dim": None}
+    values |= {**_DEFAULTS[kind], **content}
+    values |= _rope(values, origin)
     values["hidden_act"] = "silu" if values["hidden_act"] == "swish" else values["hidden_act"]
     if values["hidden_act"] not in ("silu", "relu2"):
         raise unsupported(origin, f"hidden_act={values['hidden_act']}")
     weights, scale = _quantization(values.get("quantization_config"), origin)
-    config = model_config(origin, values, _KEYS, tensor_count, weights=weights, sub_norms=kind == "bitnet")
-    neutral = {"head_dim": config.head_dim, "partial_rotary_factor": 1, **dict.fromkeys(_MUST_BE_OFF, False)}
+    config = model_config(origin, values, _KEYS, tensor_count, weights=weights, **ARCHITECTURES[kind].settings)
+    neutral = {"partial_rotary_factor": 1, "layer_types": ["full_attention"] * config.layers}
+    # Qwen3 may state a window, and has it only with use_sliding_window.
+    neutral |= dict.fromkeys((*_MUST_BE_OFF, *["sliding_window"] * (kind != "qwen3")), False)
     for key, expected in neutral.items():
         if values.get(key) not in (None, expected):
             raise unsupported(origin, f"{key}={values[key]}")
     if values.get("attention_dropout"):
         log.warning("%s sets attention_dropout, which only training uses. Here that is model.dropout.", origin)
     known = {*_KEYS.values(), *neutral, *f"{_ALSO_READ} {_WITHOUT_EFFECT}".split()}
-    if unknown := sorted(set(content) - known - {"attention_dropout", "rope_parameters", "rope_scaling"}):
+    if unknown := sorted(set(content) - known):
         log.warning("%s has keys that a %s model has no use for: %s.", origin, kind, ", ".join(unknown))
     return Described(config, convert(values.get("vocab_size"), int, f"{origin}: vocab_size"), scale)
 
@@ -70,26 +82,33 @@ def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> D
 def check_architecture(content: Mapping[str, Any], origin: str) -> None:
     """Needs no weights, so it can precede their download."""
     kind = content.get("model_type")
-    if not isinstance(kind, str) or kind not in _CLASSES:
-        raise unsupported(origin, f"model_type={kind} (bitnet and llama load)")
-    if content.get("architectures") not in (None, [_CLASSES[kind]]):
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise unsupported(origin, f"model_type={kind} ({', '.join(ARCHITECTURES)} load)")
+    if content.get("architectures") not in (None, [ARCHITECTURES[kind].hf_class]):
         raise unsupported(origin, f"architectures={content['architectures']}")
     # Microsoft's release names code of its own for what transformers has since built in.
-    if kind == "llama" and content.get("auto_map"):
+    if kind != "bitnet" and content.get("auto_map"):
         raise unsupported(origin, "code of its own (auto_map)")
-    _rope_base({"rope_theta": None, **content}, origin)
+    _rope(content, origin)
     _quantization(content.get("quantization_config"), origin)
 
 
-def _rope_base(values: Mapping[str, Any], origin: str) -> Any:
-    base = values["rope_theta"]
-    for key in ("rope_parameters", "rope_scaling"):
-        for name, value in _section(values.get(key), key, origin).items():
-            if name == "rope_theta":
-                base = value
-            elif (name, value) not in (("rope_type", "default"), ("type", "default"), ("partial_rotary_factor", 1)):
-                raise unsupported(origin, f"{key}={values[key]}")
-    return base
+def _rope(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """`rope_theta`, and our `rope_scaling`. transformers 5 keeps both in `rope_parameters`, and prefers the old key."""
+    key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
+    section = {name: value for name, value in _section(values.get(key), key, origin).items() if value is not None}
+    base, kind = section.pop("rope_theta", values.get("rope_theta")), section.pop("type", "default")
+    kind, usable = section.pop("rope_type", kind), RopeScaling.__annotations__
+    if kind not in ("default", *ROPE_TYPES):
+        raise unsupported(origin, f"{key} of the type {kind}")
+    section = {name: value for name, value in section.items() if (name, value) not in _NEUTRAL_ROPE}
+    for name, value in section.items():
+        if kind == "default" or name not in usable:
+            raise unsupported(origin, f"{key}.{name}={value}")
+    if kind in ("llama3", "yarn"):
+        original = "original_max_position_embeddings"
+        section[original] = values.get(original) or section.get(original, values.get("max_position_embeddings"))
+    return {"rope_theta": base, "rope_scaling": None if kind == "default" else {"rope_type": kind, **section}}
 
 
 def _quantization(section: Any, origin: str) -> tuple[str, str | None]:
@@ -125,14 +144,15 @@ def fits_bitlinear(config: ModelConfig) -> bool:
 
 def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:
     """Every size is written out, because transformers' defaults describe other models."""
-    kind, ours = "bitnet" if config.sub_norms else "llama", vars(config) | {"kv_heads": config.kv_head_count}
+    kind, ours = architecture_of(config), vars(config) | {"kv_heads": config.kv_head_count}
+    ours["rope_scaling"] = config.rope_scaling and config.rope_scaling.settings
     mode = "offline" if packed else "online"
     quantization = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": mode}
     return {
         "model_type": kind,
-        "architectures": [_CLASSES[kind]],
+        "architectures": [ARCHITECTURES[kind].hf_class],
         "vocab_size": vocab_size,
-        **{key: ours[name] for name, key in _KEYS.items()},
+        **{key: ours[name] for name, key in _KEYS.items() if ours[name] is not None},
         "dtype": "float32",
         "torch_dtype": "float32",
         **({"quantization_config": quantization} if fits_bitlinear(config) else {}),

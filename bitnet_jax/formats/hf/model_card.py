@@ -2,6 +2,7 @@
 
 import math
 
+from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.names import parts
 from bitnet_jax.weights.stored import StoredModel
@@ -67,7 +68,7 @@ def model_card(model: StoredModel, packed: bool) -> str:
         storage=storage,
         tags="bitnet-jax, bitnet, ternary" if config.weights == "ternary" else "bitnet-jax",
         parameters=sum(math.prod(part.shape) for part in parts(config, model.vocab_size)),
-        architecture="BitNet" if config.sub_norms else "Llama",
+        architecture=ARCHITECTURES[architecture_of(config)].title,
         head="tied to the embedding" if config.tie_head else "untied",
         new_tokens=min(50, config.context // 2),
     )

@@ -96,7 +96,7 @@ def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) 
     config = dataclasses.replace(
         model.config, document_mask=details.document_mask, context=reach.context, window=reach.window
     )
-    return dataclasses.replace(model, config=config, reading=details.reading)
+    return dataclasses.replace(model, config=config, reading=details.reading, source_context=base.longest_context)
 
 
 def _read_lora(path: Path, targets: list[str]) -> LoraConfig:

@@ -1,4 +1,4 @@
-"""A transformers folder as a StoredModel: BitNet or Llama, with float, latent or packed weights."""
+"""A transformers folder as a StoredModel: BitNet, Llama or Qwen3, with float, latent or packed weights."""
 
 import dataclasses
 import logging

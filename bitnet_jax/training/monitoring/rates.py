@@ -28,8 +28,8 @@ def forward_flops(model: ModelConfig, vocab_size: int) -> dict[str, float]:
     kv_width, seen = model.kv_head_count * model.head_dim, min(model.window or model.context, model.context)
     mean_keys = seen - seen * (seen - 1) / (2 * model.context)
     return {
-        "projections": 2 * model.layers * model.width * (2 * model.width + 2 * kv_width + 3 * model.ffn),
-        "attention": 4 * model.layers * model.width * mean_keys,
+        "projections": 2 * model.layers * model.width * (2 * model.attention_width + 2 * kv_width + 3 * model.ffn),
+        "attention": 4 * model.layers * model.attention_width * mean_keys,
         "head": 2 * model.width * vocab_size,
     }
 

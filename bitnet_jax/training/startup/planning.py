@@ -56,6 +56,7 @@ def plan_run(
         dataclasses.asdict(compute),
         start.vocab_size,
         start.conventions,
+        source_context=start.source_context,
         teacher=saved.teacher if saved else None,
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))

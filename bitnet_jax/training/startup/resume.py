@@ -36,7 +36,7 @@ def changed_settings(saved: Config, current: Config) -> dict[str, str]:
     """Each differing key, with its old and new value."""
 
     def settings(config: Config) -> dict[str, Any]:
-        return flatten(config) | {"model.kv_heads": config.model.kv_head_count}
+        return flatten(config) | {"model.kv_heads": config.model.kv_head_count, "model.head_dim": config.model.head_dim}
 
     old, new = settings(saved), settings(current)
     return {

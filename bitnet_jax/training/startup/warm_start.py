@@ -30,11 +30,11 @@ from bitnet_jax.weights.stored import BaseIdentity, MissingTensorError
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("width", "layers", "heads", "kv_heads", "ffn", "activation", "rope_base", "norm_eps")
-_QUANTIZATION = ("weights", *QUANTIZATION_SETTINGS)
-_CHANGEABLE = (*_QUANTIZATION, "window", "document_mask", "context")
+_FIXED = ("width", "layers", "heads", "kv_heads", "head_dim", "ffn", "activation", "rope_base", "norm_eps")
+_FIXED_FOR_LORA = ("weights", *QUANTIZATION_SETTINGS, "rope_scaling")
+_CHANGEABLE = (*_FIXED_FOR_LORA, "window", "document_mask", "context")
 # Each may leave this value for the other, which only adds weights.
-_ONE_WAY = {"sub_norms": False, "tie_head": True}
+_ONE_WAY = {"sub_norms": False, "qk_norm": False, "tie_head": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,7 @@ class WarmStart:
     source: StoredModel | None = None
     base: BaseIdentity | None = None
     """What a LoRA run that resumes was trained on."""
+    source_context: int | None = None
 
 
 def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
@@ -61,7 +62,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         config = _with(config, inherited)
         tokenizer = resumed.read_tokenizer() if config.tokenizer == saved.tokenizer else None
         base = BaseIdentity(**record.base) if record.base else None
-        return WarmStart(config, tokenizer, record.vocab_size, record.conventions, base=base)
+        return WarmStart(config, tokenizer, record.vocab_size, record.conventions, None, base, record.source_context)
     source = _open(origin, is_base=bool(config.lora.rank))
     settings, conflicts = _model_settings(config, given, source)
     tokenizer, tokenizer_settings, tokenizer_conflicts = _tokenizer(config, given, source)
@@ -73,7 +74,8 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         )
     resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
     _announce(resolved, source)
-    return WarmStart(resolved, tokenizer, source.vocab_size, conventions_to_json(source.conventions), source)
+    conventions = conventions_to_json(source.conventions)
+    return WarmStart(resolved, tokenizer, source.vocab_size, conventions, source, None, source.longest_context)
 
 
 def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> StoredModel:
@@ -96,13 +98,15 @@ def _with(config: Config, settings: dict[str, Any]) -> Config:
 
 
 def _model_settings(config: Config, given: dict[str, Any], source: StoredModel) -> tuple[dict[str, Any], list[str]]:
-    theirs = vars(source.config) | {"kv_heads": source.config.kv_head_count}
+    theirs = dataclasses.asdict(source.config) | {"kv_heads": source.config.kv_head_count}
+    theirs["head_dim"] = source.config.later_settings.get("head_dim")
     conflicts, is_frozen = [], bool(config.lora.rank)
-    for name in (*_FIXED, *_ONE_WAY, *_QUANTIZATION * is_frozen):
+    for name in (*_FIXED, *_ONE_WAY, *_FIXED_FOR_LORA * is_frozen):
         value = given.get(f"model.{name}", theirs[name])
         value = theirs["heads"] if (name, value) == ("kv_heads", None) else value
-        if value != theirs[name] and (is_frozen or theirs[name] is not _ONE_WAY.get(name)):
-            conflicts.append(f"model.{name}: {value} in the config, {theirs[name]} in the source")
+        expected = source.config.head_dim if name == "head_dim" and value else theirs[name]
+        if value != expected and (is_frozen or (name, expected) not in _ONE_WAY.items()):
+            conflicts.append(f"model.{name}: {value} in the config, {expected} in the source")
     theirs |= inherited_quantization(source.config, given)
     # A published model's context is often far more than the batch size was chosen for.
     theirs["context"] = min(config.model.context, source.config.context)
