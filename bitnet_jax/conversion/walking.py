@@ -74,6 +74,7 @@ def _convert_blocks(
             weights, targets = fit_block(runner, floats, ours, theirs)
             weights = tune_block(runner, weights, ours, targets, steps)
             if layer == config.layers - 1:
+                log.info("Tuning the last block toward the float model's predictions. That takes several blocks' time.")
                 weights, gain_D = tune_last_block(runner, weights, ends, ours, targets, steps)
                 weights = weights._replace(gains=weights.gains | {"final_norm": gain_D})
             work.save(layer, _as_arrays(layer, weights))
