@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         **{"head_dim": 128, "max_position_embeddings": 32_768},
     },
 }
-_NEUTRAL_ROPE = (("partial_rotary_factor", 1), ("truncate", True))
+_NEUTRAL_ROPE = (("partial_rotary_factor", 1), ("truncate", True), ("finetuned", True), ("finetuned", False))
 _MUST_BE_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window", "is_encoder_decoder")
 _ALSO_READ = """model_type architectures auto_map vocab_size quantization_config attention_dropout rope_parameters
     original_max_position_embeddings sliding_window layer_types max_window_layers"""
