@@ -89,6 +89,8 @@ class StoredModel:
     """The step, if it comes from the run at `origin`."""
     source_context: int | None = None
     """Of the model that it was tuned from, which may be longer than its own."""
+    table_group: int | None = None
+    """If the embedding and the head are ternary too: how many neighbours in a row share a scale."""
 
     @property
     def longest_context(self) -> int:
