@@ -11,8 +11,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     formats = "hf is packed, hf-latent trains in transformers, gguf is for llama.cpp, and peft holds LoRA adapters"
     parser.add_argument("--format", required=True, choices=EXPORT_FORMATS, help=formats)
     parser.add_argument("--output", required=True, metavar="PATH", help="a folder, or a file for gguf")
-    parser.add_argument("--ternary-type", metavar="TYPE", help="for gguf: TQ2_0 (the default) or the smaller TQ1_0")
-    parser.add_argument("--embedding-type", metavar="TYPE", help="for gguf: F16 (the default), BF16, F32 or Q8_0")
+    types = "TQ2_0 (the default), the smaller TQ1_0, Q2_0 for GPUs, Q4_0 for an old llama.cpp, or I2_S for bitnet.cpp"
+    parser.add_argument("--ternary-type", metavar="TYPE", help=f"for gguf: {types}")
+    types = "F16 (the default, but a ternary embedding stays packed), BF16, F32 or Q8_0"
+    parser.add_argument("--embedding-type", metavar="TYPE", help=f"for gguf: {types}")
     parser.add_argument("--merge", action="store_true", help="round LoRA adapters into their base, which is lossy")
 
 

@@ -12,12 +12,12 @@ from bitnet_jax.formats.tensor_files import damaged
 from bitnet_jax.quant.grid import FOUR_BITS, TERNARY, Grid, grid_of
 from bitnet_jax.weights.stored import Conventions, StoredModel
 
-FORMAT_VERSION = 2
-"""2 added "quantization". A model that has no use for it is still written as 1, which every release reads."""
+FORMAT_VERSION = 3
+"""2 added "quantization", and 3 its "activation_bits". A model is written in the first version that can describe it."""
 
 # An export loads without its quantizer's code, so it names a shipped one that has room for its codes.
 _STAND_INS = {"absmean": TERNARY, "two_bit": Grid(-2, 1), "four_bit": FOUR_BITS}
-_QUANTIZATION = ("quantizer", "per_channel", "scale_group", "float_layers", "float_projections")
+_QUANTIZATION = ("quantizer", "per_channel", "scale_group", "float_layers", "float_projections", "activation_bits")
 
 
 class ExportDetails(NamedTuple):
@@ -32,7 +32,7 @@ class ExportDetails(NamedTuple):
 def describe(model: StoredModel) -> dict[str, Any]:
     quantization = _quantization(model.config) if model.config.weights == "ternary" else {}
     return {
-        "format_version": FORMAT_VERSION if quantization else 1,
+        "format_version": 3 if "activation_bits" in quantization else 2 if quantization else 1,
         **({"quantization": quantization} if quantization else {}),
         "weights": model.config.weights,
         "document_mask": model.config.document_mask,

@@ -18,7 +18,7 @@ from bitnet_jax.weights.stored import Projection, StoredModel
 PREFIX = "random:"
 _KEYS = (
     *("width", "layers", "heads", "kv_heads", "head_dim", "ffn", "context", "vocab", "seed"),
-    *("activation", "tie_head", "sub_norms", "qk_norm"),
+    *("activation", "tie_head", "sub_norms", "qk_norm", "scale_group", "table_group", "activation_bits"),
 )
 _LOW_BITS = np.uint32(0x55555555)
 
@@ -26,7 +26,7 @@ _LOW_BITS = np.uint32(0x55555555)
 def open_generated(origin: str) -> StoredModel:
     """It reads bytes. Its weights come from PCG64's raw stream, which NumPy never changes."""
     tokenizer = ByteTokenizer()
-    config, vocab_size, seed = _parse(origin, tokenizer.vocab_size)
+    config, vocab_size, seed, table_group = _parse(origin, tokenizer.vocab_size)
     shapes = projection_shapes(config)
     sizes = {
         each.name: each.shape for each in block_tensors(config, "float") + outer_tensors(config, vocab_size, "float")
@@ -37,7 +37,13 @@ def open_generated(origin: str) -> StoredModel:
         per_row = -(-config.width // 8)
         stream = np.random.PCG64([seed, 0, name == "head"]).advance(start * per_row)
         values = stream.random_raw((stop - start, per_row)).view(np.int8)[:, : config.width]
-        return values * np.float32(2**-12)  # Exact in bfloat16, as a published model's table is.
+        if not table_group:
+            return values * np.float32(2**-12)  # Exact in bfloat16, as a published model's table is.
+        groups = config.width // table_group
+        stream = np.random.PCG64([seed, 0, name == "head", 1]).advance(start * groups)
+        scale = _scales(stream, (stop - start, groups, 1), 2**-5)
+        codes = (values & 1) - (values >> 1 & 1)
+        return (codes.reshape(-1, groups, table_group) * scale).reshape(values.shape)
 
     def packed(layer: int, name: str) -> Packed:
         inputs, outputs = shapes[name]
@@ -47,20 +53,33 @@ def open_generated(origin: str) -> StoredModel:
         for panel in words:  # A field of 3 becomes 1, which leaves half of the codes zero.
             panel ^= (panel & panel >> 1 & _LOW_BITS) << 1
         scale: Any = np.full(outputs, inputs**-0.5, np.float32)
+        if config.scale_group:
+            scale = _scales(stream, (inputs // config.scale_group, outputs), inputs**-0.5)
+            scale = scale[0] if len(scale) == 1 else scale
         is_padded = inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS
         return pack(Packed(words, scale).unpack(inputs)) if is_padded else Packed(words, scale)
 
     def projection(layer: int, name: str) -> Projection:
         weights = packed(layer, name).unpack(shapes[name][0])
-        return from_codes(np.asarray(weights.codes), float(weights.scale[0, 0]))
+        return from_codes(
+            np.asarray(weights.codes), np.asarray(weights.scale if config.scale_group else weights.scale[0, 0])
+        )
 
     def gain(layer: int | None, name: str) -> np.ndarray:
         return np.ones(sizes[name], np.float32)
 
-    return StoredModel(origin, config, vocab_size, tokenizer, table, gain, projection, stamp=origin, packed=packed)
+    readers = table, gain, projection
+    return StoredModel(
+        origin, config, vocab_size, tokenizer, *readers, stamp=origin, packed=packed, table_group=table_group
+    )
 
 
-def _parse(origin: str, least_vocabulary: int) -> tuple[ModelConfig, int, int]:
+def _scales(stream: np.random.PCG64, shape: tuple[int, ...], typical: float) -> np.ndarray:
+    """Exact in float16, as a GGUF file's are."""
+    return (typical * (0.5 + stream.random_raw(shape) / 2.0**64)).astype(np.float16).astype(np.float32)
+
+
+def _parse(origin: str, least_vocabulary: int) -> tuple[ModelConfig, int, int, int | None]:
     values = {"context": "8192", "vocab": str(least_vocabulary), "seed": "0"}
     try:
         for item in filter(None, origin.removeprefix(PREFIX).split(",")):
@@ -71,8 +90,11 @@ def _parse(origin: str, least_vocabulary: int) -> tuple[ModelConfig, int, int]:
         vocab_size, seed = (convert(values.pop(key), int, key) for key in ("vocab", "seed"))
         if vocab_size < least_vocabulary or seed < 0:
             raise InputError(f"vocab must be at least {least_vocabulary}, and seed at least 0.")
+        table_group = convert(values.pop("table_group"), int, "table_group") if "table_group" in values else None
         config = build(ModelConfig, values)
         check_model(config)
+        if table_group is not None and (table_group < 1 or table_group % WORD_INPUTS or config.width % table_group):
+            raise InputError(f"table_group must be a multiple of {WORD_INPUTS} that divides width ({config.width}).")
     except InputError as error:
         raise InputError(f"In {origin}, {error}") from error
-    return config, vocab_size, seed
+    return config, vocab_size, seed, table_group

@@ -1,6 +1,6 @@
 """What transformers and llama.cpp call our tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from bitnet_jax.config import ModelConfig
@@ -39,6 +39,11 @@ class Part(NamedTuple):
 def parts(config: ModelConfig, vocab_size: int) -> Iterator[Part]:
     """Those of the model's tensors that the formats have a name for."""
     return (part for part in _all_parts(config, vocab_size) if part.name in _NAMES)
+
+
+def matrices(config: ModelConfig, tensors: Mapping[str, Any], name_of: Callable[..., str], kind: str) -> list[Any]:
+    """A file's tensors of one kind. `name_of` is `hf_name` or `gguf_name`."""
+    return [tensors[name_of(part.layer, part.name)] for part in parts(config, 1) if part.kind == kind]
 
 
 def unnamed_tensors(config: ModelConfig) -> list[str]:

@@ -54,8 +54,12 @@ class Tensor:
                 raise InputError(f"{self.path} changed while it was being read. Try again once it is complete.")
         return content
 
+    def values(self, rows: slice = slice(None)) -> np.ndarray:
+        """In the file's own type, and unchecked."""
+        return self.raw(rows).view(PLAIN_TYPES[self.type])
+
     def floats(self, rows: slice = slice(None)) -> np.ndarray:
-        return self.finite(self.raw(rows).view(PLAIN_TYPES[self.type]).astype(np.float32, copy=False))
+        return self.finite(self.values(rows).astype(np.float32, copy=False))
 
     def finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():

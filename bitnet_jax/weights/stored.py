@@ -91,6 +91,8 @@ class StoredModel:
     """Of the model that it was tuned from, which may be longer than its own."""
     table_group: int | None = None
     """If the embedding and the head are ternary too: how many neighbours in a row share a scale."""
+    as_floats: "StoredModel | None" = None
+    """If it is a float checkpoint whose values turned out to be ternary: the same model, read as floats."""
 
     @property
     def longest_context(self) -> int:

@@ -44,7 +44,8 @@ def in_float16(projection):
 )
 def test_a_file_holds_the_codes_and_scales_exactly(tmp_path, settings, expected):
     model = random_model(**settings)
-    path = export(model, "gguf", tmp_path / "m.gguf", ternary_type=expected if "TQ" in expected else None)
+    is_asked = model.config.quantizer == "absmean" and expected != "F16"
+    path = export(model, "gguf", tmp_path / "m.gguf", ternary_type=expected if is_asked else None)
     reader, back = gguf.GGUFReader(path), open_model(path)
     [down] = [tensor for tensor in reader.tensors if tensor.name == "blk.0.ffn_down.weight"]
     assert down.tensor_type.name == expected

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bitnet_jax.config import ModelConfig, RopeScaling
+from bitnet_jax.formats.exporting.target import waves
 from bitnet_jax.formats.names import Part, parts
 from bitnet_jax.weights.latent import by_scale, effective_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges
@@ -11,7 +11,7 @@ from bitnet_jax.weights.stored import StoredModel, row_ranges
 ROUNDING = {"F32": 0.0, "F16": 2.0**-11, "BF16": 2.0**-8, "Q8_0": 0.51 / 127}
 _HALF_STEP = 2.0**-24  # between the smallest float16 values
 _SETTINGS = """width layers heads kv_head_count ffn context activation weights tie_head sub_norms document_mask
-    rope_base norm_eps per_channel scale_group float_layers float_projections head_dim qk_norm"""
+    rope_base norm_eps per_channel scale_group float_layers float_projections head_dim qk_norm activation_bits"""
 
 
 def first_difference(source: StoredModel, copy: StoredModel, table_type: str, weight_type: str) -> str | None:
@@ -20,7 +20,7 @@ def first_difference(source: StoredModel, copy: StoredModel, table_type: str, we
         ours, theirs = getattr(source.config, name), getattr(copy.config, name)
         if np.float32(ours) != np.float32(theirs) if isinstance(ours, float) else ours != theirs:
             return f"model.{name}"
-    if not np.allclose(_waves(source.config), _waves(copy.config), rtol=1e-6, atol=0):
+    if not np.allclose(np.hstack(waves(source.config)), np.hstack(waves(copy.config)), rtol=1e-6, atol=0):
         return "model.rope_scaling"
     if (source.vocab_size, source.tokenizer.fingerprint) != (copy.vocab_size, copy.tokenizer.fingerprint):
         return "the tokenizer"
@@ -28,11 +28,6 @@ def first_difference(source: StoredModel, copy: StoredModel, table_type: str, we
         if not _is_same(source, copy, part, table_type if part.kind == "table" else weight_type):
             return part.name if part.layer is None else f"{part.name} of layer {part.layer}"
     return None
-
-
-def _waves(config: ModelConfig) -> list[float]:
-    scaling = config.rope_scaling or RopeScaling("linear", 1)
-    return [scaling.amplitude, *scaling.slowdowns(config.head_dim, config.rope_base)]
 
 
 def _is_same(source: StoredModel, copy: StoredModel, part: Part, kind: str) -> bool:

@@ -14,7 +14,7 @@ from bitnet_jax.formats.exporting import target
 from bitnet_jax.formats.exporting.comparing import ROUNDING, first_difference
 from bitnet_jax.formats.exporting.destination import checked_destination, writing_export
 from bitnet_jax.formats.exporting.limits import check_exportable
-from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES
+from bitnet_jax.formats.gguf.types import TERNARY_TYPES
 from bitnet_jax.formats.gguf.writer import write_gguf_model
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.hf.peft import with_peft_adapters, write_peft
@@ -44,8 +44,9 @@ def export(
 
     LoRA adapters are written as "peft". With `merge` they are rounded into their `base` instead, which is lossy.
 
-    For GGUF, `ternary_type` is TQ2_0 (the default) or TQ1_0, and `embedding_type`, which an untied head shares, is
-    F16 (the default), BF16, F32 or Q8_0. A StoredModel is read a tensor at a time, twice: to write and to compare.
+    For GGUF, `ternary_type` is TQ2_0 (the default), TQ1_0, Q2_0, Q4_0, or I2_S for bitnet.cpp. `embedding_type`, which
+    an untied head shares, is F16, BF16, F32 or Q8_0. By default it is F16, and ternary tables stay packed.
+    A StoredModel is read a tensor at a time, twice: to write and to compare.
     """
     if format not in EXPORT_FORMATS:
         raise InputError(f"format must be one of {', '.join(EXPORT_FORMATS)}, not {format!r}.")
@@ -56,7 +57,7 @@ def export(
         source = _source(model, checkpoint, base, path)
         config = source.config
         _check_adapters(source, format, merge, path)
-        check_exportable(config, source.tokenizer, format)
+        check_exportable(config, source.tokenizer, format, ternary_type)
         if format == "peft":
             _export_adapters(source, path)
             return path
@@ -73,12 +74,12 @@ def export(
         if source.tokenizer.kind == "char":
             outcome = "llama.cpp aborts on" if format == "gguf" else "transformers drops"
             log.warning("%s any character that this char tokenizer doesn't know.", outcome)
-        if format == "hf" and config.weights == "ternary" and not fits_bitlinear(config):
+        if format == "hf" and config.weights == "ternary" and config.activation_bits and not fits_bitlinear(config):
             log.info("transformers can't pack this model, so it gets codes times scales, and float activations.")
         with writing_export(path) as partial:
             if format == "gguf":
                 types = embedding_type or "F16", "F16"
-                write_gguf_model(source, partial, path.stem, ternary_type or "TQ2_0", types[0])
+                write_gguf_model(source, partial, path.stem, ternary_type or "TQ2_0", embedding_type)
             else:
                 types = "F32", "F32"
                 write_transformers(source, partial, packed=format == "hf" and fits_bitlinear(config))

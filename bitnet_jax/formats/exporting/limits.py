@@ -5,8 +5,8 @@ from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.exporting.target import departures
 from bitnet_jax.formats.gguf import rope
-from bitnet_jax.formats.gguf.blocks import type_for_codes
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
+from bitnet_jax.formats.gguf.types import TYPES, type_for_codes
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.vocabulary import tokenizer_json
 from bitnet_jax.model.quantizing import quantized_names
@@ -15,7 +15,9 @@ from bitnet_jax.quant import Quantizer
 from bitnet_jax.quant.grid import TERNARY, grid_of
 
 
-def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: str) -> None:
+def check_exportable(
+    config: ModelConfig, tokenizer: Tokenizer | None, format: str, ternary_type: str | None = None
+) -> None:
     """`tokenizer` is None for one that is yet to be learned."""
     if format == "peft":  # It holds any adapters. These limits are their base's.
         return
@@ -23,8 +25,13 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
     if config.window is not None and config.window < config.context:
         runtime = "llama.cpp" if is_gguf else "transformers"
         reasons.append(f"{runtime} has no sliding window for this architecture. Train with model.window=null.")
-    if is_gguf and config.activation != "silu":
-        reasons.append("llama.cpp would use SiLU in place of ReLU². Train with model.activation=silu, or export as hf.")
+    if is_gguf and config.activation != "silu" and not (config.sub_norms and ternary_type == "I2_S"):
+        suits_bitnet_cpp = config.sub_norms and config.weights == "ternary" and not _beyond_i2_s(config)
+        reasons.append(
+            "llama.cpp would use SiLU in place of ReLU². Train with model.activation=silu, or export as hf."
+            + " For bitnet.cpp, use `bitnet-jax export` with --ternary-type I2_S." * suits_bitnet_cpp
+            + " bitnet.cpp has ReLU² only with sub-norms." * (ternary_type == "I2_S")
+        )
     if is_gguf and config.sub_norms and not config.tie_head:
         reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
     if config.sub_norms and config.qk_norm:
@@ -35,7 +42,8 @@ def check_exportable(config: ModelConfig, tokenizer: Tokenizer | None, format: s
         reasons += rope.beyond_gguf(config)
     if config.weights == "ternary":
         reasons += _beyond_gguf(config) if is_gguf else _beyond_transformers(config, format)
-    if config.activation_bits != 8:
+        reasons += _beyond_i2_s(config) if ternary_type == "I2_S" else []
+    if config.activation_bits not in (8, None):
         reasons.append("Its activations would have 8 bits. Train with model.activation_bits=8.")
     if format == "hf-latent" and not Quantizer.of(config).ends_as_absmean:
         reasons.append("transformers would quantize by the mean. Train with model.quantizer=absmean, or export as hf.")
@@ -64,9 +72,20 @@ def _beyond_gguf(config: ModelConfig) -> list[str]:
     return [f"model.quantizer={config.quantizer} gives {grid}, which GGUF holds in blocks of 32. Make {keys} of 32."]
 
 
+def _beyond_i2_s(config: ModelConfig) -> list[str]:
+    shapes, block = projection_shapes(config), TYPES["I2_S"].values
+    if config.per_channel or config.scale_group:
+        return ["I2_S has one scale for each matrix, so no model.per_channel or model.scale_group. Use Q2_0, or hf."]
+    if odd := [shapes[name][0] for name in quantized_names(config) if shapes[name][0] % block]:
+        return [f"I2_S needs model.width and model.ffn to be multiples of {block}, not {odd[0]}. Use another type."]
+    return []
+
+
 def _beyond_transformers(config: ModelConfig, format: str) -> list[str]:
     if not (grid := grid_of(config)).within(TERNARY):
         return [f"model.quantizer={config.quantizer} gives {grid}. Train with a ternary quantizer, or export as gguf."]
+    if format == "hf-latent" and not config.activation_bits:
+        return ["transformers would round its activations. Export as hf, or train with model.activation_bits=8."]
     if format == "hf-latent" and not fits_bitlinear(config):
         return [
             "transformers would quantize every projection, each with one scale. Export as hf, or train with "

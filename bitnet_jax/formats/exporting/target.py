@@ -74,6 +74,12 @@ def _agree(function: Callable[..., Any], expected: np.ndarray, *arguments: Any) 
     return bool((gaps <= TOLERANCE * np.linalg.norm(expected, axis=-1)).all())
 
 
+def waves(config: ModelConfig) -> tuple[float, list[float]]:
+    """RoPE's amplitude, and what each wave's frequency is divided by."""
+    scaling = config.rope_scaling or RopeScaling("linear", 1)
+    return scaling.amplitude, scaling.slowdowns(config.head_dim, config.rope_base)
+
+
 def _logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
     def norm(x: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         return x if gain is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * gain
@@ -83,10 +89,9 @@ def _logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
         real, imaginary = np.split(norm(x.reshape(len(ids), -1, config.head_dim), gain), 2, axis=-1)
         return np.repeat((real + 1j * imaginary) * turns, config.heads // real.shape[1], axis=1)
 
-    scaling = config.rope_scaling or RopeScaling("linear", 1)
-    periods = config.rope_base ** (np.arange(0, config.head_dim, 2) / config.head_dim)
-    periods *= scaling.slowdowns(config.head_dim, config.rope_base)
-    turns = scaling.amplitude * np.exp(1j * ids[:, None, None] / periods)
+    amplitude, slowdowns = waves(config)
+    periods = config.rope_base ** (np.arange(0, config.head_dim, 2) / config.head_dim) * slowdowns
+    turns = amplitude * np.exp(1j * ids[:, None, None] / periods)
     x = params["embedding"][ids].astype(np.float64)
     for layer in range(config.layers):
         w = {name: next(iter(own.values()))[layer] for name, own in params["blocks"].items()}

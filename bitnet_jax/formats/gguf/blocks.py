@@ -1,39 +1,21 @@
-"""GGUF's block types.
+"""Writing and reading the blocks of GGUF's tensors.
 
 Quantized blocks are packed here, straight from int8. The `gguf` package's quantizers go through floats, which takes
 six to fourteen times as long, and its Q4_0 can't hold -1, 0 and 1 exactly.
 """
 
-import math
-
 import gguf
 import numpy as np
 
-from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Layout, Tensor, damaged, unsupported
-from bitnet_jax.quant.grid import EIGHT_BITS, FOUR_BITS, TERNARY, Grid
+from bitnet_jax.formats import grids
+from bitnet_jax.formats.gguf import two_bits
+from bitnet_jax.formats.gguf.two_bits import TWO_BIT_TYPES
+from bitnet_jax.formats.gguf.types import TQ_TYPES, TYPES
+from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Tensor, damaged, unsupported
 from bitnet_jax.weights.latent import by_scale
 
-TERNARY_TYPES = ("TQ1_0", "TQ2_0")
-CODE_TYPES = {"TQ1_0": TERNARY, "TQ2_0": TERNARY, "Q4_0": FOUR_BITS, "Q8_0": EIGHT_BITS, "F16": TERNARY}
-"""The codes that each type holds exactly."""
 # TQ1_0 has three runs of bytes: (how many bytes, the base-3 digits in each). A byte's digits are a run's length apart.
 _TQ1_RUNS = ((32, 5), (16, 5), (4, 4))
-
-
-def block_size(kind: str) -> tuple[int, int]:
-    """The values in a block of this type, and the block's bytes."""
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-
-
-def byte_size(layout: Layout) -> int:
-    values, size = block_size(layout.type)
-    return math.prod(layout.shape) // values * size
-
-
-def type_for_codes(grid: Grid, inputs_per_scale: int, ternary_type: str = "TQ2_0") -> str | None:
-    """The smallest type that has room for the codes, and in which no block would need two scales."""
-    kinds = (ternary_type, "Q4_0", "Q8_0", "F16")
-    return next((k for k in kinds if grid.within(CODE_TYPES[k]) and inputs_per_scale % block_size(k)[0] == 0), None)
 
 
 def encode_floats(values_RC: np.ndarray, kind: str) -> np.ndarray:
@@ -50,6 +32,8 @@ def encode_floats(values_RC: np.ndarray, kind: str) -> np.ndarray:
 def decode_floats(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
     if tensor.type in PLAIN_TYPES:
         return tensor.floats(rows)
+    if tensor.type in TWO_BIT_TYPES:
+        return two_bits.decode_floats(tensor, rows)
     try:
         with np.errstate(invalid="ignore"):  # `finite` reports it.
             return tensor.finite(gguf.dequantize(tensor.raw(rows), gguf.GGMLQuantizationType[tensor.type]))
@@ -57,9 +41,24 @@ def decode_floats(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
         raise unsupported(tensor.path, f"the type {tensor.type}") from error
 
 
+def _values(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
+    return tensor.values(rows) if tensor.type in ("F16", "BF16") else decode_floats(tensor, rows)
+
+
+def _magnitudes(tensor: Tensor, rows: slice) -> np.ndarray | None:
+    if tensor.type in TWO_BIT_TYPES:
+        return two_bits.step_magnitudes(tensor, rows)
+    return grids.magnitudes(_values(tensor, rows))
+
+
+GRID_SOURCE = grids.Source(_magnitudes, lambda tensor: TYPES[tensor.type].values if tensor.type in TWO_BIT_TYPES else 1)
+
+
 def encode_codes(codes_IO: np.ndarray, scale_GO: np.ndarray, kind: str) -> np.ndarray:
     """The blocks of the transposed matrix. Transposing is the slow part, so it is done last, on the packed bytes."""
-    values, size = block_size(kind)
+    if kind == "I2_S":
+        return two_bits.encode_i2_s(codes_IO, scale_GO.item())
+    _, values, size, _ = TYPES[kind]
     inputs, outputs = codes_IO.shape
     steps_OB = np.broadcast_to(scale_GO.T.astype("<f2"), (outputs, len(scale_GO)))
     steps_OB = np.repeat(steps_OB, inputs // values // len(scale_GO), axis=1)
@@ -70,8 +69,8 @@ def encode_codes(codes_IO: np.ndarray, scale_GO: np.ndarray, kind: str) -> np.nd
         body = digits
     elif kind == "Q4_0":
         body = digits[:, :16] | digits[:, 16:] << 4
-    elif kind == "TQ2_0":
-        planes = digits.reshape(-1, 4, 32, outputs)
+    elif kind in ("TQ2_0", "Q2_0"):
+        planes = digits.reshape(-1, 4, 32 if kind == "TQ2_0" else 1, outputs)
         body = planes[:, 0] | planes[:, 1] << 2 | planes[:, 2] << 4 | planes[:, 3] << 6
     else:
         runs, start = [], 0
@@ -85,24 +84,31 @@ def encode_codes(codes_IO: np.ndarray, scale_GO: np.ndarray, kind: str) -> np.nd
     body = body.reshape(-1, size - 2, outputs).transpose(2, 0, 1)
     step = np.ascontiguousarray(steps_OB)[..., None].view(np.uint8)
     blocks = np.empty((*body.shape[:2], size), np.uint8)
-    return np.concatenate([body, step] if kind in TERNARY_TYPES else [step, body], axis=2, out=blocks)
+    return np.concatenate([body, step] if kind in TQ_TYPES else [step, body], axis=2, out=blocks)
 
 
 def decode_codes(
     tensor: Tensor, scale_shape: tuple[int, int] = (1, 1), is_ternary: bool = True
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """int8 codes [inputs, outputs] and their scales, or None if the matrix isn't of that form."""
-    if tensor.type in TERNARY_TYPES:
-        codes_IO, steps_BO = _ternary_blocks(tensor)
+    blocks: tuple[np.ndarray, np.ndarray] | None
+    if tensor.type in TQ_TYPES:
+        blocks = _ternary_blocks(tensor)
+    elif tensor.type in TWO_BIT_TYPES:
+        blocks = two_bits.decode_blocks(tensor)
     elif not is_ternary and tensor.type in ("Q4_0", "Q8_0"):
-        codes_IO, steps_BO = _integer_blocks(tensor)
-    else:  # Each value counts as a block.
-        values_IO = decode_floats(tensor).T
-        codes_IO, steps_BO = np.sign(values_IO).astype(np.int8), np.abs(values_IO)
-    if len(steps_BO) % scale_shape[0]:
+        blocks = _integer_blocks(tensor)
+    else:
+        ternary = grids.split_ternary(_values(tensor), scale_shape)
+        return ternary and (ternary[0], tensor.finite(ternary[1]))
+    if blocks is None or len(blocks[1]) % scale_shape[0]:
         return None
+    codes_IO, steps_BO = blocks
     if 0 <= steps_BO.min() == steps_BO.max():
         return codes_IO, np.full(scale_shape, steps_BO.max())
+    steps = by_scale(steps_BO, scale_shape)
+    if steps.min() > 0 and (steps == steps[:, :1]).all():
+        return codes_IO, steps[:, 0].copy()
     # A block of zeros may have any scale, and has 0 from llama.cpp.
     codes_BIO = codes_IO.reshape(len(steps_BO), -1, codes_IO.shape[1]) * np.sign(steps_BO).astype(np.int8)[:, None]
     steps = by_scale(np.abs(steps_BO) * codes_BIO.any(axis=1), scale_shape)

@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGUFValueType as ValueType
 
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.gguf.blocks import block_size, byte_size
+from bitnet_jax.formats.gguf.types import Q2_TYPES, TYPES, UNREADABLE_TYPES, byte_size
 from bitnet_jax.formats.tensor_files import Chunks, Layout, Tensor, as_bytes, damaged, opened, stamp_of, unsupported
 
 _MAGIC = b"GGUF"
@@ -24,7 +24,10 @@ _STRING, _ARRAY = ValueType.STRING, ValueType.ARRAY
 _CODES = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 _DTYPES = {number: np.dtype(f"<{code}") for number, code in _CODES.items()}
 _VALUE_TYPES = {int: ValueType.UINT32, bytes: _ARRAY}  # Where the package would choose another.
-_I2_S = 36
+_TYPE_NAMES = {kind.number: name for name, kind in TYPES.items()}
+
+Entry = tuple[str, tuple[int, ...], int, int]
+"""A tensor's name, shape, type and offset."""
 
 
 class _Header:
@@ -56,8 +59,7 @@ class _Header:
             raise ValueError(f"it has a value of the unknown type {kind}")
         return np.frombuffer(self.take(count * _DTYPES[kind].itemsize), _DTYPES[kind])
 
-    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        """Its name, shape, type and offset."""
+    def tensor(self) -> Entry:
         name, shape = self.text(), self.numbers(ValueType.UINT64, self.integer(4))
         return name, tuple(shape[::-1].tolist()) or (1,), self.integer(4), self.integer(8)
 
@@ -74,30 +76,36 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 raise ValueError(f"its version is {version}, and only 2 and 3, little-endian, are known")
             tensor_count, key_count = header.integer(8), header.integer(8)
             metadata = {header.text(): header.value(header.integer(4)) for _ in range(key_count)}
-            entries = [header.tensor() for _ in range(tensor_count)]
+            entries = sorted((header.tensor() for _ in range(tensor_count)), key=lambda entry: entry[3])
             alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
             start = file.tell() + -file.tell() % alignment
         except (ValueError, TypeError, ZeroDivisionError) as error:
             raise damaged(path, f"its header is unreadable ({error})") from error
     tensors, end = {}, 0
-    for name, shape, number, offset in sorted(entries, key=lambda entry: entry[3]):
-        kind = _type_name(path, number)
+    renamed = {"Q2_0": "PQ2_0"} if _has_wide_blocks(entries, stamp[0] - start, alignment) else {}
+    for name, shape, number, offset in entries:
+        if number in UNREADABLE_TYPES or number not in _TYPE_NAMES:
+            raise unsupported(path, f"the tensor type {UNREADABLE_TYPES.get(number, number)}")
+        kind = renamed.get(_TYPE_NAMES[number], _TYPE_NAMES[number])
         size = byte_size(Layout(kind, shape))
-        if shape[-1] % block_size(kind)[0] or offset != end or name in tensors:
+        if shape[-1] % TYPES[kind].values or offset != end or name in tensors:
             raise damaged(path, f"the place of {name} doesn't fit the shapes")
         if start + offset + size > stamp[0]:
             raise damaged(path, f"it ends after {stamp[0]:,} bytes, before the end of {name}")
-        tensors[name] = Tensor(path, name, kind, shape, start + offset, size, stamp)
+        tensors[name] = Tensor(path, name, kind, shape, start + offset, size - TYPES[kind].trailer, stamp)
         end += size + -size % alignment
     return metadata, tensors
 
 
-def _type_name(path: Path, number: int) -> str:
-    if number == _I2_S:
-        raise unsupported(path, "bitnet.cpp's type I2_S (the model's transformers folder loads)")
-    if number not in gguf.GGML_QUANT_SIZES:
-        raise unsupported(path, f"the tensor type {number}")
-    return gguf.GGMLQuantizationType(number).name
+def _has_wide_blocks(entries: list[Entry], total: int, alignment: int) -> bool:
+    """Prism's fork wrote blocks of 128 under the number of Q2_0. Only the room that a tensor takes shows it."""
+    ends = [*(entry[3] for entry in entries), total][1:]
+    for (_, shape, number, offset), end in zip(entries, ends, strict=True):
+        if number == TYPES["Q2_0"].number:
+            usual, wide = (0 <= end - offset - byte_size(Layout(kind, shape)) < alignment for kind in Q2_TYPES)
+            if usual != wide:
+                return wide
+    return False
 
 
 class _Writer(gguf.GGUFWriter):
@@ -116,7 +124,7 @@ def write_gguf(
             if value != []:  # The package refuses an empty list, whose type it can't tell.
                 writer.add_key_value(key, value, _VALUE_TYPES.get(type(value)) or ValueType.get_type(value))
         for name, layout in layouts.items():
-            kind = gguf.GGMLQuantizationType[layout.type]
+            kind: Any = TYPES[layout.type].number
             writer.add_tensor_info(name, layout.shape, np.dtype("f4"), byte_size(layout), kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -1,9 +1,10 @@
-"""A GGUF file of the architecture `bitnet`, `llama` or `qwen3`, as a StoredModel."""
+"""A GGUF file of the architecture `bitnet`, `bitnet-b1.58`, `llama` or `qwen3`, as a StoredModel."""
 
 import dataclasses
 import json
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ import numpy as np
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.schema import check_model
 from bitnet_jax.data import tokenizer_from_files
-from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of
+from bitnet_jax.formats.architectures import ARCHITECTURES, GGUF_RELU2, architecture_of, describe_unknown
 from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
-from bitnet_jax.formats.gguf.blocks import TERNARY_TYPES, decode_codes, decode_floats, interleaved_order
+from bitnet_jax.formats.gguf.blocks import GRID_SOURCE, decode_codes, decode_floats, interleaved_order
 from bitnet_jax.formats.gguf.container import read_gguf
 from bitnet_jax.formats.gguf.seal import check_seal
-from bitnet_jax.formats.names import gguf_name, parts, stored_as
+from bitnet_jax.formats.gguf.types import Q2_TYPES, TQ_TYPES
+from bitnet_jax.formats.grids import find_sharing, find_table_group, found_ternary
+from bitnet_jax.formats.names import gguf_name, matrices, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary, model_config
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, stamp_of_model, unsupported
 from bitnet_jax.quant import Quantizer
@@ -68,24 +71,62 @@ def open_gguf(path: Path) -> StoredModel:
         tokenizer = tokenizer_from_files(files, origin)
     else:
         tokenizer, conventions = gguf_tokenizer.read_tokenizer(metadata, origin)
-        details = ExportDetails(_kind_of_weights(tensors), False, DataConfig(), conventions, _grouping(tensors))
-        if config.sub_norms and (config.width, config.ffn, vocab_size) == (2560, 6912, 128_256):
+        details = ExportDetails("float", False, DataConfig(), conventions)
+        if (config.activation, config.width, config.ffn, vocab_size) == (
+            "silu",
+            2560,
+            6912,
+            128_256,
+        ) and config.sub_norms:
             log.warning("%s looks like BitNet b1.58 2B4T, which needs ReLU², but GGUF's bitnet means SiLU.", origin)
     check_vocabulary(origin, vocab_size, tokenizer, details.conventions)
     config = dataclasses.replace(config, weights=details.weights, document_mask=details.document_mask)  # type: ignore[arg-type]
     check_model(config := dataclasses.replace(config, **details.quantization))
-    return StoredModel(
+    model = StoredModel(
         origin,
         config,
         vocab_size,
         tokenizer,
         lambda name, rows: decode_floats(tensors[gguf_name(None, name)], rows),
         lambda layer, name: decode_floats(stored_as(tensors, gguf_name(layer, name)))[0],
-        lambda layer, name: _read_projection(config, tensors, layer, name),
+        partial(_read_projection, config, tensors),
         details.conventions,
         details.reading,
-        stamp=stamp_of_model(config, tensors),
     )
+    # llama-quantize keeps an export's details, so ours may say float of what is now Q2_0.
+    if DETAILS_KEY in metadata and (config.weights == "ternary" or tensors[gguf_name(0, "key")].type not in Q2_TYPES):
+        return _with_settings(model, tensors)
+    return _as_found(model, tensors)
+
+
+def _with_settings(model: StoredModel, tensors: Mapping[str, Tensor], **settings: Any) -> StoredModel:
+    check_model(config := dataclasses.replace(model.config, **settings))
+    return dataclasses.replace(
+        model,
+        config=config,
+        projection=partial(_read_projection, config, tensors),
+        stamp=stamp_of_model(config, tensors),
+        table_group=find_table_group(config, matrices(config, tensors, gguf_name, "table"), GRID_SOURCE),
+    )
+
+
+def _as_found(model: StoredModel, tensors: Mapping[str, Tensor]) -> StoredModel:
+    """Another program's file doesn't say whether it is ternary, or which weights share a scale."""
+    projections, floats = matrices(model.config, tensors, gguf_name, "projection"), _with_settings(model, tensors)
+    types = {tensor.type for tensor in projections}
+    if types & {*TQ_TYPES}:
+        key = tensors[gguf_name(0, "key")]
+        group = 256 if key.type in TQ_TYPES and decode_codes(key) is None else None
+        return _with_settings(model, tensors, weights="ternary", scale_group=group)
+    if (sharing := find_sharing(model.origin, projections, GRID_SOURCE)) is None:
+        if types <= {*Q2_TYPES}:
+            log.warning("%s isn't ternary, as it has Q2_0's code for +2. It loads as float.", model.origin)
+        return floats
+    if types & {*Q2_TYPES}:  # Only BitNet's were trained with rounded activations.
+        return _with_settings(model, tensors, **sharing.settings, activation_bits=8 if model.config.sub_norms else None)
+    if sharing.is_one_scale:
+        return _with_settings(model, tensors, **sharing.settings)
+    return found_ternary(_with_settings(model, tensors, **sharing.settings, activation_bits=None), floats, sharing)
 
 
 def _own_details(metadata: Mapping[str, Any], origin: str) -> ExportDetails:
@@ -101,8 +142,8 @@ def _own_details(metadata: Mapping[str, Any], origin: str) -> ExportDetails:
 
 def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str) -> ModelConfig:
     architecture = metadata.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
-        raise unsupported(origin, f"the architecture {architecture} ({', '.join(ARCHITECTURES)} load)")
+    if not isinstance(architecture, str) or architecture not in (*ARCHITECTURES, *GGUF_RELU2):
+        raise unsupported(origin, f"the architecture {describe_unknown(architecture)}")
     if metadata.get("split.count", 1) > 1:
         raise unsupported(origin, "several files (llama-gguf-split --merge joins them)")
     prefix = f"{architecture}."
@@ -111,9 +152,9 @@ def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], ori
     # The shortest decimal that gives the same float32, so that 1e-5 comes back as 1e-5.
     keys = {key: float(str(np.float32(value))) if isinstance(value, float) else value for key, value in keys.items()}
     is_tied = architecture == "bitnet" or gguf_name(None, "head") not in tensors
-    config = model_config(
-        origin, keys, SIZE_KEYS, len(tensors), tie_head=is_tied, **ARCHITECTURES[architecture].settings
-    )
+    activation, block = ("relu2", "bitnet") if architecture in GGUF_RELU2 else ("silu", architecture)
+    known = {"tie_head": is_tied, "activation": activation, **ARCHITECTURES[block].settings}
+    config = model_config(origin, keys, SIZE_KEYS, len(tensors), **known)
     neutral = {
         **dict.fromkeys(("rope.dimension_count", "attention.value_length"), (config.head_dim,)),
         **dict.fromkeys(("expert_count", "expert_used_count"), (0,)),
@@ -121,7 +162,7 @@ def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], ori
         **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_beta_slow"), (1,)),
         "rope.scaling.yarn_beta_fast": (32,),
         "attention.causal": (True,),
-        "hidden_activation": ("silu",),
+        "hidden_activation": (activation,),
     }
     for key, value in keys.items():
         is_neutral = np.isscalar(value) and value in neutral.get(key, ())
@@ -131,17 +172,6 @@ def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], ori
     if architecture == "llama" and rope.SLOWDOWNS_TENSOR in tensors and not scaling:
         scaling = rope.scaling_from_tensor(decode_floats(tensors[rope.SLOWDOWNS_TENSOR])[0], metadata, config, origin)
     return dataclasses.replace(config, rope_scaling=scaling)
-
-
-def _kind_of_weights(tensors: Mapping[str, Tensor]) -> str:
-    has_ternary_type = any(tensor.type in TERNARY_TYPES for tensor in tensors.values())
-    return "ternary" if has_ternary_type or decode_codes(tensors[gguf_name(0, "key")]) else "float"
-
-
-def _grouping(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Of another program's file, whose ternary blocks may each have a scale of their own."""
-    key = tensors[gguf_name(0, "key")]
-    return {"scale_group": 256} if key.type in TERNARY_TYPES and decode_codes(key) is None else {}
 
 
 def _read_projection(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:

@@ -10,7 +10,7 @@ from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.config.fields import build
 from bitnet_jax.config.rope import check_rope_scaling
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.architectures import architecture_of
+from bitnet_jax.formats.architectures import architecture_of, gguf_architecture_of
 from bitnet_jax.formats.tensor_files import damaged, unsupported
 
 SLOWDOWNS_TENSOR = "rope_freqs.weight"
@@ -39,7 +39,7 @@ def scaling_metadata(config: ModelConfig) -> dict[str, Any]:
     if scaling.rope_type == "llama3":
         return {_SETTINGS_KEY: json.dumps(scaling.settings)}
     ours = scaling.settings | {"factor": float(scaling.factor)}
-    return {f"{architecture_of(config)}.{key}": ours[name] for name, key in SCALING_KEYS.items() if name in ours}
+    return {f"{gguf_architecture_of(config)}.{key}": ours[name] for name, key in SCALING_KEYS.items() if name in ours}
 
 
 def scaling_tensors(config: ModelConfig) -> dict[str, np.ndarray]:
@@ -55,7 +55,7 @@ def scaling_from_keys(keys: Mapping[str, Any], config: ModelConfig, origin: str)
     kind = str(settings["rope_type"])
     if kind not in ("none", "linear", "yarn"):
         raise unsupported(origin, f"{SCALING_KEYS['rope_type']}={kind}")
-    if kind == "none" or (kind == "linear" and str(settings["factor"]) in ("0", "0.0", "1", "1.0")):
+    if kind == "none" or (kind == "linear" and np.isscalar(settings["factor"]) and settings["factor"] in (0, 1)):
         return None
     if kind == "linear":
         del settings["original_max_position_embeddings"]

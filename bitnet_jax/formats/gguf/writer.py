@@ -5,18 +5,20 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
+from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.architectures import architecture_of
+from bitnet_jax.formats.architectures import architecture_of, gguf_architecture_of
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.gguf import rope
-from bitnet_jax.formats.gguf.blocks import CODE_TYPES, encode_codes, encode_floats, interleaved_order, type_for_codes
+from bitnet_jax.formats.gguf.blocks import encode_codes, encode_floats, interleaved_order
 from bitnet_jax.formats.gguf.container import read_gguf, write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
 from bitnet_jax.formats.gguf.seal import BLANK_SEAL, SEAL_KEY, seal
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
+from bitnet_jax.formats.gguf.types import CODE_TYPES, TYPES, file_type, type_for_codes
+from bitnet_jax.formats.grids import split_ternary
 from bitnet_jax.formats.names import Part, gguf_name, parts
 from bitnet_jax.formats.tensor_files import Chunks, Layout
 from bitnet_jax.quant import Quantizer
@@ -29,39 +31,51 @@ log = logging.getLogger(__name__)
 _SCALE_RANGE = (1e-5, 65504.0)
 
 
-def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: str, embedding_type: str) -> None:
+def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: str, embedding_type: str | None) -> None:
+    """With no `embedding_type`, ternary tables are packed as the projections are, and others are F16."""
     config = model.config
     grid = grid_of(config) if config.weights == "ternary" else None
+    # I2_S has one scale for a whole tensor.
+    table_group = None if embedding_type or ternary_type == "I2_S" else model.table_group
 
     def is_quantized(part: Part) -> bool:
         return part.kind == "projection" and not config.is_float(part.layer or 0, part.name)
 
     def type_of(part: Part) -> str:
+        if part.kind == "table" and table_group:
+            return type_for_codes(TERNARY, table_group, ternary_type) or "F16"
         if grid is None or not is_quantized(part):
-            return {"table": embedding_type, "projection": "F16"}.get(part.kind, "F32")
+            return {"table": embedding_type or "F16", "projection": "F16"}.get(part.kind, "F32")
         kind = type_for_codes(grid, config.scale_group or part.shape[1], ternary_type)
         assert kind, "check_exportable has refused the rest."
         return kind
 
     types = {part: type_of(part) for part in parts(config, model.vocab_size)}
     used = [kind for part, kind in types.items() if is_quantized(part)] or ["F16"]
-    if grid and grid.within(TERNARY) and (others := sorted(set(used) - {ternary_type})):
-        sizes = f"model.width and model.ffn to be multiples of 256, and they are {config.width} and {config.ffn}"
-        if config.attention_width % 256 and config.attention_width != config.width:
-            sizes = f"heads x head_dim to be a multiple of 256, and it is {config.attention_width}"
-        if config.scale_group:
-            sizes = f"model.scale_group to be a multiple of 256, and it is {config.scale_group}"
-        log.warning(
-            f"{ternary_type} needs {sizes}. So {len(used) - used.count(ternary_type)} of {len(used)} projections are "
-            f"stored as {' or '.join(others)}, which holds the same codes in more space."
-        )
-    architecture = architecture_of(config)
+    if grid and grid.within(TERNARY) and set(used) != {ternary_type}:
+        _announce_fallback(config, ternary_type, used)
+    architecture = gguf_architecture_of(config)
     commonest = max(used, key=used.count)
-    metadata = _metadata(model, architecture, title, gguf.LlamaFileType[f"MOSTLY_{commonest}"].value)
+    metadata = _metadata(model, architecture, title, file_type(commonest))
     layouts = {gguf_name(part.layer, part.name): Layout(kind, part.shape) for part, kind in types.items()}
     layouts |= {name: Layout("F32", values.shape) for name, values in rope.scaling_tensors(config).items()}
-    write_gguf(path, architecture, metadata | {SEAL_KEY: BLANK_SEAL}, layouts, _chunks(model, types))
+    write_gguf(path, architecture, metadata | {SEAL_KEY: BLANK_SEAL}, layouts, _chunks(model, types, table_group))
     seal(path, read_gguf(path)[1])
+
+
+def _announce_fallback(config: ModelConfig, wanted: str, used: list[str]) -> None:
+    block, others = TYPES[wanted].values, sorted(set(used) - {wanted})
+    sizes = f"model.width and model.ffn to be multiples of {block}, and they are {config.width} and {config.ffn}"
+    if config.attention_width % block and config.attention_width != config.width:
+        sizes = f"heads x head_dim to be a multiple of {block}, and it is {config.attention_width}"
+    if config.scale_group:
+        sizes = f"model.scale_group to be a multiple of {block}, and it is {config.scale_group}"
+    log.warning(
+        f"{wanted} needs {sizes}. So {len(used) - used.count(wanted)} of {len(used)} projections are "
+        f"stored as {' or '.join(others)}, which holds the same codes in more space."
+        + " For a llama.cpp that is too old for Q2_0, add --ternary-type Q4_0."
+        * ("Q2_0" in others)
+    )
 
 
 def _metadata(model: StoredModel, architecture: str, title: str, file_type: int) -> dict[str, Any]:
@@ -85,16 +99,26 @@ def _metadata(model: StoredModel, architecture: str, title: str, file_type: int)
     }
 
 
-def _chunks(model: StoredModel, types: dict[Part, str]) -> Chunks:
+def _chunks(model: StoredModel, types: dict[Part, str], table_group: int | None) -> Chunks:
     for part, kind in types.items():
         name = gguf_name(part.layer, part.name)
         if part.kind == "table":
-            yield from ((name, encode_floats(model.table(part.name, rows), kind)) for rows in row_ranges(part.shape[0]))
+            for rows in row_ranges(part.shape[0]):
+                yield name, _encode_rows(name, model.table(part.name, rows), kind, table_group)
         elif part.kind == "gain":
             yield name, encode_floats(model.gain(part.layer, part.name), kind)
         else:
             yield name, _encode_projection(model, part, kind)
     yield from rope.scaling_tensors(model.config).items()
+
+
+def _encode_rows(name: str, values_RC: np.ndarray, kind: str, group: int | None) -> np.ndarray:
+    if not group or kind == "F16":
+        return encode_floats(values_RC, kind)
+    rows, width = values_RC.shape
+    if width % group or (ternary := split_ternary(values_RC, (width // group, rows))) is None:
+        raise InputError(f"{name} isn't ternary with a scale for each {group} values. Correct the model's table_group.")
+    return encode_codes(*ternary, kind)
 
 
 def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
@@ -117,8 +141,14 @@ def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
             f"{name} has {Grid.of(codes_IO)} and scales {scale_GO.shape}, and its model's settings call for {kind} "
             f"with scales {expected}. Clip the quantizer's codes, or correct those settings."
         )
-    if (is_outside := ~((scale_GO >= _SCALE_RANGE[0]) & (scale_GO <= _SCALE_RANGE[1]))).any():
+    if kind != "I2_S" and (is_outside := ~_fits_float16(scale_GO)).any():
         if (needed := scale_GO[is_outside & by_scale(codes_IO, expected).any(axis=1)]).size:
             raise InputError(f"GGUF holds scales as float16, and {name} has {needed[0]:.3g}. Export as hf.")
         scale_GO = np.where(is_outside, 0, scale_GO)
     return encode_codes(in_their_order(codes_IO), in_their_order(scale_GO), kind)
+
+
+def _fits_float16(scale: np.ndarray) -> np.ndarray:
+    """The smallest float16 values have few digits, so among those it must be exact."""
+    is_exact = np.clip(scale, 0, 1).astype(np.float16) == scale
+    return ((scale >= _SCALE_RANGE[0]) | is_exact) & (scale <= _SCALE_RANGE[1])

@@ -137,9 +137,9 @@ def _section(section: Any, key: str, origin: str) -> dict[str, Any]:
 
 
 def fits_bitlinear(config: ModelConfig) -> bool:
-    """transformers' layer has one scale for each matrix, and replaces every projection."""
+    """transformers' layer has one scale for each matrix, rounds its activations, and replaces every projection."""
     has_more = config.per_channel or config.scale_group or config.float_layers or config.float_projections
-    return config.weights == "ternary" and not has_more
+    return config.weights == "ternary" and config.activation_bits is not None and not has_more
 
 
 def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:

@@ -16,15 +16,16 @@ from bitnet_jax.data.tokenizers.loading import DESCRIPTION_FILE
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, exported_files, sha256_of
 from bitnet_jax.formats.details import ExportDetails, read_details
+from bitnet_jax.formats.grids import Source, find_sharing, find_table_group, found_ternary, split_ternary
 from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
 from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
 from bitnet_jax.formats.hf.safetensors import read_safetensors
-from bitnet_jax.formats.names import hf_name, parts, stored_as
+from bitnet_jax.formats.names import hf_name, matrices, parts, stored_as
 from bitnet_jax.formats.sizes import check_vocabulary
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, read_json, stamp_of_model
 from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.quant import Quantizer
-from bitnet_jax.weights.latent import by_scale, from_codes, from_latent
+from bitnet_jax.weights.latent import from_codes, from_latent
 from bitnet_jax.weights.stored import Conventions, Projection, StoredModel, row_ranges
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
     config = dataclasses.replace(described.config, document_mask=details.document_mask)
     if is_unpacked := (config.weights, details.weights) == ("float", "ternary") and bool(details.quantization):
         check_model(config := dataclasses.replace(config, weights="ternary", **details.quantization))
-    return StoredModel(
+    model = StoredModel(
         origin,
         config,
         described.vocab_size,
@@ -59,6 +60,13 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
         details.reading,
         stamp=stamp_of_model(described, tensors),
     )
+    is_unknown = config.weights == "float" and not details.weights  # Our own export has said what it is.
+    if is_unknown and (sharing := find_sharing(origin, matrices(config, tensors, hf_name, "projection"), Source())):
+        config = dataclasses.replace(config, **sharing.settings, activation_bits=None)
+        ternary = dataclasses.replace(model, config=config, projection=partial(_read_unpacked, config, tensors))
+        model = found_ternary(ternary, model, sharing)
+    table_group = find_table_group(config, matrices(config, tensors, hf_name, "table"), Source())
+    return dataclasses.replace(model, table_group=table_group)
 
 
 def shard_names(index: Path) -> list[str]:
@@ -122,14 +130,11 @@ def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str
 
 def _read_unpacked(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
     tensor = tensors[hf_name(layer, name)]
-    values_IO = np.ascontiguousarray(tensor.floats().T)
     if config.is_float(layer, name):
-        return Projection(values_IO, None)
-    sizes = by_scale(abs(values_IO), Quantizer.of(config).scale_shape(*values_IO.shape))
-    scale = sizes.max(axis=1)
-    if ((sizes != 0) & (sizes != scale[:, None])).any():
+        return Projection(np.ascontiguousarray(tensor.floats().T), None)
+    if (ternary := split_ternary(tensor.values(), Quantizer.of(config).scale_shape(*tensor.shape[::-1]))) is None:
         raise damaged(tensor.path, f"{tensor.name} isn't ternary, as {EXPORT_FILE} says that it is")
-    return from_codes(np.sign(values_IO).astype(np.int8), scale)
+    return from_codes(ternary[0], tensor.finite(ternary[1]))
 
 
 def _read_projection(described: Described, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:

@@ -40,10 +40,14 @@ def write_transformers(model: StoredModel, folder: Path, packed: bool) -> None:
 
 
 def _float_type(model: StoredModel, part: Part) -> str:
-    """A ternary model that can't be packed takes bfloat16 where that is exact, as it is after `convert`."""
+    """A ternary model that can't be packed takes 16 bits where that is exact, as it is after `convert`."""
     if model.config.weights == "float" or fits_bitlinear(model.config):
         return "F32"
-    return "BF16" if all((each.astype(PLAIN_TYPES["BF16"]) == each).all() for each in _floats(model, part)) else "F32"
+    for kind in ("BF16", "F16"):
+        with np.errstate(over="ignore"):
+            if all((each.astype(PLAIN_TYPES[kind]) == each).all() for each in _floats(model, part)):
+                return kind
+    return "F32"
 
 
 def _floats(model: StoredModel, part: Part) -> Iterator[np.ndarray]:
