@@ -16,12 +16,13 @@ from bitnet_jax.model import Transformer, Tree
 from bitnet_jax.ops.choosing import choose_for_inference
 from bitnet_jax.quant import Dense, Packed, Quantized, pack
 from bitnet_jax.quant.grid import Grid
+from bitnet_jax.quant.packed_table import PackedTable, narrowed
 from bitnet_jax.quant.packing import fits_two_bits
 from bitnet_jax.quant.quantizers import MIN_SCALE
 from bitnet_jax.system.devices import Device, explain_out_of_memory
 from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection, row_ranges
-from bitnet_jax.weights.variables import block_variables, outer_variables, with_blocks
+from bitnet_jax.weights.variables import block_variables, outer_variables, packed_table, with_blocks
 
 STORAGE_TYPES = ("auto", "int8", "bfloat16", "float32")
 
@@ -37,7 +38,7 @@ def load(
 ) -> LanguageModel:
     """Open a run folder (at its "best" or "last" checkpoint, or a step), an export or a Hugging Face model.
 
-    By default the KV cache and any groups' scales are bfloat16, and a ternary model's head is int8.
+    By default the KV cache and any groups' scales have 16 bits, and a ternary model's head is int8 or packed.
     `precision="float32"` keeps these, and all arithmetic but the ternary matmuls, in float32. `kv_cache` and `head`
     set one of them.
     LoRA adapters are applied to their base; `base` says where that is now, if it has moved.
@@ -59,7 +60,8 @@ def pack_model(
     config = stored.config
     float_type = "float32" if precision == "float32" else "bfloat16"
     if head == "auto":
-        head = "int8" if precision == "auto" and config.weights == "ternary" else float_type
+        rounded = "int8" if precision == "auto" and config.weights == "ternary" else float_type
+        head = "packed" if stored.table_group else rounded
 
     def layer(index: int) -> Tree:
         variables = block_variables(
@@ -89,20 +91,25 @@ def pack_model(
 
 def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Packed | Quantized | Dense:
     ternary = projection.ternary
-    if ternary is not None and config.activation_bits:
-        if not fits_two_bits(Grid.of(ternary.codes)):
-            return ternary
+    if ternary is not None and fits_two_bits(Grid.of(ternary.codes)):
         words, scale = pack(ternary)
-        # Decoding is bound by what it reads, and a float32 scale for each 64 inputs would add a quarter.
-        return Packed(words, scale.astype(jnp.dtype(float_type)) if ternary.groups > 1 else scale)
-    if ternary is not None and ternary.groups == 1:  # The packed kernel needs integer activations.
+        if ternary.groups > 1 and float_type != "float32":
+            # Decoding is bound by what it reads, and a float32 scale for each 64 inputs would add a quarter.
+            scale = narrowed(scale)
+            scale = scale if scale.itemsize == 2 else scale.astype(jnp.dtype(float_type))
+        return Packed(words, scale)
+    if ternary is not None and config.activation_bits:
+        return ternary
+    if ternary is not None and ternary.groups == 1:
         codes_IO, scale = ternary
         return Dense(np.ascontiguousarray(codes_IO.T), scale.reshape(-1) * np.ones(codes_IO.shape[1], np.float32))  # type: ignore[arg-type]
     values_OI = np.ascontiguousarray(effective_weights(projection).T, jnp.dtype(float_type))
     return Dense(values_OI, np.ones(len(values_OI), np.float32))  # type: ignore[arg-type]
 
 
-def _table(stored: StoredModel, name: str, dtype: str) -> Dense:
+def _table(stored: StoredModel, name: str, dtype: str) -> Dense | PackedTable:
+    if dtype == "packed":
+        return packed_table(stored, name)
     values = np.empty((stored.vocab_size, stored.config.width), jnp.dtype(dtype))
     scales = np.ones(stored.vocab_size, np.float32)
     for rows in row_ranges(stored.vocab_size):

@@ -25,6 +25,7 @@ VARIANTS = {
     "portable": set(),
 }
 _DTYPES = {"int8", "int32", "uint32", "float32", "bfloat16"}
+_TAKES_FLOAT16 = {"packed_projection"}  # As its scales.
 NOT_BUILT = "The native kernels weren't built. Install a C++17 compiler (g++ or clang++), then reinstall bitnet_jax."
 
 
@@ -89,7 +90,8 @@ def call(
     in_place: dict[int, int] | None = None,
 ) -> list[jax.Array]:
     """Run a kernel. `outputs` are shaped like the results; `in_place` maps inputs to the outputs they become."""
-    if unknown := {np.dtype(array.dtype).name for array in (*inputs, *outputs)} - _DTYPES:
+    known = _DTYPES | ({"float16"} if kernel in _TAKES_FLOAT16 else set())
+    if unknown := {np.dtype(array.dtype).name for array in (*inputs, *outputs)} - known:
         raise TypeError(f"The kernel {kernel} takes no {', '.join(unknown)}. Use model.matmul=int8 or fake.")
     results = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
     function = jax.ffi.ffi_call(

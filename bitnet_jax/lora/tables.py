@@ -1,4 +1,4 @@
-"""The frozen embedding and head, which stay on the device: as bfloat16 bits where that loses nothing."""
+"""The frozen embedding and head, which stay on the device: packed, or as bfloat16 bits, where that loses nothing."""
 
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ import numpy as np
 from bitnet_jax.lora.streaming.layout import page_aligned
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor
+from bitnet_jax.ops.interface import Table
 from bitnet_jax.quant.products import times_transposed
 from bitnet_jax.weights.stored import StoredModel, row_ranges
-from bitnet_jax.weights.variables import outer_variables
+from bitnet_jax.weights.variables import outer_variables, packed_table
 
 MAX_WIDENED_VALUES = 1 << 22
 
@@ -46,8 +47,10 @@ class FrozenTable(NamedTuple):
 def load_tables(stored: StoredModel, sharding: jax.sharding.Sharding) -> Tree:
     """The variables of the model without its blocks."""
 
-    def table(tensor: Tensor) -> FrozenTable:
-        return jax.block_until_ready(jax.device_put(FrozenTable(_read_table(stored, tensor.name)), sharding))
+    def table(tensor: Tensor) -> Table:
+        name = tensor.name
+        held = packed_table(stored, name) if stored.table_group else FrozenTable(_read_table(stored, name))
+        return jax.block_until_ready(jax.device_put(held, sharding))
 
     variables = outer_variables(stored.config, stored.vocab_size, lambda tensor: stored.gain(None, tensor.name), table)
     return jax.device_put(variables, sharding)

@@ -1,6 +1,6 @@
 """One layer's KV cache. Axes: B batch, K KV heads, S slots, T new tokens, E a head's size."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,17 +28,19 @@ class KVCache(NamedTuple):
         assert positions.count_B is not None
         slots, end_B1 = self.keys_BKSE.shape[2], positions.index_BT[:, :1] + positions.count_B[:, None]
         slot_BT = jnp.where(positions.index_BT < end_B1, positions.index_BT % slots, slots)
-        cache = KVCache(*_write(*self[:2], slot_BT, k_BTKE), *_write(*self[2:], slot_BT, v_BTKE))
+        row_B = jnp.arange(len(slot_BT)) if positions.cache_row_B is None else positions.cache_row_B
+        where = row_B[:, None], slice(None), slot_BT
+        cache = KVCache(*_write(*self[:2], where, k_BTKE), *_write(*self[2:], where, v_BTKE))
         return cache, end_B1 - 1 - (end_B1 - 1 - jnp.arange(slots)) % slots
 
-    def read(self) -> list[jax.Array]:
-        """The keys and the values, each [B, S, K, E]."""
-        pairs = self[:2], self[2:]
+    def read(self, row_B: jax.Array | None = None) -> list[jax.Array]:
+        """The keys and the values of some rows, or of all. Each is [B, S, K, E]."""
+        arrays = [array if row_B is None else array[row_B] for array in self]
+        pairs = arrays[:2], arrays[2:]
         return [(x * scales[..., None] if x.dtype == jnp.int8 else x).swapaxes(1, 2) for x, scales in pairs]
 
 
-def _write(vectors: jax.Array, scales: jax.Array, slot_BT: jax.Array, new_BTKE: jax.Array) -> tuple[jax.Array, ...]:
-    where = jnp.arange(len(slot_BT))[:, None], slice(None), slot_BT
+def _write(vectors: jax.Array, scales: jax.Array, where: Any, new_BTKE: jax.Array) -> tuple[jax.Array, ...]:
     if vectors.dtype == jnp.int8:
         new_BTKE, scale = quantize_activations(new_BTKE)
         scales = scales.at[where].set(scale[..., 0], mode="drop")

@@ -15,7 +15,7 @@ from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.kernels.library import chosen_variant, why_none
 from bitnet_jax.ops import flash
-from bitnet_jax.ops.compute import Compute
+from bitnet_jax.ops.compute import Compute, QuickCompute
 from bitnet_jax.ops.interface import Arithmetic, Weights
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.system.cpu import cpu_flags
@@ -110,7 +110,8 @@ def choose_for_inference(model: ModelConfig, precision: str, device: Device) -> 
     if variant is None:
         log.warning("Running on XLA's own code, which is several times slower. %s", why_none())
         return Compute("float32", "fake")
-    return Compute("float32", "native", attention="native", kernels=variant)
+    kind = Compute if precision == "float32" else QuickCompute
+    return kind("float32", "native", attention="native", kernels=variant)
 
 
 def _fastest_in_xla(device: Device) -> tuple[str, str]:

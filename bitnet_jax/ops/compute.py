@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from typing import ClassVar
 
 from bitnet_jax.ops import flash, reference
 from bitnet_jax.ops.cpu.back_end import Native
@@ -20,6 +21,8 @@ class Compute:
     kernels: str | None = None
     unroll: bool = False
     """Whether the layers run as a Python loop, not a scan."""
+    unrounded_bits: ClassVar[int] = 32
+    """What the native kernel for packed weights keeps of activations that the model doesn't round."""
 
     @property
     def native(self) -> str | None:
@@ -33,7 +36,7 @@ class Compute:
 
     @property
     def ops(self) -> Ops:
-        ops = Native(self.native).ops() if self.native else reference.ops()
+        ops = Native(self.native, self.unrounded_bits).ops() if self.native else reference.ops()
         if self.matmul == "fused":
             ops = gpu.ops(with_triton=self.kernels == "triton")
         if self.attention == "native":
@@ -43,3 +46,9 @@ class Compute:
         if self.attention == "dense":
             return ops
         return dataclasses.replace(ops, attention=partial(flash.attention, self.attention))
+
+
+class QuickCompute(Compute):
+    """For a loaded model that isn't asked for float32's precision."""
+
+    unrounded_bits = 16

@@ -56,7 +56,8 @@ def fused_linear(
         # Soft codes take the float kernel, which doesn't round the activations itself.
         x = straight_through(x, quantize_activations(x, how.activation_bits).dequantize().astype(x.dtype))
         how, prologue = how._replace(activation_bits=None), None
-    group = width // form.groups if how.matmul != "float" and how.activation_bits and form.groups > 1 else None
+    sees_codes = how.matmul != "float" and (how.activation_bits or isinstance(form, Packed))
+    group = width // form.groups if sees_codes and form.groups > 1 else None
     if group and group % WORD_INPUTS:
         _say_once(f"Running the Python for the linear layers, not the faster {back_end} code: {_GROUP_ADVICE}")
         return reference.linear(how, x, layers)
@@ -64,7 +65,7 @@ def fused_linear(
         return reference.linear(how, x, layers)
     is_fusable = prologue is not None and _prepares_right(back_end, kernel, how, prologue)
     raw = _raw(prologue, prologue.params, prologue.inputs) if prologue and is_fusable else RawInput([x])
-    return kernel(how, raw, [_for_kernel(how, weights, width) for weights in layers])
+    return kernel(how, raw, [_for_kernel(how, weights) for weights in layers])
 
 
 @cache
@@ -76,15 +77,14 @@ def _raw(prologue: Prologue, params: Tree, inputs: Sequence[jax.Array]) -> RawIn
     return RawInput(inputs, params.get("gain"), prologue.activation if len(inputs) == 2 else None, prologue.eps)
 
 
-def _for_kernel(how: Arithmetic, weights: Weights, inputs: int) -> Weights:
+def _for_kernel(how: Arithmetic, weights: Weights) -> Weights:
     latent: Any = weights.latent
     if how.matmul == "float":
         return Weights(latent, None)
     ready: Any = weights.ready
-    if how.activation_bits:
+    if how.activation_bits or isinstance(ready, Packed):
         return Weights(latent, ready)
-    # Unquantized activations meet the rounded weights as floats.
-    rounded = (ready.unpack(inputs) if isinstance(ready, Packed) else ready).dequantize()
+    rounded = ready.dequantize()  # Unquantized activations meet the rounded weights as floats.
     return Weights(rounded if latent is None else straight_through(latent, rounded), None)
 
 
@@ -102,7 +102,7 @@ def _multiplies_right(
     return agrees(
         back_end,
         "the linear layers",
-        lambda x, *weights: kernel(how, RawInput([x]), [_for_kernel(how, Weights(*weights), width)]),
+        lambda x, *weights: kernel(how, RawInput([x]), [_for_kernel(how, Weights(*weights))]),
         lambda x, *weights: reference.linear(how, x, [Weights(*weights)]),
         *(tie_free_rows(width, top), latent, ready),
         gradients=2,

@@ -79,6 +79,8 @@ class Positions:
     count_B: jax.Array | None = None
     """With a cache: how many of each row's tokens are real. The rest is padding."""
     window: int | None = field(default=None, metadata={"static": True})
+    cache_row_B: jax.Array | None = None
+    """Which of the cache's rows each row continues, if not the one in its own place."""
 
     @property
     def first_visible_BT(self) -> jax.Array:

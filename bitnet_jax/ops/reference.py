@@ -89,7 +89,7 @@ def cached_attention(
 ) -> tuple[jax.Array, KVCache]:
     """Append the real tokens' keys and values, then attend. The cache must have room for all that they see."""
     cache, key_positions_BS = cache.append(rotate(k, positions), v, positions)
-    keys, values = cache.read()
+    keys, values = cache.read(positions.cache_row_B)
     return masked_attention(rotate(q, positions), keys, values, visible(positions, key_positions_BS)), cache
 
 

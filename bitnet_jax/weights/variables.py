@@ -9,7 +9,8 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.quant import Floats, Quantized
-from bitnet_jax.weights.stored import Projection
+from bitnet_jax.quant.packed_table import PackedTable, pack_table
+from bitnet_jax.weights.stored import Projection, StoredModel, row_ranges
 
 Read = Callable[[Tensor], Any]
 
@@ -17,6 +18,12 @@ Read = Callable[[Tensor], Any]
 def frozen(projection: Projection) -> Quantized | Floats:
     """A projection of a quantized model, not yet packed."""
     return projection.ternary or Floats(projection.latent)  # type: ignore[arg-type]
+
+
+def packed_table(stored: StoredModel, name: str) -> PackedTable:
+    assert stored.table_group
+    pieces = (stored.table(name, rows) for rows in row_ranges(stored.vocab_size))
+    return pack_table(pieces, (stored.vocab_size, stored.config.width), stored.table_group)
 
 
 def block_variables(config: ModelConfig, floats: Read, projections: Read) -> Tree:

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitnet_jax.ops.cpu.linear import Fusion, dense_matmul, no_gain, project_packed
-from bitnet_jax.quant import Dense, Packed, Quantized, pack, ternary_matmul
+from bitnet_jax.ops.cpu.linear import Fusion, dense_matmul, no_gain, packed_table_matmul, project_packed
+from bitnet_jax.quant import Dense, Packed, Quantized, pack, packed_table, ternary_matmul
 from tests import reference
 from tests.reference import relative_error
 from tests.support import kernel_variants
@@ -73,6 +73,35 @@ def test_grouped_scales_and_a_fourth_code(variant, tokens, group, groups, output
     np.testing.assert_array_equal(x @ packed.unpack(group * groups).dequantize(), expected)
 
 
+@each_variant
+@pytest.mark.parametrize("tokens", [1, 3, 70])
+@pytest.mark.parametrize(("bits", "bound"), [(16, 2e-4), (32, 1e-6)])
+def test_activations_that_are_not_rounded_keep_their_bits(variant, tokens, bits, bound):
+    rng = np.random.default_rng(tokens)
+    x, codes = np.float32(rng.normal(size=(tokens, 576))), random_codes(rng, 576, 77)
+    scale = np.float16(rng.normal(size=(3, 77)) * 10.0 ** rng.integers(-6, 3, 77))  # Some are subnormal.
+    packed = Packed(pack(Quantized(codes, scale)).words, scale)
+    [found] = project_packed(Fusion(variant, 0, activation_bits=None, unrounded_bits=bits), [x], no_gain(), [packed])
+    weights = np.float64(codes) * np.repeat(scale, 192, axis=0)
+    assert (abs(found - x @ weights) < bound * np.linalg.norm(weights, axis=0)).all()
+
+
+@each_variant
+@pytest.mark.parametrize("group", [32, 96])
+def test_a_packed_table_gives_its_floats_rows_logits_and_gradient(variant, group, monkeypatch):
+    monkeypatch.setattr(packed_table, "MAX_UNPACKED_VALUES", 3000)
+    rng = np.random.default_rng(0)
+    floats = np.float32(random_codes(rng, 75, 96) * np.float16(rng.uniform(size=(75, 96 // group))).repeat(group, 1))
+    table = jax.device_put(packed_table.pack_table([floats[:64], floats[64:]], floats.shape, group))
+    indices, x, d_y = rng.integers(75, size=(2, 9)), *(np.float32(rng.normal(size=(5, size))) for size in (96, 75))
+    np.testing.assert_array_equal(jax.jit(table.rows)(indices), floats[indices])
+    for multiply in (table.multiply, lambda x: packed_table_matmul(variant, x, table)):
+        y, [d_x] = jax.jit(lambda x, f=multiply: (f(x), jax.vjp(f, x)[1](d_y)))(x)
+        assert relative_error(y, x @ floats.T) < 1e-6 and relative_error(d_x, d_y @ floats) < 1e-5
+    with pytest.raises(ValueError, match="isn't ternary"):
+        packed_table.pack_table([floats + 1], floats.shape, group)
+
+
 def test_codes_that_two_bits_cannot_hold_are_never_packed():
     with pytest.raises(ValueError, match="from -2 to 2"):
         pack(Quantized(np.array([[-2, 2]], np.int8), np.float32(1)))
@@ -91,11 +120,11 @@ def test_a_frozen_grouped_projections_gradient_matches_numpy(variant, integer, b
 
 @each_variant
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32"])
-@pytest.mark.parametrize("tokens", [1, 4, 21])
-def test_dense_matmul(variant, dtype, tokens):
+@pytest.mark.parametrize(("tokens", "width"), [(1, 205), (7, 205), (7, 208), (53, 205)])
+def test_dense_matmul(variant, dtype, tokens, width):
     rng = np.random.default_rng(0)
-    x, scale = np.float32(rng.normal(size=(tokens, 205))), np.float32(rng.uniform(size=1301))
-    values = rng.uniform(-127, 127, (1301, 205)).astype(jnp.dtype(dtype))
+    x, scale = np.float32(rng.normal(size=(tokens, width))), np.float32(rng.uniform(size=1301))
+    values = rng.uniform(-127, 127, (1301, width)).astype(jnp.dtype(dtype))
     expected = np.float64(x) @ np.float64(values).T * scale
     assert relative_error(dense_matmul(variant, x, Dense(values, scale)), expected) < 1e-6
     assert relative_error(Dense(values, scale).multiply(x), expected) < 1e-6

@@ -83,8 +83,9 @@ def test_the_neon_build_passes_the_kernels_tests(runner, monkeypatch):
     inference.test_the_packed_kernel_gates_norms_and_scales("neon")
     for arithmetic in (("float32", False, 1e-5), ("float32", True, 1e-3)):
         inference.test_a_frozen_packed_projections_gradient_is_its_twins("neon", 9, 77, [70, 33], "silu", *arithmetic)
-    for dtype, tokens in (("int8", 1), ("bfloat16", 4), ("float32", 21)):
-        inference.test_dense_matmul("neon", dtype, tokens)
+    for dtype, tokens in (("int8", 1), ("bfloat16", 7), ("float32", 53)):
+        inference.test_dense_matmul("neon", dtype, tokens, 208)
+    inference.test_activations_that_are_not_rounded_keep_their_bits("neon", 3, 16, 2e-4)
     for case in training.PRECISIONS:
         training.test_projection("neon", *training.SHAPES[1], *case)
     training.test_extreme_codes_give_exact_integer_sums("neon")

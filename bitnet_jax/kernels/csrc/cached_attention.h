@@ -43,6 +43,7 @@ class CachedAttention {
         first_visible_(call.input().as<int32_t>()),
         starts_(call.input().as<int32_t>()),
         counts_(call.input().as<int32_t>()),
+        cache_rows_(call.input().as<int32_t>()),
         out_(call.output()),
         size_(q_.size) {}
 
@@ -61,7 +62,8 @@ class CachedAttention {
     const long position = starts_[row] + token;
     return std::clamp<long>(first_visible_[row * q_.length + token], position + 1 - keys_.slots, position);
   }
-  long kv_index(long row, long head) const { return row * k_.count + head / (q_.count / k_.count); }
+  long kv_head(long head) const { return head / (q_.count / k_.count); }
+  long kv_index(long row, long kv_head) const { return cache_rows_[row] * k_.count + kv_head; }
 
   void append(Span tokens) const {
     const Row rotated = row_of(Workspace::of_task().take<float>(size_), size_);
@@ -70,15 +72,15 @@ class CachedAttention {
       if (token >= counts_[row]) continue;
       for (long head = 0; head < k_.count; ++head) {
         rotation_.apply(k_.at(row, token, head), rotated, index);
-        keys_.write(row * k_.count + head, starts_[row] + token, rotated);
-        values_.write(row * k_.count + head, starts_[row] + token, v_.at(row, token, head));
+        keys_.write(kv_index(row, head), starts_[row] + token, rotated);
+        values_.write(kv_index(row, head), starts_[row] + token, v_.at(row, token, head));
       }
     }
   }
 
   void attend_alone(long row, long token, long head) const {
     const long position = starts_[row] + token, first = first_visible(row, token), count = position + 1 - first;
-    const long size = size_, base = kv_index(row, head) * keys_.slots, slots = keys_.slots;
+    const long size = size_, base = kv_index(row, kv_head(head)) * keys_.slots, slots = keys_.slots;
     Workspace space = Workspace::of_task();
     float *query = space.take<float>(size), *sums = space.take<float>(size), *weights = space.take<float>(slots);
     std::fill_n(query, round_up(size, kLanes), 0.f), std::fill_n(sums, round_up(size, kLanes), 0.f);
@@ -127,14 +129,14 @@ class CachedAttention {
         Workspace space = Workspace::of_task();
         const Block rows(space, kPanel, size_);
         for (long token = begin; token < tokens.end; ++token)
-          keys_.read(row * k_.count + head, origin + token, rows[token - begin]);
+          keys_.read(kv_index(row, head), origin + token, rows[token - begin]);
         pack_tokens<Float32>(rows, tokens, size_, keys[head], {});
         for (long token = begin; token < tokens.end; ++token)
-          values_.read(row * k_.count + head, origin + token, rows[token - begin]);
+          values_.read(kv_index(row, head), origin + token, rows[token - begin]);
         pack_tokens<Float32>(rows, tokens, size_, {}, values[head]);
       });
       parallel_for(q_.count * blocks, [&](long task) {
-        const long head = task / blocks, begin = task % blocks * kQueryBlock, kv = kv_index(0, head);
+        const long head = task / blocks, begin = task % blocks * kQueryBlock, kv = kv_head(head);
         Visibility visible{std::min(kQueryBlock, count - begin), {}, start + begin - origin};
         Workspace space = Workspace::of_task();
         const Rows<Float32> queries(space, kQueryBlock, size_);
@@ -153,11 +155,12 @@ class CachedAttention {
   const CachedVectors keys_, values_;
   const Heads q_, k_, v_;
   const Rotation rotation_;
-  const int32_t *const first_visible_, *const starts_, *const counts_;
+  const int32_t *const first_visible_, *const starts_, *const counts_, *const cache_rows_;
   const Heads out_;
   const long size_;
 };
 
 // Inputs: keys, their scales, values, their scales (all updated in place), q, k, v, cosines and sines [B, T, size / 2],
-// first_visible [B, T], and each row's first position and number of real tokens. Output: the heads' float32 outputs.
+// first_visible [B, T], and each row's first position, number of real tokens and row in the cache.
+// Output: the heads' float32 outputs.
 inline void cached_attention(Call& call) { CachedAttention(call).run(); }

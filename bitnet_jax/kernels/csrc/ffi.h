@@ -88,9 +88,9 @@ constexpr int kMetadataRequest = 1, kInvalidArgument = 3, kResourceExhausted = 8
 
 }  // namespace xla_abi
 
-enum DType { kInt8 = 2, kInt32 = 4, kUint32 = 8, kFloat32 = 11, kBfloat16 = 16 };
+enum DType { kInt8 = 2, kInt32 = 4, kUint32 = 8, kFloat16 = 10, kFloat32 = 11, kBfloat16 = 16 };
 
-constexpr long element_bytes(int dtype) { return dtype == kInt8 ? 1 : dtype == kBfloat16 ? 2 : 4; }
+constexpr long element_bytes(int dtype) { return dtype == kInt8 ? 1 : dtype == kBfloat16 || dtype == kFloat16 ? 2 : 4; }
 
 // A dense row-major array. The kernels trust the shapes that their Python wrappers give.
 struct Array {

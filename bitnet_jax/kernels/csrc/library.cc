@@ -1,6 +1,7 @@
 // The shared library's exports. It is built once for each instruction set, and Python loads the best that runs.
 #include "attention_backward.h"
 #include "cached_attention.h"
+#include "dense.h"
 #include "head.h"
 #include "muon.h"
 #include "packed.h"

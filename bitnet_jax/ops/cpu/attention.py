@@ -42,7 +42,8 @@ _attention.defvjp(_forward, _backward)
 def cached_attention(
     variant: str, q: jax.Array, k: jax.Array, v: jax.Array, positions: Positions, cache: KVCache
 ) -> tuple[jax.Array, KVCache]:
-    spans: Any = positions.first_visible_BT, positions.index_BT[:, 0], positions.count_B
+    row_B = jnp.arange(len(q)) if positions.cache_row_B is None else positions.cache_row_B
+    spans: Any = positions.first_visible_BT, positions.index_BT[:, 0], positions.count_B, row_B
     inputs = [*cache, q, k, v, positions.cos_BTE, positions.sin_BTE, *(x.astype(jnp.int32) for x in spans)]
     in_place = {index: index + 1 for index in range(4)}
     out, *arrays = call(variant, "cached_attention", inputs, [like(q.shape), *cache], in_place=in_place)

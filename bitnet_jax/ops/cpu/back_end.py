@@ -16,18 +16,21 @@ from bitnet_jax.ops.cpu import attention, linear, passes
 from bitnet_jax.ops.fusing import fused_linear
 from bitnet_jax.ops.interface import Ops, Positions, Tree, Update
 from bitnet_jax.quant import Dense, Quantized, Quantizer
+from bitnet_jax.quant.packed_table import PackedTable, pack_table
 
 
 @dataclasses.dataclass(frozen=True)
 class Native:
     variant: str
+    unrounded_bits: int = 32
 
     def ops(self) -> Ops:
         """All but attention, which `model.attention` chooses."""
+        kernel = partial(linear.linear, self.variant, unrounded_bits=self.unrounded_bits)
         return dataclasses.replace(
             reference.ops(),
             quantize=self.quantize,
-            linear=partial(fused_linear, self.variant, partial(linear.linear, self.variant), self.dense_linear),
+            linear=partial(fused_linear, self.variant, kernel, self.dense_linear),
             logits=self.logits,
             cross_entropy=self.cross_entropy,
             gradient_norm=self.gradient_norm,
@@ -71,6 +74,11 @@ class Native:
         return self._times_dense("the float linear layers", lambda x, weights: weights.multiply(x), x, weights)
 
     def logits(self, hidden: jax.Array, head_VD: Any) -> jax.Array:
+        if isinstance(head_VD, PackedTable):
+            hidden_BTD, floats_VD, *_ = loss_probe(width=32)
+            probe = hidden_BTD, pack_table([np.sign(floats_VD)], floats_VD.shape, 16)
+            kernel = partial(linear.packed_table_matmul, unrounded_bits=self.unrounded_bits)
+            return self._choose("the logits", kernel, reference.logits, *probe, gradients=1)(hidden, head_VD)
         if not isinstance(head_VD, Dense):
             return reference.logits(hidden, head_VD)
         return self._times_dense("the logits", reference.logits, hidden, head_VD)

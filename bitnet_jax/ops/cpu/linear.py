@@ -13,6 +13,7 @@ from bitnet_jax.ops.fusing import RawInput
 from bitnet_jax.ops.interface import Arithmetic, Weights
 from bitnet_jax.quant import Dense, Packed, Quantized
 from bitnet_jax.quant.matmul import split_scales, without_groups
+from bitnet_jax.quant.packed_table import PackedTable
 
 GATES = {None: 0, "silu": 1, "relu2": 2}
 
@@ -29,16 +30,21 @@ class Fusion:
     gate: str | None = None
     dtype: str = "float32"
     int8_backward: bool = False
-    activation_bits: int = 8
+    activation_bits: int | None = 8
+    """None, for activations that aren't rounded, suits only packed and float weights."""
+    unrounded_bits: int = 32
+    """What the packed kernel keeps of those: 16 or 32."""
 
     @property
     def attributes(self) -> dict[str, float]:
-        return {"eps": self.eps, "gate": GATES[self.gate], "top_code": 2 ** (self.activation_bits - 1) - 1}
+        return {"eps": self.eps, "gate": GATES[self.gate], "top_code": 2 ** ((self.activation_bits or 8) - 1) - 1}
 
 
-def linear(variant: str, how: Arithmetic, raw: RawInput, layers: Sequence[Weights]) -> list[jax.Array]:
+def linear(
+    variant: str, how: Arithmetic, raw: RawInput, layers: Sequence[Weights], unrounded_bits: int = 32
+) -> list[jax.Array]:
     dtype, int8_backward = jnp.dtype(how.dtype).name, how.matmul == "all_int8"
-    fusion = Fusion(variant, raw.eps, raw.activation, dtype, int8_backward, how.activation_bits or 8)
+    fusion = Fusion(variant, raw.eps, raw.activation, dtype, int8_backward, how.activation_bits, unrounded_bits)
     latent, ready = ([item for item in column if item is not None] for column in zip(*layers, strict=True))
     gain = no_gain() if raw.gain is None else raw.gain
     if ready and isinstance(ready[0], Packed):
@@ -110,9 +116,8 @@ project.defvjp(_forward, _backward)
 def project_packed(fusion: Fusion, inputs: Arrays, gain: jax.Array, packed: Codes) -> list[jax.Array]:
     """Like `project`, for (words, scales) at two bits a weight. Only the inputs have gradients."""
     outputs = [like((*inputs[0].shape[:-1], scale.shape[-1]), fusion.dtype) for _, scale in packed]
-    return call(
-        fusion.variant, "packed_projection", jax.tree.leaves([inputs, gain, packed]), outputs, fusion.attributes
-    )
+    attributes = fusion.attributes | {"parts": 1 if fusion.activation_bits else fusion.unrounded_bits // 8}
+    return call(fusion.variant, "packed_projection", jax.tree.leaves([inputs, gain, packed]), outputs, attributes)
 
 
 def _packed_backward(fusion: Fusion, operands: Any, d_outputs: Arrays) -> tuple[Any, ...]:
@@ -130,6 +135,11 @@ project_packed.defvjp(lambda fusion, *operands: (project_packed(fusion, *operand
 
 
 def dense_matmul(variant: str, x: jax.Array, weights: Dense) -> jax.Array:
-    return call(variant, "dense_matmul", [x.astype(jnp.float32), *weights], [like((*x.shape[:-1], weights.shape[0]))])[
-        0
-    ]
+    [y] = call(variant, "dense_matmul", [x.astype(jnp.float32), *weights], [like((*x.shape[:-1], weights.shape[0]))])
+    return y
+
+
+def packed_table_matmul(variant: str, x: jax.Array, table: PackedTable, unrounded_bits: int = 32) -> jax.Array:
+    fusion = Fusion(variant, 0, activation_bits=None, unrounded_bits=unrounded_bits)
+    [y] = project_packed(fusion, [x.astype(jnp.float32)], no_gain(), [table.matrix])
+    return y

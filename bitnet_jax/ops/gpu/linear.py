@@ -33,8 +33,9 @@ def linear(pieces: ModuleType, how: Arithmetic, raw: RawInput, layers: Sequence[
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _linear(pieces: ModuleType, how: Fusion, x_TI: jax.Array, gain: Any, latent: Any, ready: Any) -> jax.Array:
     if ready and isinstance(ready[0], Packed) and len(x_TI) <= FEW_TOKENS:
-        codes, _ = pieces.prepare(how, x_TI, gain)
-        return jnp.concatenate([pieces.packed_matmul(how, codes, weights) for weights in ready], axis=1)
+        codes, floats_TI = pieces.prepare(how, x_TI, gain)
+        h_TI = codes or Quantized(floats_TI, jnp.ones((len(x_TI), 1)))
+        return jnp.concatenate([pieces.packed_matmul(how, h_TI, weights) for weights in ready], axis=1)
     return _forward(pieces, how, x_TI, gain, latent, ready)[0]
 
 

@@ -76,7 +76,8 @@ def matmul(how: Fusion, codes: Any, floats_TI: jax.Array | None, w_IO: Any) -> j
 def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
     """For a few tokens. Each weight is unpacked inside the sum, so memory is read at two bits a weight."""
     tokens, steps = len(h_TI.codes), weights.words.shape[1]
-    codes = jnp.pad(h_TI.codes, [(0, 0), (0, steps * WORD_INPUTS - h_TI.codes.shape[1])]).astype(jnp.int32)
+    codes = jnp.pad(h_TI.codes, [(0, 0), (0, steps * WORD_INPUTS - h_TI.codes.shape[1])])
+    codes = codes.astype(jnp.int32 if how.bits else jnp.float32)
     codes_T1S1, words = codes.reshape(tokens, 1, steps, 1, WORD_INPUTS), weights.words.view(jnp.int32)
     # Spelled out for each of a word's weights: given an axis of 16, XLA stores the products.
     products: Any = sum(((words >> int(shift) & 3) - 1) * codes_T1S1[..., i] for i, shift in enumerate(SHIFTS))

@@ -171,7 +171,7 @@ def matmul(how: Fusion, h_TI: Any, floats_TI: jax.Array | None, w_IO: Any) -> ja
 def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
     """A shift and a mask give four of a word's weights as bytes, which one instruction multiplies by four codes."""
     (tokens, inputs), outputs, count = h_TI.codes.shape, weights.outputs, 8
-    if inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS or weights.groups > 1:
+    if inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS or weights.groups > 1 or not how.bits:
         return plain.packed_matmul(how, h_TI, weights)
 
     def packed_sums(
