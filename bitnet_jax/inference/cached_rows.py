@@ -1,93 +1,170 @@
-"""A batch of sequences with their KV caches, fed to the decoder in chunks of a few fixed lengths."""
+"""A batch of sequences with their KV caches, fed to the decoder in chunks of a few fixed shapes."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.data.batch import find_document_starts
-from bitnet_jax.inference.decoder import Chunk, Decoder
+from bitnet_jax.inference.decoder import Chunk, Decoder, Written
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.model import Tree, routes
 
-# Each length compiles once, whatever the lengths of the prompts.
+# Each shape compiles once, whatever the lengths of the prompts.
 SHORT_CHUNK, LONG_CHUNK, ACCELERATOR_CHUNK = 16, 128, 512
+SIDE_BY_SIDE_CHUNK = 8
+"""What is left of several rows is read together, this many tokens of each at a time."""
 MIN_SLOTS = 512
 ACCELERATOR_BURST = 16
 """How many tokens are written between two visits to the host. On a CPU a visit is free."""
+CPU_ROWS, ACCELERATOR_ROWS, MAX_CACHE_BYTES = 16, 64, 1 << 30
+
+
+class Stretch(NamedTuple):
+    """The last hidden states of a row's tokens from `start` on."""
+
+    row: int
+    start: int
+    hidden_TD: np.ndarray
+
+
+def rows_that_fit(decoder: Decoder, wanted: int, longest: int) -> int:
+    """A batch size for `wanted` sequences. It is a power of two, so that few sizes are ever compiled."""
+    shapes = jax.eval_shape(lambda: decoder.empty_caches(1, _slots(decoder, longest)))
+    fitting = MAX_CACHE_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    most = min(CPU_ROWS if decoder.on_cpu else ACCELERATOR_ROWS, 1 << max(fitting.bit_length() - 1, 0))
+    return min(most, 1 << max(wanted - 1, 0).bit_length())
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many tokens the two begin with alike."""
+    most = min(len(first), len(second))
+    return most if first[:most] == second[:most] else next(at for at in range(most) if first[at] != second[at])
+
+
+def _long_chunk(decoder: Decoder) -> int:
+    return min(LONG_CHUNK if decoder.on_cpu else ACCELERATOR_CHUNK, decoder.config.context)
+
+
+def _slots(decoder: Decoder, longest: int) -> int:
+    config = decoder.config
+    within_window = (config.window or config.context) + _long_chunk(decoder) - 1
+    return min(config.context, within_window, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
 
 
 class CachedRows:
+    """In each call, an empty row is one that sits this call out. What the cache holds of a row isn't read again."""
+
     def __init__(self, decoder: Decoder, variables: Tree, batch: int, longest: int) -> None:
         """`longest` is the most tokens that a row will hold."""
-        config = decoder.config
-        routes.check_decoding(config)
+        routes.check_decoding(decoder.config)
         self._decoder, self._variables = decoder, variables
+        self.batch, self.slots = batch, _slots(decoder, longest)
         self.burst = 1 if decoder.on_cpu else ACCELERATOR_BURST
-        self._long_chunk = min(LONG_CHUNK if decoder.on_cpu else ACCELERATOR_CHUNK, config.context)
-        within_window = (config.window or config.context) + self._long_chunk - 1
-        self._most_slots = min(config.context, within_window)
-        self.slots = min(self._most_slots, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
         # Placed like the caches that a call returns, or the second call would compile again.
-        place = variables["quantized"]["embedding"].scale_O.sharding
+        place = jax.tree.leaves(variables["quantized"]["embedding"])[0].sharding
         self._caches = jax.device_put(decoder.empty_caches(batch, self.slots), place)
         self._held: list[list[int]] = [[] for _ in range(batch)]
 
     def has_room(self, tokens: int) -> bool:
-        return min(tokens, self._most_slots) <= self.slots
+        return _slots(self._decoder, tokens) <= self.slots
 
     def next_logits(self, rows: Sequence[list[int]]) -> np.ndarray:
-        """[B, vocab] after each row's last token. What the cache already holds of a row isn't read again."""
+        """[B, vocab] after each row's last token."""
         last_BD = np.zeros((len(rows), self._decoder.config.width), jnp.dtype(self._decoder.compute.precision))
-        for chunk, hidden_BTD in self.read(rows):
-            ending = np.flatnonzero((chunk.count_B > 0) & (chunk.start_B + chunk.count_B == [*map(len, rows)]))
-            if len(ending):
-                last_BD[ending] = np.asarray(hidden_BTD)[ending, chunk.count_B[ending] - 1]
+        for stretch in self.read(rows, [len(row) - 1 for row in rows]):
+            last_BD[stretch.row] = stretch.hidden_TD[-1]
         return np.asarray(self._decoder.logits(self._variables, last_BD))
 
-    def write(self, rows: Sequence[list[int]], sampler: Sampler, draws_NB: np.ndarray) -> list[list[int]]:
-        """The next N tokens of each row. Those of an empty row, and those past the context, mean nothing."""
-        for _ in self.read(rows, leave_last=True):
+    def write(
+        self, rows: Sequence[list[int]], sampler: Sampler, draws_NB: np.ndarray, with_logprobs: bool = False
+    ) -> list[Written]:
+        """The next N tokens of each row. Those past the context mean nothing."""
+        for _ in self.read([row[:-1] for row in rows], [*map(len, rows)]):
             pass
-        count_B = np.array([bool(row) for row in rows], np.int32)
-        last = self._chunk(rows, np.array([len(row) for row in rows], np.int32) - count_B, count_B, 1)
-        self._held = [[] for _ in rows]
-        tokens_NB, self._caches = self._decoder.write(self._variables, last, sampler, draws_NB, self._caches)
-        written = np.asarray(tokens_NB).T.tolist()
-        self._held = [row and row + new[:-1] for row, new in zip(rows, written, strict=True)]
-        return written
+        active = [index for index, row in enumerate(rows) if row]
+        # A CPU pays for each row of a step, so the last few rows get a smaller one.
+        sizes = [size for size in (1, 4, 16) if len(active) <= size < self.batch and self._decoder.on_cpu]
+        size, is_seen_BV = min([*sizes, self.batch]), None
+        last = self._chunk(rows, {index: len(rows[index]) - 1 for index in active}, size, 1)
+        places = range(size) if last.cache_row_B is None else last.cache_row_B
+        if sampler.repetition_penalty != 1:
+            is_seen_BV = np.zeros((size, self._decoder.model.vocab_size), bool)
+            for place, index in enumerate(places):
+                is_seen_BV[place, rows[index]] = True
+            is_seen_BV = is_seen_BV[:, : self._decoder.writable_tokens]
+        for index in active:
+            self._held[index] = []
+        written, self._caches = self._decoder.write(
+            self._variables, last, sampler, draws_NB[:, places], self._caches, is_seen_BV, with_logprobs=with_logprobs
+        )
+        by_place = [[None] * size if each is None else each.T.tolist() for each in jax.device_get(written)]
+        results = [Written([])] * len(rows)
+        for place in np.flatnonzero(last.count_B).tolist():
+            index = places[place]
+            results[index] = Written(*(each[place] for each in by_place))
+            self._held[index] = rows[index] + results[index].tokens[:-1]
+        return results
 
-    def read(self, rows: Sequence[list[int]], leave_last: bool = False) -> Iterator[tuple[Chunk, jax.Array]]:
-        """Bring the cache up to `rows`, yielding each chunk with its hidden states."""
-        start_B = np.array([self._reusable(held, row) for held, row in zip(self._held, rows, strict=True)], np.int32)
-        end_B = np.array([max(len(row) - leave_last, 0) for row in rows], np.int32)
-        while (remaining := (end_B - start_B).max()) > 0:
-            # On a CPU, a few short chunks cost less than a long one's padding.
-            is_short = self._decoder.on_cpu and remaining <= 4 * SHORT_CHUNK
-            length = min(SHORT_CHUNK, self._long_chunk) if is_short else self._long_chunk
-            length = 1 if remaining == 1 and not leave_last else length
-            chunk = self._chunk(rows, start_B, np.minimum(end_B - start_B, length), length)
-            self._held = [[] for _ in rows]  # Stays so if Ctrl-C interrupts the call.
+    def read(self, rows: Sequence[list[int]], wanted_from: Sequence[int] | None = None) -> Iterator[Stretch]:
+        """Bring the cache up to `rows`, yielding each row's hidden states from the position that is wanted."""
+        wanted_from, long_chunk, starts = wanted_from or [0] * len(rows), _long_chunk(self._decoder), {}
+        side_by_side = min(self.batch, long_chunk // SIDE_BY_SIDE_CHUNK or 1)
+        # A few short chunks cost less than a long one's padding, but one row alone wouldn't keep an accelerator busy.
+        short_enough = 4 * SHORT_CHUNK if self._decoder.on_cpu or self.batch > 1 else 1
+
+        def advance(starts: dict[int, int], batch: int, length: int) -> Iterator[Stretch]:
+            chunk = self._chunk(rows, starts, batch, length)
+            for index in starts:
+                self._held[index] = []  # Stays so if Ctrl-C interrupts the call.
             hidden_BTD, self._caches = self._decoder.read(self._variables, chunk, self._caches)
-            start_B = start_B + chunk.count_B
-            self._held = [row[:start] for row, start in zip(rows, start_B, strict=True)]
-            yield chunk, hidden_BTD
+            for index, start in starts.items():
+                self._held[index] = rows[index][: start + length]
+            for place in np.flatnonzero(chunk.count_B):
+                index = int(place if chunk.cache_row_B is None else chunk.cache_row_B[place])
+                if (skipped := max(wanted_from[index] - starts[index], 0)) < chunk.count_B[place]:
+                    own_TD = np.asarray(hidden_BTD)[place, skipped : chunk.count_B[place]]
+                    yield Stretch(index, starts[index] + skipped, own_TD)
 
-    def _reusable(self, held: list[int], row: list[int]) -> int:
-        """How much of `row` the cache holds. Its last token never counts, as that one's output is wanted."""
-        if row[:-1] == held:
-            return len(held)
-        if len(held) > self.slots:  # The ring has overwritten what an earlier position would see.
-            return 0
-        shared = min(len(held), len(row) - 1)
-        return next((index for index in range(shared) if held[index] != row[index]), max(shared, 0))
+        for index, row in enumerate(rows):
+            start = self._reuse(index, row[: wanted_from[index]]) if row else 0
+            while len(row) - start > short_enough:
+                yield from advance({index: start}, 1, long_chunk)
+                start += long_chunk
+            starts[index] = start
+        while left := sorted((i for i in starts if starts[i] < len(rows[i])), key=lambda i: starts[i] - len(rows[i])):
+            chosen = {index: starts[index] for index in left[:side_by_side]}
+            shape = (side_by_side, SIDE_BY_SIDE_CHUNK) if len(chosen) > 1 else (1, min(SHORT_CHUNK, long_chunk))
+            yield from advance(chosen, *shape)
+            starts |= {index: start + shape[1] for index, start in chosen.items()}
 
-    def _chunk(self, rows: Sequence[list[int]], start_B: np.ndarray, count_B: np.ndarray, length: int) -> Chunk:
-        tokens_BT, document_start_BT = np.zeros((2, len(rows), length), np.int32)
-        for index, (row, start, count) in enumerate(zip(rows, start_B, count_B, strict=True)):
-            tokens_BT[index, :count] = row[start : start + count]
+    def _reuse(self, index: int, tokens: list[int]) -> int:
+        """How many of these first tokens the row holds, after taking over another row's if that has far more."""
+        own = self._shared(self._held[index], tokens)
+        if len(tokens) - own > SHORT_CHUNK:
+            most, source = max((self._shared(held, tokens), other) for other, held in enumerate(self._held))
+            if most - own > SHORT_CHUNK:
+                self._held[index] = []
+                self._caches = self._decoder.copy_row(source, index, self._caches)
+                self._held[index], own = self._held[source], most
+        return own
+
+    def _shared(self, held: list[int], tokens: list[int]) -> int:
+        # A ring that has gone round has overwritten what an earlier position would see.
+        shared = shared_length(held, tokens)
+        return shared if len(held) <= self.slots or shared == len(held) else 0
+
+    def _chunk(self, rows: Sequence[list[int]], starts: dict[int, int], batch: int, length: int) -> Chunk:
+        """With the tokens of some rows, each from its start."""
+        tokens_BT, document_start_BT = np.zeros((2, batch, length), np.int32)
+        start_B, count_B, cache_row_B = np.zeros((3, batch), np.int32)
+        for order, (index, start) in enumerate(starts.items()):
+            place, tokens = index if batch == self.batch else order, rows[index][start : start + length]
+            tokens_BT[place, : len(tokens)] = tokens
+            start_B[place], count_B[place], cache_row_B[place] = start, len(tokens), index
             if self._decoder.config.document_mask:
-                ids = np.array(row[: start + count], np.int32)
-                document_start_BT[index, :count] = find_document_starts(ids, self._decoder.model.eos_id)[start:]
-        return Chunk(tokens_BT, document_start_BT, start_B, count_B)
+                ids = np.array(rows[index][: start + length], np.int32)
+                document_start_BT[place, : len(tokens)] = find_document_starts(ids, self._decoder.model.eos_id)[start:]
+        return Chunk(tokens_BT, document_start_BT, start_B, count_B, None if batch == self.batch else cache_row_B)

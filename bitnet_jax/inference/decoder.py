@@ -1,6 +1,6 @@
 """The compiled part of inference: reading tokens into the caches, scoring them, and writing new ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,13 @@ class Chunk(NamedTuple):
     document_start_BT: Any
     start_B: Any
     count_B: Any
+    cache_row_B: Any = None
+
+
+class Written(NamedTuple):
+    tokens: Any
+    logprobs: Any = None
+    """The model's own, whatever the sampler made of them."""
 
 
 @dataclass(frozen=True)
@@ -47,23 +54,51 @@ class Decoder:
         """The last hidden states [B, T, D], and the caches with the chunk added."""
         index_BT = chunk.start_B[:, None] + jnp.arange(chunk.tokens_BT.shape[1])
         positions = locate(self.config, index_BT, chunk.document_start_BT, chunk.count_B)
+        positions = replace(positions, cache_row_B=chunk.cache_row_B)
         with self._exact_floats():
             return self.model.apply(variables, chunk.tokens_BT, positions, caches, method="read")
 
-    @partial(jax.jit, static_argnums=0, donate_argnames="caches")
-    def write(self, variables: Tree, last: Chunk, sampler: Sampler, draws_NB: jax.Array, caches: Any) -> Any:
+    @partial(jax.jit, static_argnums=0, static_argnames="with_logprobs", donate_argnames="caches")
+    def write(
+        self,
+        variables: Tree,
+        last: Chunk,
+        sampler: Sampler,
+        draws_NB: jax.Array,
+        caches: Any,
+        is_seen_BV: jax.Array | None = None,
+        with_logprobs: bool = False,
+    ) -> tuple[Written, Any]:
         """The N tokens [N, B] that follow each row's `last`, and the caches with all but the newest added."""
 
-        def step(state: tuple[Chunk, Any], draws_B: jax.Array) -> Any:
-            chunk, caches = state
+        def step(state: tuple[Chunk, Any, Any], draws_B: jax.Array) -> Any:
+            chunk, caches, is_seen_BV = state
             hidden_B1D, caches = self.read(variables, chunk, caches)
-            logits_BV = self.logits(variables, hidden_B1D[:, 0])[:, : self.writable_tokens]
-            tokens_B1, start_B = sampler.choose(logits_BV, draws_B)[:, None], chunk.start_B + chunk.count_B
+            logits_BV = self.logits(variables, hidden_B1D[:, 0])
+            writable_BV = logits_BV[:, : self.writable_tokens]
+            if is_seen_BV is None:
+                tokens_B = sampler.choose(writable_BV, draws_B)
+            else:
+                tokens_B = sampler.choose(sampler.penalized(writable_BV, is_seen_BV), draws_B)
+                is_seen_BV |= tokens_B[:, None] == jnp.arange(self.writable_tokens)
+            tokens_B1, start_B = tokens_B[:, None], chunk.start_B + chunk.count_B
             document_start_B1 = jnp.where(tokens_B1 == self.model.eos_id, start_B[:, None], chunk.document_start_BT)
-            return (Chunk(tokens_B1, document_start_B1, start_B, chunk.count_B), caches), tokens_B1[:, 0]
+            chunk = chunk._replace(tokens_BT=tokens_B1, document_start_BT=document_start_B1, start_B=start_B)
+            written = Written(tokens_B, _logprobs(logits_BV, tokens_B) if with_logprobs else None)
+            return (chunk, caches, is_seen_BV), written
 
-        (_, caches), tokens_NB = jax.lax.scan(step, (last, caches), draws_NB)
-        return tokens_NB, caches
+        (_, caches, _), written = jax.lax.scan(step, (last, caches, is_seen_BV), draws_NB)
+        return written, caches
+
+    @partial(jax.jit, static_argnums=0, donate_argnames="caches")
+    def copy_row(self, source: int, target: int, caches: Any) -> Any:
+        return jax.tree.map(lambda array: array.at[target].set(array[source]), caches)
+
+    @partial(jax.jit, static_argnums=0)
+    def likelihoods(self, variables: Tree, hidden_TD: jax.Array, targets_T: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each target's log-probability, and whether it is the likeliest token."""
+        logits_TV = self.logits(variables, hidden_TD)
+        return _logprobs(logits_TV, targets_T), logits_TV.argmax(-1) == targets_T
 
     @partial(jax.jit, static_argnums=0)
     def logits(self, variables: Tree, hidden: jax.Array) -> jax.Array:
@@ -79,3 +114,7 @@ class Decoder:
     def _exact_floats(self) -> Any:
         """Accelerators round float32 operands unless told not to."""
         return jax.default_matmul_precision("highest" if self.compute.precision == "float32" else "default")
+
+
+def _logprobs(logits_BV: jax.Array, tokens_B: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(logits_BV, tokens_B[:, None], -1)[:, 0] - jax.nn.logsumexp(logits_BV, axis=-1)

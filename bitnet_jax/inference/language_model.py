@@ -1,6 +1,5 @@
 """A packed model with its tokenizer: logits, generation and evaluation."""
 
-import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,20 +13,22 @@ from bitnet_jax.config.fields import brief, nearest
 from bitnet_jax.data import Tokenizer, encode_files
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.prompts import require_scored_text
-from bitnet_jax.errors import BitnetError, InputError, UnknownOptionError
-from bitnet_jax.inference.cached_rows import CachedRows
+from bitnet_jax.errors import InputError, UnknownOptionError
+from bitnet_jax.inference.cached_rows import CachedRows, rows_that_fit, shared_length
 from bitnet_jax.inference.decoder import Decoder
-from bitnet_jax.inference.sampling import NOT_FINITE, Sampler, count_of, row_generators
+from bitnet_jax.inference.likelihoods import Ids, Likelihood, score_pairs
+from bitnet_jax.inference.sampling import Sampler, count_of, seeded
 from bitnet_jax.inference.scoring import Score, score_text
-from bitnet_jax.inference.text_stream import TextStream, stop_strings
+from bitnet_jax.inference.text_stream import stop_strings
+from bitnet_jax.inference.writing import Completion, Writing
 from bitnet_jax.model import Compute, Transformer, Tree
 from bitnet_jax.system.forks import refuse_forked_child
 from bitnet_jax.weights.stored import Conventions
 
-log = logging.getLogger(__name__)
-
 EVALUATION_BATCH_TOKENS = 2048
-_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_at_eos")
+_OPTIONS = ("max_new_tokens", *Sampler._fields, "seed", "stop", "stop_at_eos", "logprobs", "batch_size")
+
+Prompt = str | Iterable[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +65,18 @@ class LanguageModel:
         if len(ids) > self.config.context:
             raise InputError(f"{len(ids)} tokens don't fit the model's context of {self.config.context}. Pass fewer.")
         reader, logits = self.reader(1, len(ids)), np.empty((len(ids), self.vocab_size), np.float32)
-        for chunk, hidden_BTD in reader.read([ids]):
-            start, count = chunk.start_B[0], chunk.count_B[0]
-            logits[start : start + count] = np.asarray(self.decoder.logits(self.weights, hidden_BTD))[0, :count]
+        for _, start, hidden_TD in reader.read([ids]):
+            found_TV = np.asarray(self.decoder.logits(self.weights, _padded(hidden_TD)))
+            logits[start : start + len(hidden_TD)] = found_TV[: len(hidden_TD)]
         return logits
+
+    def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Likelihood]:
+        """For each (context, continuation), as strings or as ids: its `logprob`, and whether it `is_greedy`.
+
+        Strings are encoded joined, and a token that spans the join belongs to the continuation.
+        """
+        refuse_forked_child()
+        return score_pairs(self.decoder, self.weights, [*map(self._pair_ids, pairs)])
 
     def generate(self, prompt: str, max_new_tokens: int = 100, temperature: float = 1.0, **options: Any) -> str:
         """The text that follows `prompt`. The options are `stop` (strings), and those of `generate_ids`."""
@@ -76,14 +85,23 @@ class LanguageModel:
     def generate_batch(
         self, prompts: Sequence[str], max_new_tokens: int = 100, temperature: float = 1.0, **options: Any
     ) -> list[str]:
-        """Like `generate`, for prompts of any lengths in one pass over the weights."""
+        """Like `generate`, for many prompts of any lengths."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts. For one, use generate.")
         rows = [*map(self._prompt_ids, prompts)]
-        texts = [""] * len(rows)
-        for row, piece in self.pieces(rows, max_new_tokens, temperature, **options):
-            texts[row] += piece
-        return texts
+        return [completion.text for completion in self.complete(rows, max_new_tokens, temperature, **options)]
+
+    def complete(
+        self, prompts: Iterable[Prompt], max_new_tokens: int = 100, temperature: float = 1.0, **options: Any
+    ) -> Iterator[Completion]:
+        """A `Completion` for each prompt, which is a string or ids. They come in order, each as soon as it can.
+
+        The options are `logprobs`, `batch_size`, and those of `generate`.
+        """
+        if isinstance(prompts, str):
+            raise InputError("complete takes a list of prompts. For one, use generate.")
+        rows = [self._prompt_ids(prompt) if isinstance(prompt, str) else self._valid_ids(prompt) for prompt in prompts]
+        return _in_order(self._write(rows, max_new_tokens, temperature, **options))
 
     def stream(self, prompt: str, max_new_tokens: int = 100, temperature: float = 1.0, **options: Any) -> Iterator[str]:
         """Like `generate`, but yields the text as it is written, in whole characters."""
@@ -94,27 +112,20 @@ class LanguageModel:
     ) -> list[int]:
         """The ids that follow `ids`, less the end-of-text token that stopped them. No ids start a new document.
 
-        The options are `top_k`, `top_p`, `stop_at_eos` and `seed`. Without a seed, each call differs.
+        The options are `top_k`, `top_p`, `min_p`, `repetition_penalty`, `stop_at_eos` and `seed`. Without a seed, each
+        call differs.
         """
         if "stop" in options:
             raise UnknownOptionError("generate_ids has no option stop, which works on text. Use generate.")
-        return [
-            token for _, token in self._tokens([self._valid_ids(ids)], set(), max_new_tokens, temperature, **options)
-        ]
+        [completion] = self.complete([self._valid_ids(ids)], max_new_tokens, temperature, **options)
+        return completion.ids[:-1] if completion.finish_reason == "end" else completion.ids
 
     def pieces(
         self, rows: list[list[int]], max_new_tokens: int, temperature: float, stop: Sequence[str] = (), **options: Any
     ) -> Iterator[tuple[int, str]]:
         """(row, text) for rows of ids, as the text is written."""
-        stop = stop_strings(stop)
-        streams, finished = [TextStream(stop) for _ in rows], set[int]()
-        for row, token in self._tokens(rows, finished, max_new_tokens, temperature, **options):
-            if piece := streams[row].add(self.tokenizer.token_bytes[token]):
-                yield row, piece
-            if streams[row].stopped:
-                finished.add(row)
-        for row, stream in enumerate(streams):
-            if piece := stream.add(b"", final=True):
+        for row, _, piece in self._write(rows, max_new_tokens, temperature, stop=stop, **options):
+            if piece:
                 yield row, piece
 
     def evaluate(self, paths: Sequence[str | os.PathLike[str]], reading: DataConfig | None = None) -> Score:
@@ -132,60 +143,56 @@ class LanguageModel:
         context, nats_BT = targets_BT.shape[1], np.zeros(targets_BT.shape)
         lengths = ((weights_BT > 0) * np.arange(1, context + 1)).max(axis=1)
         rows = [tokens[:length].tolist() for tokens, length in zip(batch.tokens, lengths, strict=True)]
-        for chunk, hidden_BTD in self.reader(len(rows), max(map(len, rows))).read(rows):
-            places_BT = np.minimum(chunk.start_B[:, None] + np.arange(hidden_BTD.shape[1]), context - 1)
-            found_BT = np.asarray(
-                self.decoder.losses(self.weights, hidden_BTD, np.take_along_axis(targets_BT, places_BT, 1))
-            )
-            for row, (start, count) in enumerate(zip(chunk.start_B, chunk.count_B, strict=True)):
-                nats_BT[row, start : start + count] = found_BT[row, :count]
+        for row, start, hidden_TD in self.reader(len(rows), max(map(len, rows))).read(rows):
+            own = slice(start, start + len(hidden_TD))
+            found_1T = self.decoder.losses(self.weights, _padded(hidden_TD)[None], _padded(targets_BT[row, own])[None])
+            nats_BT[row, own] = np.asarray(found_1T)[0, : len(hidden_TD)]
         return nats_BT
 
-    def _tokens(
+    def _write(
         self,
         rows: list[list[int]],
-        finished: set[int],
         max_new_tokens: int,
         temperature: float,
         *,
-        top_k: int | None = None,
-        top_p: float | None = None,
         seed: int | None = None,
+        stop: Sequence[str] = (),
         stop_at_eos: bool = True,
+        logprobs: bool = False,
+        batch_size: int | None = None,
         reader: CachedRows | None = None,
-        **unknown: Any,
-    ) -> Iterator[tuple[int, int]]:
-        """(row, token) until each row is `finished`, which the caller may also declare.
-
-        When a row's context is full, the model reads its newer half afresh and goes on.
-        """
-        for name in unknown:
+        **sampling: Any,
+    ) -> Iterator[tuple[int, Completion, str]]:
+        for name in sampling.keys() - set(Sampler._fields):
             raise UnknownOptionError(f"There is no option {name} for generating. {nearest(name, _OPTIONS)}")
-        max_new_tokens, rngs = count_of("max_new_tokens", max_new_tokens, 0), row_generators(seed, len(rows))
-        sampler, context, eos_id = Sampler.of(temperature, top_k, top_p), self.config.context, self.tokenizer.eos_id
-        if (longest := max(map(len, rows), default=0)) > context:
-            log.warning("A prompt has %d tokens, so the model reads only its last %d.", longest, context)
-        windows = [row[-context:] or [eos_id] for row in rows]
-        stop_ids = {eos_id, *self.conventions.stop_ids} if stop_at_eos else set()
-        counts = [0] * len(rows)
-        while max_new_tokens and len(finished) < len(rows):
-            refuse_forked_child()  # The reader may be older than the fork.
-            reader = reader or self.reader(len(rows), longest + max_new_tokens + 1)
-            unfinished = [[] if row in finished else window for row, window in enumerate(windows)]
-            draws_NB = np.stack([rng.random(reader.burst) for rng in rngs], axis=1, dtype=np.float32)
-            for row, tokens in enumerate(reader.write(unfinished, sampler, draws_NB)):
-                for token in tokens[: context + 1 - len(windows[row])]:
-                    if row in finished:
-                        break
-                    if token == NOT_FINITE:
-                        raise BitnetError("The model's logits aren't finite. If it ran in float16, load it in float32.")
-                    counts[row] += 1
-                    if token in stop_ids or counts[row] == max_new_tokens:
-                        finished.add(row)
-                    if token not in stop_ids:
-                        window = [*windows[row], token]
-                        windows[row] = window if len(window) <= context else window[-(context // 2) :]
-                        yield row, token
+        eos_id, max_new_tokens = self.tokenizer.eos_id, count_of("max_new_tokens", max_new_tokens, 0)
+        longest = max(map(len, rows), default=0) + max_new_tokens + 1
+        if batch_size is None:
+            batch_size = rows_that_fit(self.decoder, len(rows), longest)
+        batch = min(count_of("batch_size", batch_size, 1), 1 << (len(rows) - 1).bit_length())
+        writing = Writing(
+            max_new_tokens,
+            Sampler.of(temperature, **sampling),
+            seeded(seed),
+            stop_strings(stop),
+            frozenset({eos_id, *self.conventions.stop_ids} if stop_at_eos else ()),
+            bool(logprobs),
+            self.config.context,
+            self.tokenizer.token_bytes,
+        )
+        return writing.run([row or [eos_id] for row in rows], lambda: reader or self.reader(batch, longest))
+
+    def _pair_ids(self, pair: tuple[Prompt, Prompt]) -> tuple[Ids, Ids]:
+        if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
+            raise InputError(f"score takes a list of (context, continuation) pairs, and one of them is {brief(pair)}.")
+        context, continuation = pair
+        if isinstance(context, str) and isinstance(continuation, str):
+            whole = self._prompt_ids(context + continuation)
+            join = shared_length(self._prompt_ids(context), whole)
+            context, continuation = whole[:join], whole[join:]
+        elif isinstance(context, str) or isinstance(continuation, str):
+            raise InputError("A context and its continuation must both be strings, or both be token ids.")
+        return (*self._valid_ids(context),) or (self.tokenizer.eos_id,), (*self._valid_ids(continuation),)
 
     def _prompt_ids(self, prompt: str) -> list[int]:
         if not isinstance(prompt, str):
@@ -202,3 +209,19 @@ class LanguageModel:
             if not 0 <= token < self.vocab_size:
                 raise InputError(f"Token id {token} is outside the vocabulary of {self.vocab_size}.")
         return ids
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """To one of a few lengths, each of which compiles once."""
+    length = next(length for length in (16, 128, 512, len(rows)) if length >= len(rows))
+    return np.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+
+def _in_order(progress: Iterator[tuple[int, Completion, str]]) -> Iterator[Completion]:
+    finished, due = {}, 0
+    for number, completion, _ in progress:
+        if completion.finish_reason:
+            finished[number] = completion
+        while due in finished:
+            yield finished.pop(due)
+            due += 1

@@ -25,10 +25,9 @@ def count_of(name: str, value: Any, at_least: int) -> int:
     raise InputError(f"{name} must be a whole number, {at_least} or more, not {brief(value)}.")
 
 
-def row_generators(seed: int | None, rows: int) -> list[np.random.Generator]:
-    """Each row draws its own numbers, so its text doesn't depend on the rows after it."""
+def seeded(seed: int | None) -> np.random.Generator:
     try:
-        return np.random.default_rng(seed).spawn(rows)
+        return np.random.default_rng(seed)
     except (TypeError, ValueError):
         raise InputError(f"seed must be a whole number, 0 or more, not {brief(seed)}.") from None
 
@@ -37,24 +36,45 @@ class Sampler(NamedTuple):
     temperature: Any
     top_k: Any
     top_p: Any
+    min_p: Any
+    repetition_penalty: Any
 
     @staticmethod
-    def of(temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None) -> "Sampler":
+    def of(
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+    ) -> "Sampler":
+        min_p = convert(min_p, float | None, "min_p")
+        penalty = convert(repetition_penalty, float | None, "repetition_penalty")
         temperature, top_p = convert(temperature, float, "temperature"), convert(top_p, float | None, "top_p")
         top_k = _EVERY_TOKEN if top_k is None else min(count_of("top_k", top_k, 1), _EVERY_TOKEN)
         if temperature < 0:
             raise InputError(f"temperature must be 0 (always the likeliest token) or more, not {temperature}.")
         if top_p is not None and not 0 < top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
-        return Sampler(np.float32(min(temperature, _HOTTEST)), np.int32(top_k), np.float32(top_p or 1))
+        if min_p is not None and not 0 <= min_p <= 1:
+            raise InputError(f"min_p must be between 0 and 1, not {min_p}.")
+        if penalty is not None and not 0.01 <= penalty <= 100:
+            raise InputError(f"repetition_penalty must be between 0.01 and 100, where 1 is none, not {penalty}.")
+        floats = np.array([min(temperature, _HOTTEST), top_p or 1, min_p or 0, penalty or 1], np.float32)
+        return Sampler(floats[0], np.int32(top_k), *floats[1:])
+
+    def penalized(self, logits_BV: jax.Array, is_seen_BV: jax.Array) -> jax.Array:
+        """As in transformers: the logit of each token that the row holds is divided, or if negative multiplied."""
+        factor = jnp.where(logits_BV > 0, 1 / self.repetition_penalty, self.repetition_penalty)
+        return jnp.where(is_seen_BV, logits_BV * factor, logits_BV)
 
     def choose(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
-        """Temperature, then top-k, then top-p over what is left. The draws are uniform between 0 and 1."""
+        """Temperature, top-k, top-p over what is left, and min-p. The draws are uniform between 0 and 1."""
 
         def odds() -> jax.Array:
             return jnp.exp((logits_BV - logits_BV.max(-1, keepdims=True)) / self.temperature)
 
         def pick(odds_BV: jax.Array) -> jax.Array:
+            odds_BV *= odds_BV >= self.min_p  # The likeliest token's odds are 1.
             sums_BV = jnp.cumsum(odds_BV, axis=-1)
             # Rounding may put the goal past the last sum, or give a token with no odds a larger sum.
             is_past_BV = (sums_BV > draws_B[:, None] * sums_BV[:, -1:]) & (odds_BV > 0)

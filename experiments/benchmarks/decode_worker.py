@@ -51,7 +51,7 @@ def ours(path: str, kind: str, scale_group: int) -> Write:
         )
     else:
         model = load(path)
-    return lambda prompt: model._tokens([prompt], set(), 512 - PROMPT_TOKENS - 1, 0.0, stop_at_eos=False)
+    return lambda prompt: model._write([prompt], 512 - PROMPT_TOKENS - 1, 0.0, stop_at_eos=False)
 
 
 def llama_cpp(path: str, threads: int, flash_attention: bool, on_gpu: bool) -> Write:

@@ -94,8 +94,8 @@ def test_loras_passes_lower_for_cuda(cudnn_calls, monkeypatch):
 def test_a_decoding_step_unpacks_no_matrix_and_returns_only_ids_and_caches():
     config = dataclasses.replace(compile_gpu.DECODED, layers=2)
     traced = compile_gpu.trace_decoding(jax.devices()[0], Compute("bfloat16", "fused"), config)
-    tokens, caches = traced.out_info
-    assert (tokens.shape, tokens.dtype, len(caches)) == ((16, 1), jnp.int32, 2)
+    (tokens, logprobs), caches = traced.out_info
+    assert (tokens.shape, tokens.dtype, logprobs, len(caches)) == ((16, 1), jnp.int32, None, 2)
     shapes = set(re.findall(r"tensor<(\d+x\d+)x\w+>", for_cuda(traced)))
     assert "128256x2560" in shapes and not shapes & {"2560x2560", "2560x640", "2560x6912", "6912x2560", "2560x13824"}
 

@@ -15,7 +15,7 @@ from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats.run_folder import from_params
 from bitnet_jax.inference import Chat
 from bitnet_jax.inference.cached_rows import CachedRows
-from bitnet_jax.inference.decoder import Decoder
+from bitnet_jax.inference.decoder import Decoder, Written
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.model import Transformer
@@ -96,7 +96,7 @@ def test_new_prompt_lengths_compile_nothing():
 
 def dictate(monkeypatch, model, text):
     tokens = iter([*model.tokenizer.encode(text), model.tokenizer.eos_id])
-    monkeypatch.setattr(CachedRows, "write", lambda *_: [[next(tokens)]])
+    monkeypatch.setattr(CachedRows, "write", lambda *_: [Written([next(tokens)])])
 
 
 def test_streamed_text_comes_in_whole_characters(model, monkeypatch):
@@ -232,6 +232,8 @@ def test_evaluation_scores_every_token_once(model, tmp_path):
         (Sampler.of(temperature=0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
         (Sampler.of(top_k=2), [0, 4 / 7, 0, 3 / 7]),
         (Sampler.of(top_p=0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
+        (Sampler.of(min_p=0.6), [0, 4 / 7, 0, 3 / 7]),
+        (Sampler.of(temperature=0.5, top_k=3, min_p=0.3), [0, 16 / 25, 0, 9 / 25]),
     ],
 )
 def test_sampling_frequencies(sampler, expected):
@@ -249,6 +251,11 @@ def test_sampling_frequencies(sampler, expected):
         (lambda model: model.logits("text"), "token ids"),
         (lambda model: model.generate("a", temperature=-1), "temperature"),
         (lambda model: model.generate("a", top_p=0), "top_p"),
+        (lambda model: model.generate("a", min_p=2), "min_p"),
+        (lambda model: model.generate("a", repetition_penalty=0), "repetition_penalty"),
+        (lambda model: model.complete(["a"], batch_size=0), "batch_size"),
+        (lambda model: model.score(("ab", "cd")), "list of .context, continuation. pairs"),
+        (lambda model: model.score([("a", [1])]), "both be strings"),
         (lambda model: model.generate("a", topk=3), "no option topk .* Did you mean top_k"),
         (lambda model: list(Chat(model).reply("a", max_tokens=3)), "Did you mean max_new_tokens"),
         (lambda model: model.generate_ids([1], stop="a"), "works on text"),

@@ -1,0 +1,92 @@
+"""Generating for many prompts. A row that finishes makes room for the next prompt, so the batch stays full."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from bitnet_jax.errors import BitnetError
+from bitnet_jax.inference.cached_rows import CachedRows
+from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
+from bitnet_jax.inference.text_stream import TextStream
+from bitnet_jax.system.forks import refuse_forked_child
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Completion:
+    """What the model wrote after one prompt."""
+
+    text: str = ""
+    ids: list[int] = field(default_factory=list)
+    """Every token that was written, including those of the stop string or the end token that finished it."""
+    logprobs: list[float] | None = None
+    """On request, the model's own log-probability of each of `ids`, whatever the sampling options."""
+    finish_reason: Literal["end", "stop", "length"] | None = None
+
+
+@dataclass(frozen=True)
+class Writing:
+    """One call's settings."""
+
+    max_new_tokens: int
+    sampler: Sampler
+    rng: np.random.Generator
+    stop: Sequence[str]
+    stop_ids: frozenset[int]
+    with_logprobs: bool
+    context: int
+    token_bytes: Sequence[bytes]
+
+    def run(
+        self, prompts: Sequence[list[int]], make_reader: Callable[[], CachedRows]
+    ) -> Iterator[tuple[int, Completion, str]]:
+        """After each token: its prompt's number, that prompt's completion so far, and the text that it gained."""
+        if (longest := max(map(len, prompts), default=0)) > self.context:
+            log.warning("A prompt has %d tokens, so the model reads only its last %d.", longest, self.context)
+        if not (self.max_new_tokens and prompts):
+            yield from ((number, self.begin("length"), "") for number in range(len(prompts)))
+            return
+        reader, waiting = make_reader(), (_Row(self, *numbered) for numbered in enumerate(prompts))
+        rows: list[_Row | None] = [None] * reader.batch
+        while any(rows := [row if row and not row.completion.finish_reason else next(waiting, None) for row in rows]):
+            refuse_forked_child()  # The reader may be older than the fork.
+            draws_NB = np.zeros((reader.burst, len(rows)), np.float32)
+            for place, row in enumerate(rows):
+                draws_NB[:, place] = row.rng.random(reader.burst) if row else 0
+            windows = [row.window if row else [] for row in rows]
+            written = reader.write(windows, self.sampler, draws_NB, self.with_logprobs)
+            for row, window, (tokens, logprobs) in zip(rows, windows, written, strict=True):
+                for step, token in enumerate(tokens[: self.context + 1 - len(window)]):
+                    if row and not row.completion.finish_reason:
+                        yield row.number, row.completion, row.add(token, logprobs and logprobs[step])
+
+    def begin(self, finish_reason: Literal["length"] | None = None) -> Completion:
+        return Completion(logprobs=[] if self.with_logprobs else None, finish_reason=finish_reason)
+
+
+class _Row:
+    def __init__(self, writing: Writing, number: int, prompt: list[int]) -> None:
+        self.number, self.window, self.completion = number, prompt[-writing.context :], writing.begin()
+        # Each prompt draws its own numbers, so its text doesn't depend on the batch that it is in.
+        [self.rng] = writing.rng.spawn(1)
+        self._writing, self._stream = writing, TextStream(writing.stop)
+
+    def add(self, token: int, logprob: float) -> str:
+        """When the context is full, the model reads its newer half afresh and goes on."""
+        if token == NOT_FINITE:
+            raise BitnetError("The model's logits aren't finite. If it ran in float16, load it in float32.")
+        writing, completion, window = self._writing, self.completion, [*self.window, token]
+        self.window = window if len(window) <= writing.context else window[-(writing.context // 2) :]
+        completion.ids.append(token)
+        if completion.logprobs is not None:
+            completion.logprobs.append(logprob)
+        is_end, is_last = token in writing.stop_ids, len(completion.ids) == writing.max_new_tokens
+        piece = self._stream.add(b"" if is_end else writing.token_bytes[token], final=is_end or is_last)
+        completion.text += piece
+        if self._stream.stopped or is_end or is_last:
+            completion.finish_reason = "stop" if self._stream.stopped else "end" if is_end else "length"
+        return piece
