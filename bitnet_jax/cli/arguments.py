@@ -25,7 +25,8 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, an export, a GGUF file or a Hugging Face name")
+    kinds = "a run folder, an export, a GGUF file or a Hugging Face name; latent:MODEL if its floats are latent weights"
+    parser.add_argument("model", metavar="MODEL", help=kinds)
     parser.add_argument("--checkpoint", default="best", help="of a run: best (the default), last or a step")
     parser.add_argument("--base", metavar="MODEL", help="of LoRA adapters: where their base is now, if it has moved")
 

@@ -12,6 +12,7 @@ from bitnet_jax.formats.gguf.reader import open_gguf
 from bitnet_jax.formats.hf import peft
 from bitnet_jax.formats.hf.hub import HUB_NAME, download
 from bitnet_jax.formats.hf.reader import CONFIG_FILE, open_transformers
+from bitnet_jax.formats.latent_floats import LATENT_PREFIX, as_latent, warn_if_latent
 from bitnet_jax.formats.run_folder import open_adapted_run, open_run
 from bitnet_jax.lora.identity import check_base, check_same_base, identity_of, read_base
 from bitnet_jax.runs.folder import RunFolder
@@ -31,7 +32,8 @@ _NAME_THE_BASE = "Name the base with --base, or base= in Python."
 def open_model(model: Name, checkpoint: str | int = "best", base: Name | None = None) -> StoredModel:
     """A run folder, a transformers or PEFT folder, a GGUF file, a Hugging Face name or a `random:` model.
 
-    Only a run has checkpoints. Adapters name their base; `base` says where it is now, if it has moved.
+    `latent:` before a float checkpoint's name makes it ternary. Only a run has checkpoints.
+    Adapters name their base; `base` says where it is now, if it has moved.
     """
     refuse_forked_child()
     origin = os.fspath(model)
@@ -45,6 +47,11 @@ def open_model(model: Name, checkpoint: str | int = "best", base: Name | None = 
         return open_adapted_run(found, checkpoint, stored, identity)
     assert found is not None
     return peft.with_peft_adapters(stored, found, identity)
+
+
+def open_file(path: Path, origin: str) -> StoredModel:
+    """A transformers folder or a GGUF file, as it stands."""
+    return open_transformers(path, origin.rstrip("/")) if path.is_dir() else open_gguf(path)
 
 
 def find_pinned(model: str, is_wanted: Callable[[StoredModel], bool]) -> StoredModel | None:
@@ -72,6 +79,8 @@ def find_base(model: str, identity: BaseIdentity) -> StoredModel | None:
 
 def _find(origin: str, checkpoint: str | int) -> RunFolder | Path | None:
     """None for a generated model."""
+    if origin.startswith(LATENT_PREFIX):
+        return _find_latent(origin.removeprefix(LATENT_PREFIX), checkpoint)
     is_generated = origin.startswith(generated.PREFIX)
     if not (is_generated or origin.startswith("hf://")):
         folder = RunFolder(Location.of(origin))
@@ -91,12 +100,27 @@ def _find(origin: str, checkpoint: str | int) -> RunFolder | Path | None:
     return None if is_generated else (download(name) if name else path).absolute()
 
 
+def _find_latent(name: str, checkpoint: str | int) -> Path:
+    found = _find(name, checkpoint) if name and not name.startswith(LATENT_PREFIX) else None
+    if not isinstance(found, Path) or _base_of(found):
+        raise InputError(
+            f"{LATENT_PREFIX} goes before the name of a float transformers folder or GGUF file, and {name!r} "
+            "isn't one. Leave it out."
+        )
+    return found
+
+
 def _open_whole(found: RunFolder | Path | None, origin: str, checkpoint: str | int) -> StoredModel:
     if found is None:
         return generated.open_generated(origin)
     if isinstance(found, RunFolder):
         return open_run(found, checkpoint)
-    return open_transformers(found, origin.rstrip("/")) if found.is_dir() else open_gguf(found)
+    name = origin.removeprefix(LATENT_PREFIX)
+    stored = open_file(found, name)
+    if name != origin:
+        return as_latent(stored, name)
+    warn_if_latent(stored, found, name)
+    return stored
 
 
 def _base_of(found: RunFolder | Path | None) -> BaseIdentity | None:

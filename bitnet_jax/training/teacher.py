@@ -32,6 +32,8 @@ def open_teacher(config: Config, fingerprint: str | None = None) -> StoredModel 
         pinned = find_pinned(name, lambda each: teacher_fingerprint(each) == fingerprint) if fingerprint else None
         stored = pinned or open_model(name)
         refuse_adapters(stored)
+        if fingerprint and stored.as_floats and teacher_fingerprint(stored) != fingerprint:
+            stored = stored.as_floats  # The run may have begun before such a model loaded as ternary.
         if fingerprint and not pinned and teacher_fingerprint(stored) != fingerprint:
             raise InputError(
                 f"{name} isn't the teacher that this run began with: its weights or settings differ. Nothing was "

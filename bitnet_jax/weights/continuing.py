@@ -22,6 +22,8 @@ def inherited_quantization(source: ModelConfig, given: dict[str, Any]) -> dict[s
     settings = {name: getattr(source, name) for name in QUANTIZATION_SETTINGS}
     if given.get("model.weights") == "float":
         return {name: getattr(ModelConfig, name) for name in settings}
+    if given.get("model.per_channel") or given.get("model.scale_group"):
+        settings |= {"per_channel": False, "scale_group": None}
     is_same = given.get("model.quantizer", source.quantizer) == source.quantizer
     return settings if is_same else settings | {"quantizer_options": ()}
 

@@ -1,6 +1,7 @@
 """Against the real transformers and llama.cpp. With -s, each test prints what it measured."""
 
 import copy
+import ctypes
 import dataclasses
 import io
 import math
@@ -26,6 +27,7 @@ from bitnet_jax.quant import Quantized, ternary_matmul
 from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection
 from tests.formats.models import (
+    BONSAI,
     LINEAR,
     LLAMA3,
     QWEN3,
@@ -51,6 +53,8 @@ RECIPES = {
         model.rope_scaling={"rope_type":"yarn","factor":4,"original_max_position_embeddings":32}""",
     "llama3": """model.width=64 model.ffn=128 model.sub_norms=false model.scale_group=32
         model.rope_scaling={"rope_type":"llama3","factor":8,"original_max_position_embeddings":32}""",
+    "bonsai": """model.width=128 model.ffn=256 model.sub_norms=false model.qk_norm=true model.scale_group=128
+        model.activation_bits=null""",
     "relu2": "model.width=64 model.ffn=132 model.activation=relu2 model.tie_head=false",
 }
 
@@ -233,6 +237,7 @@ def test_the_model_card_runs_and_latent_weights_train(trained, tmp_path, monkeyp
         ("llama", {}),
         ("qwen3", {}),
         ("llama3", {}),
+        ("bonsai", {}),
     ],
 )
 def test_llama_cpp_runs_our_export(trained, tmp_path, recipe, options):
@@ -246,6 +251,34 @@ def test_llama_cpp_runs_our_export(trained, tmp_path, recipe, options):
     assert gap("our defaults, from that file", perplexity(bitnet_jax.load(path).logits, windows), expected) < 0.01
     assert (
         gap("our defaults, from the run", perplexity(bitnet_jax.load(trained(recipe)).logits, windows), expected) < 0.01
+    )
+
+
+@pytest.mark.parametrize("qk_norm", ["true", "false"])
+def test_q2_0_is_what_llama_cpps_quantizer_writes(tmp_path, qk_norm):
+    model, ids = open_model(f"{BONSAI},qk_norm={qk_norm},context={CONTEXT}"), list(range(CONTEXT))
+    floats = dataclasses.replace(
+        model,
+        config=dataclasses.replace(model.config, weights="float", scale_group=None, activation_bits=8),
+        projection=lambda *at: Projection(effective_weights(model.projection(*at)), None),
+        table_group=None,
+    )
+    source, theirs = export(floats, "gguf", tmp_path / "f16.gguf"), tmp_path / "theirs.gguf"
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.pure, options.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q2_0, True, 1
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(theirs), ctypes.byref(options)) == 0
+    ours = export(model, "gguf", tmp_path / "ours.gguf", ternary_type="Q2_0")
+    (keys, written), (their_keys, expected) = read_gguf(ours), read_gguf(theirs)
+    assert keys["general.file_type"] == their_keys["general.file_type"]
+    assert {name: each.raw().tobytes() for name, each in written.items()} == {
+        name: each.raw().tobytes() for name, each in expected.items()
+    }
+    back = open_model(theirs)
+    assert (back.config, back.table_group) == (model.config, 128)
+    logits = bitnet_jax.load(theirs, precision="float32").logits(ids)
+    assert relative_error(llama_logits(ours)(ids), logits) < 0.03
+    assert (
+        relative_error(transformers_logits(load_transformers(export(back, "hf", tmp_path / "m")))(ids), logits) < 1e-5
     )
 
 
@@ -342,6 +375,7 @@ def exported_json(tokenizer):
 PRETRAINED = {
     "smollm": lambda _: SMOLLM,
     "gpt2": lambda _: "openai-community/gpt2",
+    "neox": lambda _: "EleutherAI/pythia-70m",
     "llama2": llama_style_sentencepiece,
     "llama3": llama3_style_json,
     "qwen": lambda folder: llama3_style_json(folder, is_qwen=True),

@@ -19,8 +19,9 @@ from bitnet_jax.formats.gguf.writer import write_gguf_model
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.hf.peft import with_peft_adapters, write_peft
 from bitnet_jax.formats.hf.writer import write_transformers
+from bitnet_jax.formats.latent_floats import LATENT_PREFIX
 from bitnet_jax.formats.names import unnamed_tensors
-from bitnet_jax.formats.opening import Name, open_model
+from bitnet_jax.formats.opening import Name, open_file, open_model
 from bitnet_jax.lora.merging import merged
 from bitnet_jax.quant.grid import TERNARY, grid_of
 from bitnet_jax.system.devices import explain_out_of_memory
@@ -98,7 +99,11 @@ def _gguf_option(name: str, value: str | None, choices: tuple[str, ...], format:
 
 
 def _check_adapters(source: StoredModel, format: str, merge: bool, path: Path) -> None:
-    if source.adapters and (base := Path(source.adapters.base.origin)).is_absolute() and base.is_relative_to(path):
+    if (
+        source.adapters
+        and (base := Path(source.adapters.base.origin.removeprefix(LATENT_PREFIX))).is_absolute()
+        and base.is_relative_to(path)
+    ):
         raise InputError(f"{path} holds the adapters' base, which they can't do without. Name another path.")
     if source.adapters is None and (merge or format == "peft"):
         raise InputError(f"{source.origin} has no adapters to {'merge' if merge else 'export'}. Name a LoRA run.")
@@ -135,14 +140,14 @@ def _source(model: Name | StoredModel, checkpoint: str | int, base: Name | None,
         return model
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"Expected a model's path or name, not {type(model).__name__}. Pass what `load` takes.")
-    if Path(model).expanduser().resolve() == path:
+    if Path(os.fspath(model).removeprefix(LATENT_PREFIX)).expanduser().resolve() == path:
         raise InputError(f"{path} is the model itself, and an export may hold less than it does. Name another path.")
     return open_model(model, checkpoint, base)
 
 
 def _verify(source: StoredModel, partial: Path, table_type: str, weight_type: str) -> None:
     try:
-        difference = first_difference(source, open_model(partial), table_type, weight_type)
+        difference = first_difference(source, open_file(partial, str(partial)), table_type, weight_type)
     except InputError as error:
         raise BitnetError(f"The export can't be read back, so it was discarded. {error}") from error
     if difference:

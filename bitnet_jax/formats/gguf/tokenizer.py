@@ -25,11 +25,12 @@ _LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_LLAMA3_BOS = "<|begin_of_text|>"
 _LLAMA3_WORDS = {"type": "Split", "pattern": {"Regex": _LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False}
 _QWEN_WORDS = _LLAMA3_WORDS | {"pattern": {"Regex": _LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")}}
 # GGUF holds only the name of a byte-level pre-tokenizer. These are its steps, and whether whole words skip the merges.
 _SPLITTERS: dict[str, tuple[list[Json], bool]] = {
-    "gpt-2": ([_GPT2_WORDS], False),
+    **dict.fromkeys(("gpt-2", "olmo"), ([_GPT2_WORDS], False)),
     "smollm": ([{"type": "Digits", "individual_digits": True}, _GPT2_WORDS], False),
     "qwen2": ([_QWEN_WORDS, BYTE_LEVEL], False),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1"), ([_LLAMA3_WORDS, BYTE_LEVEL], True)),
@@ -104,12 +105,11 @@ def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
     if steps == [BYTE_LEVEL] and not merges and not normalizers:
         # With nothing to join, any split gives the same ids. llama.cpp needs a merge, so it gets a dummy.
         steps, merges = [_GPT2_WORDS], [[END_OF_TEXT, END_OF_TEXT]]
-    name = next(
-        (name for name, known in _SPLITTERS.items() if known == (steps, bool(model.get("ignore_merges")))), None
-    )
-    # Qwen composes accents first, which llama.cpp leaves out. Nearly all text has them composed already.
-    if name is None or normalizers not in ([], [{"type": "NFC"}] if name == "qwen2" else []):
-        raise _no_match("splits or normalizes text unlike GPT-2, SmolLM, Llama 3 and Qwen")
+    # Qwen and GPT-NeoX compose accents first, which llama.cpp leaves out. Nearly all text has them composed already.
+    names = ("qwen2", "olmo") if normalizers == [{"type": "NFC"}] else () if normalizers else _SPLITTERS
+    name = next((name for name in names if _SPLITTERS[name] == (steps, bool(model.get("ignore_merges")))), None)
+    if name is None:
+        raise _no_match("splits or normalizes text unlike GPT-2, GPT-NeoX, SmolLM, Llama 3 and Qwen")
     return Pieces(spellings, [0.0] * size, kinds), {"model": "gpt2", "pre": name, "merges": [*map(" ".join, merges)]}
 
 
@@ -132,6 +132,13 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
     """The tokenizer of a file that another program wrote."""
     keys = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
     model, name = keys.get("model"), keys.get("pre", "default")
+    # Microsoft's file of BitNet b1.58 2B4T has Llama 3's tokenizer, and leaves out its name.
+    if (
+        name == "default"
+        and isinstance(tokens := keys.get("tokens"), list)
+        and tokens[128_000:128_001] == [_LLAMA3_BOS]
+    ):
+        name = "llama-bpe"
     if model not in ("llama", "gpt2"):
         raise unsupported(origin, f"the tokenizer {PREFIX}model={model}")
     if model == "gpt2" and name not in _SPLITTERS:

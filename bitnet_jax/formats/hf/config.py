@@ -8,7 +8,7 @@ from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.config.fields import convert
 from bitnet_jax.config.rope import ROPE_TYPES
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of
+from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of, describe_unknown
 from bitnet_jax.formats.sizes import model_config
 from bitnet_jax.formats.tensor_files import unsupported
 
@@ -42,7 +42,8 @@ _MUST_BE_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_w
 _ALSO_READ = """model_type architectures auto_map vocab_size quantization_config attention_dropout rope_parameters
     original_max_position_embeddings sliding_window layer_types max_window_layers"""
 _WITHOUT_EFFECT = """_name_or_path _attn_implementation_autoset transformers_version transformers.js_config dtype
-    torch_dtype use_cache initializer_range pretraining_tp is_llama_config bos_token_id eos_token_id pad_token_id"""
+    torch_dtype use_cache initializer_range pretraining_tp is_llama_config is_bitnet_config bos_token_id eos_token_id
+    pad_token_id"""
 
 
 class Described(NamedTuple):
@@ -64,8 +65,11 @@ def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> D
     if values["hidden_act"] not in ("silu", "relu2"):
         raise unsupported(origin, f"hidden_act={values['hidden_act']}")
     weights, scale = _quantization(values.get("quantization_config"), origin)
-    config = model_config(origin, values, _KEYS, tensor_count, weights=weights, **ARCHITECTURES[kind].settings)
+    is_1bitllm = _is_1bitllm(content)
+    block = ARCHITECTURES["bitnet" if is_1bitllm else kind].settings
+    config = model_config(origin, values, _KEYS, tensor_count, weights="ternary" if is_1bitllm else weights, **block)
     neutral = {"partial_rotary_factor": 1, "layer_types": ["full_attention"] * config.layers}
+    neutral |= {"weight_bits": 1, "input_bits": 8} if is_1bitllm else {}
     # Qwen3 may state a window, and has it only with use_sliding_window.
     neutral |= dict.fromkeys((*_MUST_BE_OFF, *["sliding_window"] * (kind != "qwen3")), False)
     for key, expected in neutral.items():
@@ -83,14 +87,20 @@ def check_architecture(content: Mapping[str, Any], origin: str) -> None:
     """Needs no weights, so it can precede their download."""
     kind = content.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
-        raise unsupported(origin, f"model_type={kind} ({', '.join(ARCHITECTURES)} load)")
-    if content.get("architectures") not in (None, [ARCHITECTURES[kind].hf_class]):
+        raise unsupported(origin, f"model_type={describe_unknown(kind or content.get('architectures'))}")
+    is_1bitllm = _is_1bitllm(content)
+    if not is_1bitllm and content.get("architectures") not in (None, [ARCHITECTURES[kind].hf_class]):
         raise unsupported(origin, f"architectures={content['architectures']}")
     # Microsoft's release names code of its own for what transformers has since built in.
-    if kind != "bitnet" and content.get("auto_map"):
+    if kind != "bitnet" and not is_1bitllm and content.get("auto_map"):
         raise unsupported(origin, "code of its own (auto_map)")
     _rope(content, origin)
     _quantization(content.get("quantization_config"), origin)
+
+
+def _is_1bitllm(content: Mapping[str, Any]) -> bool:
+    """1bitLLM's code is BitNet with SiLU and latent weights, under Llama's model_type and with Llama's defaults."""
+    return content["model_type"] == "llama" and content.get("architectures") == ["BitnetForCausalLM"]
 
 
 def _rope(values: Mapping[str, Any], origin: str) -> dict[str, Any]:

@@ -34,6 +34,7 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 OWN_TOKENIZER = "tokenizer/"
+_1BITLLM_NAMES = {".inner_attn_ln.": ".attn_sub_norm.", ".mlp.ffn_layernorm.": ".mlp.ffn_sub_norm."}
 
 
 def open_transformers(folder: Path, origin: str) -> StoredModel:
@@ -95,7 +96,11 @@ def _find_tensors(folder: Path, origin: str) -> dict[str, Tensor]:
             raise damaged(origin, f"two of its files hold {min(repeated)}")
         tensors |= shard
     # Older checkpoints store RoPE's frequencies, which transformers works out afresh too.
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    for theirs, usual in _1BITLLM_NAMES.items():
+        for name in [name for name in tensors if theirs in name and name.replace(theirs, usual) not in tensors]:
+            tensors[name.replace(theirs, usual)] = tensors.pop(name)
+    return tensors
 
 
 def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str) -> None:

@@ -26,8 +26,10 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tupl
         raise InputError(f"{origin} has no {JSON_FILE} or {MODEL_FILE}. Save the model's tokenizer beside its weights.")
     tokenizer = fixed_tokenizer(TokenizerConfig("pretrained", path=str(path)))
     assert isinstance(tokenizer, PretrainedTokenizer)
-    for token in tokenizer.settings.get("added_tokens_decoder") or ():
-        if token.isdecimal() and int(token) >= tokenizer.vocab_size:
+    for token, added in (tokenizer.settings.get("added_tokens_decoder") or {}).items():
+        # Only a chat template could call for a special token, such as 1bitLLM's for padding.
+        is_unused = isinstance(added, dict) and added.get("special") and not tokenizer.chat_template
+        if token.isdecimal() and int(token) >= tokenizer.vocab_size and not is_unused:
             raise unsupported(origin, f"added tokens that its {path.name} lacks (added_tokens_decoder)")
     generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}
     ends = [source.get("eos_token_id") for source in (config, generation)]

@@ -19,6 +19,7 @@ from bitnet_jax.data.tokenizers.pretrained import pretrained_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.formats.details import conventions_to_json
+from bitnet_jax.formats.latent_floats import LATENT_PREFIX
 from bitnet_jax.formats.opening import find_base
 from bitnet_jax.lora.identity import check_base, refuse_adapters
 from bitnet_jax.model import Tree
@@ -62,8 +63,12 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         config = _with(config, inherited)
         tokenizer = resumed.read_tokenizer() if config.tokenizer == saved.tokenizer else None
         base = BaseIdentity(**record.base) if record.base else None
-        return WarmStart(config, tokenizer, record.vocab_size, record.conventions, None, base, record.source_context)
+        return WarmStart(
+            config, tokenizer, record.vocab_size, record.conventions, base=base, source_context=record.source_context
+        )
     source = _open(origin, is_base=bool(config.lora.rank))
+    if config.train.convert:
+        source = source.as_floats or source
     settings, conflicts = _model_settings(config, given, source)
     tokenizer, tokenizer_settings, tokenizer_conflicts = _tokenizer(config, given, source)
     if conflicts := conflicts + tokenizer_conflicts:
@@ -75,7 +80,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
     _announce(resolved, source)
     conventions = conventions_to_json(source.conventions)
-    return WarmStart(resolved, tokenizer, source.vocab_size, conventions, source, None, source.longest_context)
+    return WarmStart(resolved, tokenizer, source.vocab_size, conventions, source, source_context=source.longest_context)
 
 
 def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> StoredModel:
@@ -117,7 +122,7 @@ def _tokenizer(
     config: Config, given: dict[str, Any], source: StoredModel
 ) -> tuple[Tokenizer, dict[str, Any], list[str]]:
     tokenizer, wanted, origin = source.tokenizer, config.tokenizer, config.model.init_from
-    run = RunFolder(Location.of(origin)) if origin and not origin.startswith("hf://") else None
+    run = RunFolder(Location.of(origin)) if origin and not origin.startswith(("hf://", LATENT_PREFIX)) else None
     theirs = run.read_config().tokenizer if run and run.is_run() else _settings_of(tokenizer, origin)
     settings = {f"tokenizer.{name}": value for name, value in vars(theirs).items()}
     if wanted.eos_token and isinstance(tokenizer, PretrainedTokenizer):
@@ -153,6 +158,8 @@ def _announce(config: Config, source: StoredModel) -> None:
     for name in (*_ONE_WAY, *_CHANGEABLE):
         if (old := getattr(source.config, name)) != (new := getattr(config.model, name)):
             log.info("model.%s is %s, where the source has %s.", name, new, old)
+    if source.table_group and not config.lora.rank:
+        log.info("Its embedding and head are ternary, and train as floats. LoRA would leave them as they are.")
     if config.model.weights == source.config.weights == "float":
         log.info("Its weights are floats, and stay so. To make them ternary, set model.weights=ternary.")
 
