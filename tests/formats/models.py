@@ -19,7 +19,9 @@ from bitnet_jax.weights.stored import Projection
 
 SMALL = ModelConfig(width=32, layers=2, heads=4, kv_heads=2, ffn=64, context=16)
 QWEN3 = {"head_dim": 16, "qk_norm": True, "sub_norms": False}
-BONSAI = "random:width=256,layers=2,ffn=384,sub_norms=false,scale_group=128,table_group=128,activation_bits=null"
+BONSAI = (
+    "random:width=256,layers=2,kv_heads=2,ffn=384,sub_norms=false,scale_group=128,table_group=128,activation_bits=null"
+)
 LINEAR, YARN = RopeScaling("linear", 4), RopeScaling("yarn", 4, 32)
 LLAMA3 = RopeScaling("llama3", 8, 48, high_freq_factor=6)
 GRIDS = {"absmean": (1, -1, 1), "two_bit": (1, -2, 1), "four_bit": (0.4, -8, 7), "eight_bit": (0.02, -128, 127)}
