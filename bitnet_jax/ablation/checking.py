@@ -28,6 +28,7 @@ from bitnet_jax.system.devices import find_devices
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training import exports
 from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.training.monitoring.rates import training_flops
 from bitnet_jax.training.optimizers import OPTIMIZERS
 from bitnet_jax.training.schedules import make_schedule
 from bitnet_jax.training.startup import checks, resume, warm_start
@@ -62,14 +63,24 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
 
 def packed_bytes(model: ModelConfig, vocab_size: int) -> int:
     """Codes take the bits of their range, and all else sixteen. A matrix's lone scale isn't counted."""
-    others = [*outer_tensors(model, vocab_size, "table"), *outer_tensors(model, vocab_size, "float")]
-    bits = 16 * sum(math.prod(each.shape) for each in others + model.layers * block_tensors(model, "float"))
+    bits = 16 * _outside_projections(model, vocab_size)
     lowest, highest = grid_of(model)
     for name, shape in projection_shapes(model).items():
         scales = math.prod(Quantizer.of(model).scale_shape(*shape))
         packed = math.prod(shape) * (highest - lowest).bit_length() + 16 * scales * (scales > 1)
         bits += sum(16 * math.prod(shape) if model.is_float(layer, name) else packed for layer in range(model.layers))
     return bits // 8
+
+
+def parameter_count(model: ModelConfig, vocab_size: int) -> int:
+    """Of the model itself, embedding included, and neither its adapters nor what its quantizer learns."""
+    projections = model.layers * sum(map(math.prod, projection_shapes(model).values()))
+    return projections + _outside_projections(model, vocab_size)
+
+
+def _outside_projections(model: ModelConfig, vocab_size: int) -> int:
+    outer = [*outer_tensors(model, vocab_size, "table"), *outer_tensors(model, vocab_size, "float")]
+    return sum(math.prod(each.shape) for each in outer + model.layers * block_tensors(model, "float"))
 
 
 def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
@@ -86,7 +97,8 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     if teacher := open_teacher(config):
         check_vocabulary(teacher, corpus.tokenizer, vocab_size)
     exports.check(config, corpus.tokenizer)
-    make_schedule(config.optimizer, checks.count_steps(config, corpus))
+    steps = checks.count_steps(config, corpus)
+    make_schedule(config.optimizer, steps)
     training_batches(corpus, context=config.model.context, batch_size=config.train.batch_size, seed=0).close()
     for trial in trials:
         _check_folder(dataclasses.replace(config, run=trial.config().run), corpus)
@@ -95,6 +107,10 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
         corpus.tokenizer.fingerprint,
         str(corpus.fingerprint["validation_sha256"]),
         sum(stream.text_bytes for stream in corpus.validation.values()),
+        parameter_count(config.model, vocab_size),
+        training_flops(config, vocab_size),
+        steps,
+        bool(config.model.init_from or config.distill.teacher),
     )
 
 

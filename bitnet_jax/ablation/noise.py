@@ -47,7 +47,11 @@ def paired_difference(arm: Mapping[int, float], baseline: Mapping[int, float]) -
         return None
     if found.deviation is None:
         return Difference(found.mean, None, count)
+    return Difference(found.mean, student_quantile(count - 1) * found.deviation / math.sqrt(count), count)
+
+
+def student_quantile(degrees_of_freedom: int) -> float:
+    """How many standard errors the confidence interval reaches to each side."""
     from scipy.special import stdtrit  # Slow to load, and a mistake in a file should be reported at once.
 
-    quantile = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
-    return Difference(found.mean, quantile * found.deviation / math.sqrt(count), count)
+    return float(stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2))

@@ -27,6 +27,11 @@ class ArmFacts:
     tokenizer: str
     validation_sha256: str
     validation_bytes: int
+    parameters: int
+    flops_per_token: float
+    steps: int
+    builds_on_a_model: bool = False
+    """It has a source or a teacher, whose work its FLOPs leave out."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Outcome:
     tokens_per_second: float | None = None
     shared_machine: bool = False
     message: str = ""
+    tokens: int | None = None
 
 
 def write_note(trial: Trial, folder: Location, shared_machine: bool, failure: str | None = None, why: str = "") -> None:
@@ -72,6 +78,7 @@ def read_outcome(trial: Trial, folder: Location) -> Outcome:
         status = failure
     message = note.message if failure and status != "diverged" else ""
     outcome = Outcome(trial.arm, trial.seed, status, folder.url, summary.get("step"), message=message)
+    outcome = dataclasses.replace(outcome, tokens=summary.get("tokens_seen"))
     if status not in SCORED:
         return outcome
     speeds = [row["tokens_per_second"] for row in read_rows(run.metrics) if row.get("tokens_per_second")]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bitnet_jax.ablation.arms import folder_name, grid_arms, named_arms, read_settings
+from bitnet_jax.ablation.series import Sized, cross, infer_series
 from bitnet_jax.config import Config, load_config, presets
 from bitnet_jax.config.fields import build, is_null, nearest, setting
 from bitnet_jax.config.loading import pop_format_version
@@ -37,9 +38,10 @@ class Options:
     compare: Literal["final", "best"] = "final"
     in_process: bool = False
     parallel: int = setting(1, at_least=1)
+    size_keys: tuple[str, ...] = ()
 
 
-_KEYS = (*(field.name for field in dataclasses.fields(Options)), "settings", "arms", "grid")
+_KEYS = (*(field.name for field in dataclasses.fields(Options)), "settings", "arms", "grid", "sizes")
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,24 @@ class Ablation:
     arms: dict[str, Settings]
     trials: tuple[Trial, ...]
     """Seed by seed, so that an ablation that is cut short already compares every arm."""
+    sized: dict[str, Sized] = dataclasses.field(default_factory=dict)
+    """With `sizes`: what each arm was made of."""
 
     @property
     def baseline(self) -> str:
-        return self.options.baseline or next(iter(self.arms))
+        """An arm, or with `sizes` a series."""
+        first = next(iter(self.arms))
+        return self.options.baseline or (self.sized[first].series if self.sized else first)
+
+    def baseline_of(self, arm: str) -> str:
+        return str(Sized(self.baseline, self.sized[arm].size)) if self.sized else self.baseline
+
+    def series(self) -> dict[str, str]:
+        """Each arm's."""
+        if self.sized:
+            return {arm: sized.series for arm, sized in self.sized.items()}
+        configs = {trial.arm: trial.config() for trial in self.trials[: len(self.arms)]}
+        return infer_series(self.arms, configs, self.options.size_keys)
 
     @property
     def root(self) -> Location:
@@ -94,8 +110,10 @@ def load_ablation(source: Source, overrides: Iterable[str] = ()) -> Ablation:
         raise InputError("An ablation needs either `arms` or `grid`, and not both.")
     arms = named_arms(content.pop("arms")) if "arms" in content else grid_arms(content.pop("grid"))
     shared = read_settings(content.pop("settings", None), "settings")
+    crossed = cross(arms, content.pop("sizes")) if "sizes" in content else {}
     options = build(Options, {"dir": f"runs/{name}", **content})
-    _check(options, arms)
+    _check(options, arms, has_sizes=bool(crossed))
+    arms = {str(sized): settings for sized, settings in crossed.items()} or arms
     for key in overridden:
         if owners := [arm for arm, settings in arms.items() if key in settings]:
             log.warning("The override of %s replaces the value that these arms set: %s.", key, ", ".join(owners))
@@ -111,7 +129,7 @@ def load_ablation(source: Source, overrides: Iterable[str] = ()) -> Ablation:
         with naming_arm(each.arm):
             if each.config().distributed.coordinator:
                 raise InputError("An ablation runs on one host. Remove the distributed keys.")
-    return Ablation(name, options, arms, trials)
+    return Ablation(name, options, arms, trials, {str(sized): sized for sized in crossed})
 
 
 @contextmanager
@@ -142,7 +160,15 @@ def _read(source: str) -> tuple[str, dict[str, Any]]:
     return path.stem, content
 
 
-def _check(options: Options, arms: dict[str, Settings]) -> None:
+def _check(options: Options, arms: dict[str, Settings], has_sizes: bool) -> None:
+    if options.size_keys and has_sizes:
+        raise InputError(
+            "size_keys has no effect with `sizes`, where each arm is a series already. Remove one of them."
+        )
+    set_by_arms = {key for settings in arms.values() for key in settings}
+    for key in options.size_keys:
+        if key not in set_by_arms:
+            raise InputError(f"size_keys names {key}, which no arm sets. {nearest(key, set_by_arms)}")
     if options.baseline is not None and options.baseline not in arms:
         raise InputError(f"baseline is {options.baseline}, which is no arm. {nearest(options.baseline, arms)}")
     seeds = options.seeds

@@ -9,9 +9,11 @@ from pathlib import Path
 from bitnet_jax.ablation.noise import CONFIDENCE, Difference, Spread, paired_difference, spread
 from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, Outcome
 from bitnet_jax.ablation.plan import Ablation
+from bitnet_jax.ablation.scaling import Fit, Point, fit_cells, fit_notes, fit_series
+from bitnet_jax.reporting.axes import rounded
 from bitnet_jax.reporting.markup import html_table, text_table
 
-_UNITS = {"val_loss": "validation loss", "val_bits_per_byte": "validation bits per byte"}
+UNITS = {"val_loss": "validation loss", "val_bits_per_byte": "validation bits per byte"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,19 @@ class ArmResult:
     verdict: str
     tokens_per_second: float | None
     packed_bytes: int
+    parameters: int = 0
+    flops_per_token: float = 0.0
+    series: str = ""
+
+    @property
+    def tokens(self) -> float | None:
+        """What a run with a score trained on, on average."""
+        counts = [run.tokens for run in self.runs if run.status in SCORED and run.tokens]
+        return statistics.fmean(counts) if counts else None
+
+    @property
+    def flops(self) -> float | None:
+        return self.tokens and self.tokens * self.flops_per_token
 
     @property
     def scored(self) -> int:
@@ -51,6 +66,9 @@ class AblationResult:
     compare: str
     arms: dict[str, ArmResult]
     notes: tuple[str, ...]
+    fits: tuple[Fit, ...] = ()
+    """Empty, unless some series has arms of different costs."""
+    fit_notes: tuple[str, ...] = ()
 
     @property
     def complete(self) -> bool:
@@ -59,32 +77,37 @@ class AblationResult:
 
     def cells(self) -> list[list[str]]:
         header = ["arm", "seeds", "final", "best", "difference", "verdict", "tokens/s", "packed"]
-        return [header, *map(_cells, self.arms.values())]
+        return [[*header, "parameters", "tokens", "FLOPs"], *map(_cells, self.arms.values())]
+
+    def tables(self) -> list[tuple[list[list[str]], tuple[str, ...]]]:
+        """The arms' cells and notes, and then those of any fits."""
+        return [(self.cells(), self.notes), *([(fit_cells(self.fits), self.fit_notes)] if self.fits else [])]
 
     def table(self) -> str:
-        return text_table(self.cells(), self.notes)
+        return "\n\n".join(text_table(*table) for table in self.tables())
 
     def __repr__(self) -> str:
         return self.table()
 
     def _repr_html_(self) -> str:
-        return html_table(self.cells(), self.notes)
+        return "".join(html_table(*table) for table in self.tables())
 
 
 def compare(ablation: Ablation, facts: dict[str, ArmFacts], outcomes: Sequence[Outcome]) -> AblationResult:
     same_tokenizer = len({found.tokenizer for found in facts.values()}) == 1
     metric = "val_loss" if same_tokenizer else "val_bits_per_byte"
     compared = metric if ablation.options.compare == "final" else f"best_{metric}"
+    series = ablation.series()
 
     def by_seed(arm: str, key: str) -> dict[int, float]:
         return {run.seed: getattr(run, key) for run in outcomes if run.arm == arm and getattr(run, key) is not None}
 
     def summarize(arm: str) -> ArmResult:
         difference, verdict = None, "baseline"
-        if arm != ablation.baseline:
-            difference = paired_difference(by_seed(arm, compared), by_seed(ablation.baseline, compared))
+        if arm != (baseline := ablation.baseline_of(arm)):
+            difference = paired_difference(by_seed(arm, compared), by_seed(baseline, compared))
             verdict = difference.verdict if difference else "no pairs"
-            if not _same_text(facts[arm], facts[ablation.baseline]):
+            if not _same_text(facts[arm], facts[baseline]):
                 verdict = "other text"
         speeds = by_seed(arm, "tokens_per_second").values()
         return ArmResult(
@@ -97,13 +120,38 @@ def compare(ablation: Ablation, facts: dict[str, ArmFacts], outcomes: Sequence[O
             verdict,
             statistics.fmean(speeds) if speeds else None,
             facts[arm].packed_bytes,
+            facts[arm].parameters,
+            facts[arm].flops_per_token,
+            series[arm],
         )
 
     arms, root = {arm: summarize(arm) for arm in ablation.arms}, ablation.root
     notes = _notes(ablation, metric, list(arms.values()))
-    return AblationResult(
-        ablation.name, root.local or root.url, ablation.baseline, metric, ablation.options.compare, arms, notes
-    )
+    about = ablation.name, root.local or root.url, ablation.baseline, metric, ablation.options.compare
+    return AblationResult(*about, arms, notes, *_scaling(ablation, facts, arms))
+
+
+def _scaling(
+    ablation: Ablation, facts: dict[str, ArmFacts], arms: dict[str, ArmResult]
+) -> tuple[tuple[Fit, ...], tuple[str, ...]]:
+    reference = arms[ablation.baseline_of(next(iter(arms)))]
+    costs = {(arm.series, arm.packed_bytes, arm.flops_per_token, facts[arm.name].steps) for arm in arms.values()}
+    points: dict[str, list[Point]] = {arm.series: [] for arm in (reference, *arms.values())}
+    if len(costs) == len(points) and not ablation.sized:
+        return (), ()
+    notes = []
+    for arm in arms.values():
+        loss = arm.final if ablation.options.compare == "final" else arm.best
+        if not _same_text(facts[arm.name], facts[reference.name]):
+            notes.append(f"{arm.name} is left out: it is validated on other text than {reference.name}.")
+        elif loss and arm.tokens and arm.flops:
+            points[arm.series].append(Point(arm.name, loss, arm.flops, arm.packed_bytes, arm.tokens))
+        else:
+            notes.append(f"{arm.name} is left out: it has no score.")
+    if any(found.builds_on_a_model for found in facts.values()):
+        notes.append("The FLOPs leave out the work of model.init_from and of a teacher.")
+    fits = fit_series(points)
+    return fits, (*fit_notes(fits), *notes)
 
 
 def _same_text(one: ArmFacts, other: ArmFacts) -> bool:
@@ -116,9 +164,9 @@ def _notes(ablation: Ablation, metric: str, arms: list[ArmResult]) -> tuple[str,
     verdicts = {arm.verdict for arm in arms}
     reason = "" if metric == "val_loss" else " (the arms' tokenizers differ)"
     notes = [
-        f"final, best: {_UNITS[metric]}{reason}, mean ± standard deviation over the seeds.",
-        f"difference: of the {ablation.options.compare} value from {ablation.baseline}, paired by seed, "
-        f"± its {CONFIDENCE:.0%} confidence interval.",
+        f"final, best: {UNITS[metric]}{reason}, mean ± standard deviation over the seeds.",
+        f"difference: of the {ablation.options.compare} value from {ablation.baseline}"
+        f"{' at the same size' if ablation.sized else ''}, paired by seed, ± its {CONFIDENCE:.0%} confidence interval.",
     ]
     if "noise unknown" in verdicts:
         notes.append("noise unknown: one pair of runs can't tell a difference from noise. Add seeds.")
@@ -138,7 +186,8 @@ def _cells(arm: ArmResult) -> list[str]:
     speed = f"{arm.tokens_per_second:,.0f}{'*' * arm.shared_machine}" if arm.tokens_per_second else "-"
     size = arm.packed_bytes
     packed = f"{size / 2**10:.1f} KiB" if size < 2**20 else f"{size / 2**20:,.2f} MiB"
-    return [arm.name, seeds, *scores, difference, arm.verdict, speed, packed]
+    costs = [rounded(cost) if cost else "-" for cost in (arm.parameters, arm.tokens, arm.flops)]
+    return [arm.name, seeds, *scores, difference, arm.verdict, speed, packed, *costs]
 
 
 def _plus_minus(value: str, error: float | None) -> str:

@@ -6,24 +6,37 @@ import io
 import logging
 from typing import Any
 
-from bitnet_jax.ablation.results import AblationResult, ArmResult
+from bitnet_jax.ablation.outcomes import Outcome
+from bitnet_jax.ablation.results import UNITS, AblationResult, ArmResult
+from bitnet_jax.ablation.scaling import COSTS, Fit
+from bitnet_jax.reporting.markup import html_table
 from bitnet_jax.reporting.page import render
+from bitnet_jax.reporting.panels import grid
 from bitnet_jax.reporting.recorded import read_run
 from bitnet_jax.reporting.report import REPORT_FILE
+from bitnet_jax.reporting.scatter import Mark, Scatter, log_log_chart
+from bitnet_jax.reporting.style import distinct_colour
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 
 CSV_VERSION = 1
+JSON_VERSION = 1
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_results(result: AblationResult) -> None:
     root, arms = Location.of(result.dir), result.arms.values()
-    (root / "results.csv").write(_csv([_arm_row(result, arm) for arm in arms]))
-    (root / "runs.csv").write(_csv([dataclasses.asdict(run) for arm in arms for run in arm.runs]))
+    arm_rows, run_rows = (
+        [_arm_row(result, arm) for arm in arms],
+        [_run_row(arm, run) for arm in arms for run in arm.runs],
+    )
+    (root / "results.csv").write(_csv(arm_rows))
+    (root / "runs.csv").write(_csv(run_rows))
+    content = {"name": result.name, "baseline": result.baseline, "arms": arm_rows, "runs": run_rows}
+    (root / "results.json").write_json(content | {"fits": [*map(_fit_record, result.fits)]}, JSON_VERSION)
     try:
         (root / REPORT_FILE).write(_report(result).encode())
     except Exception as error:
@@ -35,7 +48,32 @@ def _report(result: AblationResult) -> str:
     runs = [
         read_run(root, f"{run.arm}, seed {run.seed}", run.arm) for run, root in outcomes if RunFolder(root).is_run()
     ]
-    return render(result.name, runs, lead=result._repr_html_())
+    lead, *fits = (html_table(*table) for table in result.tables())
+    if fits:
+        lead += f"<h2>Scaling</h2>{grid((_scaling_chart(result, cost) for cost in COSTS), wide=True)}{fits[0]}"
+    return render(result.name, runs, lead)
+
+
+def _scaling_chart(result: AblationResult, cost: str) -> str:
+    def scatter(index: int, fit: Fit) -> Scatter:
+        marks = [
+            Mark(p.arm, getattr(p, cost), p.loss.mean, p.loss.deviation or 0, hollow=p.arm not in fit.fitted_arms)
+            for p in fit.points
+        ]
+        if (law := fit.law) is None:
+            return Scatter(f"{fit.series} (no fit)", distinct_colour(index), marks)
+        line = [(end, law.loss(end)) for end in (law.low, law.high)]
+        return Scatter(f"{fit.series} (exponent {law.exponent:.3f})", distinct_colour(index), marks, line)
+
+    scatters = [scatter(*pair) for pair in enumerate(fit for fit in result.fits if fit.cost == cost)]
+    marks = [mark for each in scatters for mark in each.marks]
+    notes = {
+        "log scales": True,
+        "bars are ± the seeds' deviation": any(mark.error for mark in marks),
+        "○ isn't fitted": any(mark.hollow for mark in marks),
+    }
+    title = f"{result.compare.capitalize()} {UNITS[result.metric]} against {COSTS[cost]}"
+    return log_log_chart(title, COSTS[cost], scatters, "; ".join(filter(notes.get, notes)))
 
 
 def _arm_row(result: AblationResult, arm: ArmResult) -> dict[str, Any]:
@@ -58,7 +96,20 @@ def _arm_row(result: AblationResult, arm: ArmResult) -> dict[str, Any]:
         "shared_machine": arm.shared_machine,
         "packed_bytes": arm.packed_bytes,
         "settings": " ".join(f"{key}={value}" for key, value in arm.settings.items()),
+        "series": arm.series,
+        "parameters": arm.parameters,
+        "tokens": arm.tokens,
+        "flops": arm.flops,
     }
+
+
+def _run_row(arm: ArmResult, run: Outcome) -> dict[str, Any]:
+    flops = run.tokens and run.tokens * arm.flops_per_token
+    return dataclasses.asdict(run) | {"flops": flops, "parameters": arm.parameters, "packed_bytes": arm.packed_bytes}
+
+
+def _fit_record(fit: Fit) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(fit).items() if name != "points"}
 
 
 def _csv(rows: list[dict[str, Any]]) -> bytes:

@@ -27,7 +27,7 @@ def _carry_out(argv: Sequence[str] | None) -> int:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=examples)
     arguments = parser.parse_intermixed_args(argv)
     result = ablate(arguments.config, arguments.overrides)
-    print(f"{result.table()}\n\nresults.csv, runs.csv and report.html are in {result.dir}")
+    print(f"{result.table()}\n\nresults.csv, runs.csv, results.json and report.html are in {result.dir}")
     if not result.complete:
         print("Error: some runs have no result; runs.csv says why. The same command retries them.", file=sys.stderr)
     return 0 if result.complete else 1

@@ -37,12 +37,19 @@ class Axis:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
             factors = (1, 2, 5) if len(powers) <= 4 else (1,)
             values = [factor * 10.0**power for power in powers[:: -(-len(powers) // 8)] for factor in factors]
-            return [(value, short(value)) for value in values if self.low <= value <= self.high]
+            ticks = [(value, short(value)) for value in values if self.low <= value <= self.high]
+            if len(ticks) >= 3 or self.high > 10 * self.low:  # A short range gets evenly spaced values instead.
+                return ticks
         rough = (self.high - self.low) / 6
         unit = 10.0 ** math.floor(math.log10(rough))
         gap = max(next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough), float(self.whole))
         multiples = range(math.ceil(self.low / gap), math.floor(self.high / gap + 1e-9) + 1)
         return [(index * gap, short(index * gap, self.high)) for index in multiples]
+
+
+def rounded(value: float) -> str:
+    """To three digits: 1.23M."""
+    return short(float(f"{value:.3g}"))
 
 
 def short(value: float, magnitude: float | None = None) -> str:

@@ -7,12 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitnet_jax.reporting.axes import Axis
+from bitnet_jax.reporting.canvas import (
+    INNER_HEIGHT,
+    INNER_WIDTH,
+    TOP,
+    circle,
+    coordinates,
+    frame,
+    svg,
+    text_at,
+    x_pixels,
+    y_pixels,
+)
 from bitnet_jax.reporting.history import Curve
 from bitnet_jax.reporting.markup import escape
 
-WIDTH, HEIGHT = 520, 280
-LEFT, RIGHT, TOP, BOTTOM = 62, 22, 10, 38
-_INNER_WIDTH, _INNER_HEIGHT = WIDTH - LEFT - RIGHT, HEIGHT - TOP - BOTTOM
 _MOST_DOTS = 16
 _LOGARITHMIC_RATIO = 30
 
@@ -70,29 +79,29 @@ def line_chart(
     first, last = steps or (0, max(float(line.curve.steps.max()) for line in lines))
     x = Axis(first, max(last, first + 1), whole=True)
     drawn = "".join(_line(line, x, y, x_name, with_range, dotted=len(lines) <= 2) for line in lines)
-    return figure(title, _svg(title, _frame(x, y, x_name) + drawn), key, "; ".join(filter(None, notes)))
+    return figure(title, svg(title, frame(x, y, x_name) + drawn), key, "; ".join(filter(None, notes)))
 
 
 def stacked_bars(title: str, positions: Sequence[int], parts: Sequence[tuple[str, str, Sequence[float]]]) -> str:
     """A bar for each layer. Each part is a label, a colour and its shares, which add up to 1."""
     x, y = Axis(min(positions) - 0.5, max(positions) + 0.5, whole=True), Axis(0, 1)
-    width = min(0.8 * _INNER_WIDTH / (x.high - x.low), 90)
+    width = min(0.8 * INNER_WIDTH / (x.high - x.low), 90)
     bars = []
     for index, position in enumerate(positions):
-        base, middle = 0.0, float(_x_pixels(x, position))
+        base, middle = 0.0, float(x_pixels(x, position))
         for label, colour, shares in parts:
             if not math.isfinite(share := shares[index]):
                 continue
             base += share
-            top, height = float(_y_pixels(y, base)), share * _INNER_HEIGHT
+            top, height = float(y_pixels(y, base)), share * INNER_HEIGHT
             bars.append(
                 f'<rect x="{middle - width / 2:.1f}" y="{top:.1f}" width="{width:.1f}" height="{height:.1f}" '
                 f'fill="{colour}"><title>layer {position}, {escape(label)}: {share:.1%}</title></rect>'
             )
             if width > 34 and height > 14:
-                bars.append(_text(middle, top + height / 2 + 4, f"{share:.0%}", "middle", "inside"))
+                bars.append(text_at(middle, top + height / 2 + 4, f"{share:.0%}", "middle", "inside"))
     key = legend([(label, colour) for label, colour, _ in parts])
-    return figure(title, _svg(title, _frame(x, y, "layer") + "".join(bars)), key)
+    return figure(title, svg(title, frame(x, y, "layer") + "".join(bars)), key)
 
 
 def figure(title: str, body: str, key: str = "", note: str = "") -> str:
@@ -116,65 +125,25 @@ def _extent(line: Line, with_range: bool) -> list[np.ndarray]:
     return [curve.values, *ranges, np.array(line.best[1:] if line.best else [])]
 
 
-def _svg(title: str, content: str) -> str:
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{content}</svg>'
-
-
-def _x_pixels(x: Axis, values: np.ndarray | float) -> np.ndarray:
-    return LEFT + _INNER_WIDTH * x.fraction(values)
-
-
-def _y_pixels(y: Axis, values: np.ndarray | float) -> np.ndarray:
-    """A value above the axis is drawn just outside the picture."""
-    return TOP + _INNER_HEIGHT * (1 - np.clip(y.fraction(values), 0, 1.1))
-
-
-def _text(x: float, y: float, text: str, anchor: str, kind: str = "tick") -> str:
-    return f'<text class="{kind}" x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
-def _frame(x: Axis, y: Axis, x_name: str) -> str:
-    floor = TOP + _INNER_HEIGHT
-    parts = [f'<path class="axis" d="M{LEFT} {floor}h{_INNER_WIDTH}"/>']
-    for value, label in y.ticks():
-        down = float(_y_pixels(y, value))
-        parts += [
-            f'<path class="grid" d="M{LEFT} {down:.1f}h{_INNER_WIDTH}"/>',
-            _text(LEFT - 7, down + 4, label, "end"),
-        ]
-    for value, label in x.ticks():
-        across = float(_x_pixels(x, value))
-        parts += [f'<path class="axis" d="M{across:.1f} {floor}v4"/>', _text(across, floor + 17, label, "middle")]
-    return "".join([*parts, _text(LEFT + _INNER_WIDTH / 2, HEIGHT - 4, x_name, "middle")])
-
-
-def _points(across: np.ndarray, down: np.ndarray) -> str:
-    return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(across.tolist(), down.tolist(), strict=True))
-
-
 def _line(line: Line, x: Axis, y: Axis, x_name: str, with_range: bool, dotted: bool) -> str:
     curve = line.curve
-    across, down = _x_pixels(x, curve.steps), _y_pixels(y, curve.values)
+    across, down = x_pixels(x, curve.steps), y_pixels(y, curve.values)
     finite = np.flatnonzero(np.isfinite(curve.values))
     parts = [f"<title>{escape(line.label)}</title>"]
     for stretch in filter(len, np.split(finite, np.flatnonzero(np.diff(finite) > 1) + 1)):
         if with_range and curve.low is not None and curve.high is not None:
-            upper = _points(across[stretch], _y_pixels(y, curve.high[stretch]))
-            lower = _points(across[stretch][::-1], _y_pixels(y, curve.low[stretch])[::-1])
+            upper = coordinates(across[stretch], y_pixels(y, curve.high[stretch]))
+            lower = coordinates(across[stretch][::-1], y_pixels(y, curve.low[stretch])[::-1])
             parts.append(f'<polygon points="{upper} {lower}"/>')
         dashes = ' stroke-dasharray="5 4"' * line.dashed
-        parts.append(f'<polyline points="{_points(across[stretch], down[stretch])}"{dashes}/>')
+        parts.append(f'<polyline points="{coordinates(across[stretch], down[stretch])}"{dashes}/>')
         for index in stretch if len(stretch) == 1 or (dotted and len(finite) <= _MOST_DOTS) else ():
             hint = f"{line.label}, {x_name} {curve.steps[index]:,.0f}: {curve.values[index]:.5g}"
-            parts.append(_circle(across[index], down[index], "dot", 2.4, hint))
-    parts += [_text(at, TOP + 6, "×", "middle", "lost") for at in across[np.isnan(curve.values)].tolist()]
+            parts.append(circle(across[index], down[index], "dot", 2.4, hint))
+    parts += [text_at(at, TOP + 6, "×", "middle", "lost") for at in across[np.isnan(curve.values)].tolist()]
     if line.best:
-        at, height = float(_x_pixels(x, line.best[0])), float(_y_pixels(y, line.best[1]))
+        at, height = float(x_pixels(x, line.best[0])), float(y_pixels(y, line.best[1]))
         words = f"best {line.best[1]:.4f} at step {line.best[0]:,.0f}"
-        parts.append(_circle(at, height, "best", 5, f"{line.label}: {words}"))
+        parts.append(circle(at, height, "best", 5, f"{line.label}: {words}"))
     group = "" if line.group is None else f" g g{line.group}"
     return f'<g class="line{group}" color="{line.colour}">{"".join(parts)}</g>'
-
-
-def _circle(x: float, y: float, kind: str, radius: float, hint: str) -> str:
-    return f'<circle class="{kind}" cx="{x:.1f}" cy="{y:.1f}" r="{radius}"><title>{escape(hint)}</title></circle>'

@@ -38,6 +38,7 @@ h2{font-size:18px;margin:28px 0 10px}
 h3{font-size:14px;margin:14px 0 6px;overflow-wrap:anywhere}
 p.note{margin:5px 0 0}
 .scroll{overflow-x:auto}
+.charts+.scroll{margin-top:14px}
 table{border-collapse:collapse;font-variant-numeric:tabular-nums}
 th,td{padding:4px 20px 4px 0;text-align:left;border-bottom:1px solid #8884;vertical-align:top}
 td{max-width:28em;overflow-wrap:break-word}

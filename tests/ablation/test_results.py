@@ -11,7 +11,7 @@ from bitnet_jax.ablation.results import compare
 from bitnet_jax.ablation.writing import write_results
 from tests.reporting.made_up import Page
 
-FACTS = ArmFacts(1000, "tokenizer", "text", 50)
+FACTS = ArmFacts(1000, "tokenizer", "text", 50, 500, 3000, 9)
 
 
 def compared(losses, tmp_path, facts=None, **options):
@@ -56,10 +56,13 @@ def test_only_seeds_that_both_arms_scored_are_paired(tmp_path):
 def test_what_is_compared(tmp_path):
     losses = {"a": [1, 2], "b": [2, 3]}
     assert compared(losses, tmp_path, compare="best").arms["b"].difference.mean == -1
-    retokenized = compared(losses, tmp_path, {"b": ArmFacts(1000, "other", "other ids", 50)})
+    retokenized = compared(losses, tmp_path, {"b": ArmFacts(1000, "other", "other ids", 50, 500, 3000, 9)})
     assert retokenized.metric == "val_bits_per_byte" and retokenized.arms["b"].difference.mean == 2
     assert retokenized.arms["b"].verdict == "worse"
-    assert compared(losses, tmp_path, {"b": ArmFacts(1000, "tokenizer", "other", 50)}).arms["b"].verdict == "other text"
+    assert (
+        compared(losses, tmp_path, {"b": ArmFacts(1000, "tokenizer", "other", 50, 500, 3000, 9)}).arms["b"].verdict
+        == "other text"
+    )
 
 
 def test_names_stay_text(tmp_path):

@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 import bitnet_jax
-from bitnet_jax.ablation.checking import packed_bytes
+from bitnet_jax.ablation.checking import packed_bytes, parameter_count
 from bitnet_jax.model import Transformer, init_params
 from tests.reporting.made_up import Page
-from tests.support import ROOT, finish, has_rows, read_summary, snapshot, tiny_overrides, wait_until
+from tests.support import ROOT, finish, has_rows, read_rows, read_summary, snapshot, tiny_overrides, wait_until
 
 HUGE = {"model.width": 2**17, "model.ffn": 2**20, "model.layers": 64}
 PLUGIN = """
@@ -68,6 +68,9 @@ def test_an_arm_is_the_plain_run_and_only_what_is_new_is_trained(ablate, finishe
     (run,) = first.arms["plain"].runs
     assert read_summary(run.run_dir)["weights_sha256"] == finished_run.weights_sha256
     assert first.arms["plain"].final.mean == finished_run.val_loss and run.tokens_per_second > 0
+    arm, row = first.arms["plain"], read_rows(run.run_dir)[0]
+    assert (arm.parameters, arm.tokens) == (finished_run.parameters, 12 * 4 * 16)
+    assert arm.flops / arm.tokens == pytest.approx(row["model_flops_per_second"] / row["tokens_per_second"])
     before = snapshot(run.run_dir)
 
     with pytest.raises(bitnet_jax.InputError, match=r"(?s)arm plain.*train.steps: 12 -> 20"):
@@ -137,6 +140,7 @@ def test_the_packed_size_counts_the_real_parameters(tiny, overrides):
         for path, leaf in jax.tree.leaves_with_path(params)
     )
     assert packed_bytes(config, 300) == bits // 8
+    assert parameter_count(config, 300) == sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
 @pytest.mark.slow
