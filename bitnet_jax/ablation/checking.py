@@ -84,7 +84,7 @@ def _outside_projections(model: ModelConfig, vocab_size: int) -> int:
 
 
 def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
-    start = warm_start.resolve(trials[0].config())
+    start = _resolve(trials)
     config = start.config
     mesh = make_mesh(config, find_devices(config.run.device))
     choose_for_run(config, mesh)
@@ -114,13 +114,22 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     )
 
 
+def _resolve(trials: list[Trial]) -> warm_start.WarmStart:
+    """Branches that have all begun no longer need their parent."""
+    config, folders = trials[0].config(), [RunFolder(Location.of(trial.config().run.dir)) for trial in trials]
+    have_begun = config.run.branch_from and all(folder.has_progress() for folder in folders)
+    return warm_start.resolve(config, folders[0] if have_begun else None)
+
+
 def _check_folder(config: Config, corpus: Corpus) -> None:
     folder = RunFolder(Location.of(config.run.dir))
     folder.refuse_foreign_content()
     if not folder.has_progress():
         return
     changes = resume.changed_settings(folder.read_config(), config)
-    differences = [change for key, change in changes.items() if not key.startswith(_HARMLESS)]
+    differences = [
+        change for key, change in changes.items() if not key.startswith(_HARMLESS) or key == "run.branch_from"
+    ]
     record = folder.read_record()
     if (record.data, record.tokenizer) != (corpus.fingerprint, corpus.tokenizer.fingerprint):
         differences += [change for key, change in changes.items() if key.startswith(("data.", "tokenizer.path"))]

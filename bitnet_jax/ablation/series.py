@@ -6,13 +6,23 @@ from typing import Any
 
 from bitnet_jax.ablation.arms import read_settings
 from bitnet_jax.config import Config, flatten
+from bitnet_jax.config.branches import parent_and_step
 from bitnet_jax.config.studies import Settings
 from bitnet_jax.errors import InputError
 
 SIZE_KEYS = tuple(f"model.{name}" for name in ("width", "layers", "heads", "kv_heads", "head_dim", "ffn"))
 LENGTH_KEYS = ("train.steps", "train.epochs")
 # A larger arm often needs other values of these, and learns the same with them.
-_INCIDENTAL = ("run.", "checkpoint.", "mesh.", "eval.every", "train.log_every", "train.accumulate", "model.remat")
+_INCIDENTAL = (
+    "run.sample",
+    "run.export",
+    "checkpoint.",
+    "mesh.",
+    "eval.every",
+    "train.log_every",
+    "train.accumulate",
+    "model.remat",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,9 @@ def cross(arms: dict[str, Settings], sizes: Any) -> dict[Sized, Settings]:
 
 def infer_series(arms: dict[str, Settings], configs: dict[str, Config], size_keys: Iterable[str]) -> dict[str, str]:
     """Each arm's series, named by the settings that set it apart."""
-    values = {arm: flatten(config) for arm, config in configs.items()}
+    # Branches of one run differ in their length alone.
+    parents = {arm: parent_and_step(config.run.branch_from or "")[0] for arm, config in configs.items()}
+    values = {arm: flatten(config) | {"run.branch_from": parents[arm]} for arm, config in configs.items()}
     scaled = {*SIZE_KEYS, *LENGTH_KEYS, *size_keys}
     keys = [
         key

@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     # Only a local run is looked at, so that preparing needs no access to a run's bucket.
     if "://" not in config.run.dir and (folder := RunFolder(Location.of(config.run.dir))).has_progress():
         config = as_begun(config, folder.read_config())
-    if config.model.init_from:
+    if config.model.init_from or config.run.branch_from:
         from bitnet_jax.training.startup.warm_start import resolve
 
         start = resolve(config)

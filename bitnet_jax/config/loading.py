@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from bitnet_jax.config.branches import LEARNING_KEYS
 from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
 from bitnet_jax.config.limits import check_limits
@@ -67,7 +68,8 @@ def parse_config(text: str, origin: str) -> Config:
 
 def dump_config(config: Config) -> str:
     content: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    for key, value in (given_settings(config) if config.model.init_from else flatten(config)).items():
+    inherits = config.model.init_from or config.run.branch_from
+    for key, value in (given_settings(config) if inherits else flatten(config)).items():
         section, name = key.split(".")
         content.setdefault(section, {})[name] = value
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=False, width=1 << 20)
@@ -87,13 +89,16 @@ def flatten(config: Config) -> dict[str, Any]:
 
 
 def given_settings(config: Config) -> dict[str, Any]:
-    """`flatten`, without the model's and the tokenizer's settings that only a default or a preset chose."""
+    """`flatten`, without what only a default or a preset chose, and a source or a parent may replace."""
     implied = _implied_pairs(Config(), ()) if config.implied is None else config.implied
     return {key: value for key, value in flatten(config).items() if (key, value) not in list(implied)}
 
 
 def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str, object]]:
-    keys = {key for key in _KEY_TYPES if key.startswith(("model.", "tokenizer."))} - {*chosen, "model.init_from"}
+    if config.run.branch_from:
+        keys = {key for key in _KEY_TYPES if key.startswith(LEARNING_KEYS)} - {*chosen}
+    else:
+        keys = {key for key in _KEY_TYPES if key.startswith(("model.", "tokenizer."))} - {*chosen, "model.init_from"}
     return frozenset((key, value) for key, value in flatten(config).items() if key in keys)
 
 

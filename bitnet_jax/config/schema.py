@@ -43,6 +43,7 @@ class RunConfig:
     profile_steps: tuple[int, ...] = ()
     export: tuple[ExportFormat, ...] = ()
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    branch_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -206,6 +207,7 @@ class CheckpointConfig:
     every_epochs: float | None = setting(None, at_least=0)
     every_minutes: float | None = setting(10.0, at_least=0)
     keep: int = setting(2, at_least=1)
+    keep_steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -240,7 +242,7 @@ class Config:
     distributed: DistributedConfig = DistributedConfig()
     implied: frozenset[tuple[str, object]] | None = field(default=None, compare=False, repr=False)
     """Not a setting: the model's and tokenizer's (key, value) pairs that only a default or a preset chose, so that
-    `model.init_from` may replace them. None stands for the defaults."""
+    `model.init_from` may replace them. A branch has those of all that it inherits. None stands for the defaults."""
     lora: LoraConfig = LoraConfig()
     streaming: StreamingConfig = StreamingConfig()
     revised: tuple[tuple[str, object, str], ...] = field(default=(), compare=False, repr=False)
@@ -251,13 +253,18 @@ def check_config(config: Config) -> None:
     """Refuse settings that are each valid but contradict one another."""
     if config.model.init_from == "":
         raise InputError("model.init_from is empty. Name a model, or remove it.")
-    if config.model.init_from is None or not config.implied:  # Otherwise the shape isn't known yet.
-        check_model(config.model)
+    if config.run.branch_from == "":
+        raise InputError("run.branch_from is empty. Name a checkpoint as RUN@STEP, or remove it.")
+    if config.run.branch_from and config.implied:  # These are checked once the parent has filled in the rest.
+        train = TrainConfig(config.train.steps, config.train.epochs)
+        config = Config(config.run, data=config.data, train=train, distributed=config.distributed)
+    else:
+        _check_learning(config)
     check_data(config.tokenizer, config.data)
     _check_distributed(config.distributed)
-    _check_recipe(config)
-    _check_adapters(config)
     train = config.train
+    if any(step < 1 for step in config.checkpoint.keep_steps):
+        raise InputError(f"checkpoint.keep_steps counts from 1, so it can't be {[*config.checkpoint.keep_steps]}.")
     if not config.run.dir:
         raise InputError("run.dir is empty. Name a folder for the run.")
     steps = config.run.profile_steps
@@ -275,6 +282,13 @@ def check_config(config: Config) -> None:
             raise InputError(f"mesh.{axis} must be at least 1, or -1 for all the remaining devices, not 0.")
     if config.mesh.fsdp == config.mesh.tensor == -1:
         raise InputError("mesh.fsdp and mesh.tensor can't both be -1. Give one of them a size.")
+
+
+def _check_learning(config: Config) -> None:
+    if config.model.init_from is None or not config.implied:  # Otherwise the shape isn't known yet.
+        check_model(config.model)
+    _check_recipe(config)
+    _check_adapters(config)
 
 
 def check_model(model: ModelConfig) -> None:

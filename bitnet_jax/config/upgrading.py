@@ -12,6 +12,7 @@ _LATER_LINES = (
     *("holdout: legacy", "scale_group: null", "convert: false"),
     *("quantizer_options: []", "float_layers: []", "float_projections: []"),
     *("head_dim: null", "qk_norm: false", "rope_scaling: null"),
+    *("branch_from: null", "keep_steps: []"),
 )
 
 

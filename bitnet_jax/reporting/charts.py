@@ -35,6 +35,7 @@ class Line:
     group: int | None = None
     """Pointing at a group in the page's legend dims the lines of the others."""
     best: tuple[float, float] | None = None
+    first_step: float = 0
 
     def since(self, step: float) -> "Line":
         return replace(
@@ -76,7 +77,10 @@ def line_chart(
     if any(np.isnan(line.curve.values).any() for line in lines):
         notes.append("× is not finite")
     y = Axis.around(least_positive if logarithmic else min(low, 0) if from_zero else low, high, logarithmic)
-    first, last = steps or (0, max(float(line.curve.steps.max()) for line in lines))
+    first, last = steps or (
+        min(line.first_step for line in lines),
+        max(float(line.curve.steps.max()) for line in lines),
+    )
     x = Axis(first, max(last, first + 1), whole=True)
     drawn = "".join(_line(line, x, y, x_name, with_range, dotted=len(lines) <= 2) for line in lines)
     return figure(title, svg(title, frame(x, y, x_name) + drawn), key, "; ".join(filter(None, notes)))

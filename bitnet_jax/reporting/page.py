@@ -53,7 +53,12 @@ def _sections(sections: dict[str, str]) -> str:
 def _overview(runs: Sequence[RecordedRun]) -> str:
     header = ["run", "status", "step", "parameters", "final loss", "best loss", "at step", "best bits/byte", "tokens/s"]
     setups = dict.fromkeys(_setup(run.summary) for run in runs if run.summary)
-    return html_table([header, *map(_overview_row, runs)], ["Losses are on the validation text.", *setups])
+    branches = [
+        f"{run.name} is a branch from {run.settings.get('run.branch_from')}, and its curves begin there."
+        for run in runs
+        if run.first_step
+    ]
+    return html_table([header, *map(_overview_row, runs)], ["Losses are on the validation text.", *branches, *setups])
 
 
 def _overview_row(run: RecordedRun) -> list[str]:

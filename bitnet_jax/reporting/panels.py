@@ -26,7 +26,7 @@ def groups_of(runs: Sequence[RecordedRun]) -> list[str]:
 def run_lines(runs: Sequence[RecordedRun], key: str, dashed: bool = False) -> list[Line]:
     groups = groups_of(runs)
     return [
-        Line(run.name, run.curves[key], distinct_colour(group), dashed, group, run.best.get(key))
+        Line(run.name, run.curves[key], distinct_colour(group), dashed, group, run.best.get(key), run.first_step)
         for run in runs
         if key in run.curves
         for group in [groups.index(run.group)]
@@ -34,18 +34,22 @@ def run_lines(runs: Sequence[RecordedRun], key: str, dashed: bool = False) -> li
 
 
 def single_run_loss_charts(
-    curves: Mapping[str, Curve], best: tuple[float, float] | None, last_step: float = 0
+    curves: Mapping[str, Curve], best: tuple[float, float] | None, last_step: float = 0, first_step: float = 0
 ) -> list[str]:
     """One run's training and validation loss together. The steps go on to `last_step`, if that is later."""
     kinds = (("loss", "training", _FIRST, None), ("val_loss", "validation", _SECOND, best))
-    lines = [Line(label, curves[key], colour, best=mark) for key, label, colour, mark in kinds if key in curves]
+    lines = [
+        Line(label, curves[key], colour, best=mark, first_step=first_step)
+        for key, label, colour, mark in kinds
+        if key in curves
+    ]
     note = f"○ is the best: {best[1]:.4f} at step {best[0]:,.0f}" if best else ""
     return _loss_charts("Loss", lines, legend([(line.label, line.colour) for line in lines]), last_step, note)
 
 
 def losses(runs: Sequence[RecordedRun]) -> str:
     if len(runs) == 1:
-        charts = single_run_loss_charts(runs[0].curves, runs[0].best.get("val_loss"))
+        charts = single_run_loss_charts(runs[0].curves, runs[0].best.get("val_loss"), first_step=runs[0].first_step)
     else:
         charts = _loss_charts("Validation loss", run_lines(runs, "val_loss"), note="○ is the best step")
         charts += _loss_charts("Training loss", run_lines(runs, "loss"))
@@ -80,7 +84,11 @@ def _step_time(runs: Sequence[RecordedRun]) -> str:
         return line_chart(title, lines, note="the wait is dashed", from_zero=True, ceiling=ceiling or math.inf)
     kinds = [("step_time_ms", "step time", _FIRST), ("data_wait_time_ms", "data wait", _SECOND)]
     kinds.append(("weight_wait_time_ms", "weight wait", distinct_colour(2)))
-    lines = [Line(label, runs[0].curves[key], colour) for key, label, colour in kinds if key in runs[0].curves]
+    lines = [
+        Line(label, runs[0].curves[key], colour, first_step=runs[0].first_step)
+        for key, label, colour in kinds
+        if key in runs[0].curves
+    ]
     key = legend([(line.label, line.colour) for line in lines])
     return line_chart(title, lines, key=key, from_zero=True, ceiling=ceiling or math.inf)
 
@@ -89,12 +97,13 @@ def _loss_charts(title: str, lines: list[Line], key: str = "", last_step: float 
     """The first steps' steep fall hides the differences that matter, so the later steps get a chart of their own."""
     if not lines:
         return []
-    end = max(float(line.curve.steps.max()) for line in lines)
-    charts = [line_chart(title, lines, key=key, note=note, ceiling=_ceiling(lines), steps=(0, max(end, last_step)))]
-    late = [line.since(end / 2) for line in lines]
+    first, end = min(line.first_step for line in lines), max(float(line.curve.steps.max()) for line in lines)
+    middle = (first + end) / 2
+    charts = [line_chart(title, lines, key=key, note=note, ceiling=_ceiling(lines), steps=(first, max(end, last_step)))]
+    late = [line.since(middle) for line in lines]
     if max(len(line.curve.steps) for line in late) >= _LEAST_POINTS_TO_ZOOM:
         zoom = f"{title}, second half"
-        charts.append(line_chart(zoom, late, key=key, ceiling=_ceiling(late), steps=(end / 2, end)))
+        charts.append(line_chart(zoom, late, key=key, ceiling=_ceiling(late), steps=(middle, end)))
     return charts
 
 

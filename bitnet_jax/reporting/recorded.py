@@ -26,11 +26,13 @@ class RecordedRun:
     curves: dict[str, Curve]
     best: dict[str, tuple[float, float] | None]
     sample: dict[str, Any] | None
+    first_step: int = 0
+    """Where a branch left its parent."""
 
 
 def read_run(root: Location, name: str, group: str | None = None) -> RecordedRun:
     folder = RunFolder(root)
-    folder.read_record()  # Refuses a newer format.
+    record = folder.read_record()  # Refuses a newer format.
     file = root / "config.yaml"
     text = file.read().decode("utf-8-sig", errors="replace") if file.exists() else ""
     content = parse_yaml(text, file.url)
@@ -42,7 +44,8 @@ def read_run(root: Location, name: str, group: str | None = None) -> RecordedRun
     best = {key: curve.lowest() for key, curve in curves.items() if key in ("val_loss", "val_bits_per_byte")}
     thinned = {key: curve.thinned(POINTS) for key, curve in curves.items()}
     sample = (root / "sample.json").read_json(FORMAT_VERSION) if (root / "sample.json").exists() else None
-    return RecordedRun(name, group or name, folder.read_summary() or {}, text, settings, thinned, best, sample)
+    summary = folder.read_summary() or {}
+    return RecordedRun(name, group or name, summary, text, settings, thinned, best, sample, record.first_step)
 
 
 def store_sample(folder: RunFolder, step: int, text: str) -> None:

@@ -34,7 +34,7 @@ def ternary_statistics(runs: Sequence[RecordedRun]) -> str:
     if not found:
         return ""
     if len(runs) == 1:
-        return _layer_charts(found[0][1], _POINT_BUDGET)
+        return _layer_charts(found[0][1], _POINT_BUDGET, runs[0].first_step)
     means = [
         dataclasses.replace(run, curves={name: _mean(layers) for name, layers in _by_statistic(run).items()})
         for run in runs
@@ -46,7 +46,7 @@ def ternary_statistics(runs: Sequence[RecordedRun]) -> str:
     )
     return overview + "".join(
         f"<details><summary>{escape(run.name)}, layer by layer</summary>"
-        f"{_layer_charts(statistics, _POINT_BUDGET // len(found))}</details>"
+        f"{_layer_charts(statistics, _POINT_BUDGET // len(found), run.first_step)}</details>"
         for run, statistics in found
     )
 
@@ -69,7 +69,7 @@ def _chart(title: str, name: str, lines: list[Line], key: str = "") -> str:
     return line_chart(title, lines, key=key, from_zero=is_rate, may_be_logarithmic=name != "zero")
 
 
-def _layer_charts(statistics: dict[str, Layers], budget: int) -> str:
+def _layer_charts(statistics: dict[str, Layers], budget: int, first_step: int) -> str:
     charts = []
     if _SHARES.keys() <= statistics.keys():
         zeros = statistics["zero"]
@@ -80,13 +80,16 @@ def _layer_charts(statistics: dict[str, Layers], budget: int) -> str:
         ]
         if shared:
             charts.append(stacked_bars(f"Codes at step {zeros[shared[0]].steps[-1]:,.0f}", shared, parts))
-        lines = [Line(label, _mean(statistics[name]), colour) for name, (label, colour) in _SHARES.items()]
+        lines = [
+            Line(label, _mean(statistics[name]), colour, first_step=first_step)
+            for name, (label, colour) in _SHARES.items()
+        ]
         charts.append(line_chart("Codes, mean of the layers", lines, key=legend(list(_SHARES.values()))))
     for name, title in _TITLES.items():
         if layers := statistics.get(name):
             points, deepest = max(budget // len(layers), _LEAST_POINTS), max(*layers, 1)
             lines = [
-                Line(f"layer {layer}", curve.thinned(points), ramp_colour(layer / deepest))
+                Line(f"layer {layer}", curve.thinned(points), ramp_colour(layer / deepest), first_step=first_step)
                 for layer, curve in layers.items()
             ]
             charts.append(_chart(title, name, lines, _layer_legend(lines)))

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from bitnet_jax.config import CheckpointConfig
 from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system.storage import Location, reporting_write_errors
@@ -92,10 +93,14 @@ class CheckpointWriter:
     """Saves in the background, one checkpoint at a time. Every host calls it, and the first writes the manifests."""
 
     def __init__(
-        self, checkpoints: CheckpointFolder, keep: int, latest_step: int | None, before_commit: Callable[[], None]
+        self,
+        checkpoints: CheckpointFolder,
+        config: CheckpointConfig,
+        latest_step: int | None,
+        before_commit: Callable[[], None],
     ) -> None:
         self.latest_step = latest_step
-        self._checkpoints, self._keep, self._before_commit = checkpoints, keep, before_commit
+        self._checkpoints, self._config, self._before_commit = checkpoints, config, before_commit
         self._is_primary = jax.process_index() == 0
         self._orbax = ocp.AsyncCheckpointer(_handler())
         self._committer = ThreadPoolExecutor(1, "checkpoint")
@@ -147,7 +152,8 @@ class CheckpointWriter:
                 if self._is_primary:
                     self._before_commit()
                     self._checkpoints.seal(step, progress)
-                    self._checkpoints.prune(self._keep)
+                    self._checkpoints.pin_requested(self._config.keep_steps)
+                    self._checkpoints.prune(self._config.keep)
         except StorageError:
             # Give a full disk its space back. Orbax reports the first failure, and other writes may still be under way.
             for pause in _CLEAN_UP_PAUSES if self._is_primary else ():

@@ -40,6 +40,16 @@ class RunRecord:
     summary_crc32: int | None = None
     source_context: int | None = None
     """That of model.init_from, which exports keep."""
+    branch: dict[str, Any] | None = None
+    """With run.branch_from, the fields of its `Branch`."""
+
+    @property
+    def first_step(self) -> int:
+        return self.branch["step"] if self.branch else 0
+
+    @property
+    def data_start(self) -> int:
+        return self.branch["data_start"] if self.branch else 0
 
 
 @dataclass(frozen=True)

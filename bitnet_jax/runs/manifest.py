@@ -9,6 +9,8 @@ import json
 import logging
 import re
 import zlib
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +54,22 @@ class CheckpointFolder:
         folder = self.folder(step)
         self._write_manifest(step, {name: _measure(folder / name) for name in folder.files()}, progress)
         self._marker(step).remove()
+
+    def copy_from(self, source: "CheckpointFolder", step: int, progress: dict[str, Any]) -> None:
+        """The copy counts only once it matches the source's manifest, so the source may be pruned meanwhile."""
+        files = source.checksums(step)
+        if odd := [name for name in files if ".." in name.split("/")]:
+            raise DamagedCheckpointError(f"{_MANIFEST} lists {odd[0]}, which lies outside it")
+        self.begin(step)
+        try:
+            for name in files:
+                with suppress(FileNotFoundError):  # `verify` names it.
+                    (self.folder(step) / name).copy_from(source.folder(step) / name)
+            self._write_manifest(step, files, progress)
+            self.verify(step)
+            self._marker(step).remove()
+        finally:
+            self.discard_unfinished()
 
     def amend(self, step: int, progress: dict[str, Any]) -> None:
         """Record more progress at the same step, such as an evaluation that an interrupt had put off."""
@@ -105,6 +123,10 @@ class CheckpointFolder:
         line, reasons = f"{reason}\n".encode(errors="replace"), file.read() if file.exists() else b""
         if line not in reasons:
             file.write(reasons + line)
+
+    def pin_requested(self, steps: Collection[int]) -> None:
+        for step in set(steps) & set(self.steps()) if steps else ():
+            self.pin(step, "It is in checkpoint.keep_steps.")
 
     def pinned(self) -> list[int]:
         names = self.root.names()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -112,6 +113,16 @@ class Location:
                     temporary.write_bytes(content)
             else:
                 self._fs.pipe_file(self.url, content)
+
+    def copy_from(self, source: "Location") -> None:
+        """Like `write`, without holding the whole file."""
+        with source.open() as reader, reporting_write_errors(self):
+            if self.local:
+                with replacing(self.local) as temporary, temporary.open("wb") as writer:
+                    shutil.copyfileobj(reader, writer)
+            else:
+                with self._fs.open(self.url, "wb") as writer:
+                    shutil.copyfileobj(reader, writer)
 
     def read_json(self, newest_version: int) -> dict[str, Any]:
         try:

@@ -159,7 +159,7 @@ class Loop:
 
     def _is_checkpoint_step(self, step: int) -> bool:
         every_steps, every_epochs = self.config.checkpoint.every_steps, self.config.checkpoint.every_epochs
-        if every_steps and step % every_steps == 0:
+        if (every_steps and step % every_steps == 0) or step in self.config.checkpoint.keep_steps:
             return True
         if not every_epochs:
             return False
@@ -180,7 +180,7 @@ class Loop:
             self._evaluate()
         status = self._status()
         # Routine saves wait out a bad streak, so that they don't push the last good checkpoint off the shelf.
-        routine = self._save_due and not progress.bad_streak
+        routine = self._save_due and (not progress.bad_streak or step in self.config.checkpoint.keep_steps)
         if status != "diverged" and (status or routine or (evaluate and progress.best_step == step)):
             self._save()
         self._clock = time.perf_counter()

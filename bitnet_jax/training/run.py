@@ -40,9 +40,9 @@ from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.monitoring.result import RunResult, summarize
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import make_runner
-from bitnet_jax.training.startup import checks, resume, warm_start
+from bitnet_jax.training.startup import branching, checks, resume, warm_start
 from bitnet_jax.training.startup.converting import converted_state
-from bitnet_jax.training.startup.planning import first_state, plan_run, read_shared_record
+from bitnet_jax.training.startup.planning import batches_from, first_state, plan_run, read_shared_record
 from bitnet_jax.training.step import TrainState
 from bitnet_jax.weights.stored import Adapters
 
@@ -97,6 +97,8 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
             hosts.from_primary(partial(resume.go_on, folder, config, record, progress))
         else:
             hosts.from_primary(partial(folder.start, record, config, corpus.tokenizer))
+        if config.run.branch_from and not progress.step:
+            progress = Progress(**hosts.from_primary(partial(branching.take_checkpoint, folder, config, record)))
         return _run(plan, corpus, start, base, folder, lock, progress, on_metrics, resources)
 
 
@@ -133,11 +135,14 @@ def _run(
     resources: ExitStack,
 ) -> RunResult:
     config, shelf = plan.config, CheckpointFolder(folder.checkpoints)
-    hosts.on_every_host(partial(read_shared_record, folder))
+    data_start = hosts.on_every_host(partial(read_shared_record, folder)).data_start
     log.info("Run folder: %s", folder.root)
-    checks.announce(plan, corpus, progress.step)
+    checks.announce(plan, corpus, progress.step, data_start)
+    checks.warn_of_unkept_steps(plan, shelf, progress.step)
     threads = BUCKET_THREADS if config.data.is_cache_shared else 1
-    feed = resources.enter_context(closing(Feed(plan.batches(corpus)[progress.step :], threads=threads)))
+    feed = resources.enter_context(
+        closing(Feed(batches_from(progress.step, plan, corpus, data_start), threads=threads))
+    )
     runner = make_runner(plan, base)
     if progress.step:
         state = _restore_state(plan, shelf.folder(progress.step))
@@ -171,7 +176,7 @@ def _run(
                 on_metrics(row)
 
     stop_request = resources.enter_context(deferring_signals())
-    writer = CheckpointWriter(shelf, config.checkpoint.keep, progress.step or None, secure_metrics)
+    writer = CheckpointWriter(shelf, config.checkpoint, progress.step or None, secure_metrics)
     prove = partial(checks.prove_device, plan, runner.matmuls)
     loop = Loop(plan, corpus, runner, state, progress, feed, writer, lock, stop_request, report, prove)
     del state

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from bitnet_jax import load_config
+from bitnet_jax.config import CheckpointConfig
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system.devices import describe_devices
@@ -31,7 +32,7 @@ def measure(layers: int, rounds: int, folder: str) -> dict[str, Any]:
     step, state = plan.compile_step(), plan.new_state()
     batch = plan.put_batch(np.random.default_rng(0).integers(4096, size=(2, 65), dtype=np.int32))
     shelf = CheckpointFolder(Location.of(folder))
-    writer = CheckpointWriter(shelf, keep=1, latest_step=None, before_commit=lambda: None)
+    writer = CheckpointWriter(shelf, CheckpointConfig(keep=1), latest_step=None, before_commit=lambda: None)
 
     def timed_step() -> float:
         nonlocal state

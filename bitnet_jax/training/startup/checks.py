@@ -7,11 +7,13 @@ import jax
 from jax.sharding import Mesh
 
 from bitnet_jax.config import Config
+from bitnet_jax.config.branches import parent_and_step
 from bitnet_jax.data import Corpus
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.prompts import require_scored_text
 from bitnet_jax.errors import InputError
 from bitnet_jax.kernels import thread_count
+from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system import inspection
 from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import describe_devices
@@ -29,7 +31,8 @@ def require_validation(corpus: Corpus, what: str) -> None:
         )
 
 
-def count_steps(config: Config, corpus: Corpus) -> int:
+def count_steps(config: Config, corpus: Corpus, data_start: int = 0) -> int:
+    """Epochs count from `data_start`, the step at which a branch took up this text."""
     train = config.train
     if config.eval.patience:
         require_validation(corpus, "eval.patience")
@@ -38,7 +41,7 @@ def count_steps(config: Config, corpus: Corpus) -> int:
             if len(stream):
                 require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
-    steps = train.steps or math.ceil(samples / train.batch_size)
+    steps = train.steps or data_start + math.ceil(samples / train.batch_size)
     if steps >= 2**31:
         raise InputError(f"train.epochs comes to {steps:,} steps, and the most is 2^31 - 1. Lower it.")
     if steps_until_ternary(config) >= steps:
@@ -55,7 +58,7 @@ def require_memory(needed: int, mesh: Mesh, what: str) -> None:
         raise MemoryError(f"{what} {format_bytes(needed)} on each device, and a device has {format_bytes(limit)}")
 
 
-def announce(plan: TrainingPlan, corpus: Corpus, first_step: int) -> None:
+def announce(plan: TrainingPlan, corpus: Corpus, first_step: int, data_start: int = 0) -> None:
     config, steps = plan.config, plan.total_steps
     tokens_per_step = config.train.batch_size * config.model.context
     held_out = sum(len(stream) for stream in corpus.validation.values())
@@ -65,7 +68,8 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int) -> None:
         f"{plan.vocab_size:,}. Data: {corpus.train_tokens:,} training and {held_out:,} validation tokens."
     )
     start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
-    log.info(f"{start}, {tokens_per_step:,} tokens each ({steps * tokens_per_step / corpus.train_tokens:.2f} epochs).")
+    epochs = (steps - data_start) * tokens_per_step / corpus.train_tokens
+    log.info(f"{start}, {tokens_per_step:,} tokens each ({epochs:.2f} epochs).")
     if not held_out:
         log.info("With no validation text, nothing is evaluated, and the last checkpoint is the model.")
     if config.model.weights == "float" and (config.train.float_steps or config.train.ramp_steps):
@@ -75,6 +79,16 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int) -> None:
     # A forward pass costs about a third of a training step.
     if config.eval.every and steps > config.eval.every and held_out > 3 * config.eval.every * tokens_per_step:
         log.warning("Evaluation will take longer than training. Raise eval.every, or hold out less text.")
+
+
+def warn_of_unkept_steps(plan: TrainingPlan, shelf: CheckpointFolder, first_step: int) -> None:
+    """A branch says nothing of the steps before it, which the config that it shares with its parent may name."""
+    run, wanted = plan.config.run, plan.config.checkpoint.keep_steps
+    branch_step = (parent_and_step(run.branch_from)[1] or 0) if run.branch_from else 0
+    if gone := [step for step in wanted if branch_step < step < first_step and step not in shelf.steps()]:
+        log.warning("checkpoint.keep_steps comes too late for %s: the run has passed, and kept no checkpoint.", gone)
+    if beyond := [step for step in wanted if step > plan.total_steps]:
+        log.warning("The run ends at step %d, before %s of checkpoint.keep_steps.", plan.total_steps, beyond)
 
 
 def prove_device(plan: TrainingPlan, matmuls: dict[str, int], state: TrainState, batch: Batch) -> None:

@@ -12,12 +12,13 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.model import Compute
 from bitnet_jax.ops.choosing import choose_for_run
 from bitnet_jax.runs.folder import RunFolder, RunRecord
+from bitnet_jax.runs.parent import Branch, open_parent
 from bitnet_jax.system import inspection
 from bitnet_jax.system.devices import device_name
 from bitnet_jax.training import exports
 from bitnet_jax.training.distributed import hosts
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.startup import checks, warm_start
+from bitnet_jax.training.startup import branching, checks, warm_start
 from bitnet_jax.training.step import TrainState
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
@@ -28,13 +29,16 @@ def plan_run(
     """A run that is `resumed` is planned without its teacher, which it doesn't need if it has finished."""
     config, device = start.config, mesh.local_devices[0]
     saved = hosts.on_every_host(partial(read_shared_record, resumed)) if resumed else None
+    parent = hosts.on_every_host(partial(open_parent, config.run)) if config.run.branch_from and not resumed else None
+    if parent:
+        saved = hosts.on_every_host(partial(branching.parent_record, config, parent))
     same_hardware = saved is not None and saved.hardware == device_name(device)
     kept = Compute(**saved.compute) if saved and same_hardware else None
     compute = choose_for_run(config, mesh, kept)
 
     # Preparing the data can take hours, so a model that can't fit or be exported is refused first.
     exports.check(config, start.tokenizer)
-    teacher = None if resumed else hosts.on_every_host(partial(open_teacher, config))
+    teacher = None if resumed else hosts.on_every_host(partial(open_teacher, config, saved.teacher if saved else None))
     sketch = TrainingPlan(config, start.vocab_size or planned_vocab_size(config.tokenizer), 1, mesh, compute)
     checks.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
 
@@ -47,7 +51,13 @@ def plan_run(
                 prepare_corpus()
     corpus = hosts.on_every_host(prepare_corpus)
     exports.check(config, corpus.tokenizer)
-    steps = checks.count_steps(config, corpus)
+    branch = saved.branch if saved else None
+    if parent and saved:
+        data_start = branching.data_start(parent, saved, corpus.fingerprint)
+        branch = dataclasses.asdict(Branch(parent.folder.root.url, parent.step, parent.files_crc32, data_start))
+    steps = checks.count_steps(config, corpus, branch["data_start"] if branch else 0)
+    if branch:
+        branching.check_length(branch["step"], steps)
     record = RunRecord(
         corpus.fingerprint,
         corpus.tokenizer.fingerprint,
@@ -58,6 +68,7 @@ def plan_run(
         start.conventions,
         source_context=start.source_context,
         teacher=saved.teacher if saved else None,
+        branch=branch,
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
@@ -77,7 +88,17 @@ def _check_same_data(ours: dict[str, Any], primary: dict[str, Any]) -> None:
         raise InputError("This host's data differs from the first host's. Give every host the same files and config.")
 
 
+def batches_from(step: int, plan: TrainingPlan, corpus: Corpus, data_start: int) -> Any:
+    """Those of the steps after `step`, of a text that the run has trained on since `data_start`."""
+    # In the old order, a source that the new text shares with the old would repeat the very rows that it began with.
+    run = dataclasses.replace(plan.config.run, seed=(plan.config.run.seed + data_start) % 2**31)
+    reordered = dataclasses.replace(plan, config=dataclasses.replace(plan.config, run=run)) if data_start else plan
+    return reordered.batches(corpus)[step - data_start :]
+
+
 def first_state(plan: TrainingPlan, start: warm_start.WarmStart) -> TrainState:
+    if plan.config.run.branch_from:
+        raise InputError("Only training and ablations can use run.branch_from. Remove it.")
     if plan.config.model.init_from is None or plan.config.lora.rank:
         return plan.new_state()
     params = hosts.on_every_host(

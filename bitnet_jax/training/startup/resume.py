@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import Config, flatten
+from bitnet_jax.config.branches import COMPUTE_KEYS, LEARNING_KEYS
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
@@ -16,19 +17,8 @@ from bitnet_jax.training.schedules import make_schedule
 log = logging.getLogger(__name__)
 
 # The data section is absent: it is compared by the tokens that it yields, so a corpus may move.
-_FIXED = (
-    "model.",
-    "tokenizer.",
-    "optimizer.",
-    "run.seed",
-    "train.batch_size",
-    "train.convert",
-    "train.float_steps",
-    "train.ramp_steps",
-    "distill.",
-    "lora.",
-)
-_FREE = ("model.matmul", "model.backward", "model.attention", "model.remat", "tokenizer.path")
+_FIXED = (*LEARNING_KEYS, "run.branch_from")
+_FREE = (*COMPUTE_KEYS, "tokenizer.path")
 _PER_LAUNCH = ("run.dir", "run.take_over", "distributed.")
 
 
@@ -136,6 +126,7 @@ def go_on(folder: RunFolder, config: Config, record: RunRecord, progress: Progre
         if folder.read_record().config is None:
             reason = "It may be the base of adapters from a release that didn't mark their base."
             shelf.pin(progress.best_step or progress.step, reason)
+        shelf.pin_requested(config.checkpoint.keep_steps)
         shelf.amend(progress.step, dataclasses.asdict(progress))
     folder.update(record, config)
 

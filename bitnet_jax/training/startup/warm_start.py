@@ -26,6 +26,7 @@ from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
+from bitnet_jax.training.startup import branching
 from bitnet_jax.weights.continuing import first_weights, inherited_quantization, shares_learned
 from bitnet_jax.weights.stored import BaseIdentity, MissingTensorError
 
@@ -54,18 +55,15 @@ class WarmStart:
 
 def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     """Fill in what the config leaves to its source. A run that is `resumed` has all that, and needs no source."""
+    if config.run.branch_from:
+        config, run = branching.inherit(config, resumed)
+        return _taken_from(run, config)
     if (origin := config.model.init_from) is None:
         return WarmStart(config)
     given = given_settings(config)
     if resumed is not None:
-        saved, record = resumed.read_config(), resumed.read_record()
-        inherited = {key: value for key, value in flatten(saved).items() if key not in given}
-        config = _with(config, inherited)
-        tokenizer = resumed.read_tokenizer() if config.tokenizer == saved.tokenizer else None
-        base = BaseIdentity(**record.base) if record.base else None
-        return WarmStart(
-            config, tokenizer, record.vocab_size, record.conventions, base=base, source_context=record.source_context
-        )
+        inherited = {key: value for key, value in flatten(resumed.read_config()).items() if key not in given}
+        return _taken_from(resumed, _with(config, inherited))
     source = _open(origin, is_base=bool(config.lora.rank))
     if config.train.convert:
         source = source.as_floats or source
@@ -81,6 +79,15 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     _announce(resolved, source)
     conventions = conventions_to_json(source.conventions)
     return WarmStart(resolved, tokenizer, source.vocab_size, conventions, source, source_context=source.longest_context)
+
+
+def _taken_from(run: RunFolder, config: Config) -> WarmStart:
+    record = run.read_record()
+    tokenizer = run.read_tokenizer() if config.tokenizer == run.read_config().tokenizer else None
+    base = BaseIdentity(**record.base) if record.base else None
+    return WarmStart(
+        config, tokenizer, record.vocab_size, record.conventions, base=base, source_context=record.source_context
+    )
 
 
 def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> StoredModel:
