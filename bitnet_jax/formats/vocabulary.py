@@ -86,7 +86,7 @@ def pieces_json(pieces: Pieces) -> Json:
     }
 
 
-def bpe_json(spellings: list[str], kinds: list[int], merges: list[list[str]], **options: Any) -> Json:
+def bpe_json(spellings: list[str], kinds: list[int], merges: list[Any], **options: Any) -> Json:
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": token, "content": spelling, **exact, "special": kind != TokenType.USER_DEFINED}

@@ -133,11 +133,7 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
     keys = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
     model, name = keys.get("model"), keys.get("pre", "default")
     # Microsoft's file of BitNet b1.58 2B4T has Llama 3's tokenizer, and leaves out its name.
-    if (
-        name == "default"
-        and isinstance(tokens := keys.get("tokens"), list)
-        and tokens[128_000:128_001] == [_LLAMA3_BOS]
-    ):
+    if name == "default" and isinstance(keys.get("tokens"), list) and _LLAMA3_BOS in keys["tokens"][128_000:128_001]:
         name = "llama-bpe"
     if model not in ("llama", "gpt2"):
         raise unsupported(origin, f"the tokenizer {PREFIX}model={model}")
@@ -159,7 +155,8 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
             layout = vocabulary.pieces_json(Pieces(spellings, scores, kinds, keys["add_space_prefix"]))
         else:
             steps, whole_words = _SPLITTERS[name]
-            merges = [merge.split(" ") for merge in keys["merges"] if merge != f"{END_OF_TEXT} {END_OF_TEXT}"]
+            # Left as "a b", which a tokenizer.json takes too: pairs would need three times the memory.
+            merges = [merge for merge in keys["merges"] if merge != f"{END_OF_TEXT} {END_OF_TEXT}"]
             layout = vocabulary.bpe_json(spellings, kinds, merges, ignore_merges=whole_words)
             layout |= {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": BYTE_LEVEL}
         bos_id = keys["bos_token_id"] if keys["add_bos_token"] else None
