@@ -88,9 +88,9 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     config = start.config
     mesh = make_mesh(config, find_devices(config.run.device))
     choose_for_run(config, mesh)
-    key = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint
+    key = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint, str(start.conventions)
     if key not in corpora:
-        corpora[key] = prepare(config.data, config.tokenizer, start.tokenizer)
+        corpora[key] = prepare(config.data, config.tokenizer, start.tokenizer, start.text_conventions)
     corpus = corpora[key]
     checks.require_validation(corpus, "An ablation")
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size

@@ -11,7 +11,7 @@ from bitnet_jax.errors import InputError
 if TYPE_CHECKING:
     from bitnet_jax.inference import LanguageModel
 
-_READING = [f"data.{key}" for key in (*READING_KEYS, "skip_bad_records", "max_record_bytes", "cache_dir")]
+_READING = [f"data.{key}" for key in (*READING_KEYS, "packing", "skip_bad_records", "max_record_bytes", "cache_dir")]
 
 
 def add_config(parser: ArgumentParser, required: bool = True) -> None:

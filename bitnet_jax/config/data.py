@@ -8,6 +8,7 @@ from bitnet_jax.errors import InputError
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
 HoldoutRule = Literal["spread", "tail", "legacy"]
+Packing = Literal["whole", "legacy"]
 
 # The keys of `data` that decide which text a file holds.
 READING_KEYS = ("format", "text_key", "prompt_key", "separator", "delimiter", "quotes", "encoding", "keep_line_ends")
@@ -21,6 +22,7 @@ class TokenizerConfig:
     path: str | None = None
     eos_token: str | None = None
     sample_bytes: int = setting(8_000_000, at_least=1000)
+    chat_template: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class DataConfig:
     cache_dir: str | None = None
     prompt_key: str | None = setting(None, escapes=True)
     holdout: HoldoutRule = "spread"
+    packing: Packing = "whole"
 
     @property
     def is_cache_shared(self) -> bool:
@@ -101,6 +104,8 @@ def _check_tokenizer(tokenizer: TokenizerConfig) -> None:
                 f"tokenizer.{key} has no effect with tokenizer.kind={tokenizer.kind}. "
                 "Set tokenizer.kind=pretrained, or remove it."
             )
+    if tokenizer.chat_template == "":
+        raise InputError("tokenizer.chat_template is empty. Name a template such as chatml, or remove it.")
     if tokenizer.kind == "bpe" and tokenizer.vocab_size < SMALLEST_BPE_VOCABULARY:
         raise InputError(
             f"tokenizer.vocab_size must be at least {SMALLEST_BPE_VOCABULARY} for bpe, which holds all 256 bytes, "

@@ -158,6 +158,10 @@ def _without_version(content: Any, origin: str) -> dict[str, Any]:
     # A run of version 1 wrote every key, and had one way to hold text out. A file written by hand gets today's.
     if is_first_version and isinstance(data := content.get("data"), dict) and "max_record_bytes" in data:
         data.setdefault("holdout", "legacy")
+        data.setdefault("packing", "legacy")
+    # A run's config that lacks only this key is from before there were two ways to pack records.
+    if isinstance(data := content.get("data"), dict) and {"max_record_bytes", "quotes", "holdout"} <= data.keys():
+        data.setdefault("packing", "legacy")
     return content
 
 

@@ -13,20 +13,21 @@ _LATER_LINES = (
     *("quantizer_options: []", "float_layers: []", "float_projections: []"),
     *("head_dim: null", "qk_norm: false", "rope_scaling: null"),
     *("branch_from: null", "keep_steps: []"),
+    *("packing: legacy", "chat_template: null"),
 )
 
 
 def first_release_overrides(config: Config) -> list[str]:
     """They make `config` what release 0.1.0 made of the same files and overrides."""
-    return ["data.holdout=legacy", *(f"{key}={text}" for key, _, text in config.revised)]
+    return ["data.holdout=legacy", "data.packing=legacy", *(f"{key}={text}" for key, _, text in config.revised)]
 
 
 def as_begun(config: Config, saved: Config) -> Config:
-    """What release 0.1.0 began keeps its split and its preset's values, though its config file can't ask for that."""
-    if saved.data.holdout != "legacy":
-        return config
+    """What release 0.1.0 began keeps its split, its batches and its preset's values, whatever its config file says."""
     now, then = flatten(config), flatten(saved)
-    kept = [text for text in first_release_overrides(config) if now[key := text.partition("=")[0]] != then[key]]
+    packing = ["data.packing=legacy"] * (saved.data.packing == "legacy")
+    earlier = first_release_overrides(config) if saved.data.holdout == "legacy" else packing
+    kept = [text for text in earlier if now[key := text.partition("=")[0]] != then[key]]
     if not kept:
         return config
     log.info(f"Keeping what this began with in release 0.1.0: {' '.join(kept)}.")

@@ -10,7 +10,7 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.conversion import USUAL_CONTEXT, ConversionSettings
 from bitnet_jax.data import Corpus, evaluation_batches, training_batches
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.data.prompts import split_flags
+from bitnet_jax.data.flags import split_flags
 from bitnet_jax.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -70,7 +70,7 @@ def convert(
         check_exportable(config, source.tokenizer, format)
         if (settings.context or 0) > config.context:
             raise InputError(f"--context is {settings.context}, and the model's is only {config.context}. Lower it.")
-        corpus = prepare(reading, TokenizerConfig(), source.tokenizer)
+        corpus = prepare(reading, TokenizerConfig(), source.tokenizer, source.conventions)
         text, work = draw_calibration(corpus, config, settings), path.with_name(f"{path.name}.converting")
         with converted(source, config, text, settings.steps, work) as (stored, before, after):
             export(stored, format, path)

@@ -12,7 +12,7 @@ class Batch(NamedTuple):
     loss_weights: Any
     """How much predicting this token counts: 0 for a prompt or padding."""
     document_starts: Any
-    """The position in the row of the end-of-text token that opens this token's document, or 0."""
+    """The position in the row of the token that opens this token's record or document, or 0."""
 
     @staticmethod
     def of(tokens: np.ndarray, loss_weights: np.ndarray, eos_id: int) -> "Batch":
@@ -35,4 +35,9 @@ class Batch(NamedTuple):
 
 
 def find_document_starts(tokens: np.ndarray, eos_id: int) -> np.ndarray:
-    return np.maximum.accumulate(np.where(tokens == eos_id, np.arange(tokens.shape[-1], dtype=np.int32), 0), axis=-1)
+    return starts_of(tokens == eos_id)
+
+
+def starts_of(opens: np.ndarray) -> np.ndarray:
+    """For each place, the latest one at which `opens` is true, or 0."""
+    return np.maximum.accumulate(np.where(opens, np.arange(opens.shape[-1], dtype=np.int32), 0), axis=-1)

@@ -1,6 +1,7 @@
 """Building an entry of the token cache: read the text, hold some out, learn a tokenizer and encode."""
 
 import contextlib
+import dataclasses
 import logging
 import shutil
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 from bitnet_jax.data import storage
 from bitnet_jax.data.encoding import encode_spans
 from bitnet_jax.data.entry import MANIFEST, find_corpus, ids_name, learned_tokenizer
+from bitnet_jax.data.framed import Form
 from bitnet_jax.data.holdout import Holdout, hold_out
 from bitnet_jax.data.overlap import validation_overlap
 from bitnet_jax.data.plan import BYTES_PER_SUBWORD, CorpusPlan
+from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.streams import TokenStream
@@ -36,7 +39,9 @@ def build(entry: Path, work: Path, plan: CorpusPlan, tokenizer: Tokenizer | None
 
         def open_spools(role: str, sources: list[Source]) -> list[Spool]:
             folders = (work / f"text-{role}-{index}" for index in range(len(sources)))
-            spools = (Spool(*pair, plan.rule != "legacy") for pair in zip(sources, folders, strict=True))
+            spools = (
+                Spool(*pair, plan.rule != "legacy", plan.reads_with) for pair in zip(sources, folders, strict=True)
+            )
             return [stack.enter_context(contextlib.closing(spool)) for spool in spools]
 
         limited = list(zip(open_spools("train", plan.train), plan.byte_limits, strict=True))
@@ -99,6 +104,8 @@ def _learn_tokenizer(
         tokenizer = learn_bpe(plan.tokenizer, train, plan.weights)
     else:
         tokenizer = learn_characters([(holdout.spool, holdout.extent) for holdout in (*train, *validation)])
+    stand_in = plan.renderer.tokenizer
+    tokenizer = tokenizer.with_template(stand_in.given_template, stand_in.added_tokens)
     partial = work / plan.tokenizer_name
     partial.mkdir(exist_ok=True)
     for name, content in tokenizer.to_files().items():
@@ -111,16 +118,18 @@ def _learn_tokenizer(
 def _encode_all(
     folder: Path, plan: CorpusPlan, tokenizer: Tokenizer, train: list[Holdout], validation: list[Holdout]
 ) -> None:
-    held_out = [(whole.spool, whole.training_spans(whole.extent)) for whole in validation]
-    held_out = held_out or [(holdout.spool, holdout.validation_spans()) for holdout in train]
+    renderer = plan.renderer_for(tokenizer)
+    held_out = [(whole, whole.training_spans(whole.extent)) for whole in validation]
+    held_out = held_out or [(holdout, holdout.validation_spans()) for holdout in train]
     validation_streams = [
-        encode_spans(spool, spans, tokenizer, folder / f"validation-{index}")[0]
-        for index, (spool, spans) in enumerate(held_out)
+        encode_spans(holdout.spool, holdout.extent, spans, renderer, folder / f"validation-{index}")[0]
+        for index, (holdout, spans) in enumerate(held_out)
     ]
-    train_streams = [
-        _encode_training(holdout, tokenizer, folder / f"train-{index}", limit)
+    encoded = [
+        _encode_training(holdout, renderer, folder / f"train-{index}", limit)
         for index, (holdout, limit) in enumerate(zip(train, plan.token_limits, strict=True))
     ]
+    train_streams = [stream for stream, _ in encoded]
     manifest = {
         "train": [_describe(stream) for stream in train_streams],
         "validation": [_describe(stream) for stream in validation_streams],
@@ -128,23 +137,27 @@ def _encode_all(
         "split_documents": sum(holdout.split_documents() for holdout in train),
         "whole_documents": [holdout.whole_documents() for holdout in train],
         "overlap": validation_overlap(train_streams, validation_streams, tokenizer.eos_id),
+        "has_conversations": any(Form.CONVERSATION in forms for _, forms in encoded),
     }
     storage.write_record(folder / MANIFEST, manifest)
 
 
-def _encode_training(holdout: Holdout, tokenizer: Tokenizer, folder: Path, max_tokens: int | None) -> TokenStream:
+def _encode_training(
+    holdout: Holdout, renderer: Renderer, folder: Path, max_tokens: int | None
+) -> tuple[TokenStream, set[Form]]:
     spool, extent = holdout.spool, holdout.extent
     while True:
-        stream, is_full = encode_spans(spool, holdout.training_spans(extent), tokenizer, folder, max_tokens)
+        stream, is_full = encode_spans(spool, extent, holdout.training_spans(extent), renderer, folder, max_tokens)
         if is_full and not stream.tokens:
             raise InputError(
                 f"data.max_tokens leaves {spool.source.label} {max_tokens:,} tokens, too few for its first record. "
                 "Records are never cut, so raise it."
             )
         if is_full or extent == spool.size:
-            return stream
+            return stream, spool.forms(extent)
         extent = spool.extent(2 * extent)
 
 
 def _describe(stream: TokenStream) -> dict[str, Any]:
-    return {name: getattr(stream, name) for name in ("dtype", "tokens", "documents", "text_bytes", "sha256")}
+    names = (field.name for field in dataclasses.fields(stream) if field.name not in ("folder", "keep_alive"))
+    return {name: value for name in names if (value := getattr(stream, name)) is not None}

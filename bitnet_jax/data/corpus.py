@@ -8,6 +8,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from bitnet_jax.data.records import RecordRows, RecordStream
+from bitnet_jax.data.rendering import Conventions
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.data.tokenizers import Tokenizer
 from bitnet_jax.system.storage import Location
@@ -28,6 +30,19 @@ class Corpus:
     """The share of each validation stream that also occurs in training."""
     whole_documents: dict[str, tuple[int, int]] = field(default_factory=dict)
     """Of each training source's undivided documents: how many distinct ones are held out, and how many there are."""
+    conventions: Conventions = Conventions()
+    """Those that a model gets by training on it."""
+
+    @property
+    def has_records(self) -> bool:
+        """Whether some of its rows hold whole records, which mustn't see one another."""
+        return any(isinstance(stream, RecordStream) for stream in (*self.train.values(), *self.validation.values()))
+
+    @property
+    def opening_id(self) -> int:
+        """The token that opens a document of plain text."""
+        streams = (*self.train.values(), *self.validation.values())
+        return next((stream.bos_id for stream in streams if stream.bos_id is not None), self.tokenizer.eos_id)
 
     @property
     def train_tokens(self) -> int:
@@ -49,12 +64,29 @@ class Corpus:
         }
 
     def samples_per_epoch(self, context: int) -> int:
-        """How many windows cover the training text once."""
-        return sum(window_count(stream, context) for stream in self.train.values())
+        """How many rows cover the training text once."""
+        return sum(row_count(stream, context) for stream in self.train.values())
+
+    def warn_of_long_records(self, context: int) -> None:
+        for role, streams in (("Training", self.train), ("Validation", self.validation)):
+            for name, rows in _record_rows(streams, context).items():
+                rows.warn_of_long_records(f"{role} text ({name})")
+
+    def packing_summary(self, context: int) -> dict[str, Any]:
+        if not self.has_records:
+            return {}
+        train = [*_record_rows(self.train, context).values()]
+        every = [*train, *_record_rows(self.validation, context).values()]
+        return {
+            "records": sum(rows.records for rows in every),
+            "records_over_context": sum(rows.too_long for rows in every),
+            "context_for_all_records": max(rows.needed_context for rows in every),
+            "row_fill": sum(rows.fill * len(rows) for rows in train or every) / max(sum(map(len, train or every)), 1),
+        }
 
     def summary(self) -> dict[str, Any]:
         streams = [*self.train.values(), *self.validation.values()]
-        text_tokens = sum(stream.tokens - stream.documents for stream in streams)
+        text_tokens = sum(stream.tokens - stream.documents * (1 + (stream.bos_id is not None)) for stream in streams)
         shares = self.weights or [len(stream) for stream in self.train.values()]
         return {
             "documents": sum(stream.documents for stream in streams) - self.split_documents,
@@ -76,8 +108,12 @@ class Corpus:
         }
 
 
-def window_count(stream: TokenStream, context: int) -> int:
-    return -(-len(stream) // context)
+def row_count(stream: TokenStream, context: int) -> int:
+    return len(stream.rows(context)) if isinstance(stream, RecordStream) else -(-len(stream) // context)
+
+
+def _record_rows(streams: dict[str, TokenStream], context: int) -> dict[str, RecordRows]:
+    return {name: stream.rows(context) for name, stream in streams.items() if isinstance(stream, RecordStream)}
 
 
 def whole_ratio(weights: Iterable[float]) -> list[int]:

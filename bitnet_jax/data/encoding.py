@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,8 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from bitnet_jax.data.flags import FIELD_BYTE, OPENS_RECORD, PROMPT_FLAG, split_flags
+from bitnet_jax.data.framed import is_framed
 from bitnet_jax.data.holdout import Span
-from bitnet_jax.data.prompts import PROMPT_FLAG, encode_with_prompts, split_flags
+from bitnet_jax.data.prompts import encode_with_prompts
+from bitnet_jax.data.records import RecordStream, encode_records
+from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.data.streams import StreamWriter, TokenStream
@@ -40,31 +45,36 @@ class Block:
 
 
 def encode_spans(
-    spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, folder: Path, max_tokens: int | None = None
+    spool: Spool, extent: int, spans: Iterable[Span], renderer: Renderer, folder: Path, max_tokens: int | None = None
 ) -> tuple[TokenStream, bool]:
-    """Write the text at `spans` to a stream in `folder`, up to `max_tokens`. Also returns whether that was reached."""
-    has_prompts = bool(spool.source.options.prompt_key)
-    writer = StreamWriter(folder, tokenizer.vocab_size + PROMPT_FLAG * has_prompts)
+    """Write the text at `spans` to a stream in `folder`, up to `max_tokens`. Also returns whether that was reached.
+
+    It is a stream of records if the spool has any framed ones within `extent`.
+    """
+    tokenizer, options, has_records = renderer.tokenizer, spool.source.options, bool(spool.forms(extent))
+    has_flags, bos_id = has_records or options.marks_prompts, renderer.conventions.bos_id
+    bos_id = None if has_records or options.packing == "legacy" or bos_id == tokenizer.eos_id else bos_id
+    writer = StreamWriter(folder, tokenizer.vocab_size + PROMPT_FLAG * has_flags)
     state_path = folder.with_name(f"{folder.name}.json")
     state = read_record(state_path) or {}
+    state = state if state.get("has_records", False) == has_records else {}
     if writer.keep(state.get("tokens", 0), state.get("sha256")):
         log.info(f"Resuming the token cache of {spool.source.label} after {state['tokens']:,} tokens.")
     else:
-        state = {"offset": 0, "tokens": 0, "documents": 0, "text_bytes": 0}
-    encode = partial(encode_with_prompts, tokenizer) if has_prompts else tokenizer.encode_utf8
+        state = {"offset": 0, "tokens": 0, "documents": 0, "text_bytes": 0, "has_records": has_records}
+    encode = partial(encode_with_prompts, tokenizer) if has_flags else partial(_encode_text, tokenizer, bos_id)
+    encode = partial(encode_records, renderer) if has_records else encode
     encoded = _encode_in_order(_blocks(spool, spans, tokenizer, state["offset"]), encode)
     on_disk = dict(state)  # The saved state lags one flush behind, so that encoding needn't wait for the disk.
     is_full = False
     with byte_progress("Encoding", spool.size) as report, contextlib.closing(encoded), contextlib.closing(writer):
         for block, ids in encoded:
+            starts = np.flatnonzero(ids & OPENS_RECORD if has_records else ids == tokenizer.eos_id)
             if max_tokens is not None and (is_full := writer.tokens + len(ids) >= max_tokens):
-                ids = _within(max_tokens - writer.tokens, ids, block, tokenizer.eos_id)
+                ids = _within(max_tokens - writer.tokens, ids, block, starts)
             writer.append(ids)
-            state["documents"] += int(np.count_nonzero(ids == tokenizer.eos_id))
-            is_recounted = is_full or has_prompts
-            state["text_bytes"] += (
-                int(tokenizer.byte_lengths()[split_flags(ids)[0]].sum()) if is_recounted else block.text_bytes
-            )
+            state["documents"] += int(np.count_nonzero(starts < len(ids)))
+            state["text_bytes"] += _text_bytes(ids, tokenizer) if is_full or has_flags else block.text_bytes
             if is_full:
                 break
             if writer.unflushed >= SAVE_EVERY_TOKENS:
@@ -72,12 +82,22 @@ def encode_spans(
                 write_record(state_path, on_disk)
                 on_disk = state | {"offset": block.stop, "tokens": writer.tokens, "sha256": writer.digest.sha256}
             report(block.stop)
-    return writer.finish(state["documents"], state["text_bytes"]), is_full
+    stream = dataclasses.replace(writer.finish(state["documents"], state["text_bytes"]), bos_id=bos_id)
+    return RecordStream.indexed(stream, tokenizer.eos_id) if has_records else stream, is_full
 
 
-def _within(room: int, ids: np.ndarray, block: Block, eos_id: int) -> np.ndarray:
+def _encode_text(tokenizer: Tokenizer, bos_id: int | None, passages: list[Utf8Passage]) -> np.ndarray:
+    ids = tokenizer.encode_utf8(passages)
+    return ids if bos_id is None else np.insert(ids, np.flatnonzero(ids == tokenizer.eos_id) + 1, bos_id)
+
+
+def _text_bytes(tokens: np.ndarray, tokenizer: Tokenizer) -> int:
+    return int(tokenizer.byte_lengths()[split_flags(tokens[tokens & FIELD_BYTE == 0])[0]].sum())
+
+
+def _within(room: int, ids: np.ndarray, block: Block, starts: np.ndarray) -> np.ndarray:
     """The first `room` ids, less a record that they would cut."""
-    starts = np.flatnonzero(ids[: room + 1] == eos_id)
+    starts = starts[starts <= room]
     cuts_a_record = room < len(ids) and any(block.are_records[len(starts) - 1 : len(starts)])
     return ids[: starts[-1] if cuts_a_record else room]
 
@@ -88,7 +108,8 @@ def _blocks(spool: Spool, spans: Iterable[Span], tokenizer: Tokenizer, offset: i
     for start, stop, opens, is_record in spans:
         position = max(start, offset)
         while position < stop:
-            end = stop if stop - position <= step else spool.boundary(position + step)
+            is_whole = stop - position <= step or is_framed(spool.read(position, position + 1))
+            end = stop if is_whole else spool.boundary(position + step)
             content = spool.read(position, end)
             if end < stop:
                 text = content.decode()

@@ -9,6 +9,7 @@ from bitnet_jax.data import storage
 from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.overlap import validation_overlap
 from bitnet_jax.data.plan import CorpusPlan
+from bitnet_jax.data.records import RecordStream
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.data.tokenizers import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
@@ -50,11 +51,13 @@ def find_corpus(
     manifest = storage.read_record(folder / MANIFEST)
     if manifest is None or (only_unsplit and manifest["split_documents"]):
         return None
+
+    def open_stream(role: str, index: int) -> TokenStream:
+        kind = RecordStream if "index_sha256" in manifest[role][index] else TokenStream
+        return kind(folder / f"{role}-{index}", **manifest[role][index], keep_alive=in_use)
+
     train, validation = (
-        {
-            source.name: TokenStream(folder / f"{role}-{index}", **manifest[role][index], keep_alive=in_use)
-            for index, source in enumerate(sources)
-        }
+        {source.name: open_stream(role, index) for index, source in enumerate(sources)}
         for role, sources in (("train", plan.train), ("validation", plan.validation or plan.train))
     )
     if not all(stream.is_whole() for stream in (*train.values(), *validation.values())):
@@ -64,10 +67,13 @@ def find_corpus(
         overlap = validation_overlap(train.values(), [*validation.values()], tokenizer.eos_id)
         with suppress(OSError):
             storage.write_record(Path(f"{folder}/{_OVERLAP}"), {"overlap": overlap})
+    renderer = plan.renderer_for(tokenizer)
+    is_for_chat = manifest.get("has_conversations") or tokenizer.given_template
     return Corpus(
         *(tokenizer, train, plan.weights, validation, manifest["skipped"], folder, manifest["split_documents"]),
         validation_overlap=dict(zip(validation, overlap, strict=True)),
         whole_documents=dict(zip(train, manifest.get("whole_documents", ()), strict=False)),
+        conventions=renderer.for_conversations() if is_for_chat else renderer.conventions,
     )
 
 

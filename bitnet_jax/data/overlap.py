@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitnet_jax.data.prompts import split_flags
+from bitnet_jax.data.flags import OPENS_RECORD, split_flags
+from bitnet_jax.data.records import RecordStream
 from bitnet_jax.data.streams import CHUNK_TOKENS, TokenStream
 
 _PROBES = 400
@@ -39,9 +40,9 @@ def validation_overlap(train: Iterable[TokenStream], validation: Sequence[TokenS
     may_match[wanted >> 42] = True
     for stream in train if probes else ():
         for start in range(0, len(stream), CHUNK_TOKENS):
-            ids = split_flags(stream.read(start, start + CHUNK_TOKENS))[0]
+            ids, _, opens = _read(stream, start, start + CHUNK_TOKENS, eos_id)
             blocks = ids[: len(ids) // width * width].reshape(-1, width)
-            for keys in (blocks.astype(np.uint64) @ factors, _document_keys(ids, eos_id)):
+            for keys in (blocks.astype(np.uint64) @ factors, _document_keys(ids, opens)):
                 found.update(np.intersect1d(keys[may_match[keys >> 42]], wanted).tolist())
     shares = [[not found.isdisjoint(keys) for own, keys in probes if own == index] for index in range(len(validation))]
     return [sum(matches) / max(len(matches), 1) for matches in shares]
@@ -51,25 +52,32 @@ def _sample(stream: TokenStream, eos_id: int, factors: np.ndarray) -> Iterator[l
     width = len(factors)
     for place in np.linspace(0, len(stream) - 1, min(len(stream), _PROBES), dtype=np.int64).tolist():
         first = max(place - _LONGEST_PROMPT, 0)
-        ids, scored = split_flags(stream.read(first, place + _LONGEST_PROMPT))
-        ends = np.flatnonzero(ids == eos_id)
+        ids, scored, opens = _read(stream, first, place + _LONGEST_PROMPT, eos_id)
+        ends = np.flatnonzero(opens)
         start = int(ends[ends <= place - first].max(initial=0))
         stop = int(ends[ends > place - first].min(initial=len(ids)))
         text = ids[start + 1 : stop][scored[start + 1 : stop]]
         if len(text) < 2 * width:
-            yield _document_keys(ids[start:stop], eos_id).tolist()
+            yield _document_keys(ids[start:stop], opens[start:stop]).tolist()
         else:
             offset = max(min(len(text) - (stop - (place - first)) - width, len(text) - 2 * width), 0)
             windows = np.lib.stride_tricks.sliding_window_view(text[offset : offset + 2 * width], width)
             yield (windows.astype(np.uint64) @ factors).tolist()
 
 
-def _document_keys(ids: np.ndarray, eos_id: int) -> np.ndarray:
+def _read(stream: TokenStream, start: int, stop: int, eos_id: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ids, which of them are scored, and which open a document."""
+    tokens = stream.read(start, stop)
+    ids, scored = split_flags(tokens)
+    return ids, scored, tokens & OPENS_RECORD > 0 if isinstance(stream, RecordStream) else ids == eos_id
+
+
+def _document_keys(ids: np.ndarray, opens: np.ndarray) -> np.ndarray:
     """A hash for each document that starts in `ids`: a sum over its pairs of neighbouring tokens."""
-    starts = np.flatnonzero(ids == eos_id)
+    starts = np.flatnonzero(opens)
     pairs = ids.astype(np.uint64)
     pairs[1:] |= pairs[:-1] << 32
-    pairs[starts] = 1
+    pairs[starts] = ids[starts] + 1
     pairs *= 0x9E3779B97F4A7C15
     pairs ^= pairs >> 29
     return np.add.reduceat(pairs, starts) * np.uint64(0xBF58476D1CE4E5B9)

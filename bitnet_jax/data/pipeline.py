@@ -2,39 +2,76 @@
 
 import hashlib
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bitnet_jax.data.corpus import Corpus, whole_ratio, window_count
-from bitnet_jax.data.prompts import split_flags
+from bitnet_jax.data.batch import Batch, starts_of
+from bitnet_jax.data.corpus import Corpus, row_count, whole_ratio
+from bitnet_jax.data.flags import OPENS_SEQUENCE, PROMPT_FLAG, split_flags
+from bitnet_jax.data.records import RecordRows, RecordStream
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.errors import InputError
 
 _ENDLESS = 1 << 62
 
 
-def training_rows(corpus: Corpus, context: int, batch_size: int, seed: int, rows: Sequence[int] | None = None) -> Any:
-    """A Grain data set with each step's int32 [rows, context + 1]. Row r of step s is sample s * batch_size + r.
-
-    The ids are as the cache holds them: a prompt's carry a flag, which `prompts.split_flags` takes off.
-    """
+def training_samples(corpus: Corpus, context: int, seed: int) -> Any:
+    """An endless Grain data set of rows, each int32 [context + 1] with the cache's `flags`."""
     import grain
 
-    if corpus.train_tokens <= context * batch_size:
+    streams, sources = list(corpus.train.values()), []
+    for index, stream in enumerate(streams):
+        if isinstance(stream, RecordStream):
+            sources.append(_shuffled_records(stream.rows(context), _derive(seed, index)))
+        else:
+            sources.append(_shuffled_windows(stream, context, _derive(seed, index)))
+    shares = whole_ratio(corpus.weights or [row_count(stream, context) for stream in streams])
+    return grain.MapDataset.select_from_datasets(sources, _Mixture(shares))
+
+
+def training_rows(corpus: Corpus, context: int, batch_size: int, seed: int, rows: Sequence[int] | None = None) -> Any:
+    """A Grain data set with each step's int32 [rows, context + 1]. Row r of step s is sample s * batch_size + r."""
+    import grain
+
+    # A few records are worth tuning on, even if a batch then holds some twice.
+    has_records = any(isinstance(stream, RecordStream) for stream in corpus.train.values())
+    if corpus.train_tokens <= context * batch_size and not has_records:
         raise InputError(
             f"The corpus is too small for one batch: it has {corpus.train_tokens:,} training tokens, and "
             f"train.batch_size={batch_size} sequences of model.context={context} need {context * batch_size + 1:,}. "
             "Add text, or lower one of the two."
         )
-    own_rows, streams = _checked_rows(rows, batch_size), list(corpus.train.values())
-    sources = [_shuffled_windows(stream, context, _derive(seed, index)) for index, stream in enumerate(streams)]
-    shares = whole_ratio(corpus.weights or [window_count(stream, context) for stream in streams])
-    mixed = grain.MapDataset.select_from_datasets(sources, _Mixture(shares))
+    own_rows, mixed = _checked_rows(rows, batch_size), training_samples(corpus, context, seed)
     own = grain.MapDataset.select_from_datasets([mixed], _HostRows(own_rows, batch_size))
     return own.batch(len(own_rows), batch_fn=np.stack)
+
+
+def evaluation_rows(stream: TokenStream, context: int) -> Iterator[np.ndarray]:
+    """Rows with `flags`, in which every scored token is a target once. The last of plain text may be short."""
+    if isinstance(stream, RecordStream):
+        return map(stream.rows(context).row, range(row_count(stream, context)))
+    starts = range(stream.bos_id is not None, len(stream) - 1, context)
+    return (_with_bos_unscored(stream.read(start, start + context + 1), stream) for start in starts)
+
+
+def padded_batches(rows: Iterator[np.ndarray], context: int, batch_size: int) -> Generator[np.ndarray, None, None]:
+    while taken := [*itertools.islice(rows, batch_size)]:
+        batch = np.full((batch_size, context + 1), PROMPT_FLAG, np.int32)
+        for place, row in enumerate(taken):
+            batch[place, : len(row)] = row
+        yield batch
+
+
+def as_batch(rows: np.ndarray, opening_id: int | None) -> Batch:
+    """From rows with `flags`. Those of records say where each starts. In plain text, `opening_id` starts a document."""
+    tokens, scored = split_flags(rows)
+    opens = rows & OPENS_SEQUENCE > 0
+    if opening_id is not None:
+        opens |= (tokens == opening_id) & ~opens[..., :1]
+    return Batch(tokens, scored.astype(np.float32), starts_of(opens))
 
 
 def training_batches(
@@ -46,28 +83,25 @@ def training_batches(
     start_step: int = 0,
     rows: Sequence[int] | None = None,
 ) -> Generator[np.ndarray, None, None]:
-    """`training_rows` from `start_step` on, without end."""
-    steps = training_rows(corpus, context, batch_size, seed, rows)
+    """`training_rows` from `start_step` on, without end. The only flag is that of tokens which aren't scored."""
+    steps = training_rows(corpus, context, batch_size, seed, rows).map(
+        lambda rows: split_flags(rows)[0] | rows & PROMPT_FLAG
+    )
     return (steps[step] for step in itertools.count(start_step))
 
 
 def evaluation_batches(
     stream: TokenStream, *, context: int, batch_size: int, rows: Sequence[int] | None = None
 ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
-    """Consecutive windows, in which every token but the first is a target once.
-
-    Each batch is int32 tokens [rows, context + 1] and a mask [rows, context] that is false for padding and prompts.
-    """
+    """`evaluation_rows` as int32 tokens [rows, context + 1], and a mask [rows, context] of the scored targets."""
     own_rows = _checked_rows(rows, batch_size)
-    for first in range(0, len(stream) - 1, batch_size * context):
-        tokens = np.zeros((len(own_rows), context + 1), np.int32)
-        mask = np.zeros((len(own_rows), context), bool)
-        for place, row in enumerate(own_rows):
-            start = first + row * context
-            window, scored = split_flags(stream.read(start, start + context + 1))
-            tokens[place, : len(window)] = window
-            mask[place, : len(scored[1:])] = scored[1:]
-        yield tokens, mask
+    for batch in padded_batches(evaluation_rows(stream, context), context, batch_size):
+        tokens, scored = split_flags(batch[own_rows])
+        yield tokens, scored[:, 1:]
+
+
+def _with_bos_unscored(tokens: np.ndarray, stream: TokenStream) -> np.ndarray:
+    return tokens if stream.bos_id is None else np.where(tokens == stream.bos_id, tokens | PROMPT_FLAG, tokens)
 
 
 def _checked_rows(rows: Sequence[int] | None, batch_size: int) -> list[int]:
@@ -85,7 +119,7 @@ def _shuffled_windows(stream: TokenStream, context: int, seed: int) -> Any:
     """
     import grain
 
-    count = window_count(stream, context)
+    count = row_count(stream, context)
     order: Any = grain.MapDataset.range(count).shuffle(seed=seed).repeat()
 
     def window(index: int) -> np.ndarray:
@@ -95,9 +129,17 @@ def _shuffled_windows(stream: TokenStream, context: int, seed: int) -> Any:
         tokens = stream.read(start, start + context + 1)
         while len(tokens) <= context:
             tokens = np.concatenate([tokens, stream.read(0, context + 1 - len(tokens))])
-        return tokens
+        return _with_bos_unscored(tokens, stream)
 
     return grain.MapDataset.range(_ENDLESS).map(window)
+
+
+def _shuffled_records(rows: RecordRows, seed: int) -> Any:
+    """An endless Grain data set of rows. Each epoch has every record once, in a new order and with new neighbours."""
+    import grain
+
+    order: Any = grain.MapDataset.range(len(rows)).shuffle(seed=seed).repeat()
+    return grain.MapDataset.range(_ENDLESS).map(lambda index: rows.row(order[index], _derive(seed, index // len(rows))))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.encoding import encode_spans
 from bitnet_jax.data.entry import find_corpus, upload
 from bitnet_jax.data.holdout import MANY_DOCUMENTS, hold_out
-from bitnet_jax.data.plan import CorpusPlan
+from bitnet_jax.data.plan import TEMPLATE_DATE, CorpusPlan
+from bitnet_jax.data.rendering import Conventions, Renderer
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.streams import TokenStream
@@ -30,12 +31,21 @@ log = logging.getLogger(__name__)
 MUCH_OVERLAP = 0.2
 
 
-def prepare(data: DataConfig, tokenizer_config: TokenizerConfig, tokenizer: Tokenizer | None = None) -> Corpus:
-    """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe."""
+def prepare(
+    data: DataConfig,
+    tokenizer_config: TokenizerConfig,
+    tokenizer: Tokenizer | None = None,
+    conventions: Conventions | None = None,
+) -> Corpus:
+    """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe.
+
+    `conventions` are those of the model that is to be tuned. By default they are the tokenizer's.
+    """
     check_data(tokenizer_config, data)
     plan = CorpusPlan.of(data, tokenizer_config)
     _warn_of_unused_settings(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
+    plan = dataclasses.replace(plan, given_tokenizer=tokenizer, given_conventions=conventions)
     local, shared = storage.cache_roots(data)
     fix = f"set {'BITNET_JAX_CACHE' if shared else 'data.cache_dir'} to another writable folder"
     with explain_write_errors(f"the token cache in {local}", fix):
@@ -49,6 +59,10 @@ def prepare(data: DataConfig, tokenizer_config: TokenizerConfig, tokenizer: Toke
             corpus = _make(local / key, root / key, plan, tokenizer)
     if corpus.skipped_records:
         log.warning(f"Skipped {corpus.skipped_records:,} bad records, as data.skip_bad_records allows.")
+    if corpus.conventions.chat_template and not plan.renderer.conventions.chat_template:
+        log.warning(
+            "The model has no chat template, so it gets `plain`. To choose, set tokenizer.chat_template=chatml."
+        )
     _warn_of_weak_validation(corpus, plan)
     return corpus
 
@@ -68,14 +82,17 @@ def _make(local: Path, entry: Location, plan: CorpusPlan, tokenizer: Tokenizer |
     return corpus
 
 
-def encode_files(paths: Sequence[str], data: DataConfig, tokenizer: Tokenizer) -> TokenStream:
+def encode_files(
+    paths: Sequence[str], data: DataConfig, tokenizer: Tokenizer, conventions: Conventions | None = None
+) -> TokenStream:
     """All the text of `paths`, read with the options of `data`. The ids' folder is deleted with the stream."""
-    source = evaluation_source(paths, data)
+    source, renderer = evaluation_source(paths, data), Renderer(tokenizer, conventions or Conventions(), TEMPLATE_DATE)
     with explain_write_errors(f"tokens in {tempfile.gettempdir()}", "set TMPDIR to a writable folder"):
         temporary = _TemporaryFolder()
-        with contextlib.closing(Spool(source, temporary.path / "text")) as spool:
+        with contextlib.closing(Spool(source, temporary.path / "text", renderer=renderer)) as spool:
             whole = hold_out(spool, spool.extent(None), 0.0)
-            stream, _ = encode_spans(spool, whole.training_spans(whole.extent), tokenizer, temporary.path / "ids")
+            spans = whole.training_spans(whole.extent)
+            stream, _ = encode_spans(spool, whole.extent, spans, renderer, temporary.path / "ids")
         remove(temporary.path / "text")
     if spool.tally.skipped:
         log.warning(f"Skipped {spool.tally.skipped:,} bad records, as data.skip_bad_records allows.")

@@ -1,6 +1,6 @@
 """Prompts: text that the model reads, and that the loss leaves out.
 
-In a spool a prompt stands between two marks. In a token stream, each of its ids carries a flag.
+With `data.packing=legacy` a prompt stands between two marks in the spool. Otherwise its record is `framed`.
 """
 
 import re
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bitnet_jax.data.flags import PROMPT_FLAG, split_flags
 from bitnet_jax.data.streams import CHUNK_TOKENS, TokenStream
 from bitnet_jax.data.tokenizers.base import Tokenizer, Utf8Passage
 from bitnet_jax.errors import InputError
@@ -16,14 +17,8 @@ from bitnet_jax.errors import InputError
 OPENING, CLOSING = "\ufdd0", "\ufdd1"
 MAX_PROMPT_BYTES = 1 << 20
 """A longer one could span a whole block of the encoder, which would then see neither mark."""
-PROMPT_FLAG = 1 << 30
 
 _MARKS = re.compile(f"({OPENING}|{CLOSING})".encode())
-
-
-def split_flags(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and whether each is scored."""
-    return tokens & (PROMPT_FLAG - 1), tokens < PROMPT_FLAG
 
 
 def require_scored_text(stream: TokenStream, tokenizer: Tokenizer, what: str) -> None:

@@ -15,7 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from bitnet_jax.data.files import InputFile
+from bitnet_jax.data.framed import Form, is_framed
 from bitnet_jax.data.reading import Tally, read_documents
+from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.errors import InputError
@@ -34,18 +36,24 @@ _SAVE_EVERY_BYTES = 32 << 20
 class Spool:
     """Reads `source` on demand, and goes on from the last file that an earlier spool in `folder` had finished.
 
-    With `marks_records`, the index tells records, which are never cut, from plain text.
+    With `marks_records`, the index tells records, which are never cut, from plain text. A record that
+    `renderer` has framed is never cut in any case.
     """
 
-    def __init__(self, source: Source, folder: Path, marks_records: bool = True) -> None:
-        self.source, self._marks_records = source, marks_records
+    def __init__(
+        self, source: Source, folder: Path, marks_records: bool = True, renderer: Renderer | None = None
+    ) -> None:
+        self.source, self._marks_records, self._renderer = source, marks_records, renderer
+        self._special_tokens = sorted(renderer.special_tokens) if renderer else []
         self._state_path = folder / "state.json"
         folder.mkdir(parents=True, exist_ok=True)
         self._text = (folder / "text").open("a+b", buffering=1 << 20)
         self._index = (folder / "index").open("a+b")
         state = read_record(self._state_path)
-        if not state or not self._is_intact(state["size"], state["documents"]):
+        is_for_others = state and state.get("first_framed") and state["special_tokens"] != self._special_tokens
+        if not state or is_for_others or not self._is_intact(state["size"], state["documents"]):
             state = {"files": 0, "size": 0, "documents": 0, "skipped": 0}
+        self._first_framed: dict[str, int] = state.get("first_framed", {})
         self.size: int = state["size"]
         self.tally = Tally(skipped=state["skipped"])
         self._files_done: int = state["files"]
@@ -87,6 +95,10 @@ class Spool:
                 stop = int(record["stop"])
         self.fill(stop + 3)
         return self.boundary(min(stop, self.size))
+
+    def forms(self, limit: int) -> set[Form]:
+        """Those of the framed records in its first `limit` bytes."""
+        return {Form[name] for name, start in self._first_framed.items() if start < limit}
 
     @property
     def expected_size(self) -> int:
@@ -138,12 +150,15 @@ class Spool:
         saved = self.size
         for file in self.source.files[self._files_done :]:
             start, checksum, longest_record = self.size, 0, self._longest_record(file)
-            for content, ends_document in read_documents(file, self.source.options, self.tally):
+            for content, ends_document in read_documents(file, self.source.options, self.tally, self._renderer):
+                if framed := is_framed(content):
+                    self._first_framed.setdefault(Form(content[0]).name, start)
                 self._text.write(content)
                 self.size += len(content)
                 checksum = zlib.crc32(content, checksum)
                 if ends_document and self.size > start:
-                    self._index.write(_PACK_ENTRY(start, self.size, checksum, self.size - start <= longest_record))
+                    is_record = framed or self.size - start <= longest_record
+                    self._index.write(_PACK_ENTRY(start, self.size, checksum, is_record))
                     self._documents += 1
                     start, checksum = self.size, 0
                 yield
@@ -165,5 +180,6 @@ class Spool:
     def _save(self) -> None:
         self._text.flush()
         self._index.flush()
-        state = {"files": self._files_done, "size": self.size, "documents": self._documents}
+        state: dict[str, object] = {"files": self._files_done, "size": self.size, "documents": self._documents}
+        state |= {"first_framed": self._first_framed, "special_tokens": self._special_tokens}
         write_record(self._state_path, state | {"skipped": self.tally.skipped})

@@ -33,6 +33,8 @@ class TokenStream:
     """Of the ids as little-endian 32-bit integers."""
     keep_alive: object = None
     """What keeps the ids from being deleted: a temporary folder, or a lock on the cache's entry."""
+    bos_id: int | None = None
+    """If set, this token follows each end of text, and is never scored."""
 
     def __len__(self) -> int:
         return self.tokens

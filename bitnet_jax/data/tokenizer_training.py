@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from bitnet_jax.config import TokenizerConfig
+from bitnet_jax.data.framed import plain_texts
 from bitnet_jax.data.holdout import Holdout
 from bitnet_jax.data.prompts import without_marks
 from bitnet_jax.data.spool import Spool
@@ -31,7 +32,7 @@ def learn_bpe(config: TokenizerConfig, holdouts: Sequence[Holdout], weights: Seq
 def learn_characters(texts: Sequence[tuple[Spool, int]]) -> Tokenizer:
     """Every character in the given number of bytes of each spool. Held-out text is included, so it can be scored."""
     return collect_characters(
-        _text(spool, spool.boundary(start), spool.boundary(min(start + (1 << 20), extent)))
+        "".join(_texts(spool, spool.boundary(start), spool.boundary(min(start + (1 << 20), extent))))
         for spool, extent in texts
         for start in range(0, extent, 1 << 20)
     )
@@ -47,9 +48,9 @@ def _excerpts(holdout: Holdout, budget: float) -> Iterator[str]:
             credit += rate * size
             if credit > 0:
                 credit -= size
-                yield _text(holdout.spool, offset, offset + size)
+                yield from _texts(holdout.spool, offset, offset + size)
 
 
-def _text(spool: Spool, start: int, stop: int) -> str:
-    text = spool.read(start, stop).decode(errors="ignore")  # the edges may cut a character
-    return without_marks(text) if spool.source.options.prompt_key else text
+def _texts(spool: Spool, start: int, stop: int) -> list[str]:
+    texts = plain_texts(spool.read(start, stop))
+    return [*map(without_marks, texts)] if spool.source.options.marks_prompts else texts

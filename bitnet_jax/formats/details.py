@@ -38,6 +38,7 @@ def describe(model: StoredModel) -> dict[str, Any]:
         "document_mask": model.config.document_mask,
         # Exports get published, so nothing that names a path is among these.
         "reading": {key: getattr(model.reading, key) for key in READING_KEYS},
+        "packing": model.reading.packing,  # Apart, as release 0.1.0 refuses a reading option that it doesn't know.
         "conventions": conventions_to_json(model.conventions),
     }
 
@@ -53,7 +54,8 @@ def _quantization(config: ModelConfig) -> dict[str, Any]:
 def read_details(content: Mapping[str, Any], origin: str) -> ExportDetails:
     check_format_version(content.get("format_version"), FORMAT_VERSION, origin)
     try:
-        reading, conventions = build(DataConfig, content["reading"]), conventions_from_json(content["conventions"])
+        reading = build(DataConfig, content["reading"] | {"packing": content.get("packing", "legacy")})
+        conventions = conventions_from_json(content["conventions"])
         typed = build(ModelConfig, content.get("quantization", {}), f"{origin}: ")
         quantization = {name: getattr(typed, name) for name in _QUANTIZATION} if "quantization" in content else {}
         return ExportDetails(content["weights"], content["document_mask"], reading, conventions, quantization)

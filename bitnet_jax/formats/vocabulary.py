@@ -8,6 +8,7 @@ from gguf import TokenType
 from sentencepiece import sentencepiece_model_pb2
 
 from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.tokenizers import PretrainedTokenizer
 from bitnet_jax.data.tokenizers.base import END_OF_TEXT
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK
 from bitnet_jax.data.tokenizers.pretrained import JSON_FILE, byte_alphabet, plain_layout
@@ -52,6 +53,16 @@ def sentencepiece_pieces(model: bytes) -> Pieces:
 
 def tokenizer_json(tokenizer: Tokenizer) -> Json:
     """The content of a tokenizer.json that gives the same ids, and adds no special token."""
+    layout, own_size = _own_json(tokenizer), tokenizer.vocab_size - len(tokenizer.added_tokens)
+    added = [_added_token(token, text, True) for token, text in enumerate(tokenizer.added_tokens, own_size)]
+    layout["added_tokens"] = [*(layout.get("added_tokens") or ()), *added]
+    if isinstance(tokenizer, PretrainedTokenizer) and (scheme := tokenizer.llama_spacing):
+        spacing = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
+        layout |= {"normalizer": None, "pre_tokenizer": spacing}
+    return layout
+
+
+def _own_json(tokenizer: Tokenizer) -> Json:
     files = tokenizer.to_files()
     if JSON_FILE in files:
         return plain_layout(json.loads(files[JSON_FILE]))
@@ -62,7 +73,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> Json:
         alphabet = byte_alphabet()
         spellings = [*sorted(alphabet, key=alphabet.__getitem__), END_OF_TEXT]
         return bpe_json(spellings, kinds, []) | {"pre_tokenizer": BYTE_LEVEL, "decoder": BYTE_LEVEL}
-    spellings = [spelling.decode() or END_OF_TEXT for spelling in tokenizer.token_bytes]
+    spellings = [spelling.decode() or END_OF_TEXT for spelling in tokenizer.token_bytes[: len(kinds)]]
     return bpe_json(spellings, kinds, []) | {"decoder": {"type": "Fuse"}}
 
 
@@ -87,9 +98,8 @@ def pieces_json(pieces: Pieces) -> Json:
 
 
 def bpe_json(spellings: list[str], kinds: list[int], merges: list[Any], **options: Any) -> Json:
-    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
-        {"id": token, "content": spelling, **exact, "special": kind != TokenType.USER_DEFINED}
+        _added_token(token, spelling, kind != TokenType.USER_DEFINED)
         for token, (spelling, kind) in enumerate(zip(spellings, kinds, strict=True))
         if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
@@ -99,9 +109,6 @@ def bpe_json(spellings: list[str], kinds: list[int], merges: list[Any], **option
     return {"version": "1.0", **dict.fromkeys(stages), "added_tokens": added, "model": model}
 
 
-def steps_of(stage: Json | None) -> list[Json]:
-    """A stage of a tokenizer.json as a flat list, whether it is absent, single or a Sequence."""
-    if stage is None or stage["type"] != "Sequence":
-        return [stage] if stage else []
-    inner = next(value for value in stage.values() if isinstance(value, list))
-    return [step for part in inner for step in steps_of(part)]
+def _added_token(token: int, spelling: str, is_special: bool) -> Json:
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token, "content": spelling, **exact, "special": is_special}

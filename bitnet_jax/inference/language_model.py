@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from bitnet_jax.config.fields import brief, nearest
 from bitnet_jax.data import Tokenizer, encode_files
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.prompts import require_scored_text
+from bitnet_jax.data.reading.fields import spelled_tokens
+from bitnet_jax.data.records import RecordStream
+from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.errors import InputError, UnknownOptionError
 from bitnet_jax.inference.cached_rows import CachedRows, rows_that_fit, shared_length
 from bitnet_jax.inference.decoder import Decoder
@@ -46,6 +50,11 @@ class LanguageModel:
     @property
     def vocab_size(self) -> int:
         return self.decoder.model.vocab_size
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        """Its `render` turns text or a conversation into ids and loss weights, as training does."""
+        return Renderer(self.tokenizer, self.conventions)
 
     def as_flax(self) -> tuple[Transformer, Tree]:
         """The Flax module and its variables, for `module.apply(variables, ids[None], capture_intermediates=True)`.
@@ -132,21 +141,29 @@ class LanguageModel:
         """Score files, read as the model's training data was unless `reading` says otherwise."""
         refuse_forked_child()
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        stream = encode_files([os.fspath(path) for path in paths], reading or self.reading, self.tokenizer)
+        reading, context = reading or self.reading, self.config.context
+        stream = encode_files([os.fspath(path) for path in paths], reading, self.tokenizer, self.conventions)
         require_scored_text(stream, self.tokenizer, "The text")
-        context = self.config.context
+        if isinstance(stream, RecordStream):
+            stream.rows(context).warn_of_long_records("The text")
         batch_size = max(1, min(EVALUATION_BATCH_TOKENS // context, -(-len(stream) // context)))
-        return score_text(stream, self.tokenizer, context, batch_size, lambda batches: map(self._token_losses, batches))
+        return score_text(stream, self.tokenizer, self.config, batch_size, partial(map, self._token_losses))
 
     def _token_losses(self, batch: Batch) -> np.ndarray:
-        targets_BT, weights_BT = batch.targets
-        context, nats_BT = targets_BT.shape[1], np.zeros(targets_BT.shape)
-        lengths = ((weights_BT > 0) * np.arange(1, context + 1)).max(axis=1)
-        rows = [tokens[:length].tolist() for tokens, length in zip(batch.tokens, lengths, strict=True)]
-        for row, start, hidden_TD in self.reader(len(rows), max(map(len, rows))).read(rows):
-            own = slice(start, start + len(hidden_TD))
-            found_1T = self.decoder.losses(self.weights, _padded(hidden_TD)[None], _padded(targets_BT[row, own])[None])
-            nats_BT[row, own] = np.asarray(found_1T)[0, : len(hidden_TD)]
+        """Each record or document of a row is read by itself, as far as its last scored token."""
+        (tokens_BT, starts_BT), (targets_BT, weights_BT) = batch.inputs, batch.targets
+        stops = {(row, starts_BT[row, at]): at + 1 for row, at in np.argwhere(weights_BT > 0).tolist()}
+        spans, nats_BT = sorted(stops.items(), key=lambda span: span[0][1] - span[1]), np.zeros(targets_BT.shape)
+        reader = self.reader(len(tokens_BT), max(stops.values(), default=1))
+        for first in range(0, len(spans), reader.batch):
+            group = spans[first : first + reader.batch]
+            for index, start, hidden_TD in reader.read([tokens_BT[row, at:stop].tolist() for (row, at), stop in group]):
+                (row, offset), _ = group[index]
+                own = slice(offset + start, offset + start + len(hidden_TD))
+                found_1T = self.decoder.losses(
+                    self.weights, _padded(hidden_TD)[None], _padded(targets_BT[row, own])[None]
+                )
+                nats_BT[row, own] = np.asarray(found_1T)[0, : len(hidden_TD)]
         return nats_BT
 
     def _write(
@@ -197,8 +214,15 @@ class LanguageModel:
     def _prompt_ids(self, prompt: str) -> list[int]:
         if not isinstance(prompt, str):
             raise InputError(f"A prompt must be a string, not {brief(prompt)}. See generate_batch and generate_ids.")
-        bos_id = self.conventions.bos_id
-        return ([] if bos_id is None else [bos_id]) + self.tokenizer.encode(prompt)
+        return self.renderer.render(prompt, as_tokens=self._tokens_of_training).ids
+
+    @cached_property
+    def _tokens_of_training(self) -> list[str]:
+        """The special tokens that its `prompt_key` and `text_key` spelled. A prompt that spells one means it too."""
+        if self.reading.packing == "legacy":
+            return []
+        sources: list[Any] = [self.reading, *(entry for entry in self.reading.train if not isinstance(entry, str))]
+        return [token for source in sources for token in spelled_tokens(source, self.renderer)]
 
     def _valid_ids(self, ids: Iterable[int]) -> list[int]:
         try:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.inference.decoder import Decoder
@@ -82,11 +83,19 @@ def pack_model(
     )
     weights = with_blocks(outer, [layer(index) for index in range(config.layers)])
     compute, tokenizer = choose_for_inference(config, precision, device), stored.tokenizer
-    model = Transformer(config, stored.vocab_size, compute, eos_id=tokenizer.eos_id)
+    model = Transformer(config, stored.vocab_size, compute, eos_id=_opening_id(stored))
     decoder = Decoder(
         model, float_type if kv_cache == "auto" else kv_cache, tokenizer.vocab_size, device.platform == "cpu"
     )
     return LanguageModel(decoder, weights, stored.tokenizer, stored.conventions, stored.reading)
+
+
+def _opening_id(stored: StoredModel) -> int:
+    """For `model.document_mask`. No token is -1, with which a chat model keeps its earlier turns in sight."""
+    if not stored.config.document_mask or stored.reading.packing == "legacy":
+        return stored.tokenizer.eos_id
+    token = Renderer(stored.tokenizer, stored.conventions).opening_id()
+    return -1 if token is None else token
 
 
 def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Packed | Quantized | Dense:

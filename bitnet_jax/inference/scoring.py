@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bitnet_jax.data import Tokenizer, TokenStream, evaluation_batches
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.data import Tokenizer, TokenStream
 from bitnet_jax.data.batch import Batch
+from bitnet_jax.data.pipeline import as_batch, evaluation_rows, padded_batches
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,17 @@ class Score:
 def score_text(
     text: TokenStream,
     tokenizer: Tokenizer,
-    context: int,
+    model: ModelConfig,
     batch_size: int,
     losses_of: Callable[[Iterator[Batch]], Iterable[Any]],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Score:
     """`losses_of` turns a stream of batches into one of their tokens' losses, each [rows, context]."""
-    windows = evaluation_batches(text, context=context, batch_size=batch_size)
+    windows = padded_batches(evaluation_rows(text, model.context), model.context, batch_size)
     until_stopped = itertools.takewhile(lambda _: not should_stop(), windows)
+    opening_id = tokenizer.eos_id if text.bos_id is None else text.bos_id
     batches, again = itertools.tee(
-        Batch.of(tokens, np.pad(real, [(0, 0), (1, 0)]), tokenizer.eos_id) for tokens, real in until_stopped
+        as_batch(rows, opening_id if model.document_mask else None) for rows in until_stopped
     )
     results: Any = itertools.chain(zip(losses_of(batches), again, strict=False), [None])
     byte_lengths, total = tokenizer.byte_lengths(), Score()

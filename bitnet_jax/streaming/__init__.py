@@ -8,7 +8,7 @@ import numpy as np
 
 from bitnet_jax.config import LoraConfig
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.data.prompts import split_flags
+from bitnet_jax.data.flags import split_flags
 from bitnet_jax.lora.base import Base, open_base
 from bitnet_jax.lora.passes import LayerwisePasses
 from bitnet_jax.model import Transformer, Tree

@@ -1,7 +1,7 @@
 """A config's model, state layout and jitted functions on a mesh. Making one allocates nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,8 +14,7 @@ from jax.sharding import Mesh
 from bitnet_jax.config import Config
 from bitnet_jax.data import Corpus, planned_vocab_size
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.data.pipeline import training_rows
-from bitnet_jax.data.prompts import split_flags
+from bitnet_jax.data.pipeline import as_batch, training_rows
 from bitnet_jax.formats import StoredModel
 from bitnet_jax.model import Compute, Transformer, Tree, routes
 from bitnet_jax.model.quantizing import with_learned
@@ -28,6 +27,11 @@ from bitnet_jax.training.step import TrainState, init_state, train_step
 from bitnet_jax.training.teacher import describe_teacher, load_variables, open_teacher
 
 
+def with_records(config: Config, has_records: bool) -> Config:
+    """The config that the step is built from. The run's own stays as it is: at inference a record comes alone."""
+    return replace(config, model=replace(config.model, document_mask=True)) if has_records else config
+
+
 @dataclass(frozen=True)
 class TrainingPlan:
     config: Config
@@ -37,6 +41,8 @@ class TrainingPlan:
     compute: Compute
     eos_id: int = 0
     teacher: StoredModel | None = None
+    has_records: bool = False
+    """Whether some rows hold several records, which are kept from seeing one another."""
 
     @staticmethod
     def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "TrainingPlan":
@@ -60,7 +66,13 @@ class TrainingPlan:
 
     @cached_property
     def model(self) -> Transformer:
-        return Transformer(self.config.model, self.vocab_size, self.compute, self.placement, self.eos_id)
+        return Transformer(
+            with_records(self.config, self.has_records).model,
+            self.vocab_size,
+            self.compute,
+            self.placement,
+            self.eos_id,
+        )
 
     @cached_property
     def abstract_state(self) -> TrainState:
@@ -71,7 +83,11 @@ class TrainingPlan:
 
     @cached_property
     def abstract_teacher(self) -> Teacher | None:
-        return describe_teacher(self.config, self.teacher, self.model, self.placement) if self.teacher else None
+        if self.teacher is None:
+            return None
+        teacher = describe_teacher(self.config, self.teacher, self.model, self.placement)
+        shape = replace(teacher.model.config, document_mask=teacher.model.config.document_mask or self.has_records)
+        return teacher._replace(model=teacher.model.clone(config=shape))
 
     @cached_property
     def abstract_batch(self) -> Batch:
@@ -98,12 +114,17 @@ class TrainingPlan:
         """A Grain data set with each step's Batch, on the devices."""
         config = self.config
         rows = training_rows(corpus, config.model.context, config.train.batch_size, config.run.seed, self.local_rows())
-        return rows.map(self.put_batch)
+        # The mask is on for the records' sake, so plain text mustn't offer it anything that wasn't asked for.
+        opening_id = None if self.has_records and not config.model.document_mask else corpus.opening_id
+        return rows.map(lambda local_rows: self._put(as_batch(local_rows, opening_id)))
 
     def put_batch(self, local_rows: np.ndarray) -> Batch:
         """From this host's rows of ids, as the cache holds them."""
+        return self._put(as_batch(local_rows, self.eos_id))
+
+    def _put(self, rows: Batch) -> Batch:
         whole = self.abstract_batch.tokens
-        local = Batch.of(*split_flags(local_rows.reshape(whole.shape[0], -1, whole.shape[2])), self.eos_id)
+        local = (field.reshape(whole.shape[0], -1, whole.shape[2]) for field in rows)
         return Batch(*(jax.make_array_from_process_local_data(whole.sharding, field, whole.shape) for field in local))
 
     def blank_batch(self) -> Batch:

@@ -243,7 +243,7 @@ def _sample(
         stored = with_adapters(warm_start.source_of(start), config, adapters, corpus.tokenizer)
     else:
         stored = from_params(run.dir, config, params, corpus.tokenizer)
-    model = pack_model(stored, plan.mesh.local_devices[0])
+    model = pack_model(dataclasses.replace(stored, conventions=corpus.conventions), plan.mesh.local_devices[0])
     prompt = run.sample_prompt
     try:
         corpus.tokenizer.encode(prompt)

@@ -1,13 +1,14 @@
 """A model as any format holds it. Tensors are read one at a time, so that a packed model is never expanded whole."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from bitnet_jax.config import DataConfig, LoraConfig, ModelConfig
 from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.rendering import Conventions
 from bitnet_jax.errors import InputError
 from bitnet_jax.model import Tree
 from bitnet_jax.quant import Packed, Quantized
@@ -31,20 +32,6 @@ class Projection(NamedTuple):
 
     latent: np.ndarray | None
     ternary: Quantized | None
-
-
-@dataclass(frozen=True)
-class Conventions:
-    """How a model expects its text to be framed."""
-
-    bos_id: int | None = None
-    """Put before every prompt."""
-    stop_ids: frozenset[int] = frozenset()
-    """What ends a generation, besides the tokenizer's end-of-text token."""
-    special_tokens: Mapping[str, int] = field(default_factory=dict)
-    chat_template: str | None = None
-    template_variables: Mapping[str, str] = field(default_factory=dict)
-    """Such as bos_token and eos_token."""
 
 
 @dataclass(frozen=True)

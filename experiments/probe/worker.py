@@ -16,7 +16,7 @@ import numpy as np
 from bitnet_jax.config import Config, dump_config, load_config, parse_config
 from bitnet_jax.data import Corpus, check_sources
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.data.prompts import PROMPT_FLAG
+from bitnet_jax.data.flags import PROMPT_FLAG
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.lora.base import Base
 from bitnet_jax.system.compile_cache import caching_compiles

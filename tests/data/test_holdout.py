@@ -1,11 +1,9 @@
 import json
 import random
 
-import numpy as np
 import pytest
 
 from bitnet_jax.config import SourceConfig, TokenizerConfig
-from bitnet_jax.data.prompts import split_flags
 from bitnet_jax.errors import InputError
 
 ANIMALS = ["otter", "heron", "badger", "finch", "newt", "stoat", "lynx", "wren", "toad", "hare", "crab", "moth"]
@@ -22,9 +20,8 @@ def both_sides(corpus, documents, name="all"):
 
 
 def scored_texts(stream, tokenizer):
-    ids, scored = split_flags(stream.read())
-    ids = ids[scored]
-    return [tokenizer.decode(part[1:]) for part in np.split(ids, np.flatnonzero(ids == tokenizer.eos_id))[1:]]
+    records = map(stream.record, range(stream.documents))
+    return [tokenizer.decode(ids[scored]) for record in records for ids, scored in record.sequences]
 
 
 def test_whole_documents_are_held_out_with_their_copies(prepare, write, prose, documents, caplog):

@@ -7,7 +7,7 @@ import pytest
 from bitnet_jax import InputError
 from bitnet_jax.config import SourceConfig, TokenizerConfig
 from bitnet_jax.data import evaluation_batches
-from bitnet_jax.data.prompts import split_flags
+from bitnet_jax.data.flags import split_flags
 
 KEYS = {"prompt_key": "Q: {q}\nA:", "text_key": " {a}"}
 
@@ -22,7 +22,7 @@ def write_records(path, count, seed=0):
 @pytest.mark.parametrize("tokenizer", [TokenizerConfig("byte"), TokenizerConfig("char"), TokenizerConfig("bpe", 280)])
 def test_exactly_the_prompts_are_flagged_and_each_side_is_encoded_alone(prepare, tmp_path, tokenizer):
     records = write_records(tmp_path / "a.jsonl", 200)
-    corpus = prepare(tmp_path / "a.jsonl", tokenizer=tokenizer, **KEYS)
+    corpus = prepare(tmp_path / "a.jsonl", tokenizer=tokenizer, packing="legacy", **KEYS)
     encode, expected = corpus.tokenizer.encode, []
     for record in records:
         expected.append((corpus.tokenizer.eos_id, True))
@@ -39,7 +39,8 @@ def test_exactly_the_prompts_are_flagged_and_each_side_is_encoded_alone(prepare,
 
 def test_a_cut_inside_a_prompt_still_leaves_it_out(prepare, tmp_path):
     (tmp_path / "a.csv").write_text(f"q,a\n{'p' * 90},rrr\n")
-    corpus = prepare(tmp_path / "a.csv", validation_fraction=0.5, holdout="legacy", prompt_key="q", text_key="a")
+    released = {"holdout": "legacy", "packing": "legacy"}
+    corpus = prepare(tmp_path / "a.csv", validation_fraction=0.5, prompt_key="q", text_key="a", **released)
     for streams, response in ((corpus.train, ""), (corpus.validation, "rrr")):
         ids, scored = split_flags(streams["all"].read())
         assert corpus.tokenizer.decode(ids[scored]) == response
@@ -65,4 +66,4 @@ def test_a_source_without_prompts_is_scored_whole_in_a_mixture(prepare, tmp_path
 def test_bad_prompts_are_refused(prepare, tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
-        prepare(tmp_path / name, prompt_key="q", **({"text_key": "a"} if name == "a.jsonl" else {}))
+        prepare(tmp_path / name, prompt_key="q", packing="legacy", **({"text_key": "a"} if name == "a.jsonl" else {}))

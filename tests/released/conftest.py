@@ -1,8 +1,12 @@
+import dataclasses
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from bitnet_jax.data import prepare
+from tests.released import programs
 
 HERE = Path(__file__).parent
 
@@ -16,11 +20,14 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def same_as_released(stored):
+def same_as_released(stored, monkeypatch):
     """Runs a function of programs.py, and compares its results with the release's.
 
     Floats may differ by `tolerance` times the array's largest magnitude. All else must be equal.
     """
+    # A released run has these settings when it resumes.
+    as_begun = {"holdout": "legacy", "packing": "legacy"}
+    monkeypatch.setattr(programs, "prepare", lambda data, *x: prepare(dataclasses.replace(data, **as_begun), *x))
 
     def compare(program, *arguments, tolerance=0.0):
         prefix = ":".join([program.__name__, *arguments, ""])

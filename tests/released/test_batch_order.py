@@ -1,19 +1,10 @@
 """A run resumes from its step alone, so the same data and seed must give the batches that release 0.1.0 gave."""
 
-import dataclasses
-
 import pytest
 
-from bitnet_jax.data import prepare
 from tests.released import programs
 
 pytestmark = pytest.mark.core
-
-
-@pytest.fixture(autouse=True)
-def released_split(monkeypatch):
-    """As a released run has when it resumes."""
-    monkeypatch.setattr(programs, "prepare", lambda data, *x: prepare(dataclasses.replace(data, holdout="legacy"), *x))
 
 
 @pytest.mark.parametrize("name", programs.ORDERS)

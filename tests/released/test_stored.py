@@ -58,7 +58,9 @@ def test_an_interrupted_run_goes_on_as_the_release_did(same_as_released, name):
 @pytest.mark.parametrize("name", programs.RUNS[:2])
 def test_a_config_file_still_means_what_its_run_recorded(stored, name):
     written = bitnet_jax.load_config(f"configs/{name}.yaml", [f"run.dir={name}"])
-    assert flatten(written) | {"data.holdout": "legacy"} == flatten(bitnet_jax.load_config(f"{name}/config.yaml"))
+    assert flatten(written) | {"data.holdout": "legacy", "data.packing": "legacy"} == flatten(
+        bitnet_jax.load_config(f"{name}/config.yaml")
+    )
 
 
 @pytest.mark.slow
@@ -92,7 +94,7 @@ def test_the_token_cache_is_used_as_it_is(stored, name):
 def test_a_new_run_uses_a_released_cache_only_if_its_split_is_the_same(stored):
     released = set(Path("cache").resolve().glob("*/*/ids-*"))
     for name, is_same in (("adamw", True), ("muon", False)):
-        config = bitnet_jax.load_config(f"configs/{name}.yaml")
+        config = bitnet_jax.load_config(f"configs/{name}.yaml", ["data.packing=legacy"] * is_same)
         assert (prepare(config.data, config.tokenizer).folder in released) == is_same
 
 

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 from bitnet_jax.config import StreamingConfig
-from bitnet_jax.data.prompts import PROMPT_FLAG
+from bitnet_jax.data.flags import PROMPT_FLAG
 from bitnet_jax.kernels import chosen_variant
 from bitnet_jax.lora import tables
 from bitnet_jax.lora.adapters import as_pairs

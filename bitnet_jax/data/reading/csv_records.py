@@ -1,14 +1,17 @@
 """The rows of CSV and TSV."""
 
 import csv
+import dataclasses
 import io
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TextIO
 
 from bitnet_jax.data.reading.csv_layout import Layout, find_layout, stripped
 from bitnet_jax.data.reading.fields import Records
-from bitnet_jax.data.reading.options import FileReading
+from bitnet_jax.data.reading.options import FileReading, MissingFieldError
+from bitnet_jax.data.rendering.messages import COMPANION_KEYS, CONVERSATION_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +22,7 @@ def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> 
     if not start.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), min(reading.options.line_limit, 2**31 - 1)))
-    layout = find_layout(lines, kind, reading)
+    layout = _layout(lines, kind, reading)
     quotes = reading.options.quotes
     if quotes is False or (quotes is None and _has_literal_quotes(lines[layout.lines_above :], layout, reading)):
         layout.dialect["quoting"] = csv.QUOTE_NONE
@@ -38,6 +41,24 @@ def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> 
             )
         else:
             yield line, {key: cells[column] for key, column in layout.columns.items()}
+
+
+def _layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
+    """That of the columns which the settings name, or else of a column of conversations."""
+    try:
+        layout = find_layout(lines, kind, reading)
+    except MissingFieldError:
+        for key in CONVERSATION_KEYS if reading.renderer else ():
+            with suppress(MissingFieldError):
+                options = dataclasses.replace(reading.options, text_key=key, prompt_key=None)
+                layout = find_layout(lines, kind, reading._replace(options=options))
+                break
+        else:
+            raise
+    if set(CONVERSATION_KEYS).isdisjoint(layout.columns):
+        return layout
+    companions = {name: column for column, name in enumerate(layout.names) if name in COMPANION_KEYS}
+    return layout._replace(columns=companions | layout.columns)
 
 
 def _has_literal_quotes(lines: list[str], layout: Layout, reading: FileReading) -> bool:

@@ -9,11 +9,12 @@ from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.reading import decoding
 from bitnet_jax.data.reading.compression import HEAD_BYTES, decompressed
 from bitnet_jax.data.reading.csv_records import table_records
-from bitnet_jax.data.reading.fields import record_documents, requiring_fields
 from bitnet_jax.data.reading.json_records import json_records, starts_with_record
 from bitnet_jax.data.reading.options import FileReading, MissingFieldError, Part, ReadOptions, Tally
 from bitnet_jax.data.reading.parquet import parquet_records
 from bitnet_jax.data.reading.plain import text_documents
+from bitnet_jax.data.reading.records import record_documents, requiring_fields
+from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -21,10 +22,12 @@ log = logging.getLogger(__name__)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[Part]:
+def read_documents(
+    file: InputFile, options: ReadOptions, tally: Tally, renderer: Renderer | None = None
+) -> Iterator[Part]:
     """The text of `file` in parts of bounded size."""
     try:
-        yield from _documents(file, options, tally)
+        yield from _documents(file, FileReading(file.path, options, tally, renderer=renderer))
     except MissingFieldError as error:
         if file.is_named:
             raise
@@ -39,8 +42,8 @@ def read_documents(file: InputFile, options: ReadOptions, tally: Tally) -> Itera
         )
 
 
-def _documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[Part]:
-    reading, kind = FileReading(file.path, options, tally), options.format_of(file)
+def _documents(file: InputFile, reading: FileReading) -> Iterator[Part]:
+    options, kind = reading.options, reading.options.format_of(file)
     if kind == "parquet":
         reading = reading._replace(unit="row")
         with file.open(seekable=True) as handle:
@@ -54,7 +57,7 @@ def _documents(file: InputFile, options: ReadOptions, tally: Tally) -> Iterator[
             return
         encoding = decoding.choose_encoding(head, reading)
         start = head.decode(encoding, decoding.MARK_ERRORS)
-        if kind == "text" and options.format == "auto" and starts_with_record(start, options.text_key):
+        if kind == "text" and options.format == "auto" and starts_with_record(start, reading):
             raise reading.error(1, "this looks like JSONL, but isn't named so. Set data.format to jsonl or text.")
         newline = "" if options.keep_line_ends else None
         with io.TextIOWrapper(stream, encoding, decoding.MARK_ERRORS, newline) as text:

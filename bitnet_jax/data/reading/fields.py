@@ -1,14 +1,15 @@
-"""A record -> its text, by `data.text_key`: the name of a field, or a template that joins several."""
+"""A record's fields, by `data.text_key`: the name of a field, or a template that joins several."""
 
 import functools
-import itertools
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from bitnet_jax.data.prompts import CLOSING, MAX_PROMPT_BYTES, OPENING
-from bitnet_jax.data.reading.decoding import explain_surrogate, with_lf
-from bitnet_jax.data.reading.options import BadRecord, FileReading, MissingFieldError, Part, ReadOptions
+from bitnet_jax.config import DataConfig, SourceConfig
+from bitnet_jax.data.prompts import CLOSING, OPENING
+from bitnet_jax.data.reading.options import BadRecord, ReadOptions
+from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
 
 REPEATED = object()
 """The value of a key that a record has twice."""
@@ -17,10 +18,9 @@ Records = Iterator[tuple[int, Any]]
 """Each record with its line or row."""
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_MISSING = object()
+MISSING = object()
 _KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number", list: "a list"}
 _KEYS_SHOWN = 20
-_RECORDS_SEARCHED = 100
 # What instruction sets call their fields. The parts of a prompt are in the order in which they are read.
 _PROMPT_NAMES = ("system", "system_prompt", "instruction", "context", "input", "inputs", "prompt", "question", "query")
 _ANSWER_NAMES = ("output", "response", "answer", "completion", "target", "targets", "solution", "chosen")
@@ -58,43 +58,10 @@ def template_of(options: ReadOptions) -> Template:
     )
 
 
-def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
-    options = reading.options
-    template = template_of(options)
-    for place, record in records:
-        try:
-            text = _render(record, template)
-            text = text if options.keep_line_ends else with_lf(text)
-            content = text.encode()
-            if options.prompt_key:
-                _check_prompt(text)
-            if len(content) > options.max_record_bytes:
-                raise BadRecord(reading.too_large)
-        except BadRecord as problem:
-            reading.reject(place, problem)
-        except UnicodeEncodeError as error:
-            reading.reject(place, explain_surrogate(error, reading))
-        else:
-            yield content, True
-
-
-def requiring_fields(records: Records, reading: FileReading) -> Records:
-    """Tell a file that is about something else from one that has a bad record."""
-    template, first = template_of(reading.options), list(itertools.islice(records, _RECORDS_SEARCHED))
-    missing = [_missing_key(record, template) for _, record in first]
-    if first and all(missing):
-        place, record = first[0]
-        raise reading.error(
-            place, explain_missing(str(missing[0]), record if isinstance(record, dict) else ()), MissingFieldError
-        )
-    return itertools.chain(first, records)
-
-
-def _missing_key(record: Any, template: Template) -> str | None:
-    if isinstance(record, str):
-        return None
-    fields = record if isinstance(record, dict) else {}
-    return next((key for key in template.keys if key not in fields and _nested(fields, key) is _MISSING), None)
+def spelled_tokens(options: ReadOptions | DataConfig | SourceConfig, renderer: Renderer | None) -> list[str]:
+    """The special tokens in the literal parts of `text_key` and `prompt_key`."""
+    literals = [text for key in (options.text_key, options.prompt_key) if key for text in parse_template(key).literals]
+    return [token for text in literals for token in renderer.special.pattern.findall(text)] if renderer else []
 
 
 def explain_missing(key: str, found: Collection[str]) -> str:
@@ -102,7 +69,11 @@ def explain_missing(key: str, found: Collection[str]) -> str:
     names = list(found)
     shown = ", ".join(repr(name[:40]) for name in names[:_KEYS_SHOWN]) + (", ..." if len(names) > _KEYS_SHOWN else "")
     textual = [name for name in names if name and (not isinstance(found, dict) or isinstance(found[name], str))]
-    return f"there is no field {key!r}. The fields are: {shown or 'none'}. {_suggest_keys(textual)}"
+    is_chat = not set(CONVERSATION_KEYS).isdisjoint(names)
+    advice = (
+        "To read conversations, set data.packing=whole and no other text_key." if is_chat else _suggest_keys(textual)
+    )
+    return f"there is no field {key!r}. The fields are: {shown or 'none'}. {advice}"
 
 
 def _suggest_keys(names: list[str]) -> str:
@@ -118,41 +89,34 @@ def _suggest_keys(names: list[str]) -> str:
     return f'Set data.text_key (or data.prompt_key) to one of them, or to a template such as "{example}".'
 
 
-def _render(record: Any, template: Template) -> str:
+def field_values(record: Any, template: Template) -> list[str]:
     if isinstance(record, str) and template == parse_template("text"):
-        return record
+        return [record]
     if not isinstance(record, dict):
         raise BadRecord(f"the record is {_kind(record)}, not an object with fields. Check data.format.")
-    text = template.literals[0]
-    for index, key in enumerate(template.keys, 1):
-        value = record[key] if key in record else _nested(record, key)
+    values = [look_up(record, key) for key in template.keys]
+    for key, value in zip(template.keys, values, strict=True):
         if not isinstance(value, str):
             raise BadRecord(_explain_value(key, value, record))
-        text += value + template.literals[index]
-    return text
+    return values
 
 
-def _check_prompt(text: str) -> None:
-    if text.count(OPENING) + text.count(CLOSING) > 2:
-        raise BadRecord("the record holds U+FDD0 or U+FDD1, which aren't characters. Remove them.")
-    if len(text.partition(CLOSING)[0].encode()) > MAX_PROMPT_BYTES:
-        raise BadRecord(f"the prompt is longer than {MAX_PROMPT_BYTES:,} bytes. Shorten it.")
-
-
-def _nested(value: Any, key: str) -> Any:
-    """What a dotted key such as `turns.0.content` leads to."""
+def look_up(value: Any, key: str) -> Any:
+    """A record's field, or what a dotted key such as `turns.0.content` leads to."""
+    if key in value:
+        return value[key]
     for step in key.split("."):
         if isinstance(value, dict) and step in value:
             value = value[step]
         elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
             value = value[int(step)]
         else:
-            return _MISSING
+            return MISSING
     return value
 
 
 def _explain_value(key: str, value: object, record: dict[str, Any]) -> str:
-    if value is _MISSING:
+    if value is MISSING:
         return explain_missing(key, record)
     if value is REPEATED:
         return f"the field {key!r} is there twice. Keep one."

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from bitnet_jax.data.reading.fields import REPEATED, Records, parse_template
 from bitnet_jax.data.reading.options import FileReading
+from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
 
 BLOCK_CHARACTERS = 1 << 18
 _PADDING = " \t\r\n\ufeff\x1a"  # files that were joined have byte-order marks inside, and a DOS file ends in Ctrl-Z
@@ -35,12 +36,14 @@ def json_records(text: TextIO, start: str, kind: str, reading: FileReading) -> R
     return _lines(text, reading)
 
 
-def starts_with_record(start: str, text_key: str) -> bool:
-    first = _first_line(start)
+def starts_with_record(start: str, reading: FileReading) -> bool:
+    first, chat_keys = _first_line(start), CONVERSATION_KEYS if reading.renderer else ()
     try:
-        return first.startswith("{") and set(parse_template(text_key).keys) <= _DECODER.decode(first).keys()
+        record = _DECODER.decode(first) if first.startswith("{") else {}
     except (ValueError, RecursionError):
         return False
+    is_chat = any(isinstance(record.get(key), list) for key in chat_keys)
+    return is_chat or set(parse_template(reading.options.text_key).keys) <= record.keys()
 
 
 def _first_line(start: str) -> str:

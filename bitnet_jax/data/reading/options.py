@@ -6,6 +6,7 @@ import sys
 from typing import NamedTuple
 
 from bitnet_jax.data.files import InputFile
+from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,14 @@ class ReadOptions:
     skip_bad_records: bool
     max_record_bytes: int
     prompt_key: str | None = None
+    packing: str = "whole"
 
     def format_of(self, file: InputFile) -> str:
         return file.format if self.format == "auto" else self.format
+
+    @property
+    def marks_prompts(self) -> bool:
+        return bool(self.prompt_key) and self.packing == "legacy"
 
     @property
     def line_limit(self) -> int:
@@ -62,6 +68,8 @@ class FileReading(NamedTuple):
     options: ReadOptions
     tally: Tally
     unit: str = "line"
+    renderer: Renderer | None = None
+    """Without one, no conversation is recognised."""
 
     def error(self, place: int, problem: object, kind: type[InputError] = InputError) -> InputError:
         return kind(f"{self.path}, {self.unit} {place}: {problem}")

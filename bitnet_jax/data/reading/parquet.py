@@ -4,6 +4,7 @@ from typing import BinaryIO
 
 from bitnet_jax.data.reading.fields import Records, explain_missing, template_of
 from bitnet_jax.data.reading.options import FileReading, MissingFieldError
+from bitnet_jax.data.rendering.messages import COMPANION_KEYS, CONVERSATION_KEYS
 from bitnet_jax.errors import InputError, import_extra
 
 _BATCH_BYTES = 4 << 20
@@ -35,9 +36,12 @@ def parquet_records(handle: BinaryIO, size: int, reading: FileReading) -> Record
 
 
 def _columns(names: list[str], reading: FileReading) -> list[str]:
-    columns = []
+    is_chat = reading.renderer is not None and not set(CONVERSATION_KEYS).isdisjoint(names)
+    columns = [name for name in names if name in (*CONVERSATION_KEYS, *COMPANION_KEYS)] if is_chat else []
     for key in template_of(reading.options).keys:
         column = key if key in names else key.partition(".")[0]
+        if column not in names and is_chat:
+            continue
         if column not in names:
             raise MissingFieldError(f"{reading.path}: {explain_missing(key, names)}")
         if names.count(column) > 1:

@@ -1,24 +1,29 @@
 """What every tokenizer offers, and the one rule by which long text is cut into segments."""
 
 import abc
+import copy
 import functools
 import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from bitnet_jax.errors import InputError
 
 FORMAT_VERSION = 1
+TEMPLATE_VERSION = 2
+"""That of a tokenizer which has been given a chat template. Any other is written as every release reads it."""
 DESCRIPTION_FILE = "bitnet_tokenizer.json"
 END_OF_TEXT = "<|endoftext|>"
 
 
 Utf8Passage = tuple[bytes, bool]
 """A `Passage` with its text as UTF-8."""
+Place = Literal["first", "after_token", "within"]
+"""Where a part of a text stands: at its start, after a special token, or after other text."""
 
 
 class Passage(NamedTuple):
@@ -34,19 +39,21 @@ class Tokenizer(abc.ABC):
     kind: str
     vocab_size: int
     eos_id: int
+    eos_token: str = END_OF_TEXT
+    given_template: str | None = None
+    """From `tokenizer.chat_template`."""
+    added_tokens: tuple[str, ...] = ()
+    """The special tokens that were added for it. They have the last ids."""
     longest_segment = 4096
     """The most characters that are encoded in one go, which keeps the time linear in the text."""
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens. Text that spells a special token stays text."""
-        try:
-            content = text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"The text has a lone surrogate, U+{ord(text[error.start]):04X}, at position {error.start}. "
-                "It was decoded with the wrong encoding, or cut inside a character."
-            ) from error
-        return self.encode_utf8([(content, True)])[1:].tolist()
+        return self.encode_utf8([(as_utf8(text), True)])[1:].tolist()
+
+    def encode_part(self, text: str, place: Place) -> list[int]:
+        """The place matters to tokenizers that put a space before a text."""
+        return self.encode_utf8([(as_utf8(text), False)]).tolist() if place == "within" else self.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special tokens give nothing, and a character that is cut short gives U+FFFD."""
@@ -54,7 +61,27 @@ class Tokenizer(abc.ABC):
         for token in ids:
             if not 0 <= token < self.vocab_size:
                 raise InputError(f"Token id {token} is outside the vocabulary, which has {self.vocab_size} tokens.")
-        return self._decode(ids)
+        return self._decode([token for token in ids if token < self.vocab_size - len(self.added_tokens)])
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """The id of each special token, by its spelling. `encode` treats such a spelling as ordinary text."""
+        return {self.eos_token: self.eos_id}
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source."""
+        return self.given_template
+
+    def with_template(self, template: str | None, tokens: Sequence[str]) -> Self:
+        """A copy that has this chat template, and these special tokens after its own."""
+        other = copy.copy(self)
+        for stale in ("fingerprint", "token_bytes"):
+            vars(other).pop(stale, None)
+        other.given_template, other.added_tokens = template, (*self.added_tokens, *tokens)
+        other.special_tokens = self.special_tokens | {text: at for at, text in enumerate(tokens, self.vocab_size)}
+        other.vocab_size += len(tokens)
+        return other
 
     def byte_lengths(self) -> np.ndarray:
         """How many UTF-8 bytes each token stands for; 0 for special ones."""
@@ -74,7 +101,8 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def token_bytes(self) -> list[bytes]:
         """The bytes that each token stands for; none for special ones."""
-        return self._spell_tokens()
+        spellings = self._spell_tokens()
+        return spellings + [b""] * (self.vocab_size - len(spellings))
 
     def cuts(self, text: str) -> list[int]:
         """Where `text` is cut into segments: at the last safe place within `longest_segment`, or else at that length.
@@ -121,4 +149,17 @@ class Tokenizer(abc.ABC):
 
     def _description(self, **details: Any) -> dict[str, bytes]:
         content = {"format_version": FORMAT_VERSION, "kind": self.kind, **details}
+        if self.given_template:
+            added = {"chat_template": self.given_template, "added_tokens": self.added_tokens}
+            content |= {"format_version": TEMPLATE_VERSION, **added}
         return {DESCRIPTION_FILE: json.dumps(content, indent=1).encode() + b"\n"}
+
+
+def as_utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text has a lone surrogate, U+{ord(text[error.start]):04X}, at position {error.start}. "
+            "It was decoded with the wrong encoding, or cut inside a character."
+        ) from error

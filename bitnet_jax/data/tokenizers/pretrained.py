@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bitnet_jax.data.tokenizers.base import Passage, Tokenizer
+from bitnet_jax.data.tokenizers.base import Passage, Place, Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK, load_sentencepiece, spell_pieces
 from bitnet_jax.errors import InputError, import_extra
 
@@ -28,9 +28,6 @@ class PretrainedTokenizer(Tokenizer):
     kind = "pretrained"
     longest_segment = 1 << 14
 
-    special_tokens: dict[str, int]
-    """The id of each special token, by its spelling. `encode` treats such a spelling as ordinary text."""
-
     def __init__(self, files: Mapping[str, bytes], eos_token: str | None) -> None:
         self._files = dict(files)
         self.settings: dict[str, Any] = {}
@@ -39,7 +36,7 @@ class PretrainedTokenizer(Tokenizer):
             self.settings |= json.loads(files.get(name, b"{}"))
         own_end = self._load(files)
         usual = (token for token in _USUAL_END_TOKENS if token in self.special_tokens)
-        self.eos_token = eos_token or self.named_token("eos_token") or own_end or next(usual, None)
+        self.eos_token = eos_token or self.named_token("eos_token") or own_end or next(usual, "")
         if self.eos_token not in self.special_tokens:
             problem = f"has no special token {self.eos_token}" if self.eos_token else "names no end-of-text token"
             raise InputError(
@@ -55,7 +52,8 @@ class PretrainedTokenizer(Tokenizer):
 
     @property
     def chat_template(self) -> str | None:
-        """The Jinja source. It is only kept here, never run."""
+        if self.given_template:
+            return self.given_template
         if TEMPLATE_FILE in self._files:
             return self._files[TEMPLATE_FILE].decode("utf-8-sig")
         template = self.settings.get("chat_template")
@@ -63,8 +61,42 @@ class PretrainedTokenizer(Tokenizer):
             return next((entry["template"] for entry in template if entry["name"] == "default"), None)
         return template
 
+    @property
+    @abc.abstractmethod
+    def bos_id(self) -> int | None:
+        """What transformers puts before a text. Many models name a BOS token that their tokenizer never adds."""
+
+    @functools.cached_property
+    def llama_spacing(self) -> str | None:
+        """Where transformers' LlamaTokenizer puts a space, whatever the model's file says: Metaspace's name for it."""
+        if self.settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            return None
+        if b"\xff" not in self.token_bytes or not self._marks_spaces:
+            return None
+        if self.settings.get("add_prefix_space") is False:
+            return "never"
+        return "always" if self.settings.get("legacy") else "first"
+
+    def encode_part(self, text: str, place: Place) -> list[int]:
+        if self._spacing is None or place == "within":
+            return super().encode_part(text, place)
+        wants_space = self._spacing == "always" or (self._spacing, place) == ("first", "first")
+        return super().encode_part(" " * (wants_space and not text.startswith(" ")) + text, "within")
+
+    @property
+    def _spacing(self) -> str | None:
+        """None if `encode` does right by every part."""
+        return self.llama_spacing
+
+    @property
+    def _marks_spaces(self) -> bool:
+        return True
+
     def to_files(self) -> dict[str, bytes]:
         return self._files | self._description(eos_token=self.eos_token)
+
+    def with_end(self, eos_token: str) -> "PretrainedTokenizer":
+        return pretrained_from_files(self._files, eos_token).with_template(self.given_template, self.added_tokens)
 
     @abc.abstractmethod
     def _load(self, files: Mapping[str, bytes]) -> str | None:
@@ -104,6 +136,11 @@ class SentencePieceTokenizer(PretrainedTokenizer):
         self.special_tokens = {processor.id_to_piece(token): token for token in special}
         return processor.id_to_piece(processor.eos_id()) if processor.eos_id() >= 0 else None
 
+    @property
+    def bos_id(self) -> int | None:
+        named = self.special_tokens.get(self.named_token("bos_token") or "")
+        return named if self.settings.get("add_bos_token", True) else None
+
     def _encode_plain(self, texts: list[str]) -> list[np.ndarray]:
         return self._processor.encode(texts, return_type="numpy", num_threads=1)
 
@@ -134,6 +171,30 @@ class JsonTokenizer(PretrainedTokenizer):
         self.vocab_size = max(self._vocabulary.values()) + 1
         self._added = {token["content"]: token["special"] for token in layout.get("added_tokens") or ()}
         self.special_tokens = {token: self._vocabulary[token] for token, special in self._added.items() if special}
+
+    @property
+    def bos_id(self) -> int | None:
+        for step in steps_of(self._layout.get("post_processor")):
+            if step["type"] == "TemplateProcessing":
+                text_at = next((at for at, item in enumerate(step["single"]) if "Sequence" in item), 0)
+                names = [item["SpecialToken"]["id"] for item in step["single"][:text_at]]
+                ids = [token for name in names for token in step["special_tokens"][name]["ids"]]
+                if len(ids) > 1:
+                    raise InputError(
+                        "The tokenizer puts several tokens before every text (post_processor), which is not "
+                        "supported. Leave one there."
+                    )
+                return ids[0] if ids else None
+        return None
+
+    @property
+    def _spacing(self) -> str | None:
+        steps = steps_of(self._layout.get("pre_tokenizer"))
+        return self.llama_spacing or next(("first" for step in steps if step.get("prepend_scheme") == "first"), None)
+
+    @property
+    def _marks_spaces(self) -> bool:
+        return bool(self._layout["model"].get("byte_fallback"))
 
     def _encode_plain(self, texts: list[str]) -> list[np.ndarray]:
         encoded = [np.array(found.ids, np.int32) for found in self._encode_batch(texts, add_special_tokens=False)]
@@ -195,6 +256,14 @@ def plain_layout(layout: dict[str, Any]) -> dict[str, Any]:
     """The content of a tokenizer.json without the stages that drop text, add tokens or make the ids random."""
     model = layout["model"] | {"dropout": None} if layout["model"].get("dropout") else layout["model"]
     return layout | {"truncation": None, "padding": None, "post_processor": None, "model": model}
+
+
+def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A stage of a tokenizer.json as a flat list, whether it is absent, single or a Sequence."""
+    if stage is None or stage["type"] != "Sequence":
+        return [stage] if stage else []
+    inner = next(value for value in stage.values() if isinstance(value, list))
+    return [step for part in inner for step in steps_of(part)]
 
 
 def byte_alphabet() -> dict[str, bytes]:

@@ -10,11 +10,11 @@ from gguf import TokenType
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, END_OF_TEXT, FORMAT_VERSION
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK
-from bitnet_jax.data.tokenizers.pretrained import JSON_FILE
+from bitnet_jax.data.tokenizers.pretrained import JSON_FILE, steps_of
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import vocabulary
 from bitnet_jax.formats.tensor_files import damaged, unsupported
-from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Pieces, steps_of
+from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Pieces
 from bitnet_jax.weights.stored import Conventions
 
 PREFIX = "tokenizer.ggml."
@@ -47,11 +47,14 @@ def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
     else:
         pieces = vocabulary.sentencepiece_pieces(files[MODEL_FILE]) if MODEL_FILE in files else _characters(tokenizer)
         keys = {"model": "llama", "pre": "default"}
-    spare = range(len(pieces.spellings), rows)
+    added, spare = (
+        tokenizer.added_tokens[: tokenizer.vocab_size - len(pieces.spellings)],
+        range(tokenizer.vocab_size, rows),
+    )
     return keys | {
-        "tokens": pieces.spellings + [f"[PAD{token}]" for token in spare],
-        "scores": pieces.scores + [0.0] * len(spare),
-        "token_type": pieces.kinds + [TokenType.UNUSED] * len(spare),
+        "tokens": [*pieces.spellings, *added, *(f"[PAD{token}]" for token in spare)],
+        "scores": pieces.scores + [0.0] * (len(added) + len(spare)),
+        "token_type": pieces.kinds + [TokenType.CONTROL] * len(added) + [TokenType.UNUSED] * len(spare),
         "add_space_prefix": pieces.adds_space,
     }
 
@@ -71,7 +74,7 @@ def tokenizer_metadata(tokenizer: Tokenizer, rows: int, conventions: Conventions
 
 
 def _characters(tokenizer: Tokenizer) -> Pieces:
-    characters = [spelling.decode() for spelling in tokenizer.token_bytes[:-1]]
+    characters = [spelling.decode() for spelling in tokenizer.token_bytes[: tokenizer.eos_id]]
     if SPACE_MARK in characters:
         raise InputError(
             "llama.cpp can't tell this char tokenizer's U+2581 from a space. Train with tokenizer.kind=bpe or byte."

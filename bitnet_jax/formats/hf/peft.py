@@ -9,6 +9,7 @@ import numpy as np
 
 from bitnet_jax.config import LoraConfig, ModelConfig
 from bitnet_jax.config.fields import build
+from bitnet_jax.data.tokenizers.pretrained import TEMPLATE_FILE
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, write_export_file
 from bitnet_jax.formats.details import describe, read_details
@@ -54,7 +55,11 @@ def write_peft(model: StoredModel, folder: Path) -> None:
     write_safetensors(folder / ADAPTER_WEIGHTS, layouts, tensors.items())
     reach = {"context": model.config.context, "window": model.config.window}
     base = {"stamp": adapters.base.stamp, "fingerprints": adapters.base.fingerprints}
-    write_export_file(folder, describe(model) | {"base": base, "reach": reach}, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    if template := model.conventions.chat_template:
+        (folder / TEMPLATE_FILE).write_bytes(template.encode())
+        files.append(TEMPLATE_FILE)
+    write_export_file(folder, describe(model) | {"base": base, "reach": reach}, files)
 
 
 def read_base_identity(folder: Path) -> BaseIdentity:
@@ -96,6 +101,7 @@ def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) 
     config = dataclasses.replace(
         model.config, document_mask=details.document_mask, context=reach.context, window=reach.window
     )
+    model = dataclasses.replace(model, conventions=details.conventions)
     return dataclasses.replace(model, config=config, reading=details.reading, source_context=base.longest_context)
 
 

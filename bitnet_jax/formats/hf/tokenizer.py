@@ -1,23 +1,23 @@
 """The tokenizer files and the text conventions of a transformers folder, in and out."""
 
-import json
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.rendering.conventions import TOKEN_ROLES, conventions_of
 from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE
 from bitnet_jax.data.tokenizers.pretrained import CONFIG_FILE, JSON_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.tensor_files import json_bytes, read_json, unsupported
-from bitnet_jax.formats.vocabulary import steps_of, tokenizer_json
+from bitnet_jax.formats.vocabulary import tokenizer_json
 from bitnet_jax.weights.stored import Conventions, StoredModel
 
 GENERATION_FILE = "generation_config.json"
 TEXT_FILES = (JSON_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, GENERATION_FILE)
-_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
 def read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tuple[Tokenizer, Conventions]:
@@ -36,27 +36,14 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tupl
     stop_ids = [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
     if not all(isinstance(token, int) for token in stop_ids):
         raise InputError(f"{origin}: eos_token_id must be a whole number or a list of them, not {ends}. Correct it.")
-    variables = {role: spelling for role in _ROLES if (spelling := tokenizer.named_token(role))}
-    bos_id = _bos_id(tokenizer, config, origin)
-    special = tokenizer.special_tokens
-    return tokenizer, Conventions(bos_id, frozenset(stop_ids), special, tokenizer.chat_template, variables)
-
-
-def _bos_id(tokenizer: PretrainedTokenizer, config: Mapping[str, Any], origin: str) -> int | None:
-    """What transformers puts before a text. Many models name a BOS token that their tokenizer never adds."""
-    files = tokenizer.to_files()
-    if JSON_FILE not in files:
-        named = tokenizer.special_tokens.get(tokenizer.named_token("bos_token") or "", config.get("bos_token_id"))
-        return named if tokenizer.settings.get("add_bos_token", True) else None
-    for step in steps_of(json.loads(files[JSON_FILE]).get("post_processor")):
-        if step["type"] == "TemplateProcessing":
-            text_at = next((at for at, item in enumerate(step["single"]) if "Sequence" in item), 0)
-            names = [item["SpecialToken"]["id"] for item in step["single"][:text_at]]
-            ids = [token for name in names for token in step["special_tokens"][name]["ids"]]
-            if len(ids) > 1:
-                raise unsupported(origin, "several tokens before every text (post_processor)")
-            return ids[0] if ids else None
-    return None
+    try:
+        conventions = dataclasses.replace(conventions_of(tokenizer), stop_ids=frozenset(stop_ids))
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+    # A SentencePiece model whose settings name no BOS token still gets that of the model's config.
+    if conventions.bos_id is None and path.name == MODEL_FILE and tokenizer.settings.get("add_bos_token", True):
+        conventions = dataclasses.replace(conventions, bos_id=config.get("bos_token_id"))
+    return tokenizer, conventions
 
 
 def token_ids(model: StoredModel) -> dict[str, Any]:
@@ -73,7 +60,7 @@ def tokenizer_files(model: StoredModel) -> dict[str, bytes]:
     conventions, layout = model.conventions, tokenizer_json(model.tokenizer)
     spellings = {added["id"]: added["content"] for added in layout["added_tokens"]}
     end = spellings[model.tokenizer.eos_id]
-    roles = {role: text for role, text in conventions.template_variables.items() if role in _ROLES}
+    roles = {role: text for role, text in conventions.template_variables.items() if role in TOKEN_ROLES}
     if conventions.bos_id is not None:
         vocabulary = layout["model"]["vocab"]
         bos = spellings.get(conventions.bos_id) or next(

@@ -25,7 +25,7 @@ def validate(
     def put(batch: Batch) -> Batch:
         return Batch(*(jax.make_array_from_callback(field.shape, sharding, field.__getitem__) for field in batch))
 
-    shape = plan.config.model.context, plan.micro_batch_size  # A micro-batch is known to fit in memory.
+    shape = plan.config.model, plan.micro_batch_size  # A micro-batch is known to fit in memory.
     scores = {
         name: score_text(text, corpus.tokenizer, *shape, lambda batches: token_losses(map(put, batches)), should_stop)
         for name, text in corpus.validation.items()

@@ -40,6 +40,7 @@ def count_steps(config: Config, corpus: Corpus, data_start: int = 0) -> int:
         for name, stream in streams.items():
             if len(stream):
                 require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
+    corpus.warn_of_long_records(config.model.context)
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
     steps = train.steps or data_start + math.ceil(samples / train.batch_size)
     if steps >= 2**31:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from bitnet_jax.data import Corpus, planned_vocab_size, prepare
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.details import conventions_to_json
 from bitnet_jax.model import Compute
 from bitnet_jax.ops.choosing import choose_for_run
 from bitnet_jax.runs.folder import RunFolder, RunRecord
@@ -17,7 +18,7 @@ from bitnet_jax.system import inspection
 from bitnet_jax.system.devices import device_name
 from bitnet_jax.training import exports
 from bitnet_jax.training.distributed import hosts
-from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.plan import TrainingPlan, with_records
 from bitnet_jax.training.startup import branching, checks, warm_start
 from bitnet_jax.training.step import TrainState
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
@@ -44,12 +45,14 @@ def plan_run(
 
     # A run keeps its own tokenizer: another SentencePiece release might train a different one.
     own = resumed.read_tokenizer() if resumed and config.tokenizer == resumed.read_config().tokenizer else None
-    prepare_corpus = partial(prepare, config.data, config.tokenizer, start.tokenizer or own)
+    prepare_corpus = partial(prepare, config.data, config.tokenizer, start.tokenizer or own, start.text_conventions)
     if jax.process_count() > 1 and config.data.is_cache_shared:
         with hosts.ending_together():  # One host builds the cache, for however long, and the others then find it.
             if hosts.is_primary():
                 prepare_corpus()
     corpus = hosts.on_every_host(prepare_corpus)
+    if corpus.has_records:  # A kernel that takes no mask may have been chosen.
+        compute = choose_for_run(with_records(config, True), mesh, kept)
     exports.check(config, corpus.tokenizer)
     branch = saved.branch if saved else None
     if parent and saved:
@@ -65,7 +68,7 @@ def plan_run(
         device_name(device),
         dataclasses.asdict(compute),
         start.vocab_size,
-        start.conventions,
+        conventions_to_json(corpus.conventions),
         source_context=start.source_context,
         teacher=saved.teacher if saved else None,
         branch=branch,
@@ -74,7 +77,8 @@ def plan_run(
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
     if teacher:
         check_vocabulary(teacher, corpus.tokenizer, vocab_size)
-    return TrainingPlan(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id, teacher), corpus, record
+    plan = TrainingPlan(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id, teacher, corpus.has_records)
+    return plan, corpus, record
 
 
 def read_shared_record(folder: RunFolder) -> RunRecord:

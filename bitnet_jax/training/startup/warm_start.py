@@ -14,11 +14,11 @@ from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.rendering import Conventions
 from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
-from bitnet_jax.data.tokenizers.pretrained import pretrained_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
-from bitnet_jax.formats.details import conventions_to_json
+from bitnet_jax.formats.details import conventions_from_json, conventions_to_json
 from bitnet_jax.formats.latent_floats import LATENT_PREFIX
 from bitnet_jax.formats.opening import find_base
 from bitnet_jax.lora.identity import check_base, refuse_adapters
@@ -28,6 +28,7 @@ from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training.startup import branching
 from bitnet_jax.weights.continuing import first_weights, inherited_quantization, shares_learned
+from bitnet_jax.weights.growing import with_template
 from bitnet_jax.weights.stored import BaseIdentity, MissingTensorError
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,10 @@ class WarmStart:
     """What a LoRA run that resumes was trained on."""
     source_context: int | None = None
 
+    @property
+    def text_conventions(self) -> Conventions | None:
+        return None if self.conventions is None else conventions_from_json(self.conventions)
+
 
 def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     """Fill in what the config leaves to its source. A run that is `resumed` has all that, and needs no source."""
@@ -67,6 +72,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     source = _open(origin, is_base=bool(config.lora.rank))
     if config.train.convert:
         source = source.as_floats or source
+    source = with_template(source, config.tokenizer.chat_template, is_frozen=bool(config.lora.rank))
     settings, conflicts = _model_settings(config, given, source)
     tokenizer, tokenizer_settings, tokenizer_conflicts = _tokenizer(config, given, source)
     if conflicts := conflicts + tokenizer_conflicts:
@@ -131,10 +137,10 @@ def _tokenizer(
     tokenizer, wanted, origin = source.tokenizer, config.tokenizer, config.model.init_from
     run = RunFolder(Location.of(origin)) if origin and not origin.startswith(("hf://", LATENT_PREFIX)) else None
     theirs = run.read_config().tokenizer if run and run.is_run() else _settings_of(tokenizer, origin)
-    settings = {f"tokenizer.{name}": value for name, value in vars(theirs).items()}
+    settings = {f"tokenizer.{name}": value for name, value in vars(theirs).items() if name != "chat_template"}
     if wanted.eos_token and isinstance(tokenizer, PretrainedTokenizer):
         if wanted.eos_token != tokenizer.eos_token:
-            tokenizer = pretrained_from_files(tokenizer.to_files(), wanted.eos_token)
+            tokenizer = tokenizer.with_end(wanted.eos_token)
         settings["tokenizer.eos_token"] = wanted.eos_token
     if "tokenizer.path" in given and given.get("tokenizer.kind", "pretrained") == "pretrained" and wanted.path:
         if (wanted.path, wanted.eos_token) == (theirs.path, settings["tokenizer.eos_token"]):

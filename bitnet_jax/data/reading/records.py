@@ -1,0 +1,162 @@
+"""A record -> its document: plain text, a prompt with its response, or a conversation."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from bitnet_jax.config import DataConfig
+from bitnet_jax.data.framed import Form, FramedRecord
+from bitnet_jax.data.prompts import CLOSING, MAX_PROMPT_BYTES, OPENING
+from bitnet_jax.data.reading.decoding import explain_surrogate, with_lf
+from bitnet_jax.data.reading.fields import (
+    MISSING,
+    REPEATED,
+    Records,
+    Template,
+    explain_missing,
+    field_values,
+    look_up,
+    parse_template,
+    spelled_tokens,
+    template_of,
+)
+from bitnet_jax.data.reading.options import BadRecord, FileReading, MissingFieldError, Part
+from bitnet_jax.data.rendering import Renderer, read_conversation
+from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
+from bitnet_jax.data.rendering.pieces import Kind, Piece
+from bitnet_jax.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_RECORDS_SEARCHED = 100
+_WRITTEN_LIST = re.compile(r"\s*\[\s*\{")
+
+
+def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
+    documents = _Documents(reading)
+    for place, record in records:
+        try:
+            content = documents.of(record)
+            if len(content) > reading.options.max_record_bytes:
+                raise BadRecord(reading.too_large)
+        except (BadRecord, InputError) as problem:
+            reading.reject(place, problem)
+        except UnicodeEncodeError as error:
+            reading.reject(place, explain_surrogate(error, reading))
+        else:
+            yield content, True
+
+
+def requiring_fields(records: Records, reading: FileReading) -> Records:
+    """Tell a file that is about something else from one that has a bad record."""
+    documents, first = _Documents(reading), list(itertools.islice(records, _RECORDS_SEARCHED))
+    missing = [documents.missing_key(record) for _, record in first]
+    if first and all(missing):
+        place, record = first[0]
+        raise reading.error(
+            place, explain_missing(str(missing[0]), record if isinstance(record, dict) else ()), MissingFieldError
+        )
+    return itertools.chain(first, records)
+
+
+class _Documents:
+    """Those of one file."""
+
+    def __init__(self, reading: FileReading) -> None:
+        self._path, self._options, self._renderer = reading.path, reading.options, reading.renderer
+        self._template, text = template_of(self._options), parse_template(self._options.text_key)
+        self._lone_key = text.keys[0] if self._template.literals == ("", "") else None
+        is_whole = self._renderer is not None and self._options.packing == "whole"
+        self._is_framed = is_whole and bool(self._options.prompt_key or spelled_tokens(self._options, self._renderer))
+        self._warned: set[str] = set()
+
+    def of(self, record: Any) -> bytes:
+        if self._renderer and (turns := self._turns(record)) is not None:
+            return self._conversation(self._renderer, turns, record).to_bytes()
+        if self._renderer and self._is_framed:
+            return self._framed(self._renderer, record).to_bytes()
+        literals, values = self._template.literals, field_values(record, self._template)
+        text = self._with_line_ends(literals[0] + "".join(map(str.__add__, values, literals[1:])))
+        content = text.encode()
+        if self._options.prompt_key:
+            _check_prompt(text)
+        return content
+
+    def missing_key(self, record: Any) -> str | None:
+        if isinstance(record, str) or (self._renderer and self._turns(record) is not None):
+            return None
+        fields = record if isinstance(record, dict) else {}
+        return next((key for key in self._template.keys if look_up(fields, key) is MISSING), None)
+
+    def _turns(self, record: Any) -> Any:
+        """The record's conversation: in the field that `text_key` names, or in a usual one if it has no text."""
+        if not isinstance(record, dict):
+            return record if _is_list_of_objects(record) else None
+        if self._lone_key and _is_list_of_objects(named := look_up(record, self._lone_key)):
+            return named
+        key = next((key for key in CONVERSATION_KEYS if record.get(key) is not None), None)
+        if key is None:
+            return None
+        if record[key] is REPEATED:
+            raise BadRecord(f"the field {key!r} is there twice. Keep one.")
+        is_listed = isinstance(record[key], list) or _is_written_list(record[key])
+        if key == self._lone_key:
+            return record[key] if is_listed else None
+        if any(look_up(record, each) not in (None, MISSING) for each in self._template.keys):
+            if is_listed and (
+                self._lone_key == "text" or any(each.startswith(f"{key}.") for each in self._template.keys)
+            ):
+                self._warn(
+                    f"its {key} aren't read as conversations. For that, set data.text_key={key} and no prompt_key."
+                )
+            return None
+        if self._lone_key != DataConfig.text_key:
+            self._warn(f"it lacks the fields that data.text_key and prompt_key name, so its {key} are read.")
+        return record[key]
+
+    def _conversation(self, renderer: Renderer, turns: Any, record: Any) -> FramedRecord:
+        conversation = read_conversation(turns, record if isinstance(record, dict) else None)
+        if not conversation.scored:
+            raise BadRecord("the conversation has no assistant's message to learn from. Add one, or remove it.")
+        messages = [each | {"content": self._with_line_ends(each["content"])} for each in conversation.messages]
+        return FramedRecord(Form.CONVERSATION, [renderer.frame(conversation._replace(messages=messages))])
+
+    def _framed(self, renderer: Renderer, record: Any) -> FramedRecord:
+        def pieces(template: Template, is_scored: bool) -> list[Piece]:
+            literals, values = (
+                map(self._with_line_ends, each) for each in (template.literals, field_values(record, template))
+            )
+            return renderer.frame_fields([*literals], [*values], is_scored)
+
+        if self._options.prompt_key:
+            prompt = pieces(parse_template(self._options.prompt_key), False)
+            response = pieces(parse_template(self._options.text_key), True)
+            return FramedRecord(Form.RESPONSE, [renderer.frame_response(prompt, response)])
+        text, end = pieces(self._template, True), Piece(renderer.tokenizer.eos_token, True, Kind.SPECIAL)
+        opening = [end] * (renderer.conventions.bos_id is None and text[0] != end)
+        return FramedRecord(Form.TEXT, [opening + (text[:-1] if text[1:][-1:] == [end] else text)])
+
+    def _with_line_ends(self, text: str) -> str:
+        return text if self._options.keep_line_ends else with_lf(text)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(f"{self._path}: {message}")
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_written_list(value: Any) -> bool:
+    return isinstance(value, str) and bool(_WRITTEN_LIST.match(value))
+
+
+def _check_prompt(text: str) -> None:
+    if text.count(OPENING) + text.count(CLOSING) > 2:
+        raise BadRecord("the record holds U+FDD0 or U+FDD1, which aren't characters. Remove them.")
+    if len(text.partition(CLOSING)[0].encode()) > MAX_PROMPT_BYTES:
+        raise BadRecord(f"the prompt is longer than {MAX_PROMPT_BYTES:,} bytes. Shorten it.")

@@ -1,0 +1,161 @@
+"""Records in the token cache: encoding them, finding each again, and rows that hold them whole."""
+
+import dataclasses
+import functools
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitnet_jax.data.flags import FIELD_BYTE, OPENS_RECORD, OPENS_SEQUENCE, OPENS_TEXT, PROMPT_FLAG, split_flags
+from bitnet_jax.data.framed import Form, FramedRecord, is_framed
+from bitnet_jax.data.packing import Packing
+from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.streams import CHUNK_TOKENS, StreamWriter, TokenStream
+from bitnet_jax.data.tokenizers.base import Utf8Passage
+from bitnet_jax.errors import TokenReadError
+
+log = logging.getLogger(__name__)
+
+
+class Record(NamedTuple):
+    sequences: list[tuple[np.ndarray, np.ndarray]]
+    """The ids of each, and whether each id is scored."""
+    fields: dict[str, Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordStream(TokenStream):
+    """Records end to end, told apart by their `flags`. An index beside them says where each starts."""
+
+    eos_id: int
+    index_sha256: str
+
+    @staticmethod
+    def indexed(stream: TokenStream, eos_id: int) -> "RecordStream":
+        writer = StreamWriter(stream.folder / "index", 1 << 32)  # type: ignore[arg-type]
+        writer.keep(0, None)
+        for offset in range(0, len(stream), CHUNK_TOKENS):
+            tokens = stream.read(offset, offset + CHUNK_TOKENS)
+            starts = np.flatnonzero(tokens & OPENS_RECORD)
+            writer.append((2 * (offset + starts) + (tokens[starts] & OPENS_TEXT > 0)).astype("<i8").view("<u4"))
+        fields = {field.name: getattr(stream, field.name) for field in dataclasses.fields(stream)}
+        return RecordStream(**fields, eos_id=eos_id, index_sha256=writer.finish(0, 0).sha256)
+
+    def record(self, number: int) -> Record:
+        """There are `documents` of them."""
+        tokens = self.read(*self.index[0][number : number + 2].tolist())
+        is_field = tokens & FIELD_BYTE > 0
+        fields, tokens = tokens[is_field].astype(np.uint8).tobytes(), tokens[~is_field]
+        sequences = np.split(tokens, np.flatnonzero(tokens & OPENS_SEQUENCE)[1:])
+        return Record([*map(split_flags, sequences)], json.loads(fields) if fields else None)
+
+    def rows(self, context: int) -> "RecordRows":
+        if context not in self._rows:
+            self._rows[context] = RecordRows(self, context)
+        return self._rows[context]
+
+    def is_whole(self) -> bool:
+        try:
+            return super().is_whole() and len(self.index) > 0
+        except TokenReadError:
+            return False
+
+    @functools.cached_property
+    def index(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each record starts, and the last ends. Then whether each is plain text."""
+        stored = TokenStream(self.folder / "index", "<u4", 2 * self.documents, 0, 0, self.index_sha256)
+        entries = stored.read().view("<i8")
+        return np.append(entries // 2, self.tokens), entries % 2 > 0
+
+    @functools.cached_property
+    def _rows(self) -> dict[int, "RecordRows"]:
+        return {}
+
+
+class RecordRows:
+    """A stream's records, packed into rows of `context` + 1 tokens.
+
+    One that is longer than a row is left out, as a response would be learned without its prompt. Only if that would
+    leave nothing are records cut, as plain text always is.
+    """
+
+    def __init__(self, stream: RecordStream, context: int) -> None:
+        self._stream, self._context = stream, context
+        edges, is_text = stream.index
+        lengths = np.diff(edges) + is_text  # The end of text that closes plain text isn't stored.
+        is_long = ~is_text & (lengths > context + 1)
+        self.records, self.too_long = int((~is_text).sum()), int(is_long.sum())
+        self.needed_context = int(lengths[~is_text].max(initial=1)) - 1
+        self.are_cut = self.too_long == self.records > 0
+        # A part starts with the last token of the one before, so that every token is a target once.
+        parts = -(-(lengths - 1) // context) * (~is_long | self.are_cut)
+        owners = np.repeat(np.arange(len(parts)), parts)
+        offsets = context * (np.arange(len(owners)) - (np.cumsum(parts) - parts)[owners])
+        self._starts, self._lengths = edges[owners] + offsets, np.minimum(lengths[owners] - offsets, context + 1)
+        self._stops = np.minimum(self._starts + self._lengths, edges[owners + 1])
+        self._packing = Packing(self._lengths, context + 1)
+
+    def __len__(self) -> int:
+        return self._packing.rows
+
+    @property
+    def fill(self) -> float:
+        """The share of the rows' tokens that isn't padding."""
+        return int(self._lengths.sum()) / max(len(self) * (self._context + 1), 1)
+
+    def row(self, number: int, seed: int | None = None) -> np.ndarray:
+        """int32 with flags. The padding at its end is a sequence of unscored zeros."""
+        row, place = np.full(self._context + 1, PROMPT_FLAG, np.int32), 0
+        for item in self._packing.row(number, seed):
+            tokens, length = self._stream.read(int(self._starts[item]), int(self._stops[item])), self._lengths[item]
+            row[place : place + length] = self._stream.eos_id
+            row[place : place + len(tokens)] = tokens
+            row[place] |= OPENS_SEQUENCE | PROMPT_FLAG
+            place += length
+        row[place : place + 1] |= OPENS_SEQUENCE
+        return row
+
+    def warn_of_long_records(self, what: str) -> None:
+        fix = f"A model.context of {self.needed_context:,} would hold them all."
+        if self.are_cut:
+            log.warning(
+                f"{what}: all {self.records:,} records are longer than the context of {self._context:,}. They are cut, "
+                f"so a response may lose its prompt. {fix}"
+            )
+        elif self.too_long:
+            log.warning(
+                f"{what}: {self.too_long:,} of {self.records:,} records are longer than the context of "
+                f"{self._context:,}, and are left out. {fix}"
+            )
+
+
+def encode_records(renderer: Renderer, passages: Sequence[Utf8Passage]) -> np.ndarray:
+    """Each passage is a whole `FramedRecord`, or plain text from the same source."""
+    tokenizer, bos_id = renderer.tokenizer, renderer.conventions.bos_id
+    opening = OPENS_RECORD | OPENS_SEQUENCE | PROMPT_FLAG
+    parts = [np.zeros(0, np.int32)]
+    for content, starts_document in passages:
+        if is_framed(content):
+            record = FramedRecord.from_bytes(content)
+            tokens = _encode_record(renderer, record)
+            tokens[0] |= opening | OPENS_TEXT * (record.form == Form.TEXT)
+        else:
+            tokens = tokenizer.encode_utf8([(content, starts_document)])
+            if starts_document:
+                tokens[0] = (tokenizer.eos_id if bos_id is None else bos_id) | opening | OPENS_TEXT
+        parts.append(tokens)
+    return np.concatenate(parts)
+
+
+def _encode_record(renderer: Renderer, record: FramedRecord) -> np.ndarray:
+    tokens: list[int] = []
+    for ids, weights, _ in map(renderer.encode, record.sequences):
+        flagged = [token if weight else token | PROMPT_FLAG for token, weight in zip(ids, weights, strict=True)]
+        tokens += [flagged[0] | OPENS_SEQUENCE, *flagged[1:]]
+    if record.fields is not None:
+        tokens += [byte | FIELD_BYTE | PROMPT_FLAG for byte in json.dumps(record.fields).encode()]
+    return np.array(tokens, np.int32)

@@ -1,0 +1,40 @@
+"""How a model expects its text to be framed, and what a tokenizer's own files say of that."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bitnet_jax.data.tokenizers import PretrainedTokenizer, Tokenizer
+
+TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    bos_id: int | None = None
+    """Put before every text and conversation."""
+    stop_ids: frozenset[int] = frozenset()
+    """What ends a generation, besides the tokenizer's end-of-text token."""
+    special_tokens: Mapping[str, int] = field(default_factory=dict)
+    chat_template: str | None = None
+    template_variables: Mapping[str, str] = field(default_factory=dict)
+    """Such as bos_token and eos_token."""
+
+
+def conventions_of(tokenizer: Tokenizer) -> Conventions:
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        return with_template_of(tokenizer, Conventions()) if tokenizer.chat_template else Conventions()
+    variables = {role: spelling for role in TOKEN_ROLES if (spelling := tokenizer.named_token(role))}
+    own = Conventions(tokenizer.bos_id, frozenset(), tokenizer.special_tokens, tokenizer.chat_template, variables)
+    return with_template_of(tokenizer, own) if tokenizer.given_template else own
+
+
+def with_template_of(tokenizer: Tokenizer, conventions: Conventions) -> Conventions:
+    """For a tokenizer that `tokenizer.chat_template` has given a template."""
+    special = {**conventions.special_tokens, **tokenizer.special_tokens}
+    # Where there is no BOS token the end of text opens a document, and llama.cpp writes that too.
+    opening = next((text for text, token in special.items() if token == conventions.bos_id), tokenizer.eos_token)
+    variables = {"bos_token": opening, "eos_token": tokenizer.eos_token, **conventions.template_variables}
+    return dataclasses.replace(
+        conventions, special_tokens=special, chat_template=tokenizer.chat_template, template_variables=variables
+    )
