@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--ternary-type", metavar="TYPE", help=f"for gguf: {types}")
     types = "F16 (the default, but a ternary embedding stays packed), BF16, F32 or Q8_0"
     parser.add_argument("--embedding-type", metavar="TYPE", help=f"for gguf: {types}")
-    parser.add_argument("--merge", action="store_true", help="round LoRA adapters into their base, which is lossy")
+    parser.add_argument("--merge", action="store_true", help="add LoRA adapters to their base; lossy if it is ternary")
 
 
 def run(arguments: Namespace) -> int:

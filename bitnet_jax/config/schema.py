@@ -376,7 +376,7 @@ def _check_adapters(config: Config) -> None:
     if not config.lora.rank:
         return
     if not config.model.init_from:
-        raise InputError("lora.rank needs a base to adapt. Name a ternary MODEL in model.init_from.")
+        raise InputError("lora.rank needs a base to adapt. Name a MODEL in model.init_from.")
     targets, folders = config.lora.targets, config.streaming.folders
     if not targets or len(set(targets)) < len(targets):
         raise InputError(f"lora.targets must name some projections once each, as [query,value] does, not {[*targets]}.")
@@ -395,7 +395,9 @@ def _check_adapters(config: Config) -> None:
         if is_set:
             raise InputError(f"{key} doesn't work with lora.rank, whose base runs frozen, a layer at a time. Unset it.")
     if set(config.run.export) - {"peft"}:
-        raise InputError("A LoRA run exports only its adapters, as merging them is lossy. Set run.export=peft.")
+        raise InputError(
+            "A LoRA run exports only its adapters. Set run.export=peft, and merge with `bitnet-jax export`."
+        )
 
 
 def _check_distributed(hosts: DistributedConfig) -> None:

@@ -74,7 +74,7 @@ def find_base(model: str, identity: BaseIdentity) -> StoredModel | None:
             read_base(stored).fingerprints
         )
 
-    return find_pinned(model, lambda stored: stored.config.weights == "ternary" and is_base(stored))
+    return find_pinned(model, is_base)
 
 
 def _find(origin: str, checkpoint: str | int) -> RunFolder | Path | None:

@@ -32,6 +32,7 @@ class Base:
     path: dict[str, Any]
     """How the layers really come: their tier, and from a disk the drives and the kind of I/O."""
     first_layer: Callable[[], Tree]
+    layout: Layout | None = None
 
     def close(self) -> None:
         self.layers.close()
@@ -43,8 +44,16 @@ class Base:
         return dataclasses.replace(self, layers=resident)
 
 
-def open_base(stored: StoredModel, config: StreamingConfig, sharding: jax.sharding.Sharding) -> Base:
-    layout, count = Layout(stored.config), stored.config.layers
+def open_base(
+    stored: StoredModel,
+    config: StreamingConfig,
+    sharding: jax.sharding.Sharding,
+    check: Callable[[Layout], None] = lambda _: None,
+) -> Base:
+    """`check` sees the layers' size before any of them is held."""
+    store = open_store(stored, config.folders) if config.tier == "disk" else None
+    layout, count = Layout(stored.config, store.float_type) if store else Layout.of(stored), stored.config.layers
+    check(layout)
     path: dict[str, Any] = {"tier": config.tier}
     held: list[Any] = []
     layers: Layers
@@ -56,11 +65,10 @@ def open_base(stored: StoredModel, config: StreamingConfig, sharding: jax.shardi
         identity = read_base(stored, lambda _, layer: held.append(place(layout.join(layer))))
         layers, first_layer = Resident(held), lambda: held[0]
     else:
-        if config.tier == "host":
+        if store is None:
             identity = read_base(stored, lambda _, layer: held.append(layout.join(layer)))
             read: Callable[[int, np.ndarray], np.ndarray] = lambda index, _: held[index]  # noqa: E731
         else:
-            store = open_store(stored, config.folders)
             reader = DiskReader(store, config)
             identity, read = identity_of(stored, store.fingerprints), reader.read
             path |= {
@@ -72,8 +80,9 @@ def open_base(stored: StoredModel, config: StreamingConfig, sharding: jax.shardi
         layers = ReadAhead(lambda *into: place(read(*into)), count, layout.size, config.pool_size, config.drives)
         first_layer = lambda: place(read(0, page_aligned(layout.size)))  # noqa: E731
     pool = "" if config.tier == "resident" else f", through {config.pool_size} buffer(s)"
-    log.info("Base: %d frozen layers of %s, %s%s.", count, format_bytes(layout.size), describe_path(path), pool)
-    return Base(identity, load_tables(stored, sharding), layers, path, first_layer)
+    size = format_bytes(layout.size) + (f" in {layout.float_type}" if stored.config.weights == "float" else "")
+    log.info("Base: %d frozen layers of %s, %s%s.", count, size, describe_path(path), pool)
+    return Base(identity, load_tables(stored, sharding), layers, path, first_layer, layout)
 
 
 def describe_path(path: dict[str, Any]) -> str:

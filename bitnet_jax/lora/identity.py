@@ -24,7 +24,7 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     """Read the model once, handing over each layer as a block's variables.
 
     One fingerprint is of the codes, which a packed export shares. A model with latent weights has a second one, of
-    those: another machine may round a few of them the other way.
+    those: another machine may round a few of them the other way. A float model has one, of its weights as float32.
     """
     config = stored.config
     settings: list[object] = [config.heads, config.activation, config.activation_bits, config.tie_head]
@@ -44,7 +44,9 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
 
     def read_packed(index: int, tensor: Tensor) -> Packed | Quantized | Floats:
         packed: Packed | Quantized | Floats
-        if stored.packed:
+        if config.weights == "float":
+            packed = Floats(np.ascontiguousarray(stored.projection(index, tensor.name).latent, "<f4"))  # type: ignore[arg-type]
+        elif stored.packed:
             packed = stored.packed(index, tensor.name)
         else:
             projection = stored.projection(index, tensor.name)
@@ -93,11 +95,6 @@ def refuse_adapters(stored: StoredModel) -> None:
 
 def check_base(stored: StoredModel) -> None:
     refuse_adapters(stored)
-    if stored.config.weights != "ternary":
-        raise InputError(
-            f"LoRA needs a ternary base, and {stored.origin} has float weights. Rounding them would ruin it: first "
-            "turn it ternary by continued training, as the preset smollm2_ternary does."
-        )
     if stored.config.float_layers:
         raise InputError(f"LoRA needs a base whose layers are alike, and {stored.origin} has model.float_layers.")
 

@@ -1,7 +1,8 @@
-"""Adapters folded into their base's ternary weights. Rounding loses most of a small change."""
+"""Adapters folded into their base's weights. In a quantized base, rounding loses most of a small change."""
 
 import dataclasses
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def merged(model: StoredModel) -> StoredModel:
-    """Each weight goes to the nearest point of its matrix's grid. Says how much of the adapters that loses."""
+    """A quantized weight goes to the nearest point of its matrix's grid, with a warning of how much that loses."""
     adapters = model.adapters
     assert adapters
     pairs, grid = as_pairs(adapters.params), grid_of(model.config)
@@ -34,17 +35,20 @@ def merged(model: StoredModel) -> StoredModel:
             result = Projection(None, Quantized(codes, scale))
         return result, wanted, effective_weights(result) - weights
 
-    error = size = 0.0
-    for layer in range(model.config.layers):
-        for name in pairs:
-            _, wanted, made = merge(layer, name)
-            error, size = error + float(np.square(made - wanted).sum()), size + float(np.square(wanted).sum())
-    log.warning(
-        "Merging is lossy: the rounding error is %.0f%% of the size of the adapters' change. Evaluate the result.",
-        100 * (error / size) ** 0.5 if size else 0,
-    )
+    if model.config.weights == "ternary" and set(pairs) - set(model.config.float_projections):
+        _warn_of_loss(merge(layer, name)[1:] for layer in range(model.config.layers) for name in pairs)
 
     def projection(layer: int, name: str) -> Projection:
         return merge(layer, name)[0] if name in pairs else model.projection(layer, name)
 
     return dataclasses.replace(model, projection=projection, adapters=None, stamp=None, packed=None)
+
+
+def _warn_of_loss(changes: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+    error = size = 0.0
+    for wanted, made in changes:
+        error, size = error + float(np.square(made - wanted).sum()), size + float(np.square(wanted).sum())
+    log.warning(
+        "Merging is lossy: the rounding error is %.0f%% of the size of the adapters' change. Evaluate the result.",
+        100 * (error / size) ** 0.5 if size else 0,
+    )

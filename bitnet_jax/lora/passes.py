@@ -18,6 +18,7 @@ from bitnet_jax.lora.adapters import adapter_variables, layer_of
 from bitnet_jax.lora.base import Base
 from bitnet_jax.model import Transformer, Tree, routes
 from bitnet_jax.model.positions import locate_rows
+from bitnet_jax.quant import Floats
 
 # (the model, its last hidden states, its head, a micro-batch) -> the loss, summed over the tokens
 Loss = Callable[[Transformer, jax.Array, Any, Batch], jax.Array]
@@ -80,6 +81,7 @@ class LayerwisePasses:
         return self._model.apply(tables, tokens_BT, locate_rows(self._model.config, document_start_BT), method="embed")
 
     def _block(self, weights: Tree, index: int, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> jax.Array:
+        weights = jax.tree.map(_widened, weights, is_leaf=lambda node: isinstance(node, Floats))
         variables = weights | {"adapters": adapter_variables(own, self._lora)}
         rngs = {} if key is None else {"dropout": jax.random.fold_in(key, index)}
         return self._model.run_block(x_BTD, variables, rngs, locate_rows(self._model.config, batch.inputs[1]))[0]
@@ -118,3 +120,8 @@ class LayerwisePasses:
         return model.compute.ops.cross_entropy(
             *self._features(tables, x_BTD), *batch.targets, model.placement.batch_shards
         )[1]
+
+
+def _widened(weights: Any) -> Any:
+    """A float base may be held in 16 bits, and the kernels take float32."""
+    return Floats(weights.values_IO.astype(jnp.float32)) if isinstance(weights, Floats) else weights

@@ -37,18 +37,23 @@ def open_frozen_base(plan: TrainingPlan, start: warm_start.WarmStart) -> Base:
     config = plan.config
     if jax.process_count() > 1:
         raise InputError("LoRA runs on one host. Set distributed.mode=off.")
-    with explain_out_of_memory(MEMORY_ADVICE):
-        checks.require_memory(_layer_bytes(plan), plan.mesh, "the base's layers need")
-        whole = config.model.layers * Layout(config.model).size
+
+    def check(layout: Layout) -> None:
+        checks.require_memory(_layer_bytes(plan, layout), plan.mesh, "the base's layers need")
+        whole = config.model.layers * layout.size
         if config.streaming.tier == "host" and whole > total_bytes():
             raise MemoryError(f"the base's layers need {format_bytes(whole)}, more than the host has")
-        return open_base(warm_start.source_of(start), config.streaming, plan.placement.sharding())
+
+    with explain_out_of_memory(MEMORY_ADVICE):
+        # A float base's true size takes a pass over its weights, so the least that it could be is tried first.
+        check(Layout(config.model, "bfloat16" if config.model.weights == "float" else "float32"))
+        return open_base(warm_start.source_of(start), config.streaming, plan.placement.sharding(), check)
 
 
-def _layer_bytes(plan: TrainingPlan) -> int:
+def _layer_bytes(plan: TrainingPlan, layout: Layout) -> int:
     model, streaming = plan.config.model, plan.config.streaming
     is_resident = streaming.tier == "resident"
-    return Layout(model).size * (model.layers if is_resident else streaming.pool_size)
+    return layout.size * (model.layers if is_resident else streaming.pool_size)
 
 
 class CompiledPasses(NamedTuple):
@@ -58,8 +63,8 @@ class CompiledPasses(NamedTuple):
     step_bytes: int
 
 
-def compile_passes(plan: TrainingPlan, tables: Tree | None = None) -> CompiledPasses:
-    """Compiles the large programs now, so that no step's time includes it. Unknown `tables` count as float32."""
+def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layout | None = None) -> CompiledPasses:
+    """Compiles the large programs now, so that no step's time includes it. Floats of unknown type count as float32."""
     config, model, placement, state = plan.config, plan.model, plan.placement, plan.abstract_state
     jit = partial(jax.jit, compiler_options=plan.compiler_options)
     passes = LayerwisePasses(model, config.lora, prediction_loss, jit)
@@ -77,7 +82,8 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None) -> CompiledPa
     tables = tables or outer_variables(
         config.model, plan.vocab_size, lambda tensor: like(tensor.shape), lambda tensor: FrozenTable(like(tensor.shape))
     )
-    weights = jax.tree.map(lambda leaf: like(leaf.shape, leaf.dtype), Layout(config.model).shapes)
+    layout = layout or Layout(config.model)
+    weights = jax.tree.map(lambda leaf: like(leaf.shape, leaf.dtype), layout.shapes)
     key = like((), jax.random.key(0).dtype) if config.model.dropout else None
     layer = weights, state.params, 0, tokens, key, x
     jitted_update = jit(update, donate_argnums=0, out_shardings=(plan.state_shardings, placement.sharding()))
@@ -89,7 +95,7 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None) -> CompiledPa
     ]
     temporary = max(each.lower().compile().memory_analysis().temp_size_in_bytes for each in traced)
     activations = (config.model.layers + 2) * config.train.accumulate * inspection.bytes_per_device(x)
-    held = inspection.bytes_per_device((state, state.params, tables)) + _layer_bytes(plan)
+    held = inspection.bytes_per_device((state, state.params, tables)) + _layer_bytes(plan, layout)
     return CompiledPasses(
         passes, jitted_update, inspection.matmul_types(traced[0].jaxpr), held + activations + temporary
     )
@@ -100,7 +106,7 @@ class AdapterRunner:
 
     def __init__(self, plan: TrainingPlan, base: Base) -> None:
         self._plan, self._base = plan, base
-        self._passes, self._update, self.matmuls, needed = compile_passes(plan, base.tables)
+        self._passes, self._update, self.matmuls, needed = compile_passes(plan, base.tables, base.layout)
         with explain_out_of_memory(MEMORY_ADVICE):
             checks.require_memory(needed, plan.mesh, "a step needs")
         self._unstack = jax.jit(_micro_batches, out_shardings=plan.placement.sharding(BATCH_AXES))

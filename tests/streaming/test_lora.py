@@ -212,7 +212,7 @@ def test_a_base_too_large_to_be_resident_says_to_stream_it(configure, tmp_path):
         ("train.ramp_steps=2", "doesn't work with lora.rank"),
         ("model.tie_head=false", "conflicts"),
         ("model.activation_bits=4", "conflicts"),
-        ("model.init_from={0}/float", "needs a ternary base"),
+        ("model.init_from={0}/float model.weights=ternary", "model.weights: ternary in the config, float in"),
     ],
 )
 @pytest.mark.slow

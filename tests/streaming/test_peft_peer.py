@@ -24,6 +24,7 @@ from tests.streaming.adapted import LORA, one_device, random_adapters
 pytestmark = pytest.mark.peer
 
 IDS = np.random.default_rng(0).integers(257, size=(20, 16))
+FLOAT = {"weights": "float", "sub_norms": False}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,7 +42,8 @@ def exported(tmp_path, format, **settings):
     adapted = dataclasses.replace(base, adapters=Adapters(LORA, random_adapters(base.config), read_base(base)))
     export(adapted, "peft", tmp_path / "adapters")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
-    return adapted, peft.PeftModel.from_pretrained(theirs, tmp_path / "adapters", is_trainable=format == "hf-latent")
+    is_trainable = format == "hf-latent" or base.config.weights == "float"
+    return adapted, peft.PeftModel.from_pretrained(theirs, tmp_path / "adapters", is_trainable=is_trainable)
 
 
 @pytest.mark.parametrize("format", ["hf", "hf-latent"])
@@ -61,8 +63,21 @@ def test_peft_reproduces_the_adapted_logits(tmp_path, format, settings):
     np.testing.assert_array_equal(bitnet_jax.load(tmp_path / "theirs", precision="float32").logits(IDS[0]), found[0])
 
 
-def test_every_adapters_gradient_is_pytorchs(tmp_path):
-    adapted, theirs = exported(tmp_path, "hf-latent")
+def test_on_a_float_base_the_logits_and_the_merge_are_pefts(tmp_path):
+    _, theirs = exported(tmp_path, "hf", **FLOAT)
+    merged = export(tmp_path / "adapters", "hf", tmp_path / "merged", merge=True)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(merged, dtype=torch.float32)
+    with torch.no_grad():
+        expected = theirs(torch.tensor(IDS[:1])).logits.numpy()[0]
+    error = relative_error(bitnet_jax.load(tmp_path / "adapters", precision="float32").logits(IDS[0]), expected)
+    print(f"error {error:.1e}")
+    assert error < 1e-5
+    torch.testing.assert_close(merged.state_dict(), theirs.merge_and_unload().state_dict(), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize(("format", "settings"), [("hf-latent", {}), ("hf", FLOAT)], ids=["ternary", "float"])
+def test_every_adapters_gradient_is_pytorchs(tmp_path, format, settings):
+    adapted, theirs = exported(tmp_path, format, **settings)
     tokens = np.int32(IDS[:1, :6])
     with torch.enable_grad():
         expected = theirs(torch.tensor(IDS[:1, :6]), labels=torch.tensor(IDS[:1, :6])).loss

@@ -43,7 +43,7 @@ def export(
 ) -> Path:
     """Write a model as "hf" (packed), "hf-latent" (trainable in transformers) or "gguf", and return its path.
 
-    LoRA adapters are written as "peft". With `merge` they are rounded into their `base` instead, which is lossy.
+    LoRA adapters are written as "peft". With `merge` they go into their `base`, which is lossy if that is ternary.
 
     For GGUF, `ternary_type` is TQ2_0 (the default), TQ1_0, Q2_0, Q4_0, or I2_S for bitnet.cpp. `embedding_type`, which
     an untied head shares, is F16, BF16, F32 or Q8_0. By default it is F16, and ternary tables stay packed.
@@ -110,6 +110,8 @@ def _check_adapters(source: StoredModel, format: str, merge: bool, path: Path) -
     if merge and format == "peft":
         raise InputError("peft keeps the adapters apart. Leave out --merge, or choose another format.")
     if source.adapters and not (merge or format == "peft"):
+        if source.config.weights == "float":
+            raise InputError(f"{source.origin} has LoRA adapters. Add --merge, or export them with --format peft.")
         raise InputError(
             f"{source.origin} has LoRA adapters, and merging them into ternary weights is lossy. Export them with "
             f"--format peft, and their base ({source.adapters.base.origin}) as hf. To merge anyway, add --merge."

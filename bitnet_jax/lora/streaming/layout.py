@@ -1,18 +1,21 @@
 """One layer as one block of bytes, which is how it is stored, read and handed to the device."""
 
+import itertools
 import math
 import mmap
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.model import Tree
-from bitnet_jax.model.tensors import Tensor
+from bitnet_jax.model.tensors import Tensor, projection_shapes
 from bitnet_jax.quant import Floats, Packed, Quantized, Quantizer
 from bitnet_jax.quant.grid import grid_of
 from bitnet_jax.quant.packing import fits_two_bits, words_shape
+from bitnet_jax.weights.stored import StoredModel
 from bitnet_jax.weights.variables import block_variables
 
 PAGE_BYTES = 4096
@@ -29,22 +32,25 @@ def page_aligned(size: int) -> np.ndarray:
 
 
 class Layout:
-    """A block's frozen variables, one array after another in the order of their names."""
+    """A block's frozen variables, one array after another in the order of their names.
 
-    def __init__(self, config: ModelConfig) -> None:
+    `float_type` is that of the projections that aren't quantized.
+    """
+
+    def __init__(self, config: ModelConfig, float_type: str = "float32") -> None:
         def array(dtype: str, *shape: int) -> Any:
-            return jax.ShapeDtypeStruct(shape, np.dtype(dtype))
+            return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
         def projection(tensor: Tensor) -> Floats | Quantized | Packed:
-            if tensor.name in config.float_projections:
-                return Floats(array("<f4", *tensor.shape))
+            if config.weights == "float" or tensor.name in config.float_projections:
+                return Floats(array(float_type, *tensor.shape))
             groups, outputs = Quantizer.of(config).scale_shape(*tensor.shape)[0], tensor.shape[1]
             if not is_packed:
                 return Quantized(array("i1", *tensor.shape), array("<f4", groups, outputs))
             scale = array("<f4", groups, outputs) if groups > 1 else array("<f4", outputs)
             return Packed(array("<u4", *words_shape(*tensor.shape)), scale)
 
-        is_packed = fits_two_bits(grid_of(config))
+        self.float_type, is_packed = float_type, config.weights == "ternary" and fits_two_bits(grid_of(config))
         self.shapes = block_variables(config, lambda tensor: array("<f4", *tensor.shape), projection)
         self._leaves, self._structure = jax.tree.flatten(self.shapes)
         self._offsets, end = [], 0
@@ -52,6 +58,20 @@ class Layout:
             self._offsets.append(end)
             end += math.ceil(leaf.size * leaf.dtype.itemsize / _ARRAY_ALIGNMENT) * _ARRAY_ALIGNMENT
         self.size = math.ceil(end / PAGE_BYTES) * PAGE_BYTES
+
+    @staticmethod
+    def of(stored: StoredModel) -> "Layout":
+        """A float model takes 16 bits a weight where that is exact, as it is for most that are published."""
+        config = stored.config
+        exact = ["bfloat16", "float16"] if config.weights == "float" else []
+        for layer, name in itertools.product(range(config.layers), projection_shapes(config)):
+            if not exact:
+                break
+            values: Any = stored.projection(layer, name).latent
+            with np.errstate(over="ignore"):
+                # The first row rules a type out at little cost.
+                exact = [kind for kind in exact if _fits(values[:1], kind) and _fits(values, kind)]
+        return Layout(config, *exact[:1])
 
     def view(self, block: np.ndarray) -> Tree:
         """The variables, as arrays that share the block's memory."""
@@ -63,3 +83,7 @@ class Layout:
         block = page_aligned(self.size)
         jax.tree.map(np.copyto, self.view(block), layer)
         return block
+
+
+def _fits(values: np.ndarray, float_type: str) -> bool:
+    return np.array_equal(values.astype(jnp.dtype(float_type)).astype(np.float32), values)

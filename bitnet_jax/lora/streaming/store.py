@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.lora.identity import read_base
 from bitnet_jax.lora.streaming.layout import Layout
@@ -36,6 +37,7 @@ class Store:
     layer_bytes: int
     checksums: list[str]
     fingerprints: list[str]
+    float_type: str = "float32"
 
     def path(self, layer: int) -> Path:
         return _layer_path(self.folders, layer)
@@ -56,7 +58,6 @@ def open_store(stored: StoredModel, roots: Sequence[str]) -> Store:
     folders = [place / f"layers-{hashlib.sha256(key.encode()).hexdigest()[:16]}" for place in places]
     if len(set(folders)) < len(folders):
         raise InputError(f"streaming.folders names a folder twice: {', '.join(roots)}. Name one on each drive.")
-    layout = Layout(stored.config)
     if _needs_building(folders):
         where = " and ".join(map(str, folders))
         with explain_write_errors(f"the layer store in {where}", "name other writable folders in streaming.folders"):
@@ -65,8 +66,8 @@ def open_store(stored: StoredModel, roots: Sequence[str]) -> Store:
             unsupported = "Start no other run on it until the store is built."
             with file_lock(folders[0] / "lock", if_busy=busy, wait=True, if_unsupported=unsupported):
                 if _needs_building(folders):  # Another process may have built it meanwhile.
-                    _build(stored, layout, folders)
-    return _read(folders, layout.size, stored.config.layers)
+                    _build(stored, Layout.of(stored), folders)
+    return _read(folders, stored.config)
 
 
 def _layer_path(folders: Sequence[Path], layer: int) -> Path:
@@ -82,8 +83,8 @@ def _needs_building(folders: list[Path]) -> bool:
     return is_unfinished or not any((folder / _MANIFEST).exists() for folder in folders)
 
 
-def _read(folders: list[Path], layer_bytes: int, layers: int) -> Store:
-    manifests = {}
+def _read(folders: list[Path], config: ModelConfig) -> Store:
+    manifests, layers = {}, config.layers
     for folder in folders:
         if not (folder / _MANIFEST).exists():
             raise InputError(
@@ -99,6 +100,7 @@ def _read(folders: list[Path], layer_bytes: int, layers: int) -> Store:
         by_drive = {manifest.pop("drive"): folder for folder, manifest in manifests.items()}
         store = Store([by_drive[drive] for drive in range(len(folders))], **manifests[folders[0]])
         agree = all(manifest == manifests[folders[0]] for manifest in manifests.values())
+        layer_bytes = Layout(config, store.float_type).size
         if not agree or (store.layer_bytes, len(store.checksums)) != (layer_bytes, layers):
             raise ValueError
     except (KeyError, TypeError, ValueError) as error:
@@ -135,6 +137,8 @@ def _build(stored: StoredModel, layout: Layout, folders: list[Path]) -> None:
     with byte_progress("Packing", layers * layout.size) as report:
         identity = read_base(stored, write)
     manifest = {"layer_bytes": layout.size, "checksums": checksums, "fingerprints": identity.fingerprints}
+    if stored.config.weights == "float":
+        manifest["float_type"] = layout.float_type
     for drive, folder in enumerate(folders):
         Location(str(folder / _MANIFEST)).write_json({"drive": drive, **manifest}, FORMAT_VERSION)
     for folder in folders:

@@ -173,7 +173,7 @@ def _announce(config: Config, source: StoredModel) -> None:
             log.info("model.%s is %s, where the source has %s.", name, new, old)
     if source.table_group and not config.lora.rank:
         log.info("Its embedding and head are ternary, and train as floats. LoRA would leave them as they are.")
-    if config.model.weights == source.config.weights == "float":
+    if config.model.weights == source.config.weights == "float" and not config.lora.rank:
         log.info("Its weights are floats, and stay so. To make them ternary, set model.weights=ternary.")
 
 
