@@ -1,6 +1,8 @@
 """The arguments that several commands share."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import Config, DataConfig, override, presets
@@ -39,11 +41,15 @@ def add_loading(parser: ArgumentParser) -> None:
     parser.add_argument("--head", default="auto", help="int8 (a ternary model's default), bfloat16 or float32")
 
 
-def load_model(arguments: Namespace) -> "LanguageModel":
+@contextmanager
+def load_model(arguments: Namespace) -> Iterator["LanguageModel"]:
+    """What it compiles is kept for the next command."""
     from bitnet_jax.inference import load
+    from bitnet_jax.system.compile_cache import caching_compiles
 
     options = {name: getattr(arguments, name) for name in ("base", "kv_cache", "head")}
-    return load(arguments.model, arguments.checkpoint, arguments.precision, **options)
+    with caching_compiles():
+        yield load(arguments.model, arguments.checkpoint, arguments.precision, **options)
 
 
 def add_reading(parser: ArgumentParser) -> None:
@@ -65,11 +71,14 @@ def add_sampling(parser: ArgumentParser, max_new_tokens: int, temperature: float
     parser.add_argument("--temperature", type=float, default=temperature, metavar="T", help=f"0 is greedy; {default}")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
+    parser.add_argument("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest one's chance")
+    purpose = "above 1, tokens that the text already holds become less likely"
+    parser.add_argument("--repetition-penalty", type=float, metavar="R", help=purpose)
     parser.add_argument("--seed", type=int, metavar="S", help="makes the text repeatable")
     purpose = "end before TEXT, in which \\n is a line end and \\t a tab; may be repeated"
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help=purpose)
 
 
 def sampling_options(arguments: Namespace) -> dict[str, Any]:
-    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
     return {name: getattr(arguments, name) for name in names} | {"stop": [*map(unescape, arguments.stop)]}

@@ -16,12 +16,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from bitnet_jax.inference import Chat
 
-    conversation = Chat(load_model(arguments), arguments.system)
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line:
-            return 0
-        if line.strip():
-            print_stream(conversation.reply(line.rstrip("\r\n"), **sampling_options(arguments)))
+    with load_model(arguments) as model:
+        conversation = Chat(model, arguments.system)
+        while line := _read_turn():
+            if line.strip():
+                print_stream(conversation.reply(line.rstrip("\r\n"), **sampling_options(arguments)))
+    return 0
+
+
+def _read_turn() -> str:
+    if sys.stdin.isatty():
+        print("> ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline()

@@ -1,17 +1,44 @@
 """`bitnet-jax generate`"""
 
+import json
 from argparse import ArgumentParser, Namespace
 
-from bitnet_jax.cli.arguments import add_loading, add_sampling, load_model, sampling_options
+from bitnet_jax.cli.arguments import add_loading, add_reading, add_sampling, load_model, reading_of, sampling_options
 from bitnet_jax.cli.output import print_stream
+from bitnet_jax.config import DataConfig
+from bitnet_jax.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_loading(parser)
-    parser.add_argument("--prompt", default="", help="the text to continue; by default a new document")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", default="", help="the text to continue; by default a new document")
+    purpose = "a prompt on each line, or records with a field `prompt`; - is standard input. Writes JSONL"
+    source.add_argument("--input", metavar="FILE", help=purpose)
     add_sampling(parser, max_new_tokens=100, temperature=1.0)
+    parser.add_argument("--logprobs", action="store_true", help="with --input: add each token's log-probability")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="with --input: how many rows are written at once")
+    add_reading(parser)
 
 
 def run(arguments: Namespace) -> int:
-    print_stream(load_model(arguments).stream(arguments.prompt, **sampling_options(arguments)))
+    if arguments.input is not None:
+        return _complete_file(arguments)
+    if arguments.logprobs or arguments.set or arguments.batch_size is not None:
+        raise InputError("--logprobs, --batch-size and --set have no effect without --input. Add it, or drop them.")
+    with load_model(arguments) as model:
+        print_stream(model.stream(arguments.prompt, **sampling_options(arguments)))
+    return 0
+
+
+def _complete_file(arguments: Namespace) -> int:
+    from bitnet_jax.data.prompt_files import PROMPT_KEY, read_prompts
+
+    prompts = read_prompts(arguments.input, reading_of(arguments, DataConfig(text_key=PROMPT_KEY)))
+    options = sampling_options(arguments) | {"logprobs": arguments.logprobs, "batch_size": arguments.batch_size}
+    with load_model(arguments) as model:
+        for prompt, completion in zip(prompts, model.complete(prompts, **options), strict=True):
+            result = {"prompt": prompt, "text": completion.text, "finish_reason": completion.finish_reason}
+            scores = {"ids": completion.ids, "logprobs": completion.logprobs} if arguments.logprobs else {}
+            print(json.dumps(result | scores), flush=True)
     return 0

@@ -199,6 +199,9 @@ class EvalConfig:
     every: int | None = setting(250, at_least=0)
     patience: int | None = setting(None, at_least=1)
     min_delta: float = setting(0.0, at_least=0)
+    tasks: tuple[str, ...] = ()
+    task_limit: int | None = setting(None, at_least=1)
+    task_chat: bool = False
 
 
 @dataclass(frozen=True)
@@ -356,6 +359,8 @@ def _check_recipe(config: Config) -> None:
         "The lora section": (config.lora != LoraConfig() and not config.lora.rank, "lora.rank"),
         "The streaming section": (streaming != StreamingConfig() and not config.lora.rank, "lora.rank"),
         "streaming.buffers": (streaming.buffers and streaming.tier == "resident", "streaming.tier=host or disk"),
+        "eval.task_limit": (config.eval.task_limit and not config.eval.tasks, "eval.tasks"),
+        "eval.task_chat": (config.eval.task_chat and not config.eval.tasks, "eval.tasks"),
         "run.export=peft": ("peft" in config.run.export and not config.lora.rank, "lora.rank"),
     }
     for name in ("folders", "io", "verify", "simulated_mb_per_second"):
@@ -394,6 +399,8 @@ def _check_adapters(config: Config) -> None:
     for key, is_set in unsuited.items():
         if is_set:
             raise InputError(f"{key} doesn't work with lora.rank, whose base runs frozen, a layer at a time. Unset it.")
+    if config.eval.tasks and config.streaming.tier != "resident":
+        raise InputError("eval.tasks needs the whole base in memory. Unset it, or set streaming.tier=resident.")
     if set(config.run.export) - {"peft"}:
         raise InputError(
             "A LoRA run exports only its adapters. Set run.export=peft, and merge with `bitnet-jax export`."

@@ -14,6 +14,7 @@ _LATER_LINES = (
     *("head_dim: null", "qk_norm: false", "rope_scaling: null"),
     *("branch_from: null", "keep_steps: []"),
     *("packing: legacy", "chat_template: null"),
+    *("tasks: []", "task_limit: null", "task_chat: false"),
 )
 
 

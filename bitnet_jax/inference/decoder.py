@@ -45,7 +45,6 @@ class Decoder:
     def compute(self) -> Compute:
         return self.model.compute
 
-    @partial(jax.jit, static_argnums=(0, 1, 2))
     def empty_caches(self, batch: int, slots: int) -> tuple[KVCache, ...]:
         return tuple(KVCache.empty(self.config, batch, slots, self.cache_dtype) for _ in range(self.config.layers))
 

@@ -61,6 +61,12 @@ def losses(runs: Sequence[RecordedRun]) -> str:
     return grid(charts, wide=True)
 
 
+def tasks(runs: Sequence[RecordedRun]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.curves if key.startswith("task/"))
+    titles = {key: ": ".join(key.removeprefix("task/").rsplit("/", 1)) for key in keys}
+    return grid((line_chart(title, run_lines(runs, key)) for key, title in titles.items()), wide=True)
+
+
 def optimization(runs: Sequence[RecordedRun]) -> str:
     charts = [
         line_chart("Learning rate", run_lines(runs, "learning_rate"), from_zero=True),

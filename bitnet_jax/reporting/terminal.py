@@ -19,10 +19,9 @@ def format_speed(tokens_per_second: float) -> str:
 
 def format_row(row: dict[str, Any], total_steps: int) -> str:
     start = f"step {row['step']:>{len(str(total_steps))}}/{total_steps}"
-    if "val_loss" in row:
-        sources = [f"{key} {value:.4f}" for key, value in row.items() if key.startswith("val_loss/")]
-        scores = [f"val_loss {row['val_loss']:.4f}", f"val_bits_per_byte {row['val_bits_per_byte']:.4f}"]
-        return "  ".join([start, *scores, *sources])
+    if "loss" not in row:
+        shown = [key for key in row if key not in ("step", "val_tokens") and not key.startswith("val_bits_per_byte/")]
+        return "  ".join([start, *(f"{key} {row[key]:.4f}" for key in shown)])
     times = (
         f"{key.removesuffix('_ms')} {row[key]:.2f} ms"
         for key in ("step_time_ms", "step_time_average_ms", "data_wait_time_ms", "weight_wait_time_ms")
@@ -59,7 +58,7 @@ def show_progress(first_step: int, total_steps: int) -> Iterator[Callable[[dict[
 
         def show(row: dict[str, Any]) -> None:
             bar.update(task, completed=row["step"])
-            if "val_loss" in row:
+            if len(row) > 1 and "loss" not in row:
                 log.info(format_row(row, total_steps))
             elif not math.isnan(row.get("loss", math.nan)):
                 speed = f"{format_speed(row['tokens_per_second'])} tok/s  data_wait {row['data_wait_time_ms']:.2f} ms"

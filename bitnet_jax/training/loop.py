@@ -17,6 +17,7 @@ from bitnet_jax.data import Corpus
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.errors import StoredInputError
 from bitnet_jax.inference.scoring import Score
+from bitnet_jax.model import Tree
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.lock import Lock
 from bitnet_jax.runs.metrics_log import Row
@@ -62,6 +63,7 @@ class Loop:
     stop_request: StopRequest
     report: Callable[[Row], None]
     after_first_step: Callable[[TrainState, Batch], None]
+    score_tasks: Callable[[Tree, Callable[[], bool]], Row | None] = lambda *_: {}
 
     stop_signal: int = 0
     _broken: bool = False
@@ -233,14 +235,18 @@ class Loop:
         self.progress.metrics_rows += 1
 
     def _evaluate(self) -> None:
+        if (tasks := self.score_tasks(self.state.params, self._poll)) is None:
+            return
         if not self.corpus.validation_tokens:
+            if tasks:
+                self._log({"step": self.progress.step} | tasks)
             self.progress.evaluated_step = self.progress.step
             return
         scores = validate(self.plan, self.corpus, partial(self.runner.token_losses, self.state.params), self._poll)
         if scores is None:
             return
         progress, total = self.progress, sum(scores.values(), Score())
-        self._log(validation_row(progress.step, total, scores if len(self.corpus.validation) > 1 else {}))
+        self._log(validation_row(progress.step, total, scores if len(self.corpus.validation) > 1 else {}) | tasks)
         if not math.isfinite(total.loss):
             self._broken = True
             return

@@ -13,8 +13,7 @@ from bitnet_jax.config import Config, checked
 from bitnet_jax.config.upgrading import as_begun
 from bitnet_jax.data import Corpus, check_sources
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.run_folder import from_params, with_adapters
-from bitnet_jax.inference.loading import pack_model
+from bitnet_jax.inference.tasks import Tasks
 from bitnet_jax.lora.base import Base
 from bitnet_jax.model import Tree
 from bitnet_jax.reporting.report import REPORT_FILE, report_on_ending
@@ -38,13 +37,14 @@ from bitnet_jax.training.feed import BUCKET_THREADS, Feed
 from bitnet_jax.training.loop import Loop
 from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.monitoring.result import RunResult, summarize
+from bitnet_jax.training.monitoring.task_scores import load_tasks, task_row
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import make_runner
+from bitnet_jax.training.snapshots import Snapshots
 from bitnet_jax.training.startup import branching, checks, resume, warm_start
 from bitnet_jax.training.startup.converting import converted_state
 from bitnet_jax.training.startup.planning import batches_from, first_state, plan_run, read_shared_record
 from bitnet_jax.training.step import TrainState
-from bitnet_jax.weights.stored import Adapters
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
             plan, base, record = dependencies.open_dependencies(plan, start, corpus.tokenizer, record, resources)
         if finished:
             return _complete(folder, config, finished, lock)
-        progress = Progress(**saved)
+        progress, tasks = Progress(**saved), hosts.on_every_host(partial(load_tasks, config.eval))
         hosts.from_primary(partial(exports.check_places, config, folder))
         if resuming:
             hosts.from_primary(partial(resume.go_on, folder, config, record, progress))
@@ -99,7 +99,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
             hosts.from_primary(partial(folder.start, record, config, corpus.tokenizer))
         if config.run.branch_from and not progress.step:
             progress = Progress(**hosts.from_primary(partial(branching.take_checkpoint, folder, config, record)))
-        return _run(plan, corpus, start, base, folder, lock, progress, on_metrics, resources)
+        return _run(plan, corpus, start, base, tasks, folder, lock, progress, on_metrics, resources)
 
 
 def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
@@ -128,6 +128,7 @@ def _run(
     corpus: Corpus,
     start: warm_start.WarmStart,
     base: Base | None,
+    tasks: Tasks | None,
     folder: RunFolder,
     lock: Lock,
     progress: Progress,
@@ -178,7 +179,10 @@ def _run(
     stop_request = resources.enter_context(deferring_signals())
     writer = CheckpointWriter(shelf, config.checkpoint, progress.step or None, secure_metrics)
     prove = partial(checks.prove_device, plan, runner.matmuls)
+    snapshots = Snapshots(plan, corpus, start, base)
     loop = Loop(plan, corpus, runner, state, progress, feed, writer, lock, stop_request, report, prove)
+    if tasks:
+        loop.score_tasks = lambda params, should_stop: task_row(tasks, snapshots.of(params), should_stop)
     del state
     with closing(writer), show_progress(progress.step, plan.total_steps) as show:
         status = loop.run()
@@ -205,7 +209,7 @@ def _run(
             log.warning(describe_divergence(result))
             return result
         exports.write(config, folder, result.weights_sha256, lock)
-        result = dataclasses.replace(result, sample=_sample(plan, corpus, params, start, base))
+        result = dataclasses.replace(result, sample=_sample(snapshots, params))
         return result
     finally:
         if hosts.is_primary() and folder.is_run():  # It may have been renamed.
@@ -229,24 +233,17 @@ def describe_divergence(result: RunResult) -> str:
     )
 
 
-def _sample(
-    plan: TrainingPlan, corpus: Corpus, params: Tree, start: warm_start.WarmStart, base: Base | None
-) -> str | None:
-    config, run = plan.config, plan.config.run
+def _sample(snapshots: Snapshots, params: Tree) -> str | None:
+    config, run = snapshots.plan.config, snapshots.plan.config.run
     if not (run.sample_tokens and hosts.is_primary()):
         return None
     if config.streaming.tier != "resident":
         log.info("There is no sample, as generating needs the whole base in memory.")
         return None
-    if base:
-        adapters = Adapters(config.lora, params, base.identity)
-        stored = with_adapters(warm_start.source_of(start), config, adapters, corpus.tokenizer)
-    else:
-        stored = from_params(run.dir, config, params, corpus.tokenizer)
-    model = pack_model(dataclasses.replace(stored, conventions=corpus.conventions), plan.mesh.local_devices[0])
+    model = snapshots.of(params)
     prompt = run.sample_prompt
     try:
-        corpus.tokenizer.encode(prompt)
+        model.tokenizer.encode(prompt)
     except InputError as error:
         log.warning("Sampling without run.sample_prompt. %s", error)
         prompt = ""

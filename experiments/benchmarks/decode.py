@@ -1,12 +1,13 @@
-"""Prompt and decoding speed at 2B4T's block shape, beside llama.cpp on the same GGUF file and the same threads.
+"""Prompt and decoding speed at a released model's shape, beside llama.cpp on the same GGUF file and the same threads.
 
-    python -m experiments.benchmarks.decode [--layers 30] [--gpu] [--json]
+    python -m experiments.benchmarks.decode [--shape bonsai] [--layers 30] [--gpu] [--json]
     python -m experiments.benchmarks.decode --arms packed grouped --scale-group 128
 
 For a fair peer, build llama-cpp-python on this machine: pip install --no-binary llama-cpp-python llama-cpp-python
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import statistics
@@ -16,7 +17,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,10 +27,11 @@ from bitnet_jax.config import DataConfig, ModelConfig, TokenizerConfig
 from bitnet_jax.data import prepare
 from bitnet_jax.kernels import chosen_variant, thread_count
 from bitnet_jax.kernels.library import why_none
-from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.model.tensors import block_tensors, projection_shapes
 from bitnet_jax.ops.cpu import passes
 from bitnet_jax.quant import Quantized
 from bitnet_jax.system.cpu import cpu_name
+from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 from experiments.benchmarks.printing import print_table
 from experiments.benchmarks.train import write_text
@@ -38,27 +40,52 @@ VOCAB_SIZE = 32_000
 ARMS = ("packed", "llama.cpp", "llama.cpp with flash attention", "float32")
 
 
-def write_random_model(path: Path, layers: int) -> None:
-    """With SiLU, the only activation that llama.cpp runs. It costs no less than ReLU squared."""
-    config = ModelConfig(width=2560, layers=layers, heads=20, kv_heads=5, ffn=6912, context=4096, rope_base=500_000.0)
+class Shape(NamedTuple):
+    config: ModelConfig
+    vocab_size: int
+    types: dict[str, Any]
+    table_group: int | None = None
+
+
+# SiLU is the only activation that llama.cpp runs. It costs no less than ReLU squared.
+_2B4T = ModelConfig(width=2560, layers=30, heads=20, kv_heads=5, ffn=6912, context=4096, rope_base=500_000.0)
+_QWEN3 = ModelConfig(width=2048, layers=28, heads=16, kv_heads=8, ffn=6144, context=4096, sub_norms=False, qk_norm=True)
+SHAPES = {
+    "2b4t": Shape(_2B4T, VOCAB_SIZE, {"embedding_type": "Q8_0"}),
+    "bonsai": Shape(
+        dataclasses.replace(_QWEN3, scale_group=128, activation_bits=None), 151_669, {"ternary_type": "Q2_0"}, 128
+    ),
+}
+
+
+def write_random_model(path: Path, shape: Shape, layers: int | None) -> None:
+    config = dataclasses.replace(shape.config, layers=layers or shape.config.layers)
     with tempfile.TemporaryDirectory() as scratch:
         write_text(text := Path(scratch, "text.txt"))
         tokenizer = prepare(DataConfig(train=(str(text),)), TokenizerConfig(vocab_size=VOCAB_SIZE)).tokenizer
     rng = np.random.default_rng(0)
-    table = rng.standard_normal((VOCAB_SIZE, config.width), np.float32) / 50
-    # The layers have equal values, each in bytes of its own.
-    codes: Any = {name: rng.integers(-1, 2, shape, np.int8) for name, shape in projection_shapes(config).items()}
-    scale: Any = np.full((1, 1), 2**-6, np.float32)
+
+    def ternary(inputs: int, outputs: int) -> Quantized:
+        scales = (inputs // config.scale_group, outputs) if config.scale_group else (1, 1)
+        arrays: Any = rng.integers(-1, 2, (inputs, outputs), np.int8), np.float16(rng.uniform(0.01, 0.02, scales))
+        return Quantized(arrays[0], np.float32(arrays[1]))
+
+    # The layers have equal values, each in bytes of its own. The table repeats itself too.
+    matrices = {name: ternary(*size) for name, size in projection_shapes(config).items()}
+    table = effective_weights(Projection(None, ternary(config.width, 4096))).T
+    table = table if shape.table_group else rng.standard_normal(table.shape, np.float32) / 50
+    gains = {tensor.name: tensor.shape for tensor in block_tensors(config, "float")}
     model = StoredModel(
         "random",
         config,
-        VOCAB_SIZE,
+        shape.vocab_size,
         tokenizer,
-        table=lambda _, rows: table[rows],
-        gain=lambda _, name: np.ones(config.ffn if name == "ffn_sub_norm" else config.width, np.float32),
-        projection=lambda _, name: Projection(None, Quantized(codes[name], scale)),
+        table=lambda _, rows: table[np.arange(shape.vocab_size)[rows] % len(table)],
+        gain=lambda _, name: np.ones(gains.get(name, config.width), np.float32),
+        projection=lambda _, name: Projection(None, matrices[name]),
+        table_group=shape.table_group,
     )
-    export(model, "gguf", path, embedding_type="Q8_0")
+    export(model, "gguf", path, **shape.types)
 
 
 def read_rate(variant: str, values: jax.Array) -> float:
@@ -123,7 +150,8 @@ def _ask(process: subprocess.Popen[str], line: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=30, help="the float32 arm needs 280 MB for each")
+    parser.add_argument("--shape", choices=SHAPES, default="2b4t", help="2B4T's blocks, or Ternary-Bonsai 1.7B")
+    parser.add_argument("--layers", type=int, help="fewer than the shape has; the float32 arm needs 280 MB for each")
     parser.add_argument("--arms", nargs="+", choices=[*ARMS, "grouped"], default=list(ARMS))
     parser.add_argument("--scale-group", type=int, default=128, help="inputs that share a scale in the grouped arm")
     parser.add_argument("--rounds", type=int, default=5)
@@ -138,7 +166,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         path = arguments.keep or Path(scratch, "model.gguf")
         if not path.exists():
-            write_random_model(path, arguments.layers)
+            write_random_model(path, SHAPES[arguments.shape], arguments.layers)
         report = measure(path, arguments, variant)
     if arguments.json:
         print(json.dumps(report))

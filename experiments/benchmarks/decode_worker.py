@@ -25,7 +25,7 @@ def ours(path: str, kind: str, scale_group: int) -> Write:
     from bitnet_jax.config.schema import check_model
     from bitnet_jax.formats import open_model
     from bitnet_jax.inference.loading import pack_model
-    from bitnet_jax.weights.latent import from_codes
+    from bitnet_jax.weights.latent import effective_weights, from_codes
     from bitnet_jax.weights.stored import Projection
 
     if kind == "grouped":
@@ -42,8 +42,7 @@ def ours(path: str, kind: str, scale_group: int) -> Write:
         stored = open_model(path)
 
         def dequantized(layer: int, name: str) -> Projection:
-            ternary: Any = stored.projection(layer, name).ternary
-            return Projection(ternary.codes * ternary.scale, None)
+            return Projection(effective_weights(stored.projection(layer, name)), None)
 
         config = dataclasses.replace(stored.config, weights="float")
         model = pack_model(

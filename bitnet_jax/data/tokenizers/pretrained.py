@@ -167,6 +167,8 @@ class JsonTokenizer(PretrainedTokenizer):
                 self._backend, self._encode_batch = backend, backend.encode_batch_fast
         except Exception as error:  # before 1.0 the library raises nothing more specific
             raise ValueError(str(error)) from error
+        # As Python objects, Qwen's vocabulary and merges take 40 MiB.
+        layout["model"] = {key: value for key, value in layout["model"].items() if key not in ("vocab", "merges")}
         self._vocabulary: dict[str, int] = self._backend.get_vocab()
         self.vocab_size = max(self._vocabulary.values()) + 1
         self._added = {token["content"]: token["special"] for token in layout.get("added_tokens") or ()}

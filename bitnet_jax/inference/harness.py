@@ -1,0 +1,109 @@
+"""A LanguageModel for lm-evaluation-harness. It frames requests as the harness's `hf` model does, so scores compare."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from bitnet_jax.errors import InputError, import_extra
+from bitnet_jax.inference.language_model import LanguageModel
+from bitnet_jax.inference.likelihoods import Likelihood
+from bitnet_jax.inference.sampling import Sampler
+
+if not TYPE_CHECKING:
+    import_extra("lm_eval", "eval", "Scoring tasks")
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+PAIRS_BETWEEN_REPORTS = 512
+_WITHOUT_EFFECT = (("num_beams", 1), ("top_k", 0), ("top_k", -1))
+
+
+class HarnessModel(TemplateLM):
+    """Pass it as `model` to `lm_eval.simple_evaluate`. `report` is told how many requests are done, and of how many."""
+
+    def __init__(self, model: LanguageModel, report: Callable[[int, int], object] = lambda *_: None) -> None:
+        super().__init__()
+        self.model, self._report, self._seed = model, report, 0
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.model.tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What an empty context becomes."""
+        conventions = self.model.conventions
+        named = conventions.special_tokens.get(conventions.template_variables.get("bos_token", ""), self.eot_token_id)
+        return named if conventions.bos_id is None else conventions.bos_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.model.tokenizer.fingerprint
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        """The harness passes a conversation on as one string, so here a special token's spelling is that token."""
+        renderer = self.model.renderer
+        ids = renderer.render(string, as_tokens=renderer.special_tokens).ids
+        return ids[1:] if add_special_tokens is False and self.model.conventions.bos_id is not None else ids
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if self.model.conventions.chat_template is None:
+            raise InputError("This model has no chat template. Score it without one.")
+        text = self.model.renderer.render(chat_history, add_generation_prompt=add_generation_prompt).text
+        if add_generation_prompt:
+            return text
+        begun = chat_history[-1]["content"]  # The model is to go on with it.
+        begun = begun if begun in text else begun.strip()
+        return text[: text.rindex(begun) + len(begun)]
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[Likelihood]:
+        pairs = [(context, continuation) for _, context, continuation in requests]
+        # Sorted, so that the pairs of one context stay together.
+        order, found = sorted(range(len(pairs)), key=pairs.__getitem__), dict[int, Likelihood]()
+        for start in range(0, len(order), PAIRS_BETWEEN_REPORTS):
+            numbers = order[start : start + PAIRS_BETWEEN_REPORTS]
+            found.update(zip(numbers, self.model.score([pairs[number] for number in numbers]), strict=True))
+            self._report(len(found), len(pairs))
+        return [found[number] for number in range(len(pairs))]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        context = self.model.config.context
+        windows = [
+            (number, *make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, context, 1)
+        ]
+        totals = [0.0] * len(requests)
+        for (number, *_), likelihood in zip(windows, self._loglikelihood_tokens(windows), strict=True):
+            totals[number] += likelihood.logprob
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        alike: dict[str, list[int]] = {}
+        for number, request in enumerate(requests):
+            alike.setdefault(repr(request.args[1]), []).append(number)
+        texts: dict[int, str] = {}
+        for numbers in alike.values():
+            model, options = self._generating(requests[numbers[0]].args[1])
+            # Where the context is too short for the task, the prompt still gets half of it.
+            room = max(model.config.context - options["max_new_tokens"], model.config.context // 2)
+            prompts = [self.tok_encode(requests[number].args[0])[-room:] for number in numbers]
+            for number, completion in zip(numbers, model.complete(prompts, **options), strict=True):
+                texts[number] = completion.text
+                self._report(len(texts), len(requests))
+        return [texts[number] for number in range(len(requests))]
+
+    def _generating(self, asked: dict[str, Any]) -> tuple[LanguageModel, dict[str, Any]]:
+        """The model with the task's end tokens, and the options of `complete`."""
+        given = {name: value for name, value in normalize_gen_kwargs(asked).items() if name != "do_sample"}
+        options = {name: value for name, value in given.items() if (name, value) not in _WITHOUT_EFFECT}
+        stop, most = [text for text in options.pop("until") if text], options.pop("max_gen_toks")
+        if unknown := options.keys() - set(Sampler._fields):
+            raise InputError(f"A task generates with {min(unknown)}, which bitnet_jax doesn't implement. Leave it out.")
+        conventions, special = self.model.conventions, self.model.renderer.special_tokens
+        stop_ids = conventions.stop_ids | {special[text] for text in stop if text in special}
+        model = dataclasses.replace(self.model, conventions=dataclasses.replace(conventions, stop_ids=stop_ids))
+        self._seed += 1
+        return model, {"temperature": 0.0, **options, "stop": stop, "max_new_tokens": most, "seed": self._seed}
