@@ -11,6 +11,15 @@ from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.weights.stored import Conventions
 
+MAX_SIZE = 1 << 22
+
+
+def checked_size(origin: str, key: str, size: int) -> int:
+    """The tensors to expect are found by tracing the model, and a wild size would crash there."""
+    if not 1 <= size <= MAX_SIZE:
+        raise InputError(f"{origin} has an invalid {key}: no model has one of {size:,}. Correct it.")
+    return size
+
 
 def model_config(
     origin: str, values: Mapping[str, Any], keys: Mapping[str, str], tensor_count: int, **known: Any
@@ -31,6 +40,8 @@ def model_config(
         check_model(config)
     except InputError as error:
         raise InputError(f"{origin} has sizes that don't fit together: {error}") from error
+    for ours in ("width", "ffn", "heads", "head_dim"):
+        checked_size(origin, keys[ours], getattr(config, ours))
     if config.layers > tensor_count:
         raise InputError(f"{origin} states {config.layers} layers and has {tensor_count} tensors. Get a complete copy.")
     return config

@@ -23,7 +23,7 @@ from bitnet_jax.formats.gguf.seal import check_seal
 from bitnet_jax.formats.gguf.types import Q2_TYPES, TQ_TYPES
 from bitnet_jax.formats.grids import find_sharing, find_table_group, found_ternary
 from bitnet_jax.formats.names import gguf_name, matrices, parts, stored_as
-from bitnet_jax.formats.sizes import check_vocabulary, model_config
+from bitnet_jax.formats.sizes import check_vocabulary, checked_size, model_config
 from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, stamp_of_model, unsupported
 from bitnet_jax.quant import Quantizer
 from bitnet_jax.weights.latent import from_codes
@@ -52,7 +52,7 @@ def open_gguf(path: Path) -> StoredModel:
     config = _read_config(metadata, tensors, origin)
     if gguf_name(None, "embedding") not in tensors:
         raise damaged(path, "it has no embedding")
-    vocab_size = tensors[gguf_name(None, "embedding")].shape[0]
+    vocab_size = checked_size(origin, "vocabulary", tensors[gguf_name(None, "embedding")].shape[0])
     expected = {name: values.shape for name, values in rope.scaling_tensors(config).items()}
     for part in parts(config, vocab_size):
         expected[gguf_name(part.layer, part.name)] = part.shape

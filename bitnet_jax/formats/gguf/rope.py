@@ -76,9 +76,10 @@ def scaling_from_tensor(
         factor = max(1.0, float(f"{slowdowns.max():.6g}"))
         yield from (RopeScaling("llama3", factor, 2**power) for power in range(1, 31))
 
+    if len(slowdowns) != config.head_dim // 2:
+        raise damaged(origin, f"{SLOWDOWNS_TENSOR} doesn't fit heads of {config.head_dim:,} values")
     for scaling in candidates():
-        expected = scaling.slowdowns(config.head_dim, config.rope_base)
-        if len(expected) == len(slowdowns) and np.allclose(slowdowns, expected, rtol=1e-4, atol=0):
+        if np.allclose(slowdowns, scaling.slowdowns(config.head_dim, config.rope_base), rtol=1e-4, atol=0):
             return scaling
     raise unsupported(origin, f"a {SLOWDOWNS_TENSOR} that isn't Llama 3's scaling")
 

@@ -9,7 +9,7 @@ from bitnet_jax.config.fields import convert
 from bitnet_jax.config.rope import ROPE_TYPES
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of, describe_unknown
-from bitnet_jax.formats.sizes import model_config
+from bitnet_jax.formats.sizes import checked_size, model_config
 from bitnet_jax.formats.tensor_files import unsupported
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,8 @@ def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> D
     known = {*_KEYS.values(), *neutral, *f"{_ALSO_READ} {_WITHOUT_EFFECT}".split()}
     if unknown := sorted(set(content) - known):
         log.warning("%s has keys that a %s model has no use for: %s.", origin, kind, ", ".join(unknown))
-    return Described(config, convert(values.get("vocab_size"), int, f"{origin}: vocab_size"), scale)
+    vocab_size = convert(values.get("vocab_size"), int, f"{origin}: vocab_size")
+    return Described(config, checked_size(origin, "vocab_size", vocab_size), scale)
 
 
 def check_architecture(content: Mapping[str, Any], origin: str) -> None:
