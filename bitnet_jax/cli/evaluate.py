@@ -3,8 +3,10 @@
 import json
 import math
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.cli.arguments import add_json, add_loading, add_reading, load_model, reading_of
 from bitnet_jax.cli.output import print_report
@@ -12,12 +14,18 @@ from bitnet_jax.config import DataConfig
 from bitnet_jax.errors import InputError, showable
 from bitnet_jax.system.files import explain_write_errors
 
+if TYPE_CHECKING:
+    from bitnet_jax.inference import LanguageModel
+
 _FOR_TASKS = ("include_path", "limit", "num_fewshot", "apply_chat_template", "samples")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_loading(parser)
     parser.add_argument("files", nargs="*", metavar="FILE", help="files, folders or globs")
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="read at most N tokens at a time; default: the model's"
+    )
     add_reading(parser)
     add_json(parser)
     tasks = parser.add_argument_group("lm-evaluation-harness's tasks, in place of files")
@@ -35,11 +43,17 @@ def run(arguments: Namespace) -> int:
     return _score_files(arguments) if arguments.files else _score_tasks(arguments)
 
 
+@contextmanager
+def _model(arguments: Namespace) -> Iterator["LanguageModel"]:
+    with load_model(arguments) as model:
+        yield model if arguments.context is None else model.with_context(arguments.context)
+
+
 def _score_files(arguments: Namespace) -> int:
     for name in (name for name in _FOR_TASKS if getattr(arguments, name) is not None):
         raise InputError(f"--{name.replace('_', '-')} has no effect without --tasks. Leave it out.")
     reading_of(arguments, DataConfig())  # A mistake shows before the model is loaded.
-    with load_model(arguments) as model:
+    with _model(arguments) as model:
         score = model.evaluate(arguments.files, reading_of(arguments, model.reading))
     report = {name: getattr(score, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
     print_report({**_for_json(report), "bytes": score.text_bytes}, arguments.json)
@@ -61,7 +75,7 @@ def _score_tasks(arguments: Namespace) -> int:
         num_fewshot=arguments.num_fewshot,
         apply_chat_template=bool(arguments.apply_chat_template),
     )
-    with load_model(arguments) as model:
+    with _model(arguments) as model:
         scores = tasks.score(model, with_samples=bool(samples))
     examples = [{"task": task, **each} for task, own in scores.pop("samples", {}).items() for each in own]
     lines = {

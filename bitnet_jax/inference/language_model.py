@@ -1,9 +1,10 @@
 """A packed model with its tokenizer: logits, generation and evaluation."""
 
+import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,7 +30,10 @@ from bitnet_jax.model import Compute, Transformer, Tree
 from bitnet_jax.system.forks import refuse_forked_child
 from bitnet_jax.weights.stored import Conventions
 
+log = logging.getLogger(__name__)
+
 EVALUATION_BATCH_TOKENS = 2048
+SLOW_WINDOW_TOKENS = 16_384
 _OPTIONS = ("max_new_tokens", *Sampler._fields, "seed", "stop", "stop_at_eos", "logprobs", "batch_size")
 
 Prompt = str | Iterable[int]
@@ -55,6 +59,13 @@ class LanguageModel:
     def renderer(self) -> Renderer:
         """Its `render` turns text or a conversation into ids and loss weights, as training does."""
         return Renderer(self.tokenizer, self.conventions)
+
+    def with_context(self, context: int) -> "LanguageModel":
+        """The same weights, reading at most this many tokens at a time."""
+        if (context := count_of("context", context, 2)) > self.config.context:
+            raise InputError(f"context can't be above the model's own, {self.config.context:,}. Lower it.")
+        module = self.decoder.model.clone(config=replace(self.config, context=context))
+        return replace(self, decoder=replace(self.decoder, model=module))
 
     def as_flax(self) -> tuple[Transformer, Tree]:
         """The Flax module and its variables, for `module.apply(variables, ids[None], capture_intermediates=True)`.
@@ -146,6 +157,8 @@ class LanguageModel:
         require_scored_text(stream, self.tokenizer, "The text")
         if isinstance(stream, RecordStream):
             stream.rows(context).warn_of_long_records("The text")
+        elif (window := min(context, len(stream))) > SLOW_WINDOW_TOKENS:
+            log.info(f"Scoring {window:,} tokens at a time is slow. --context, or model.with_context, shortens that.")
         batch_size = max(1, min(EVALUATION_BATCH_TOKENS // context, -(-len(stream) // context)))
         return score_text(stream, self.tokenizer, self.config, batch_size, partial(map, self._token_losses))
 

@@ -68,7 +68,7 @@ def write_random_model(path: Path, shape: Shape, layers: int | None) -> None:
     def ternary(inputs: int, outputs: int) -> Quantized:
         scales = (inputs // config.scale_group, outputs) if config.scale_group else (1, 1)
         arrays: Any = rng.integers(-1, 2, (inputs, outputs), np.int8), np.float16(rng.uniform(0.01, 0.02, scales))
-        return Quantized(arrays[0], np.float32(arrays[1]))
+        return Quantized(arrays[0], arrays[1].astype(np.float32))
 
     # The layers have equal values, each in bytes of its own. The table repeats itself too.
     matrices = {name: ternary(*size) for name, size in projection_shapes(config).items()}

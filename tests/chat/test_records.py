@@ -171,7 +171,13 @@ def test_plain_text_mixes_with_conversations_in_one_source_or_in_two(prepare, tm
 
 def test_max_tokens_and_holding_out_keep_conversations_whole(prepare, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(*pair)} for pair in pairs(200)])
-    corpus = prepare(path, max_tokens=3000, validation_fraction=0.1, holdout="legacy", tokenizer=TokenizerConfig("char", chat_template="chatml"))
+    corpus = prepare(
+        path,
+        max_tokens=3000,
+        validation_fraction=0.1,
+        holdout="legacy",
+        tokenizer=TokenizerConfig("char", chat_template="chatml"),
+    )
     assert 2900 < corpus.train_tokens <= 3000 and corpus.validation_tokens and corpus.validation_overlap == {"all": 0}
     assert set(trained_on(corpus, 100)) < {in_chatml(*pair) for pair in pairs(200)}
 

@@ -98,7 +98,9 @@ def test_a_template_adds_its_tokens_and_is_stored_with_them(make):
     tokenizer, size = tokenizer_from_files(given.to_files(), "a test"), before.vocab_size
     assert tokenizer.special_tokens == {"<|endoftext|>": before.eos_id, "<|im_start|>": size, "<|im_end|>": size + 1}
     assert tokenizer.fingerprint == given.fingerprint != before.fingerprint and before.chat_template is None
-    assert tokenizer.decode([size, *tokenizer.encode("ab"), size + 1]) == "ab" and len(tokenizer.token_bytes) == size + 2
+    assert (
+        tokenizer.decode([size, *tokenizer.encode("ab"), size + 1]) == "ab" and len(tokenizer.token_bytes) == size + 2
+    )
     assert with_chat_template(tokenizer, "chatml").vocab_size == size + 2
     assert planned_vocab_size(TokenizerConfig("bpe", 300, chat_template="chatml")) == 302
 

@@ -16,7 +16,10 @@ pytestmark = pytest.mark.slow
 
 def dialogs(seed, count):
     rng = random.Random(seed)
-    return [chat(*("".join(rng.choices("abc", k=rng.randint(1, 4))) for _ in range(rng.choice([2, 4])))) for _ in range(count)]
+    return [
+        chat(*("".join(rng.choices("abc", k=rng.randint(1, 4))) for _ in range(rng.choice([2, 4]))))
+        for _ in range(count)
+    ]
 
 
 def loss_alone(model, contents):
@@ -46,7 +49,9 @@ def test_records_score_as_they_do_alone_and_a_run_resumes_exactly(on_dialogs, tm
     assert model.evaluate([tmp_path / "1.jsonl"]).loss == pytest.approx(alone, rel=1e-4)
     train_until(4, on_dialogs(*settings))
     resumed = bitnet_jax.train(on_dialogs(*settings))
-    assert resumed.weights_sha256 == whole.weights_sha256 and untimed_rows(resumed.run_dir) == untimed_rows(whole.run_dir)
+    assert resumed.weights_sha256 == whole.weights_sha256 and untimed_rows(resumed.run_dir) == untimed_rows(
+        whole.run_dir
+    )
 
 
 def test_a_template_grows_a_trained_model_and_every_export_carries_it(on_dialogs, finished_run, tmp_path):

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import math
 import multiprocessing
 import subprocess
@@ -212,16 +213,19 @@ def test_a_seed_repeats_the_text(model):
     assert first == again != other
 
 
-def test_evaluation_scores_every_token_once(model, tmp_path):
+@pytest.mark.parametrize("context", [16, 5])
+def test_evaluation_scores_every_token_once(model, tmp_path, monkeypatch, capsys, context):
     text = "my café sees the sun, and 7 stones lie in it."
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     ids, nats = [model.tokenizer.eos_id, *model.tokenizer.encode(text)], 0
-    for start in range(0, len(ids) - 1, 16):
-        window = ids[start : start + 17]
+    for start in range(0, len(ids) - 1, context):
+        window = ids[start : start + context + 1]
         nats -= reference.log_softmax(model.logits(window[:-1]))[np.arange(len(window) - 1), window[1:]].sum()
-    score = model.evaluate([tmp_path / "a.txt"])
-    assert score.tokens == score.text_bytes == len(text.encode())
-    assert score.bits_per_byte == pytest.approx(nats / math.log(2) / len(text.encode()), rel=1e-5)
+    monkeypatch.setattr("bitnet_jax.inference.load", lambda *_, **__: model)
+    assert cli.run(["eval", "MODEL", str(tmp_path / "a.txt"), "--json", *["--context", "5"] * (context == 5)]) == 0
+    score = json.loads(capsys.readouterr().out)
+    assert score["tokens"] == score["bytes"] == len(text.encode())
+    assert score["bits_per_byte"] == pytest.approx(nats / math.log(2) / len(text.encode()), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -247,6 +251,7 @@ def test_sampling_frequencies(sampler, expected):
     ("call", "message"),
     [
         (lambda model: model.logits([0] * 17), "context of 16"),
+        (lambda model: model.with_context(17), "above the model's own, 16"),
         (lambda model: model.logits([999]), "outside the vocabulary"),
         (lambda model: model.logits("text"), "token ids"),
         (lambda model: model.generate("a", temperature=-1), "temperature"),
