@@ -1,6 +1,7 @@
 """A file of prompts: lines of text, or records in any format that training reads."""
 
 import dataclasses
+import re
 import shutil
 import sys
 import tempfile
@@ -15,12 +16,26 @@ from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.errors import InputError
 
 PROMPT_KEY = "prompt"
+_NAME_THE_FIELD = (
+    "Name the prompt's field, as in --set data.text_key=FIELD or data.text_key=messages.0.content, or a template "
+    'such as "data.text_key=Q: {FIELD}\\nA:".'
+)
 
 
 def read_prompts(path: str, reading: DataConfig) -> list[str]:
     """A blank line holds none. With `data.separator`, a prompt in a text file may have several lines."""
-    if path == "-":
-        return _from_standard_input(reading)
+    if reading.prompt_key or reading.packing != DataConfig.packing:
+        raise InputError(f"data.prompt_key and data.packing are for text that is scored. {_NAME_THE_FIELD}")
+    try:
+        return _from_standard_input(reading) if path == "-" else _from_files(path, reading)
+    except InputError as error:
+        # The readers' advice on a missing field is for training, and would make the answer part of the prompt.
+        if found := re.match(r"(.* The fields are: .*?\.) [A-Z]", str(error)):
+            raise InputError(f"{found[1]} {_NAME_THE_FIELD}") from error
+        raise
+
+
+def _from_files(path: str, reading: DataConfig) -> list[str]:
     source, prompts = evaluation_source([path], reading), []
     for file in source.files:
         options = source.options
@@ -60,6 +75,6 @@ def _from_standard_input(reading: DataConfig) -> list[str]:
         if is_json and reading.format == "auto":
             reading = dataclasses.replace(reading, format="jsonl")
         try:
-            return read_prompts(str(path), reading)
+            return _from_files(str(path), reading)
         except InputError as error:
             raise InputError(str(error).replace(str(path), "Standard input")) from error

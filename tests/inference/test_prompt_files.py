@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import io
 import json
@@ -6,6 +7,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import cli
+from bitnet_jax.weights.stored import Conventions
 
 PROMPTS = ["the cat", "my café sees", '{a} "dog"']
 FILES = {
@@ -24,7 +26,7 @@ def model(finished_run):
 
 @pytest.fixture
 def generate(model, monkeypatch, capsys):
-    def run(*flags, piped=b""):
+    def run(*flags, piped=b"", model=model):
         monkeypatch.setattr("bitnet_jax.inference.load", lambda *_, **__: model)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
         status = cli.run(["generate", "MODEL", "--max-new-tokens", "5", "--seed", "3", *map(str, flags)])
@@ -51,12 +53,24 @@ def test_a_template_makes_the_prompts_and_logprobs_come_on_request(generate):
     assert results[0]["prompt"] == "a dog sees" and len(results[0]["ids"]) == len(results[0]["logprobs"]) == 5
 
 
+def test_a_prompt_can_be_a_users_message(generate, model):
+    template = "{{ messages[0].role }} {{ messages[0].content }}{{ ' sees' if add_generation_prompt }}"
+    chatty = dataclasses.replace(model, conventions=Conventions(chat_template=template))
+    [asked] = generate("--input", "-", "--logprobs", "--apply-chat-template", piped=b"the cat", model=chatty)
+    [spelled] = generate("--input", "-", "--logprobs", piped=b"user the cat sees")
+    assert asked == spelled | {"prompt": "the cat"}
+
+
 @pytest.mark.parametrize(
     ("flags", "piped", "message"),
     [
         ("--input -", b"\n", "Standard input holds no prompt"),
         ("--input -", b'{"question": "a"}', "line 1: there is no field 'prompt'"),
         ("--input -", b'{"prompt": "a"}\n{"text": "b"}', "line 2: there is no field 'prompt'"),
+        ("--input -", b'{"question": "a", "answer": "b"}', "'answer'. Name the prompt's field"),
+        ("--input -", b'{"messages": [{"role": "user", "content": "a"}]}', "'messages'. Name the prompt's field"),
+        ("--input - --set data.prompt_key=question", b"a", "data.prompt_key and data.packing are for"),
+        ("--input - --apply-chat-template", b"a", "no chat template"),
         ("--logprobs", b"", "no effect without --input"),
     ],
 )
