@@ -37,11 +37,12 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
         ablation = load_ablation(source, overrides)
         with _claim(ablation.root, ablation.trials[0].config().run):
             marker = ablation.root / _MARKER
-            legacy_split = marker.exists() and marker.read_json(FORMAT_VERSION).get("legacy_split", True)
-            ablation = _as_first_released(ablation) if legacy_split else ablation
+            begun = marker.read_json(FORMAT_VERSION) if marker.exists() else None
+            legacy = {key: begun is not None and begun.get(key, True) for key in ("legacy_split", "legacy_packing")}
+            ablation = _as_begun(ablation, legacy["legacy_split"]) if any(legacy.values()) else ablation
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
-            marker.write_json({"name": ablation.name, "legacy_split": legacy_split}, FORMAT_VERSION)
+            marker.write_json({"name": ablation.name, **legacy}, FORMAT_VERSION)
             pending = [
                 each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED
             ]
@@ -68,11 +69,14 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
         yield
 
 
-def _as_first_released(ablation: Ablation) -> Ablation:
-    """Release 0.1.0 began it, and the runs that are still to come need the same validation text and presets."""
-    kept = {each: first_release_overrides(each.config()) for each in ablation.trials}
+def _as_begun(ablation: Ablation, is_of_first_release: bool) -> Ablation:
+    """An earlier release began it, and the runs that are still to come need the same text, batches and presets."""
+    kept = {
+        each: first_release_overrides(each.config()) if is_of_first_release else ["data.packing=legacy"]
+        for each in ablation.trials
+    }
     shown = dict.fromkeys(text for overrides in kept.values() for text in overrides)
-    log.info(f"Keeping what this ablation began with in release 0.1.0: {' '.join(shown)}.")
+    log.info(f"Keeping what this ablation began with: {' '.join(shown)}.")
     trials = (dataclasses.replace(each, overrides=(*own, *each.overrides)) for each, own in kept.items())
     return dataclasses.replace(ablation, trials=tuple(trials))
 

@@ -18,7 +18,7 @@ from bitnet_jax.config.schema import QUANTIZATION_SETTINGS, Config, check_config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _SECTIONS: dict[str, Any] = {
     name: cls for name, cls in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(cls)
@@ -153,15 +153,14 @@ def _without_version(content: Any, origin: str) -> dict[str, Any]:
         return {}
     if not isinstance(content, dict):
         raise InputError(f"{origin} must hold sections such as `model:`, each with its keys indented below it.")
-    is_first_version = str(content.get("format_version")) == "1"
+    version = str(content.get("format_version"))
     pop_format_version(content, FORMAT_VERSION, origin)
-    # A run of version 1 wrote every key, and had one way to hold text out. A file written by hand gets today's.
-    if is_first_version and isinstance(data := content.get("data"), dict) and "max_record_bytes" in data:
-        data.setdefault("holdout", "legacy")
+    # A run writes every key. Version 1 had one way to hold text out, and 1 and 2 one way to pack records.
+    # A file written by hand gets today's.
+    if version in ("1", "2") and isinstance(data := content.get("data"), dict) and "max_record_bytes" in data:
         data.setdefault("packing", "legacy")
-    # A run's config that lacks only this key is from before there were two ways to pack records.
-    if isinstance(data := content.get("data"), dict) and {"max_record_bytes", "quotes", "holdout"} <= data.keys():
-        data.setdefault("packing", "legacy")
+        if version == "1":
+            data.setdefault("holdout", "legacy")
     return content
 
 

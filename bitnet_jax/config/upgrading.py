@@ -31,7 +31,7 @@ def as_begun(config: Config, saved: Config) -> Config:
     kept = [text for text in earlier if now[key := text.partition("=")[0]] != then[key]]
     if not kept:
         return config
-    log.info(f"Keeping what this began with in release 0.1.0: {' '.join(kept)}.")
+    log.info(f"Keeping what this began with: {' '.join(kept)}.")
     return override(config, kept)
 
 

@@ -20,6 +20,9 @@ from bitnet_jax.errors import TokenReadError
 
 log = logging.getLogger(__name__)
 
+RECORDS_VERSION = 1
+"""That of the flags and the index. A cached stream of another version is built again."""
+
 
 class Record(NamedTuple):
     sequences: list[tuple[np.ndarray, np.ndarray]]
@@ -33,6 +36,7 @@ class RecordStream(TokenStream):
 
     eos_id: int
     index_sha256: str
+    format_version: int = RECORDS_VERSION
 
     @staticmethod
     def indexed(stream: TokenStream, eos_id: int) -> "RecordStream":
@@ -60,7 +64,7 @@ class RecordStream(TokenStream):
 
     def is_whole(self) -> bool:
         try:
-            return super().is_whole() and len(self.index) > 0
+            return self.format_version == RECORDS_VERSION and super().is_whole() and len(self.index) > 0
         except TokenReadError:
             return False
 

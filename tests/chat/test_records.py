@@ -9,6 +9,7 @@ import pytest
 
 from bitnet_jax import InputError, cli, data
 from bitnet_jax.config import DataConfig, SourceConfig, TokenizerConfig
+from bitnet_jax.data import storage
 from bitnet_jax.data.framed import Form, FramedRecord
 from bitnet_jax.data.packing import Packing
 from bitnet_jax.data.pipeline import as_batch, evaluation_rows, training_rows, training_samples
@@ -187,6 +188,16 @@ def test_a_damaged_index_is_built_again(prepare, tmp_path):
     chunk = prepare(path).folder / "train-0/index/c/0"
     chunk.write_bytes(b"\7" + chunk.read_bytes()[1:])
     assert sorted(trained_on(prepare(path), 200)) == sorted(in_chatml(*pair) for pair in pairs(9))
+
+
+def test_a_stream_of_another_version_is_built_again(prepare, tmp_path):
+    CONTAINERS["a.jsonl"](path := tmp_path / "a.jsonl")
+    manifest = prepare(path).folder / "manifest.json"
+    content = storage.read_record(manifest)
+    assert content["train"][0]["format_version"] == 1
+    storage.write_record(manifest, content | {"train": [content["train"][0] | {"format_version": 2}]})
+    prepare(path)
+    assert storage.read_record(manifest) == content
 
 
 def test_text_gets_a_bos_token_that_is_never_scored(prepare, tmp_path):

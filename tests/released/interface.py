@@ -158,6 +158,10 @@ def _split(words):
 
 _KEEPS = {
     "parameters": accepts_old_calls,
+    # One or more values may become any number of them.
+    "positionals": lambda old, new: (
+        len(old) == len(new) and all(a == b or a + b == "+*" for a, b in zip(old, new, strict=True))
+    ),
     "includes": lambda old, new: set(old) <= set(new),
     "requires": lambda old, new: set(new) <= set(old),
 }

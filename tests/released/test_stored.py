@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax.config import dump_config, flatten, override, parse_config
+from bitnet_jax.config.upgrading import as_begun
 from bitnet_jax.data import prepare
 from bitnet_jax.formats import open_model
 from bitnet_jax.lora.identity import read_base
@@ -63,6 +65,31 @@ def test_a_config_file_still_means_what_its_run_recorded(stored, name):
     )
 
 
+def test_a_run_from_before_whole_records_keeps_its_packing_whatever_its_users_config_says(stored):
+    """Version 2 wrote every key of today's `data` but one."""
+    written = bitnet_jax.load_config("configs/adamw.yaml", ["run.dir=adamw"])
+    without_key = dump_config(written).replace("  packing: whole\n", "")
+    assert "packing" not in without_key and parse_config(without_key, "today's").data.packing == "whole"
+    second = parse_config(re.sub(r"format_version: \d+", "format_version: 2", without_key), "version 2")
+    first = bitnet_jax.load_config("adamw/config.yaml")
+    for saved, holdout in ((second, "spread"), (first, "legacy")):
+        assert as_begun(written, saved).data == dataclasses.replace(written.data, holdout=holdout, packing="legacy")
+
+
+def test_an_ablation_from_before_whole_records_keeps_its_packing(stored, monkeypatch):
+    """Or its remaining runs couldn't be compared with its finished ones."""
+
+    def stop(ablation):
+        raise LookupError({(trial.config().data.holdout, trial.config().data.packing) for trial in ablation.trials})
+
+    marker = Path("ablation/ablation.json")
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"legacy_split": False}))
+    monkeypatch.setattr("bitnet_jax.ablation.running._check", stop)
+    with pytest.raises(LookupError) as raised:
+        bitnet_jax.ablate(programs.ABLATION)
+    assert raised.value.args == ({("spread", "legacy")},)
+
+
 @pytest.mark.slow
 def test_a_run_keeps_its_split_and_stays_a_base_when_its_users_config_extends_it(stored):
     before, data = bitnet_jax.load("lora").logits(programs.IDS), json.loads(Path("muon/run.json").read_text())["data"]
@@ -91,10 +118,15 @@ def test_the_token_cache_is_used_as_it_is(stored, name):
     assert corpus.fingerprint == json.loads(Path(name, "run.json").read_text())["data"]
 
 
-def test_a_new_run_uses_a_released_cache_only_if_its_split_is_the_same(stored):
+def test_a_new_run_uses_a_released_cache_only_if_its_ids_would_be_the_same(stored):
     released = set(Path("cache").resolve().glob("*/*/ids-*"))
-    for name, is_same in (("adamw", True), ("muon", False)):
-        config = bitnet_jax.load_config(f"configs/{name}.yaml", ["data.packing=legacy"] * is_same)
+    for name, overrides, is_same in (
+        ("adamw", ["data.packing=legacy"], True),
+        ("adamw", [], False),  # It has a prompt_key.
+        ("muon", ["data.holdout=legacy"], True),
+        ("muon", [], False),
+    ):
+        config = bitnet_jax.load_config(f"configs/{name}.yaml", overrides)
         assert (prepare(config.data, config.tokenizer).folder in released) == is_same
 
 
