@@ -63,6 +63,13 @@ def prepare(
         log.warning(
             "The model has no chat template, so it gets `plain`. To choose, set tokenizer.chat_template=chatml."
         )
+    has_template = corpus.has_records and corpus.conventions.chat_template
+    if has_template and Renderer(corpus.tokenizer, corpus.conventions).asks_within_a_token():
+        log.warning(
+            "The chat template's prompt ends in white space that an answer's first word tokenizes differently, so a "
+            "chat starts from a token that training never has there. To avoid that, set tokenizer.chat_template to a "
+            "copy whose generation prompt leaves that white space out."
+        )
     _warn_of_weak_validation(corpus, plan)
     return corpus
 

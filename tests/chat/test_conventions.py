@@ -1,18 +1,22 @@
 """A model's own BOS token, template and spacing, from its tokenizer's files through training to a prompt."""
 
 import dataclasses
+import json
 
 import jax
 import pytest
 import sentencepiece
+from gguf import TokenType
 
 import bitnet_jax
 from bitnet_jax.config import DataConfig, TokenizerConfig
 from bitnet_jax.data import evaluation_batches, prepare
 from bitnet_jax.data.rendering import Renderer, conventions_of
 from bitnet_jax.data.tokenizers import fixed_tokenizer, with_chat_template
+from bitnet_jax.data.tokenizers.pretrained import byte_alphabet
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.vocabulary import BYTE_LEVEL, bpe_json
 from bitnet_jax.inference.loading import pack_model
 from tests.chat import folders
 from tests.chat.styles import STYLES, chat, write_jsonl
@@ -41,6 +45,24 @@ def test_a_tokenizers_bos_token_and_template_reach_the_training_text(tmp_path):
     [(ids, scored)] = evaluation_batches(corpus.train["all"], context=len(words), batch_size=1)
     assert ids.tolist() == [[1, *words]] and scored.all()
     assert (corpus.conventions.bos_id, corpus.conventions.chat_template) == (1, STYLES["llama2"])
+
+
+@pytest.mark.parametrize(("gap", "scored_text"), [("\n\n", "the"), (" ", " the"), ("\n", "the")])
+def test_a_prompt_that_ends_inside_a_token_gets_a_warning_and_stays_unscored(tmp_path, caplog, gap, scored_text):
+    """As in GPT-2's tokenizer, two line ends are one token only at the end of a text."""
+    spellings, kinds = [*byte_alphabet(), "ĊĊ", "Ġt", "</s>"], [TokenType.NORMAL] * 258 + [TokenType.CONTROL]
+    stages = {"pre_tokenizer": BYTE_LEVEL | {"use_regex": True}, "decoder": BYTE_LEVEL}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(bpe_json(spellings, kinds, ["Ċ Ċ", "Ġ t"]) | stages))
+    template = "{% for m in messages %}{{ m.role }}:GAP{{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:GAP{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text(template.replace("GAP", f"{{{{ {gap!r} }}}}"))
+    file = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a", "the")}])
+    corpus = prepare(
+        DataConfig((str(file),), validation_fraction=0.0), TokenizerConfig("pretrained", path=str(tmp_path))
+    )
+    [(ids, scored)] = corpus.train["all"].record(0).sequences
+    assert Renderer(corpus.tokenizer).spell(ids[scored]) == f"{scored_text}</s>"
+    assert ("ends in white space" in caplog.text) == (gap != "\n")
 
 
 def test_generate_takes_as_tokens_those_that_its_prompt_key_spelled(tmp_path):

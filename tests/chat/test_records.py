@@ -74,6 +74,8 @@ CONTAINERS = {
     "a.json": lambda path: path.write_text(json.dumps([sharegpt(*pair) for pair in pairs(9)], indent=1)),
     "a.csv": lambda path: write_table(path, json.dumps),
     "pandas.csv": lambda path: write_table(path, repr),
+    "datasets.csv": lambda path: write_table(path, lambda messages: str(np.array(messages))),
+    "lists.jsonl": lambda path: write_jsonl(path, (chat(*pair) for pair in pairs(9))),
     "a.parquet": write_parquet,
 }
 
@@ -89,10 +91,12 @@ def test_conversations_are_recognised_in_every_container(prepare, tmp_path, name
     ("messages", "message"),
     [
         ([], "one or more messages"),
+        (None, "one or more messages"),
         (chat("a"), "no assistant's message"),
         ([{"role": "narrator", "content": "a"}], "message 1 has the role 'narrator'"),
         (chat("a", None), "message 2 has no content"),
         (chat([{"type": "image_url"}], "b"), "message 1 has a part that isn't text"),
+        (chat([{"type": "text"}], "b"), "message 1 has a part with no text"),
         (chat("a", "\ud800"), "lone surrogate"),
         ([{"role": "assistant", "content": "a", "weight": 0.5}], "weight 0.5"),
         ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], "aren't JSON"),
@@ -103,6 +107,27 @@ def test_a_bad_conversation_is_refused_with_its_line_or_skipped(prepare, tmp_pat
     with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
         prepare(path)
     assert prepare(path, skip_bad_records=True).skipped_records == 1
+
+
+def test_a_table_may_spell_its_system_column_with_a_capital(prepare, tmp_path):
+    (tmp_path / "a.tsv").write_text(f"System\tMessages\ns\t{chat('a', 'b')}\n")
+    [(text, _)] = trained_on(prepare(tmp_path / "a.tsv"), 99)
+    assert text == "<|im_start|>system\ns<|im_end|>\n" + in_chatml("a", "b")[0]
+
+
+def test_an_array_of_records_with_a_role_is_still_text(prepare, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [[{"role": "user", "content": "a", "text": "b"}]])
+    for key, text in (("text", "b"), ("content", "a")):
+        assert prepare(path, text_key=key).train["all"].read().tolist() == [256, ord(text)]
+
+
+def test_of_a_prompts_and_a_completions_messages_only_the_completion_is_scored(prepare, tmp_path):
+    messages = chat("a", "b", "c", "d")
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages[:3], "completion": messages[3:]}])
+    corpus = prepare(path, prompt_key="prompt", text_key="completion")
+    assert [*trained_on(corpus, 99)] == [(in_chatml("a", "b")[0] + in_chatml("c", "d")[0], "d<|im_end|>")]
+    with pytest.raises(InputError, match="line 1: the field 'prompt' holds messages"):
+        prepare(path, prompt_key="{prompt}:", text_key="completion")
 
 
 def test_a_prompt_template_writes_special_tokens_and_its_fields_cannot(prepare, tmp_path):

@@ -68,7 +68,11 @@ def test_a_bos_token_comes_once_whether_or_not_the_template_writes_it():
     ("template", "messages", "expected"),
     [
         (STYLES["smollm"], chat("a", "b", "c", "d")[1:], ["b<|im_end|>", "d<|im_end|>"]),
-        (STYLES["smollm"], [*chat("a"), {"from": "gpt", "value": "b", "weight": 0}, *chat("c", "d")], ["d<|im_end|>"]),
+        (
+            STYLES["smollm"],
+            [*chat("a"), {"from": " GPT ", "value": "b", "weight": 0}, *chat("c", "d")],
+            ["d<|im_end|>"],
+        ),
         (STYLES["smollm"].replace("assistant\n", "assistant\n<think>"), chat("a", "b"), ["b<|im_end|>"]),
         ("{% for m in messages %}{% generation %}{{ m.content }};{% endgeneration %}{% endfor %}", chat(*"ab"), ["b;"]),
     ],
@@ -83,6 +87,27 @@ def test_a_template_without_tool_calls_still_teaches_them(renderer_of, caplog):
     messages = [*chat("a"), {"role": "assistant", "content": None, "tool_calls": [call]}]
     expected = '<tool_call>\n{"name": "look", "arguments": {"at": 1}}\n</tool_call><|im_end|>'
     assert scored_runs(renderer_of(STYLES["smollm"]), messages) == [expected] and "no place for tool" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (4, "4"),
+        ({"é": [1]}, '{"é": [1]}'),
+        ([{"type": "barn"}], '[{"type": "barn"}]'),
+        ([{"type": "text", "text": "a"}], "a"),
+    ],
+)
+def test_a_tools_result_may_be_data(renderer_of, result, text):
+    rendered = renderer_of(STYLES["smollm"]).render([*chat("a", "b"), {"role": "tool", "content": result}])
+    assert rendered.text.endswith(f"<|im_start|>tool\n{text}<|im_end|>\n")
+
+
+@pytest.mark.parametrize(("style", "is_left_out"), [("smollm", True), ("qwen3", False)])
+def test_reasoning_that_a_template_leaves_out_gets_a_warning(renderer_of, caplog, style, is_left_out):
+    messages = [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "hmm"}]
+    assert ("hmm" not in renderer_of(STYLES[style]).render(messages).text) == is_left_out
+    assert ("leaves out the field reasoning_content" in caplog.text) == is_left_out
 
 
 def test_a_turn_that_cannot_be_found_is_refused(renderer_of):

@@ -57,7 +57,7 @@ def _layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
             raise
     if set(CONVERSATION_KEYS).isdisjoint(layout.columns):
         return layout
-    companions = {name: column for column, name in enumerate(layout.names) if name in COMPANION_KEYS}
+    companions = {key: column for column, key in enumerate(map(str.lower, layout.names)) if key in COMPANION_KEYS}
     return layout._replace(columns=companions | layout.columns)
 
 

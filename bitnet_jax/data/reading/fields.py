@@ -120,6 +120,11 @@ def _explain_value(key: str, value: object, record: dict[str, Any]) -> str:
         return explain_missing(key, record)
     if value is REPEATED:
         return f"the field {key!r} is there twice. Keep one."
+    if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}:
+        return (
+            f"the field {key!r} holds messages. Name it alone in data.text_key, or name a prompt's messages in "
+            "data.prompt_key and the answer's in data.text_key, with no text around either."
+        )
     inside = f", such as {key}.{next(iter(value))}" if isinstance(value, dict) and value else ""
     return f"the field {key!r} is {_kind(value)}, not text. Set data.text_key to a field that holds text{inside}."
 

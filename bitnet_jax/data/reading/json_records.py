@@ -12,6 +12,7 @@ from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
 BLOCK_CHARACTERS = 1 << 18
 _PADDING = " \t\r\n\ufeff\x1a"  # files that were joined have byte-order marks inside, and a DOS file ends in Ctrl-Z
 _NOT_PADDING = re.compile(f"[^{_PADDING}]")
+_LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
 _LONGEST_WORD = len("-Infinity") + len("\\uD83D")
 
 
@@ -29,6 +30,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)  # a raw ta
 def json_records(text: TextIO, start: str, kind: str, reading: FileReading) -> Records:
     """The layout is detected from `start`, the beginning of the text, since .json and .jsonl are often mixed up."""
     first = _first_line(start)
+    if kind == "jsonl" and _is_conversation(first, reading):
+        return _lines(text, reading)
     if first.startswith("["):
         return _array(_Scanner(text, reading))
     if first == "{" or (kind == "json" and first != start.strip(_PADDING) and first.endswith(("{", "[", ","))):
@@ -44,6 +47,17 @@ def starts_with_record(start: str, reading: FileReading) -> bool:
         return False
     is_chat = any(isinstance(record.get(key), list) for key in chat_keys)
     return is_chat or set(parse_template(reading.options.text_key).keys) <= record.keys()
+
+
+def _is_conversation(line: str, reading: FileReading) -> bool:
+    """Whether a line is one record, a bare list of messages, and not an array of records."""
+    if not (reading.renderer and reading.options.text_key == "text" and _LIST_OF_MESSAGES.match(line)):
+        return False
+    try:
+        first, _ = _DECODER.raw_decode(line, line.index("{"))
+    except (ValueError, RecursionError):
+        return False
+    return "text" not in first and not reading.options.prompt_key
 
 
 def _first_line(start: str) -> str:

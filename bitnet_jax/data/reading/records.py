@@ -68,6 +68,8 @@ class _Documents:
         self._path, self._options, self._renderer = reading.path, reading.options, reading.renderer
         self._template, text = template_of(self._options), parse_template(self._options.text_key)
         self._lone_key = text.keys[0] if self._template.literals == ("", "") else None
+        both = map(parse_template, filter(None, (self._options.prompt_key, self._options.text_key)))
+        self._pair_keys = [each.keys[0] for each in both if each.literals == ("", "")]
         is_whole = self._renderer is not None and self._options.packing == "whole"
         self._is_framed = is_whole and bool(self._options.prompt_key or spelled_tokens(self._options, self._renderer))
         self._warned: set[str] = set()
@@ -96,8 +98,14 @@ class _Documents:
             return record if _is_list_of_objects(record) else None
         if self._lone_key and _is_list_of_objects(named := look_up(record, self._lone_key)):
             return named
+        if len(self._pair_keys) == 2:  # A prompt's messages and a completion's, as TRL has them.
+            prompt, completion = (look_up(record, key) for key in self._pair_keys)
+            if _is_list_of_objects(prompt) and _is_list_of_objects(completion):
+                return [*(each | {"weight": 0} if isinstance(each, dict) else each for each in prompt), *completion]
         key = next((key for key in CONVERSATION_KEYS if record.get(key) is not None), None)
         if key is None:
+            if self._lone_key == "text" and "text" not in record and record.keys() & CONVERSATION_KEYS:
+                return []
             return None
         if record[key] is REPEATED:
             raise BadRecord(f"the field {key!r} is there twice. Keep one.")

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +18,13 @@ COMPANION_KEYS = ("system", "tools", "functions")
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"),
+    "assistant": ("assistant", "gpt", "ai", "chatgpt", "bing", "bard", "model", "function_call"),
     "tool": ("tool", "function", "ipython", "observation", "function_response"),
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
-_KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KEPT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -57,12 +60,17 @@ def read_conversation(turns: Any, record: Mapping[str, Any] | None = None) -> Co
 def _parsed(value: Any) -> Any:
     """A table's cell holds a list as JSON, or as pandas writes it: a Python literal, which is parsed and never run."""
     if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             try:
                 return parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value
+
+
+def _python_literal(text: str) -> Any:
+    """Hugging Face's `to_csv` prints a NumPy array, which has no commas between its items."""
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
 
 
 def _message(turn: Any) -> Message:
@@ -71,19 +79,30 @@ def _message(turn: Any) -> Message:
     # Parquet gives every message every field, and fills them with null.
     fields = {key: value for key, value in turn.items() if value is not None}
     speaker = fields.get("role", fields.get("from"))
-    if not isinstance(speaker, str) or speaker.lower() not in _ROLES:
+    if not isinstance(speaker, str) or speaker.strip().lower() not in _ROLES:
         found = "no role" if speaker is None else f"the role {brief(speaker)}"
         raise InputError(f"has {found}. Use one of: {', '.join(_SPEAKERS)}.")
+    speaker = speaker.strip().lower()
     content = fields.get("content", fields.get("value", fields.get("refusal")))
     calls = _parsed(fields.get("tool_calls") or fields.get("function_call"))
-    if speaker.lower() == "function_call":
+    if speaker == "function_call":
         content, calls = None, _parsed(content)
     if content is None and not calls:
         raise InputError("has no content. Give it a text, or remove it.")
-    message: Message = {"role": _ROLES[speaker.lower()], "content": "" if content is None else _text(content)}
+    role = _ROLES[speaker]
+    if role == "tool" and not isinstance(content, str) and not _has_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    message: Message = {"role": role, "content": "" if content is None else _text(content)}
     if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message | {key: fields[key] for key in _KEPT_KEYS if isinstance(fields.get(key), str)}
+
+
+def _has_parts(content: Any) -> bool:
+    """Or else a tool's result is data, such as a number or a list of places."""
+    parts = content if isinstance(content, list) else []
+    kinds = [str(part.get("type")) for part in parts if isinstance(part, Mapping)]
+    return any(kind in _TEXT_PARTS or "image" in kind for kind in kinds)
 
 
 def _text(content: Any) -> str:
@@ -95,6 +114,8 @@ def _text(content: Any) -> str:
     for part in content:
         kind = str(part.get("type") or "text") if isinstance(part, Mapping) else None
         text = part.get(_TEXT_PARTS.get(kind)) if kind else part
+        if not isinstance(text, str) and kind in _TEXT_PARTS:
+            raise InputError(f"has a part with no text in it: {brief(part)}. Give it one, or remove it.")
         if not isinstance(text, str):
             raise InputError(
                 f"has a part that isn't text ({brief(kind or part)}). Remove it: the model reads only text."

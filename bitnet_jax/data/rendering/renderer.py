@@ -15,6 +15,7 @@ from bitnet_jax.data.rendering.pieces import Kind, Piece, SpecialTokens, shared_
 from bitnet_jax.data.rendering.turns import ChatTemplate
 from bitnet_jax.data.tokenizers import Tokenizer
 from bitnet_jax.data.tokenizers.base import Place, as_utf8
+from bitnet_jax.errors import InputError
 
 Content = str | Conversation | Sequence[Mapping[str, Any]]
 
@@ -102,6 +103,15 @@ class Renderer:
             template_variables=self._variables,
         )
 
+    def asks_within_a_token(self) -> bool:
+        """Whether a prompt's last token isn't the one that stands before the answer in a whole conversation."""
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "the"}]
+        try:
+            prompt, whole = self.render(messages[:1], add_generation_prompt=True), self.render(messages)
+        except InputError:  # A char tokenizer may lack these letters.
+            return False
+        return whole.text.startswith(prompt.text) and whole.ids[: len(prompt.ids)] != prompt.ids
+
     def opening_id(self) -> int | None:
         """The token at which `model.document_mask` starts afresh. None if a conversation has it between its turns."""
         token = self.tokenizer.eos_id if self.conventions.bos_id is None else self.conventions.bos_id
@@ -150,7 +160,11 @@ class Renderer:
         texts = list(itertools.accumulate(piece.text for piece in stretch))
         ids, scored = self.tokenizer.encode_part(texts[-1], place), list[bool]()
         for piece, text in zip(stretch[:-1], texts, strict=False):
-            count = shared_length(ids, self.tokenizer.encode_part(text, place))
+            alone = self.tokenizer.encode_part(text, place)
+            count, spellings = shared_length(ids, alone), self.tokenizer.token_bytes
+            room = sum(len(spellings[token]) for token in alone[count:])  # What follows may split its last tokens.
+            while room and count < len(ids) and len(spellings[ids[count]]) <= room:
+                room, count = room - len(spellings[ids[count]]), count + 1
             scored += [piece.is_scored] * (count - len(scored))
         return ids, scored + [stretch[-1].is_scored] * (len(ids) - len(scored))
 

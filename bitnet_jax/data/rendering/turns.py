@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import Any
 
 from bitnet_jax.data.chat_templates import run_template
-from bitnet_jax.data.rendering.messages import Conversation, Message
+from bitnet_jax.data.rendering.messages import REASONING_KEYS, Conversation, Message
 from bitnet_jax.data.rendering.pieces import Piece, SpecialTokens, shared_length
 from bitnet_jax.errors import InputError
 
@@ -45,10 +45,10 @@ class ChatTemplate:
         messages = self._special.hidden([self._as_it_takes(message) for message in conversation.messages])
         tools = self._special.hidden(conversation.tools)
         text = self.text(messages, tools, add_generation_prompt)
-        for part in {message["role"] for message in messages} | ({"tools"} if tools else set()):
-            if part in self._left_out:
-                what = "a record's tools" if part == "tools" else f"{part} messages"
-                self._warn(f"The chat template leaves out {what}, so the model never sees them.")
+        fields = {key for message in messages for key in REASONING_KEYS if message.get(key)}
+        parts = {f"{message['role']} messages" for message in messages} | {f"the field {key}" for key in fields}
+        for part in sorted(self._left_out & (parts | ({"a record's tools"} if tools else set()))):
+            self._warn(f"The chat template leaves out {part}, which the model therefore never sees.")
         return self._special.split(text, [self._span(text, messages, tools, place) for place in conversation.scored])
 
     @functools.cached_property
@@ -118,9 +118,10 @@ class ChatTemplate:
         tool = {"type": "function", "function": {"name": _MARK, "description": "", "parameters": {}}}
         answered = [_QUESTION, _ANSWER | {"content": "Yes"}]
         trials = {
-            "system": self._tried([{"role": "system", "content": _MARK}, *answered]),
-            "tool": self._tried([*answered, {"role": "tool", "content": _MARK}]),
-            "tools": self._tried(answered, [tool]),
+            "system messages": self._tried([{"role": "system", "content": _MARK}, *answered]),
+            "tool messages": self._tried([*answered, {"role": "tool", "content": _MARK}]),
+            "a record's tools": self._tried(answered, [tool]),
+            **{f"the field {key}": self._tried([_QUESTION, answered[1] | {key: _MARK}]) for key in REASONING_KEYS},
         }
         return {part for part, text in trials.items() if text is not None and _MARK not in text}
 
