@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 TASKS_VARIABLE = "BITNET_JAX_TASKS"
 _HARNESS_SEED = 1234
 _LOG_EVERY_SECONDS = 30
+_RESAMPLES = 1000
+"""For standard errors with no formula. The harness's 100,000 take minutes in one process."""
 _REPORTED = ("results", "n-shot", "n-samples", "versions", "higher_is_better", "samples")
 
 
@@ -57,7 +59,12 @@ class Tasks:
             task.set_config("num_fewshot", (own or 0) if shots is None or own == 0 else shots)
 
     def score(
-        self, model: LanguageModel, with_samples: bool = False, between: Callable[[], object] = lambda: None
+        self,
+        model: LanguageModel,
+        *,
+        with_samples: bool = False,
+        with_errors: bool = True,
+        between: Callable[[], object] = lambda: None,
     ) -> dict[str, Any]:
         """As in the harness: "results" has each task's metrics. `between` is called every so many requests."""
         from bitnet_jax.inference.harness import HarnessModel
@@ -78,6 +85,7 @@ class Tasks:
                 HarnessModel(model, report),
                 self._loaded,
                 limit=self._limit,
+                bootstrap_iters=_RESAMPLES if with_errors else 0,
                 log_samples=with_samples,
                 apply_chat_template=self._in_chat,
                 fewshot_as_multiturn=self._in_chat,
@@ -124,6 +132,7 @@ def _load(names: list[str], folders: list[Path]) -> dict[str, Any]:
 def _in_the_harness(action: str) -> Iterator[None]:
     """Tasks draw from the global generators, which the harness seeds like this, and some print."""
     states: Any = random.getstate(), np.random.get_state()
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Or it forks to resample, which JAX's threads may not survive.
     random.seed(0)
     np.random.seed(_HARNESS_SEED)
     try:

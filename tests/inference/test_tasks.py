@@ -21,6 +21,7 @@ TASKS = {
     "pick": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"},
     "write": {"output_type": "generate_until", "generation_kwargs": {"until": ["_", "("], "max_gen_toks": 9}},
     "roll": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "long"},
+    "guess": {"output_type": "loglikelihood", "doc_to_target": " 7"},
     "beams": {"output_type": "generate_until", "generation_kwargs": {"until": ["_"], "num_beams": 2}},
     "lost": {"output_type": "generate_until", "dataset_kwargs": {"data_files": {"test": "gone.jsonl"}}},
 }
@@ -79,7 +80,15 @@ def test_the_answers_are_those_of_the_hf_model(folder, exported, tmp_path, capsy
             # transformers drops the space that a SentencePiece text begins with.
             assert found.lstrip() == wanted.lstrip() if isinstance(found, str) else found == pytest.approx(wanted, 1e-5)
     for name in names:
-        assert ours["results"][name] == pytest.approx(theirs["results"][name], rel=1e-3)
+        expected = {key: value for key, value in theirs["results"][name].items() if not isinstance(value, str)}
+        assert expected and {key: ours["results"][name][key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_standard_error_is_resampled_without_a_fork(folder, exported, monkeypatch, capsys):
+    monkeypatch.delenv("DISABLE_MULTIPROC", raising=False)
+    monkeypatch.delattr("os.fork")
+    assert cli.run(["eval", str(exported), "--include-path", str(folder), "--tasks", "guess", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["results"]["guess"]["perplexity_stderr,none"] > 0
 
 
 @pytest.mark.parametrize(

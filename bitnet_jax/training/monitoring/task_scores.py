@@ -38,7 +38,7 @@ def task_row(tasks: Tasks, model: LanguageModel, should_stop: Callable[[], bool]
             raise _Interrupted
 
     try:
-        scores = tasks.score(model, between=stop_if_asked)
+        scores = tasks.score(model, with_errors=False, between=stop_if_asked)
     except _Interrupted as interruption:
         if interruption.__cause__:
             raise interruption.__cause__ from None
