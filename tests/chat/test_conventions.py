@@ -37,6 +37,17 @@ def test_llama_2_has_a_space_after_a_special_token_only_if_it_is_legacy(tmp_path
         assert ids == [1, pieces.piece_to_id(bracket), *rest]
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("template", ["plain", "chatml"])
+def test_a_template_that_is_given_its_bos_token_keeps_the_ids_of_training(tmp_path, template, legacy):
+    config = TokenizerConfig("pretrained", path=folders.llama2(tmp_path, legacy=legacy), chat_template=template)
+    file = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}])
+    corpus = prepare(DataConfig((str(file),), validation_fraction=0.0), config)
+    [(ids, _)] = corpus.train["all"].record(0).sequences
+    assert corpus.conventions.chat_template.startswith("{{- bos_token }}")
+    assert Renderer(corpus.tokenizer, corpus.conventions).render(chat("a", "b")).ids == ids.tolist()
+
+
 def test_a_tokenizers_bos_token_and_template_reach_the_training_text(tmp_path):
     config = TokenizerConfig("pretrained", path=folders.llama2(tmp_path))
     (tmp_path / "a.txt").write_text("the parser")

@@ -48,6 +48,19 @@ def test_training_ids_are_transformers_and_the_assistants_are_scored(tmp_path, n
             assert tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"] == prompt
 
 
+@pytest.mark.parametrize("template", ["plain", "chatml"])
+def test_an_export_gives_the_training_ids_of_a_template_that_lacked_the_bos_token(tmp_path, template):
+    from transformers import AutoTokenizer
+
+    file = write_jsonl(tmp_path / "a.jsonl", [{"messages": (messages := chat("a", "b", "c", "d"))}])
+    config = TokenizerConfig("pretrained", path=folders.llama2(tmp_path), chat_template=template)
+    corpus = prepare(DataConfig((str(file),), validation_fraction=0.0), config)
+    model = dataclasses.replace(random_model(corpus.tokenizer), conventions=corpus.conventions)
+    exported = AutoTokenizer.from_pretrained(export(model, "hf", tmp_path / "export"))
+    [(ids, _)] = corpus.train["all"].record(0).sequences
+    assert exported.apply_chat_template(messages)["input_ids"] == ids.tolist()
+
+
 def test_a_tuned_model_answers_and_stops_in_all_three_programs(tiny, tmp_path):
     """The template adds tokens, and leaves out the tokenizer's BOS token, as BitNet b1.58 2B4T's does."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"

@@ -147,8 +147,12 @@ class Renderer:
 
     def _template_with_bos(self) -> str:
         """transformers adds no BOS token to a conversation, so the template must."""
-        is_complete = self.conventions.bos_id is None or self.template.opens_with(self._variables["bos_token"])
-        return self._source if is_complete else "{{- bos_token }}" + self._source
+        if self.conventions.bos_id is None or self.template.opens_with(self._variables["bos_token"]):
+            return self._source
+        # Llama 2's tokenizer puts a space before a text, but not after a token. The template must then write it.
+        loses_space = self.tokenizer.encode_part("a", "first") != self.tokenizer.encode_part("a", "after_token")
+        needs_space = loses_space and not self.template.opens_with((" ", *self.special_tokens))
+        return "{{- bos_token }}" + "{{- ' ' }}" * needs_space + self._source
 
     @functools.cached_property
     def _spellings(self) -> dict[int, bytes]:

@@ -57,8 +57,9 @@ class ChatTemplate:
         found = self._special.pattern.search((self._tried([_QUESTION, _ANSWER]) or "").partition(_MARK)[2])
         return found[0] if found else None
 
-    def opens_with(self, token: str) -> bool:
-        return (self._tried([_QUESTION]) or token).startswith(token)
+    def opens_with(self, start: str | tuple[str, ...]) -> bool:
+        text = self._tried([_QUESTION])
+        return not text or text.startswith(start)
 
     def has_between_turns(self, token: str) -> bool:
         return token in (self._tried([_QUESTION, _ANSWER, _QUESTION]) or "").partition(_MARK)[2]
