@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import jax
-from jax._src.compilation_cache import decompress_executable
+from jax._src.compilation_cache import compress_executable, decompress_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from bitnet_jax.system.cpu import cpu_flags
@@ -30,7 +30,8 @@ def caching_compiles(enabled: bool = True) -> Iterator[None]:
         yield
         return
     # Code compiled for one CPU can crash another that shares this home folder.
-    machine = hashlib.sha256(" ".join(sorted(cpu_flags())).encode()).hexdigest()[:12]
+    # An environment with another compressor would take this one's entries for damaged.
+    machine = hashlib.sha256(" ".join(sorted(cpu_flags())).encode() + compress_executable(b"")).hexdigest()[:12]
     folder = cache_folder() / f"xla-{machine}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
