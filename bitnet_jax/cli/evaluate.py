@@ -78,8 +78,9 @@ def _score_tasks(arguments: Namespace) -> int:
     with _model(arguments) as model:
         scores = tasks.score(model, with_samples=bool(samples))
     examples = [{"task": task, **each} for task, own in scores.pop("samples", {}).items() for each in own]
+    task_width = max(map(len, scores["results"]), default=0)
     lines = {
-        f"{task}  {metric}": f"{value:.4f}" + ("" if error is None else f" ± {error:.4f}")
+        f"{task:<{task_width}}  {metric}": f"{value:.4f}" + ("" if error is None else f" ± {error:.4f}")
         for task, metric, value, error in metrics_of(scores)
     }
     width = max(map(len, lines), default=0)

@@ -58,6 +58,10 @@ class HarnessModel(TemplateLM):
         begun = begun if begun in text else begun.strip()
         return text[: text.rindex(begun) + len(begun)]
 
+    def loglikelihood(self, requests: Any, disable_tqdm: bool = True) -> Any:
+        """Without the harness's bar, which would show only the tokenizing."""
+        return super().loglikelihood(requests, disable_tqdm)
+
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[Likelihood]:
         pairs = [(context, continuation) for _, context, continuation in requests]
         # Sorted, so that the pairs of one context stay together.

@@ -1,5 +1,6 @@
 """Against lm-evaluation-harness's own `hf` model, on tasks that the tests write."""
 
+import functools
 import json
 import random
 
@@ -108,10 +109,13 @@ def test_what_cannot_be_scored_is_refused(folder, exported, capsys, flags, messa
 
 
 def test_a_runs_tasks_reach_its_metrics_trackers_and_report(folder, tiny, tmp_path, monkeypatch):
+    from lm_eval.tasks import TaskManager
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     from bitnet_jax.inference.tasks import Tasks
 
+    # Listing the harness's own tasks takes seconds.
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", functools.partial(TaskManager, include_defaults=False))
     settings = ["eval.tasks=[pick,roll]", "eval.task_limit=3", "run.trackers=tensorboard"]
     with pytest.raises(InputError, match=r"eval\.tasks: There is no task pick.*BITNET_JAX_TASKS"):
         bitnet_jax.train(tiny(*settings))
