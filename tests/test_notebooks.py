@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -13,6 +14,8 @@ from nbclient import NotebookClient
 from packaging.requirements import Requirement
 
 import experiments.ablate
+from bitnet_jax.data.chat_templates import BUILT_IN
+from bitnet_jax.formats import open_model
 from tests.reporting.made_up import Page
 from tests.support import has_rows, read_rows, read_summary, tiny_overrides, wait_until
 
@@ -47,14 +50,14 @@ def private_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
 
 
-@pytest.mark.parametrize("name", ["colab", "ablation"])
+@pytest.mark.parametrize("name", ["colab", "ablation", "chat"])
 def test_a_notebook_is_valid_and_has_no_outputs(name):
     notebook, _ = open_notebook(name)
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
-@pytest.mark.parametrize("name", ["colab", "ablation"])
+@pytest.mark.parametrize("name", ["colab", "ablation", "chat"])
 @pytest.mark.parametrize(
     ("source", "url"),
     [
@@ -117,3 +120,15 @@ def test_the_ablation_notebook_compares_its_arms(text_file, tmp_path):
     assert {"ternary", "float", "median scale", "baseline"} <= set(table) and table.count("2/2") == 3
     ((_, frame),) = shown(cells["report"]).elements
     assert len(Page(frame["srcdoc"]).lines("Training loss")) == 6
+
+
+@pytest.mark.slow
+def test_the_chat_notebook_pretrains_tunes_evaluates_and_exports(text_file, tmp_path):
+    small = ["train.steps=2", "train.batch_size=4", "model.context=256", "optimizer.name=adamw"]
+    pretraining = [*tiny_overrides(text_file, "")[:-1], "model.layers=1", *small]
+    notebook, cells = open_notebook("chat", FOLDER="my runs", PRETRAINING=pretraining, TUNING=small)
+    client_of(notebook, tmp_path).execute()
+    assert "<|im_start|>assistant\n[[Its " in printed(cells["show"])
+    loss = float(re.search(r"answers: (\S+)\nRight: \d+ of 60", printed(cells["evaluate"]))[1])
+    assert loss == pytest.approx(read_summary(tmp_path / "my runs/chat")["val_loss"], rel=0.01)
+    assert open_model(tmp_path / "my runs/chat.gguf").conventions.chat_template == BUILT_IN["chatml"]
