@@ -1,5 +1,6 @@
 """Against lm-evaluation-harness's own `hf` model, on tasks that the tests write."""
 
+import dataclasses
 import functools
 import json
 import random
@@ -9,6 +10,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError, cli
 from bitnet_jax.formats import export
+from bitnet_jax.weights.stored import Conventions
 from tests.formats.models import bpe, edit_json, random_model
 from tests.support import read_rows, sample_text, train_until, untimed_rows
 
@@ -49,13 +51,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    model = random_model(bpe(), weights="float", sub_norms=False, context=128)
+def exported(tmp_path_factory, request):
+    model, template = random_model(bpe(), weights="float", sub_norms=False, context=128), TEMPLATE
+    if getattr(request, "param", None) == "with BOS":
+        conventions = Conventions(bpe().eos_id, template_variables={"bos_token": bpe().eos_token})
+        model, template = dataclasses.replace(model, conventions=conventions), "{{ bos_token }}" + TEMPLATE
     path = export(model, "hf", tmp_path_factory.mktemp("model") / "hf")
-    edit_json(path / "tokenizer_config.json", chat_template=TEMPLATE)
+    edit_json(path / "tokenizer_config.json", chat_template=template)
     return path
 
 
+@pytest.mark.parametrize("exported", ["plain", "with BOS"], indirect=True)
 @pytest.mark.parametrize("in_chat", [False, True])
 def test_the_answers_are_those_of_the_hf_model(folder, exported, tmp_path, capsys, in_chat):
     import lm_eval
