@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from bitnet_jax.reporting.report import write_report
     from bitnet_jax.training.monitoring.result import RunResult
     from bitnet_jax.training.optimizers import register_optimizer
+    from bitnet_jax.training.preferences.rewards import register_reward
     from bitnet_jax.training.run import train
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "load_config",
     "register_optimizer",
     "register_quantizer",
+    "register_reward",
     "train",
     "write_report",
 ]
@@ -63,6 +65,7 @@ _HOMES = {
     "train": "training.run",
     "register_optimizer": "training.optimizers",
     "register_quantizer": "quant.interface",
+    "register_reward": "training.preferences.rewards",
 }
 
 

@@ -63,8 +63,16 @@ class StorageError(BitnetError):
     """A write failed, as on a full disk."""
 
 
-class StoredInputError(StorageError):
-    """Something that a step reads from disk is missing or damaged. The run's state is still whole."""
+class StepInputError(BitnetError):
+    """A step's input couldn't be had. The run's state is still whole."""
+
+
+class RewardError(StepInputError, InputError):
+    """A user's reward function failed."""
+
+
+class StoredInputError(StorageError, StepInputError):
+    """Something that a step reads from disk is missing or damaged."""
 
 
 class LayerReadError(StoredInputError):

@@ -14,7 +14,8 @@ from typing import Any
 from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial, naming_arm
 from bitnet_jax.config import Config, ModelConfig
-from bitnet_jax.data import Corpus, check_sources, prepare, training_batches
+from bitnet_jax.data import Corpus, check_sources, training_batches
+from bitnet_jax.data.preparation import prepare_for
 from bitnet_jax.errors import BitnetError, InputError, exit_status_of
 from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes
 from bitnet_jax.ops.choosing import choose_for_run
@@ -30,6 +31,7 @@ from bitnet_jax.training import exports
 from bitnet_jax.training.distributed.sharding import make_mesh
 from bitnet_jax.training.monitoring.rates import training_flops
 from bitnet_jax.training.optimizers import OPTIMIZERS
+from bitnet_jax.training.preferences.choosing import check_method
 from bitnet_jax.training.schedules import make_schedule
 from bitnet_jax.training.startup import checks, resume, warm_start
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
@@ -53,6 +55,7 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
             check_trackers(config)
             OPTIMIZERS.named(config.optimizer.name)
             QUANTIZERS.named(config.model.quantizer)
+            check_method(config)
     corpora: dict[Any, Corpus] = {}
     facts = {}
     for arm, own in arms.items():
@@ -88,9 +91,10 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     config = start.config
     mesh = make_mesh(config, find_devices(config.run.device))
     choose_for_run(config, mesh)
-    key = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint, str(start.conventions)
+    key: Any = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint, str(start.conventions)
+    key = *key, config.train.objective, config.grpo.max_new_tokens
     if key not in corpora:
-        corpora[key] = prepare(config.data, config.tokenizer, start.tokenizer, start.text_conventions)
+        corpora[key] = prepare_for(config, start.tokenizer, start.text_conventions)
     corpus = corpora[key]
     checks.require_validation(corpus, "An ablation")
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size

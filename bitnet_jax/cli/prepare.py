@@ -8,7 +8,8 @@ from bitnet_jax.cli.arguments import add_config, add_json
 from bitnet_jax.cli.output import print_report
 from bitnet_jax.config import load_config
 from bitnet_jax.config.upgrading import as_begun
-from bitnet_jax.data import check_sources, prepare
+from bitnet_jax.data import check_sources
+from bitnet_jax.data.preparation import prepare_for
 from bitnet_jax.data.showing import first_rows
 from bitnet_jax.errors import InputError, showable
 from bitnet_jax.runs.folder import RunFolder
@@ -35,7 +36,7 @@ def run(arguments: Namespace) -> int:
 
         start = resolve(config)
         config, tokenizer, conventions = start.config, start.tokenizer, start.text_conventions
-    corpus = prepare(config.data, config.tokenizer, tokenizer, conventions)
+    corpus = prepare_for(config, tokenizer, conventions)
     corpus.warn_of_long_records(config.model.context)
     report = corpus.summary() | corpus.packing_summary(config.model.context)
     shown = first_rows(corpus, config, arguments.show) if arguments.show else {}

@@ -23,10 +23,11 @@ def run(arguments: Namespace) -> int:
         return 1
     if is_primary():
         print(f"Run {result.status.replace('_', ' ')} at step {result.step}: {result.run_dir}")
-        if result.best_step is not None:
+        if (loss := result.best_val_loss) is not None:
+            best = f"reward {-loss:.4f}" if config.train.objective == "grpo" else f"loss {loss:.4f}"
+            bits = result.best_val_bits_per_byte
             print(
-                f"Best validation, at step {result.best_step}: loss {result.best_val_loss:.4f}, "
-                f"{result.best_val_bits_per_byte:.4f} bits per byte."
+                f"Best validation, at step {result.best_step}: {best}{f', {bits:.4f} bits per byte' if bits else ''}."
             )
         if result.sample is not None:
             print(f"\nSample:\n{showable(result.sample)}")

@@ -2,6 +2,7 @@
 
 from bitnet_jax.config.data import DataConfig, SourceConfig, TokenizerConfig
 from bitnet_jax.config.loading import checked, dump_config, flatten, load_config, override, parse_config, presets
+from bitnet_jax.config.preferences import DpoConfig, GrpoConfig
 from bitnet_jax.config.rope import RopeScaling
 from bitnet_jax.config.schema import (
     CheckpointConfig,
@@ -24,7 +25,9 @@ __all__ = [
     "DataConfig",
     "DistillConfig",
     "DistributedConfig",
+    "DpoConfig",
     "EvalConfig",
+    "GrpoConfig",
     "LoraConfig",
     "MeshConfig",
     "ModelConfig",

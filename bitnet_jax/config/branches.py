@@ -3,8 +3,8 @@
 import re
 
 LEARNING_KEYS = (
-    *("model.", "tokenizer.", "optimizer.", "distill.", "lora.", "run.seed"),
-    *("train.batch_size", "train.convert", "train.float_steps", "train.ramp_steps"),
+    *("model.", "tokenizer.", "optimizer.", "distill.", "lora.", "dpo.", "grpo.", "run.seed"),
+    *("train.batch_size", "train.convert", "train.float_steps", "train.ramp_steps", "train.objective"),
 )
 """With the data and the length, these decide what a run learns. A resume keeps them, and a branch inherits them."""
 COMPUTE_KEYS = ("model.matmul", "model.backward", "model.attention", "model.remat")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from bitnet_jax.config.data import DataConfig, TokenizerConfig, check_data
 from bitnet_jax.config.fields import build, setting
+from bitnet_jax.config.preferences import DpoConfig, GrpoConfig, ObjectiveName
 from bitnet_jax.config.rope import RopeScaling, check_rope_scaling
 from bitnet_jax.errors import InputError
 
@@ -139,6 +140,7 @@ class TrainConfig:
     ramp_steps: int = setting(0, at_least=0)
     statistics_every: int = setting(100, at_least=0)
     convert: bool = False
+    objective: ObjectiveName = "next_token"
 
 
 @dataclass(frozen=True)
@@ -250,6 +252,13 @@ class Config:
     streaming: StreamingConfig = StreamingConfig()
     revised: tuple[tuple[str, object, str], ...] = field(default=(), compare=False, repr=False)
     """Not a setting: (key, value, its value in release 0.1.0) for what a preset chose, and has changed since."""
+    dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
+
+    @property
+    def rows_per_step(self) -> int:
+        """How many of the data's rows a step takes. GRPO makes several sequences of each."""
+        return self.train.batch_size // (self.grpo.samples if self.train.objective == "grpo" else 1)
 
 
 def check_config(config: Config) -> None:
@@ -292,6 +301,7 @@ def _check_learning(config: Config) -> None:
         check_model(config.model)
     _check_recipe(config)
     _check_adapters(config)
+    _check_objective(config)
 
 
 def check_model(model: ModelConfig) -> None:
@@ -361,6 +371,8 @@ def _check_recipe(config: Config) -> None:
         "streaming.buffers": (streaming.buffers and streaming.tier == "resident", "streaming.tier=host or disk"),
         "eval.task_limit": (config.eval.task_limit and not config.eval.tasks, "eval.tasks"),
         "eval.task_chat": (config.eval.task_chat and not config.eval.tasks, "eval.tasks"),
+        "The dpo section": (config.dpo != DpoConfig() and config.train.objective != "dpo", "train.objective=dpo"),
+        "The grpo section": (config.grpo != GrpoConfig() and config.train.objective != "grpo", "train.objective=grpo"),
         "run.export=peft": ("peft" in config.run.export and not config.lora.rank, "lora.rank"),
     }
     for name in ("folders", "io", "verify", "simulated_mb_per_second"):
@@ -404,6 +416,36 @@ def _check_adapters(config: Config) -> None:
     if set(config.run.export) - {"peft"}:
         raise InputError(
             "A LoRA run exports only its adapters. Set run.export=peft, and merge with `bitnet-jax export`."
+        )
+
+
+def _check_objective(config: Config) -> None:
+    train, data, grpo = config.train, config.data, config.grpo
+    if train.objective == "next_token":
+        return
+    if not config.model.init_from:
+        raise InputError(f"train.objective={train.objective} tunes a trained model. Name a MODEL in model.init_from.")
+    sources: list[Any] = [data, *(each for each in (*data.train, *data.validation) if not isinstance(each, str))]
+    unsuited = {
+        "distill.teacher": config.distill.teacher,
+        "train.float_steps": train.float_steps,
+        "train.ramp_steps": train.ramp_steps,
+        "train.convert": train.convert,
+        "model.dropout": config.model.dropout,
+        "data.packing=legacy": data.packing == "legacy",
+        "data.text_key beside data.prompt_key": any(
+            (each.prompt_key or data.prompt_key) and (each.text_key or data.text_key) != DataConfig.text_key
+            for each in sources
+        ),
+        "streaming.tier": train.objective == "grpo" and config.streaming.tier != "resident",
+    }
+    for key in filter(unsuited.get, unsuited):
+        raise InputError(f"{key} doesn't work with train.objective={train.objective}. Restore its default.")
+    if train.objective == "grpo" and not grpo.reward:
+        raise InputError("GRPO needs grpo.reward: exact_answer, or a function with @bitnet_jax.register_reward.")
+    if train.objective == "grpo" and train.batch_size % grpo.samples:
+        raise InputError(
+            f"grpo.samples ({grpo.samples}) must divide train.batch_size ({train.batch_size}), which counts answers."
         )
 
 

@@ -15,6 +15,8 @@ _LATER_LINES = (
     *("branch_from: null", "keep_steps: []"),
     *("packing: legacy", "chat_template: null"),
     *("tasks: []", "task_limit: null", "task_chat: false"),
+    *("objective: next_token", "dpo:", "beta: 0.1", "grpo:", "reward: null", "samples: 8", "max_new_tokens: 128"),
+    "kl: 0.0",
 )
 
 

@@ -1,5 +1,6 @@
 """What a step is given."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,17 @@ class Batch(NamedTuple):
     """How much predicting this token counts: 0 for a prompt or padding."""
     document_starts: Any
     """The position in the row of the token that opens this token's record or document, or 0."""
+    advantages: Any = None
+    """In GRPO, how much better this answer is than its group. In DPO, 1 for chosen and -1 for rejected."""
+    reference_nats: Any = None
+    """In DPO and GRPO, the reference model's loss."""
 
     @staticmethod
     def of(tokens: np.ndarray, loss_weights: np.ndarray, eos_id: int) -> "Batch":
         return Batch(tokens, loss_weights.astype(np.float32), find_document_starts(tokens, eos_id))
+
+    def map(self, change: Callable[..., Any]) -> "Batch":
+        return Batch(*(None if field is None else change(field) for field in self))
 
     @property
     def inputs(self) -> tuple[Any, Any]:

@@ -24,7 +24,7 @@ def source_identity(source: Source, root: Path, *, is_partial_read: bool) -> lis
     """Changes whenever the documents would. `is_partial_read` means that only the files' start is needed."""
     kinds = key_of([(file.format, file.is_named) for file in source.files])
     options = dataclasses.asdict(source.options)
-    del options["packing"]  # `CorpusPlan` adds it, where it makes a difference.
+    del options["packing"], options["objective"]  # `CorpusPlan` adds them, where they make a difference.
     if not source.options.prompt_key:  # Stored caches without prompts have keys that lack this option.
         del options["prompt_key"]
     return [options, kinds, _content_key(source, root, is_partial_read)]

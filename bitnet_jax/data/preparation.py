@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-from bitnet_jax.config import DataConfig, TokenizerConfig
+from bitnet_jax.config import Config, DataConfig, TokenizerConfig
 from bitnet_jax.config.data import check_data
 from bitnet_jax.data import storage
 from bitnet_jax.data.building import build
@@ -17,6 +17,7 @@ from bitnet_jax.data.encoding import encode_spans
 from bitnet_jax.data.entry import find_corpus, upload
 from bitnet_jax.data.holdout import MANY_DOCUMENTS, hold_out
 from bitnet_jax.data.plan import TEMPLATE_DATE, CorpusPlan
+from bitnet_jax.data.preference_rows import with_preference_rows
 from bitnet_jax.data.rendering import Conventions, Renderer
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.data.spool import Spool
@@ -31,18 +32,26 @@ log = logging.getLogger(__name__)
 MUCH_OVERLAP = 0.2
 
 
+def prepare_for(config: Config, tokenizer: Tokenizer | None = None, conventions: Conventions | None = None) -> Corpus:
+    """`prepare`, with the records read as `train.objective` needs them."""
+    corpus = prepare(config.data, config.tokenizer, tokenizer, conventions, objective=config.train.objective)
+    return corpus if config.train.objective == "next_token" else with_preference_rows(corpus, config)
+
+
 def prepare(
     data: DataConfig,
     tokenizer_config: TokenizerConfig,
     tokenizer: Tokenizer | None = None,
     conventions: Conventions | None = None,
+    *,
+    objective: str = "next_token",
 ) -> Corpus:
     """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe.
 
     `conventions` are those of the model that is to be tuned. By default they are the tokenizer's.
     """
     check_data(tokenizer_config, data)
-    plan = CorpusPlan.of(data, tokenizer_config)
+    plan = CorpusPlan.of(data, tokenizer_config, objective)
     _warn_of_unused_settings(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
     plan = dataclasses.replace(plan, given_tokenizer=tokenizer, given_conventions=conventions)

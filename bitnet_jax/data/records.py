@@ -30,6 +30,13 @@ class Record(NamedTuple):
     fields: dict[str, Any] | None
 
 
+def read_record(tokens: np.ndarray) -> Record:
+    is_field = tokens & FIELD_BYTE > 0
+    fields, tokens = tokens[is_field].astype(np.uint8).tobytes(), tokens[~is_field]
+    sequences = np.split(tokens, np.flatnonzero(tokens & OPENS_SEQUENCE)[1:])
+    return Record([*map(split_flags, sequences)], json.loads(fields) if fields else None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RecordStream(TokenStream):
     """Records end to end, told apart by their `flags`. An index beside them says where each starts."""
@@ -51,16 +58,15 @@ class RecordStream(TokenStream):
 
     def record(self, number: int) -> Record:
         """There are `documents` of them."""
-        tokens = self.read(*self.index[0][number : number + 2].tolist())
-        is_field = tokens & FIELD_BYTE > 0
-        fields, tokens = tokens[is_field].astype(np.uint8).tobytes(), tokens[~is_field]
-        sequences = np.split(tokens, np.flatnonzero(tokens & OPENS_SEQUENCE)[1:])
-        return Record([*map(split_flags, sequences)], json.loads(fields) if fields else None)
+        return read_record(self.read(*self.index[0][number : number + 2].tolist()))
 
     def rows(self, context: int) -> "RecordRows":
         if context not in self._rows:
-            self._rows[context] = RecordRows(self, context)
+            self._rows[context] = self.pack(context)
         return self._rows[context]
+
+    def pack(self, context: int) -> "RecordRows":
+        return RecordRows(self, context)
 
     def is_whole(self) -> bool:
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from bitnet_jax.config import Config
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.data.corpus import Corpus
-from bitnet_jax.data.flags import OPENS_SEQUENCE, PROMPT_FLAG
+from bitnet_jax.data.flags import FIELD_BYTE, OPENS_SEQUENCE, PROMPT_FLAG
 from bitnet_jax.data.pipeline import as_batch, evaluation_rows, training_samples
 from bitnet_jax.data.rendering import Renderer
 
@@ -25,7 +25,7 @@ def first_rows(corpus: Corpus, config: Config, count: int) -> dict[str, list[dic
     }
 
     def describe(row: np.ndarray) -> dict[str, Any]:
-        row = _without_padding(row)
+        row = _without_padding(row[row & FIELD_BYTE == 0])
         return _describe(as_batch(row, corpus.opening_id if config.model.document_mask else None), renderer)
 
     return {name: [*map(describe, own)] for name, own in rows.items()}
@@ -38,7 +38,7 @@ def _without_padding(row: np.ndarray) -> np.ndarray:
 
 
 def _describe(row: Batch, renderer: Renderer) -> dict[str, Any]:
-    ids, weights, starts = (field.tolist() for field in row)
+    ids, weights, starts = (field.tolist() for field in row[:3])
     scored = [False, *(weight > 0 for weight in weights[1:])]
 
     def runs() -> Iterator[dict[str, Any]]:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from bitnet_jax.config import DataConfig
 from bitnet_jax.config.data import SourceConfig
@@ -106,10 +106,10 @@ def _name_from_path(path: str) -> str:
 
 
 def _source(entry: SourceConfig, name: str, data: DataConfig) -> Source:
-    options = {}
+    options: dict[str, Any] = {}
     for field in dataclasses.fields(ReadOptions):
         own = getattr(entry, field.name, None)
-        options[field.name] = getattr(data, field.name) if own is None else own
+        options[field.name] = getattr(data, field.name, field.default) if own is None else own
     files: dict[str, InputFile] = {}
     for pattern in entry.path:
         found = {_canonical_path(file): file for file in expand(pattern)}

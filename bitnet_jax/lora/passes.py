@@ -73,7 +73,7 @@ class LayerwisePasses:
 
     def _first_sums(self, adapters: Tree, rows: Sequence[Batch], key: Any, loss_scale: Any) -> tuple[Any, ...]:
         keys = [None] * len(rows) if key is None else list(jax.random.split(key, len(rows)))
-        whole = Batch(*map(jnp.stack, zip(*rows, strict=True)))
+        whole = jax.tree.map(lambda *fields: jnp.stack(fields), *rows)
         return jax.tree.map(jnp.zeros_like, adapters), jnp.float32(loss_scale) / whole.total_weight, keys
 
     def _embed(self, tables: Tree, batch: Batch) -> Any:

@@ -27,6 +27,7 @@ def render(title: str, runs: Sequence[RecordedRun], lead: str = "") -> str:
     entries = [(group, distinct_colour(index)) for index, group in enumerate(groups)]
     charts = {
         "Loss": panels.losses(runs) or '<p class="note">No metrics have been logged yet.</p>',
+        "Preferences and rewards": panels.preferences(runs),
         "Tasks": panels.tasks(runs),
         "Optimization and speed": panels.optimization(runs),
         "Ternary weights": ternary_statistics(runs),

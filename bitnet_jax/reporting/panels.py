@@ -67,6 +67,20 @@ def tasks(runs: Sequence[RecordedRun]) -> str:
     return grid((line_chart(title, run_lines(runs, key)) for key, title in titles.items()), wide=True)
 
 
+def preferences(runs: Sequence[RecordedRun]) -> str:
+    titles = {
+        "val_accuracy": "Validation pairs ranked right",
+        "val_chosen_reward": "Chosen answers: beta × log-probability gained",
+        "val_rejected_reward": "Rejected answers: beta × log-probability gained",
+        "val_reward": "Validation reward",
+        "reward": "Training reward",
+        "tied_groups": "Groups whose rewards are all equal",
+        "answer_tokens": "Tokens in an answer",
+        "cut_off": "Answers cut off",
+    }
+    return grid((line_chart(title, run_lines(runs, key)) for key, title in titles.items()), wide=True)
+
+
 def optimization(runs: Sequence[RecordedRun]) -> str:
     charts = [
         line_chart("Learning rate", run_lines(runs, "learning_rate"), from_zero=True),
@@ -116,4 +130,6 @@ def _loss_charts(title: str, lines: list[Line], key: str = "", last_step: float 
 def _ceiling(lines: Sequence[Line]) -> float:
     """The top of a loss chart: 1.5 times the highest first value, ignoring runs that had already blown up."""
     starts = [float(finite[0]) for line in lines if len(finite := line.curve.values[np.isfinite(line.curve.values)])]
-    return 1.5 * max(start for start in starts if start <= 4 * abs(min(starts))) if starts else math.inf
+    if not starts or any((line.curve.values <= 0).any() for line in lines):  # GRPO's losses may have either sign.
+        return math.inf
+    return 1.5 * max(start for start in starts if start <= 4 * min(starts))

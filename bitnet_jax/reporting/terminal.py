@@ -30,6 +30,7 @@ def format_row(row: dict[str, Any], total_steps: int) -> str:
     return "  ".join(
         [
             f"{start}  loss {row['loss']:.4f}  lr {row['learning_rate']:.2e}  grad_norm {row['grad_norm']:.2f}",
+            *(f"{key} {row[key]:.3f}" for key in ("reward", "cut_off") if key in row),
             f"{format_speed(row['tokens_per_second'])} tokens/s",
             *times,
             *([f"mfu {row['mfu']:.1%}"] if "mfu" in row else []),
@@ -62,6 +63,7 @@ def show_progress(first_step: int, total_steps: int) -> Iterator[Callable[[dict[
                 log.info(format_row(row, total_steps))
             elif not math.isnan(row.get("loss", math.nan)):
                 speed = f"{format_speed(row['tokens_per_second'])} tok/s  data_wait {row['data_wait_time_ms']:.2f} ms"
-                bar.update(task, description=f"loss {row['loss']:.3f}  {speed}")
+                key = "reward" if "reward" in row else "loss"
+                bar.update(task, description=f"{key} {row[key]:.3f}  {speed}")
 
         yield show

@@ -42,6 +42,8 @@ class RunRecord:
     """That of model.init_from, which exports keep."""
     branch: dict[str, Any] | None = None
     """With run.branch_from, the fields of its `Branch`."""
+    reference: str | None = None
+    """In DPO or GRPO on a whole model, the fingerprint of model.init_from."""
 
     @property
     def first_step(self) -> int:
@@ -151,4 +153,5 @@ def _is_ignored(name: str) -> bool:
 
 def _is_temporary(name: str) -> bool:
     ours = ("run.json", "config.yaml", "summary.json", "metrics.jsonl", "report.html", "sample.json", "wandb.json")
-    return name.startswith(".") and name.lstrip(".").startswith((*ours, LEASE_FILE)) and name.endswith(TEMPORARY_SUFFIX)
+    is_ours = name.lstrip(".").startswith((*ours, "reference.npz", LEASE_FILE))
+    return name.startswith(".") and is_ours and name.endswith(TEMPORARY_SUFFIX)

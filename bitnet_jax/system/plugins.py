@@ -1,4 +1,4 @@
-"""Users' own quantizers and optimizers.
+"""Users' own quantizers, optimizers and rewards.
 
 A config only names them. Their code comes from the user's script or from BITNET_JAX_PLUGINS, so opening someone
 else's config or run executes nothing.

@@ -1,4 +1,4 @@
-"""The other models that a run needs for as long as it trains: its teacher, and LoRA's base."""
+"""The other models that a run needs for as long as it trains: its teacher, LoRA's base and its reference."""
 
 import dataclasses
 import logging
@@ -14,6 +14,7 @@ from bitnet_jax.runs.folder import RunRecord
 from bitnet_jax.training.distributed import hosts
 from bitnet_jax.training.lora_runner import open_frozen_base
 from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.preferences.reference import fingerprint_reference
 from bitnet_jax.training.startup import warm_start
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher, teacher_fingerprint
 
@@ -44,4 +45,6 @@ def open_dependencies(
             check_same_base(start.base, base.identity, fix)
         record = dataclasses.replace(record, base=dataclasses.asdict(base.identity))
         pin(source, f"the base of the adapters in {config.run.dir}")
+    elif config.train.objective != "next_token" and not record.reference:  # A branch may add GRPO's KL term later.
+        record = dataclasses.replace(record, reference=fingerprint_reference(start))
     return dataclasses.replace(plan, teacher=teacher), base, record

@@ -7,16 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.data import Corpus
 from bitnet_jax.data.batch import Batch
-from bitnet_jax.errors import StoredInputError
-from bitnet_jax.inference.scoring import Score
+from bitnet_jax.errors import StepInputError
 from bitnet_jax.model import Tree
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.lock import Lock
@@ -26,13 +23,11 @@ from bitnet_jax.system.signals import StopRequest
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training.distributed.hosts import Vote
 from bitnet_jax.training.feed import Feed
+from bitnet_jax.training.method import Method
 from bitnet_jax.training.monitoring.profiling import StepProfiler
 from bitnet_jax.training.monitoring.progress import Interval, Progress, take_training_row
 from bitnet_jax.training.monitoring.rates import peak_flops, training_flops
 from bitnet_jax.training.monitoring.statistics import Statistics, codes_of, measure, statistics_row
-from bitnet_jax.training.monitoring.validation import validate, validation_row
-from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.runner import Runner
 from bitnet_jax.training.schedules import steps_until_ternary
 from bitnet_jax.training.step import StepMetrics, TrainState
 
@@ -52,9 +47,7 @@ def _all_finite(tree: Any) -> jax.Array:
 
 @dataclass
 class Loop:
-    plan: TrainingPlan
-    corpus: Corpus
-    runner: Runner
+    method: Method
     state: TrainState
     progress: Progress
     feed: Feed
@@ -69,15 +62,17 @@ class Loop:
     _broken: bool = False
     _save_due: bool = False
     _has_warned_of_prompts: bool = False
-    _running: tuple[StepMetrics, float] | None = None
+    _running: tuple[StepMetrics, float, Row] | None = None
     _interval: Interval = field(default_factory=Interval)
     _statistics: dict[int, Statistics] = field(default_factory=dict)
     _clock: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
+        self.plan, self.corpus, self.runner = self.method.plan, self.method.corpus, self.method.runner
         self.config, self.total_steps = self.plan.config, self.plan.total_steps
         folder = Location.of(self.config.run.dir) / "profile"
         self._profiler = StepProfiler(self.config.run.profile_steps, folder.url, self.progress.step, self.total_steps)
+        self._waits = self.runner.waits or self.config.train.objective == "grpo"  # It samples from each step's result.
         self._vote = Vote(self.plan.mesh)
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
@@ -85,7 +80,7 @@ class Loop:
         with closing(self._profiler):
             try:
                 return self._run()
-            except StoredInputError:  # The state is whole: a step changes it only once all its input has been read.
+            except StepInputError:  # The state is whole: a step changes it only once all its input has been read.
                 self._finish_running_step()
                 is_alone = jax.process_count() == 1  # Other hosts haven't seen the error, and wouldn't join in.
                 if is_alone and self.progress.step > self._saved_step and not self.progress.bad_streak:
@@ -99,15 +94,18 @@ class Loop:
         if self._has_statistics(self.total_steps):  # Compiled now, so that no step's time includes it.
             model, params = self.plan.model, self.state.params
             jax.block_until_ready(measure(model, params, codes_of(model, params), self.plan.blank_batch()))
+        if not (step or self.progress.metrics_rows) and (row := self.method.baseline(self.state.params, self._poll)):
+            self._log({"step": 0} | row)
         self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
         while (status := self._status()) is None:
             self._profiler.before(step + 1, self.state)
-            batch, data_wait = self.feed.take(self._running)
+            item, data_wait = self.feed.take(self._running)
             step += 1
+            batch, values = self.method.batch(item, self.state.params, step)
             metrics = self._launch(step, batch)
             self._finish_running_step()
-            self._running = metrics, data_wait
-            if self.runner.waits:
+            self._running = metrics, data_wait, values
+            if self._waits:
                 self._finish_running_step()
             if step == first_step + 1:
                 self.after_first_step(self.state, batch)
@@ -167,7 +165,7 @@ class Loop:
             return False
         samples, batch = (
             every_epochs * self.corpus.samples_per_epoch(self.config.model.context),
-            self.config.train.batch_size,
+            self.config.rows_per_step,
         )
         return step * batch // samples > (step - 1) * batch // samples
 
@@ -190,10 +188,10 @@ class Loop:
     def _finish_running_step(self) -> None:
         if self._running is None:
             return
-        (metrics, data_wait), self._running = jax.device_get(self._running), None
+        (metrics, data_wait, values), self._running = jax.device_get(self._running), None
         self._latest, now = metrics, time.perf_counter()
         seconds, self._clock = now - self._clock, now
-        self.progress.add_step(metrics, seconds, self.plan.vocab_size)
+        self.progress.add_step(metrics, seconds, self.plan.vocab_size, values)
         if metrics.scored_share < 1e-6 and not self._has_warned_of_prompts:
             self._has_warned_of_prompts = True
             log.warning(
@@ -210,7 +208,7 @@ class Loop:
         if not self._interval.step_times or (self._status() == "interrupted" and not even_if_interrupted):
             return
         train = self.config.train
-        tokens, fewest = train.batch_size * self.config.model.context, 1 if self.runner.waits else FEWEST_TIMED_STEPS
+        tokens, fewest = train.batch_size * self.config.model.context, 1 if self._waits else FEWEST_TIMED_STEPS
         row = take_training_row(self.progress, self._interval, self._latest, tokens, fewest)
         if self.progress.step in self._statistics:
             row |= statistics_row(self._statistics.pop(self.progress.step))
@@ -242,15 +240,14 @@ class Loop:
                 self._log({"step": self.progress.step} | tasks)
             self.progress.evaluated_step = self.progress.step
             return
-        scores = validate(self.plan, self.corpus, partial(self.runner.token_losses, self.state.params), self._poll)
-        if scores is None:
+        if (row := self.method.validate(self.state.params, self._poll)) is None:
             return
-        progress, total = self.progress, sum(scores.values(), Score())
-        self._log(validation_row(progress.step, total, scores if len(self.corpus.validation) > 1 else {}) | tasks)
-        if not math.isfinite(total.loss):
+        progress = self.progress
+        self._log({"step": progress.step} | row | tasks)
+        if not math.isfinite(row["val_loss"]):
             self._broken = True
             return
-        progress.add_evaluation(total, self.config.eval)
+        progress.add_evaluation(row["val_loss"], row.get("val_bits_per_byte"), self.config.eval)
         patience = self.config.eval.patience
         if progress.step <= steps_until_ternary(self.config):  # The ternary model isn't being trained yet.
             progress.evaluations_without_gain = 0

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import explain_out_of_memory
 from bitnet_jax.system.host_memory import total_bytes
 from bitnet_jax.training.distributed.sharding import BATCH_AXES
-from bitnet_jax.training.objective import prediction_loss
+from bitnet_jax.training.objective import chosen_loss
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import checks, warm_start
 from bitnet_jax.training.step import StepMetrics, TrainState, finish_step, loss_scale_of, step_key
@@ -67,7 +68,7 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layou
     """Compiles the large programs now, so that no step's time includes it. Floats of unknown type count as float32."""
     config, model, placement, state = plan.config, plan.model, plan.placement, plan.abstract_state
     jit = partial(jax.jit, compiler_options=plan.compiler_options)
-    passes = LayerwisePasses(model, config.lora, prediction_loss, jit)
+    passes = LayerwisePasses(model, config.lora, chosen_loss(config), jit)
 
     def update(state: TrainState, batch: Batch, loss: jax.Array, grads: Tree) -> tuple[TrainState, StepMetrics]:
         loss, grads = jax.tree.map(lambda total: total / loss_scale_of(model, state), (loss, grads))
@@ -77,7 +78,7 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layou
         return jax.ShapeDtypeStruct(shape, dtype, sharding=placement.sharding(*axes))
 
     rows, width = plan.micro_batch_size, config.model.width
-    tokens = Batch(*(like(field.shape[1:], field.dtype, [BATCH_AXES]) for field in plan.abstract_batch))
+    tokens = plan.abstract_batch.map(lambda field: like(field.shape[1:], field.dtype, [BATCH_AXES]))
     x = like((rows, config.model.context, width), axes=[BATCH_AXES])
     tables = tables or outer_variables(
         config.model, plan.vocab_size, lambda tensor: like(tensor.shape), lambda tensor: FrozenTable(like(tensor.shape))
@@ -136,4 +137,4 @@ class AdapterRunner:
 
 
 def _micro_batches(batch: Batch) -> list[Batch]:
-    return [Batch(*fields) for fields in zip(*map(jnp.unstack, batch), strict=True)]
+    return [batch.map(itemgetter(index)) for index in range(len(batch.tokens))]

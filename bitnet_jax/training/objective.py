@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.config import DistillConfig
+from bitnet_jax.config import Config, DistillConfig
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.model import Transformer, Tree
 from bitnet_jax.model.quantizing import each_projection, quantize, ready_blocks, with_kernels, with_surrogates
 from bitnet_jax.ops import chunks
 from bitnet_jax.quant import Quantized, Quantizer, straight_through
 from bitnet_jax.quant.interface import FINISHED, Progress
+from bitnet_jax.training.preference_losses import dpo_loss, grpo_loss, through_nats
 
 # (params, a micro-batch, a dropout key) -> the loss, summed over the tokens by their weights
 Objective = Callable[[Tree, Batch, jax.Array], jax.Array]
@@ -40,6 +41,7 @@ def make_objective(
     ternary_share: jax.Array | None = None,
     progress: Progress = FINISHED,
     soft: bool = False,
+    loss_of: Callable[..., jax.Array] = prediction_loss,
 ) -> Objective:
     """Quantizes `params` once, for any number of micro-batches. A `ternary_share` blends that with the floats.
 
@@ -56,13 +58,22 @@ def make_objective(
         params = params | {"blocks": with_surrogates(params["blocks"], config, progress)}
         rngs = {"dropout": key} if config.dropout else {}
         ours: Any = model.apply({"params": params, "quantized": quantized}, *batch.inputs, rngs=rngs, method="features")
-        loss = prediction_loss(model, ours[0], ours[1], batch)
+        loss = loss_of(model, ours[0], ours[1], batch)
         if teacher is None:
             return loss
         weight, temperature = teacher.config.weight, teacher.config.temperature
         return (1 - weight) * loss + weight * temperature**2 * _divergence(model, ours, teacher, batch)
 
     return objective
+
+
+def chosen_loss(config: Config) -> Callable[..., jax.Array]:
+    """That of `train.objective`."""
+    if config.train.objective == "dpo":
+        return partial(through_nats, partial(dpo_loss, config.dpo.beta))
+    if config.train.objective == "grpo":
+        return partial(through_nats, partial(grpo_loss, config.grpo.kl))
+    return prediction_loss
 
 
 def soft_codes(model: Transformer, params: Tree, progress: Progress) -> dict[str, Quantized]:

@@ -47,8 +47,8 @@ class TrainingPlan:
     @staticmethod
     def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "TrainingPlan":
         """Without reading the data, so its vocabulary and length are those that the config asks for."""
-        mesh = make_mesh(config, devices)
-        compute = choose_for_run(config, mesh)
+        mesh, has_records = make_mesh(config, devices), config.train.objective != "next_token"
+        compute = choose_for_run(with_records(config, has_records), mesh)
         vocab_size = vocab_size or planned_vocab_size(config.tokenizer)
         teacher = open_teacher(config)
         return TrainingPlan(
@@ -58,6 +58,7 @@ class TrainingPlan:
             mesh,
             compute,
             teacher=teacher,
+            has_records=has_records,
         )
 
     @cached_property
@@ -93,9 +94,8 @@ class TrainingPlan:
     def abstract_batch(self) -> Batch:
         shape = (self.config.train.accumulate, self.micro_batch_size, self.config.model.context + 1)
         sharding = self.placement.sharding(None, BATCH_AXES)
-        return Batch(
-            *(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in (jnp.int32, jnp.float32, jnp.int32))
-        )
+        dtypes = [jnp.int32, jnp.float32, jnp.int32] + [jnp.float32] * 2 * (self.config.train.objective != "next_token")
+        return Batch(*(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in dtypes))
 
     @property
     def micro_batch_size(self) -> int:
@@ -110,22 +110,31 @@ class TrainingPlan:
         size, rows = self.micro_batch_size, self.placement.local_rows(self.micro_batch_size)
         return [index * size + row for index in range(self.config.train.accumulate) for row in rows]
 
-    def batches(self, corpus: Corpus) -> Any:
+    def batches(self, corpus: Corpus, seed: int | None = None) -> Any:
         """A Grain data set with each step's Batch, on the devices."""
-        config = self.config
-        rows = training_rows(corpus, config.model.context, config.train.batch_size, config.run.seed, self.local_rows())
+        config, seed = self.config, self.config.run.seed if seed is None else seed
+        rows = training_rows(corpus, config.model.context, config.train.batch_size, seed, self.local_rows())
         # The mask is on for the records' sake, so plain text mustn't offer it anything that wasn't asked for.
         opening_id = None if self.has_records and not config.model.document_mask else corpus.opening_id
-        return rows.map(lambda local_rows: self._put(as_batch(local_rows, opening_id)))
+        return rows.map(lambda local_rows: self.put(as_batch(local_rows, opening_id)))
 
     def put_batch(self, local_rows: np.ndarray) -> Batch:
         """From this host's rows of ids, as the cache holds them."""
-        return self._put(as_batch(local_rows, self.eos_id))
+        batch = as_batch(local_rows, self.eos_id)
+        if self.abstract_batch.advantages is not None:
+            batch = batch._replace(advantages=batch.loss_weights, reference_nats=batch.loss_weights)
+        return self.put(batch)
 
-    def _put(self, rows: Batch) -> Batch:
+    def put(self, rows: Batch) -> Batch:
+        """A step's batch, from this host's rows of it."""
         whole = self.abstract_batch.tokens
-        local = (field.reshape(whole.shape[0], -1, whole.shape[2]) for field in rows)
-        return Batch(*(jax.make_array_from_process_local_data(whole.sharding, field, whole.shape) for field in local))
+        local = rows.map(lambda field: field.reshape(whole.shape[0], -1, whole.shape[2]))
+        return local.map(lambda field: jax.make_array_from_process_local_data(whole.sharding, field, whole.shape))
+
+    def put_whole(self, rows: Batch) -> Batch:
+        """A micro-batch that every host has all of."""
+        sharding = self.placement.sharding(BATCH_AXES)
+        return rows.map(lambda field: jax.make_array_from_callback(field.shape, sharding, field.__getitem__))
 
     def blank_batch(self) -> Batch:
         return self.put_batch(np.zeros((len(self.local_rows()), self.config.model.context + 1), np.int32))

@@ -39,11 +39,12 @@ from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.monitoring.result import RunResult, summarize
 from bitnet_jax.training.monitoring.task_scores import load_tasks, task_row
 from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.preferences.choosing import check_method, make_method
 from bitnet_jax.training.runner import make_runner
 from bitnet_jax.training.snapshots import Snapshots
 from bitnet_jax.training.startup import branching, checks, resume, warm_start
 from bitnet_jax.training.startup.converting import converted_state
-from bitnet_jax.training.startup.planning import batches_from, first_state, plan_run, read_shared_record
+from bitnet_jax.training.startup.planning import first_state, plan_run, read_shared_record
 from bitnet_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
             config = as_begun(config, resumed.read_config())
         start = hosts.on_every_host(partial(warm_start.resolve, config, resumed))
         config = start.config
+        check_method(config)
         mesh = make_mesh(config, devices)
     quiet = not hosts.is_primary()
     with console_logging(quiet), explain_out_of_memory(), ExitStack() as to_the_end, ExitStack() as resources:
@@ -136,15 +138,14 @@ def _run(
     resources: ExitStack,
 ) -> RunResult:
     config, shelf = plan.config, CheckpointFolder(folder.checkpoints)
-    data_start = hosts.on_every_host(partial(read_shared_record, folder)).data_start
+    record = hosts.on_every_host(partial(read_shared_record, folder))
     log.info("Run folder: %s", folder.root)
-    checks.announce(plan, corpus, progress.step, data_start)
+    checks.announce(plan, corpus, progress.step, record.data_start)
     checks.warn_of_unkept_steps(plan, shelf, progress.step)
+    snapshots = Snapshots(plan, corpus, start, base)
+    method = make_method(snapshots, make_runner(plan, base), folder, record)
     threads = BUCKET_THREADS if config.data.is_cache_shared else 1
-    feed = resources.enter_context(
-        closing(Feed(batches_from(progress.step, plan, corpus, data_start), threads=threads))
-    )
-    runner = make_runner(plan, base)
+    feed = resources.enter_context(closing(Feed(method.items()[progress.step - record.data_start :], threads=threads)))
     if progress.step:
         state = _restore_state(plan, shelf.folder(progress.step))
     else:
@@ -178,9 +179,8 @@ def _run(
 
     stop_request = resources.enter_context(deferring_signals())
     writer = CheckpointWriter(shelf, config.checkpoint, progress.step or None, secure_metrics)
-    prove = partial(checks.prove_device, plan, runner.matmuls)
-    snapshots = Snapshots(plan, corpus, start, base)
-    loop = Loop(plan, corpus, runner, state, progress, feed, writer, lock, stop_request, report, prove)
+    prove = partial(checks.prove_device, plan, method.runner.matmuls)
+    loop = Loop(method, state, progress, feed, writer, lock, stop_request, report, prove)
     if tasks:
         loop.score_tasks = lambda params, should_stop: task_row(tasks, snapshots.of(params), should_stop)
     del state
@@ -198,7 +198,7 @@ def _run(
     if trackers is not None:
         trackers.summary = summary
     stop_signal = hosts.largest(loop.stop_signal or stop_request.signal_number)
-    del loop, runner  # Frees the device for the sample.
+    del loop, method  # Frees the device for the sample.
     resources.close()
     result = RunResult.of(folder.root, summary)
     try:

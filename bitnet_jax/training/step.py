@@ -14,7 +14,7 @@ from bitnet_jax.model import Transformer, Tree, init_params
 from bitnet_jax.model.quantizing import each_projection, with_kernels
 from bitnet_jax.ops.interface import Update
 from bitnet_jax.quant import Quantizer
-from bitnet_jax.training.objective import Objective, Teacher, make_objective, soft_codes
+from bitnet_jax.training.objective import Objective, Teacher, chosen_loss, make_objective, soft_codes
 from bitnet_jax.training.optimizers import optimizer_named
 from bitnet_jax.training.schedules import make_schedule, steps_until_ternary, ternary_share, weight_decay_at
 
@@ -77,7 +77,7 @@ def loss_and_gradients(
 
     keys = jax.random.split(key, micro_batches)
     if micro_batches == 1:  # Spares a second copy of the gradients.
-        totals = jax.value_and_grad(scaled_loss)(params, Batch(*(field[0] for field in batch)), keys[0])
+        totals = jax.value_and_grad(scaled_loss)(params, batch.map(lambda field: field[0]), keys[0])
     else:
         totals, _ = jax.lax.scan(accumulate, (jnp.float32(0), optax.tree.zeros_like(params)), (batch, keys))
     return jax.tree.map(lambda total: total / loss_scale, totals)
@@ -96,7 +96,7 @@ def train_step(
     may_be_soft = config.model.weights == "ternary" and Quantizer.of(config.model).sees_progress
 
     def differentiate(share: jax.Array | None = None, soft: bool = False) -> tuple[jax.Array, Tree]:
-        objective = make_objective(model, state.params, teacher, share, progress, soft)
+        objective = make_objective(model, state.params, teacher, share, progress, soft, chosen_loss(config))
         return loss_and_gradients(objective, state.params, batch, step_key(config, state), loss_scale)
 
     def quantized() -> tuple[jax.Array, Tree]:

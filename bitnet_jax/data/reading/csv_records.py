@@ -11,6 +11,7 @@ from typing import TextIO
 from bitnet_jax.data.reading.csv_layout import Layout, find_layout, stripped
 from bitnet_jax.data.reading.fields import Records
 from bitnet_jax.data.reading.options import FileReading, MissingFieldError
+from bitnet_jax.data.reading.preferences import keys_to_look_for
 from bitnet_jax.data.rendering.messages import COMPANION_KEYS, CONVERSATION_KEYS
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> 
     if not start.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), min(reading.options.line_limit, 2**31 - 1)))
-    layout = _layout(lines, kind, reading)
+    layout = (_layout if reading.options.objective == "next_token" else _whole_layout)(lines, kind, reading)
     quotes = reading.options.quotes
     if quotes is False or (quotes is None and _has_literal_quotes(lines[layout.lines_above :], layout, reading)):
         layout.dialect["quoting"] = csv.QUOTE_NONE
@@ -59,6 +60,23 @@ def _layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
         return layout
     companions = {key: column for column, key in enumerate(map(str.lower, layout.names)) if key in COMPANION_KEYS}
     return layout._replace(columns=companions | layout.columns)
+
+
+def _whole_layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
+    """With every column, under its own name and in lower case."""
+    problems = []
+    for key in keys_to_look_for(reading.options):
+        try:
+            options = dataclasses.replace(reading.options, text_key=key, prompt_key=None)
+            layout = find_layout(lines, kind, reading._replace(options=options))
+        except MissingFieldError as problem:
+            problems.append(problem)
+            continue
+        columns = {fold(name): column for fold in (str.lower, str) for column, name in enumerate(layout.names) if name}
+        return layout._replace(columns=columns | layout.columns)
+    if reading.options.objective == "dpo":
+        raise reading.error(1, "DPO needs a header with the columns chosen and rejected. Name them so.")
+    raise problems[0]
 
 
 def _has_literal_quotes(lines: list[str], layout: Layout, reading: FileReading) -> bool:

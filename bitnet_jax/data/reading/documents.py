@@ -55,6 +55,12 @@ def _documents(file: InputFile, reading: FileReading) -> Iterator[Part]:
         if decoding.is_binary(head, options.encoding):
             _leave_out(file, kind, head)
             return
+        if kind == "text" and options.objective != "next_token":
+            problem = f"{file.path} is read as plain text, and train.objective={options.objective} needs records"
+            if file.is_named or options.format == "text":
+                raise InputError(f"{problem}. Name a JSONL, JSON, CSV or Parquet file, or set data.format.")
+            log.warning(f"{problem}, so it is left out.")
+            return
         encoding = decoding.choose_encoding(head, reading)
         start = head.decode(encoding, decoding.MARK_ERRORS)
         if kind == "text" and options.format == "auto" and starts_with_record(start, reading):
@@ -68,7 +74,7 @@ def _documents(file: InputFile, reading: FileReading) -> Iterator[Part]:
                 yield from record_documents(table_records(text, whole_lines, kind, reading), reading)
             else:
                 records = json_records(text, start, kind, reading)
-                may_be_stray = not file.is_named and not options.skip_bad_records
+                may_be_stray = not (file.is_named or options.skip_bad_records) and options.objective == "next_token"
                 yield from record_documents(requiring_fields(records, reading) if may_be_stray else records, reading)
 
 

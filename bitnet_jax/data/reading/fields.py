@@ -69,6 +69,8 @@ def explain_missing(key: str, found: Collection[str]) -> str:
     names = list(found)
     shown = ", ".join(repr(name[:40]) for name in names[:_KEYS_SHOWN]) + (", ..." if len(names) > _KEYS_SHOWN else "")
     textual = [name for name in names if name and (not isinstance(found, dict) or isinstance(found[name], str))]
+    if {"chosen", "rejected"} <= {*names}:
+        shown += ". To learn from such pairs, set train.objective=dpo"
     is_chat = not set(CONVERSATION_KEYS).isdisjoint(names)
     advice = (
         "To read conversations, set data.packing=whole and no other text_key." if is_chat else _suggest_keys(textual)

@@ -32,6 +32,8 @@ class ReadOptions:
     max_record_bytes: int
     prompt_key: str | None = None
     packing: str = "whole"
+    objective: str = "next_token"
+    """That of `train`."""
 
     def format_of(self, file: InputFile) -> str:
         return file.format if self.format == "auto" else self.format

@@ -36,6 +36,8 @@ def parquet_records(handle: BinaryIO, size: int, reading: FileReading) -> Record
 
 
 def _columns(names: list[str], reading: FileReading) -> list[str]:
+    if reading.options.objective != "next_token":
+        return names
     is_chat = reading.renderer is not None and not set(CONVERSATION_KEYS).isdisjoint(names)
     columns = [name for name in names if name in (*CONVERSATION_KEYS, *COMPANION_KEYS)] if is_chat else []
     for key in template_of(reading.options).keys:

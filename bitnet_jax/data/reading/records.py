@@ -23,6 +23,7 @@ from bitnet_jax.data.reading.fields import (
     template_of,
 )
 from bitnet_jax.data.reading.options import BadRecord, FileReading, MissingFieldError, Part
+from bitnet_jax.data.reading.preferences import PreferenceDocuments
 from bitnet_jax.data.rendering import Renderer, read_conversation
 from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
 from bitnet_jax.data.rendering.pieces import Kind, Piece
@@ -35,7 +36,7 @@ _WRITTEN_LIST = re.compile(r"\s*\[\s*\{")
 
 
 def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
-    documents = _Documents(reading)
+    documents = _Documents(reading) if reading.options.objective == "next_token" else PreferenceDocuments(reading)
     for place, record in records:
         try:
             content = documents.of(record)

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 from bitnet_jax.config import EvalConfig
-from bitnet_jax.inference.scoring import Score
 from bitnet_jax.runs.metrics_log import Row
 from bitnet_jax.training.step import StepMetrics
 
@@ -24,6 +23,8 @@ class Progress:
     loss_sum: float = 0.0
     loss_count: float = 0
     grad_norm: float | None = None
+    step_values: dict[str, list[float]] = field(default_factory=dict)
+    """What the method measured at each step, such as the reward."""
 
     timed_steps: int = 0
     timed_seconds: float = 0.0
@@ -38,7 +39,9 @@ class Progress:
     evaluations_without_gain: int = 0
     stopped_early: bool = False
 
-    def add_step(self, metrics: StepMetrics, seconds: float, vocab_size: int) -> None:
+    def add_step(self, metrics: StepMetrics, seconds: float, vocab_size: int, values: Row) -> None:
+        for name, value in values.items():
+            self.step_values.setdefault(name, []).append(value)
         loss, applied = float(metrics.loss), bool(metrics.applied)
         self.step += 1
         self.timed_steps += 1
@@ -52,13 +55,13 @@ class Progress:
         if applied:
             self.grad_norm = float(metrics.grad_norm)
 
-    def add_evaluation(self, score: Score, config: EvalConfig) -> None:
+    def add_evaluation(self, loss: float, bits_per_byte: float | None, config: EvalConfig) -> None:
         """Any lower loss is the new best, but only a gain above `min_delta` renews the patience."""
-        self.evaluated_step, self.val_loss, self.val_bits_per_byte = self.step, score.loss, score.bits_per_byte
-        if self.best_val_loss is None or score.loss < self.best_val_loss:
-            self.best_step, self.best_val_loss, self.best_val_bits_per_byte = self.step, score.loss, score.bits_per_byte
-        if self.loss_to_beat is None or score.loss < self.loss_to_beat - config.min_delta:
-            self.loss_to_beat, self.evaluations_without_gain = score.loss, 0
+        self.evaluated_step, self.val_loss, self.val_bits_per_byte = self.step, loss, bits_per_byte
+        if self.best_val_loss is None or loss < self.best_val_loss:
+            self.best_step, self.best_val_loss, self.best_val_bits_per_byte = self.step, loss, bits_per_byte
+        if self.loss_to_beat is None or loss < self.loss_to_beat - config.min_delta:
+            self.loss_to_beat, self.evaluations_without_gain = loss, 0
         else:
             self.evaluations_without_gain += 1
 
@@ -93,7 +96,7 @@ def take_training_row(
         "step_time_average_ms": 1000 * progress.timed_seconds / progress.timed_steps,
         "data_wait_time_ms": 1000 * sum(interval.data_waits) / steps,
         "data_wait_max_ms": 1000 * max(interval.data_waits),
-    }
-    progress.loss_sum, progress.loss_count, progress.grad_norm = 0.0, 0, None
+    } | {name: sum(values) / len(values) for name, values in progress.step_values.items()}
+    progress.loss_sum, progress.loss_count, progress.grad_norm, progress.step_values = 0.0, 0, None, {}
     interval.step_times, interval.data_waits, interval.earlier_times = [], [], times[-fewest_timed:]
     return row

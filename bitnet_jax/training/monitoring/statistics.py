@@ -71,7 +71,7 @@ def _outliers(model: Transformer, params: Tree, rounded: dict[str, Quantized], b
         return call(*args, **options)
 
     # One row for each device, through a scan, so that this is quick to compile and to run.
-    rows = Batch(*(field[0, : model.placement.batch_shards] for field in batch))
+    rows = batch.map(lambda field: field[0, : model.placement.batch_shards])
     model = model.clone(compute=dataclasses.replace(model.compute, unroll=False))
     variables = {"params": params, "quantized": {"blocks": ready_blocks(params["blocks"], model.config, rounded)}}
     with nn.intercept_methods(record):

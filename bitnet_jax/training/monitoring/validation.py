@@ -3,13 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import jax
-
 from bitnet_jax.data import Corpus
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.inference.scoring import Score, score_text
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.training.distributed.sharding import BATCH_AXES
 from bitnet_jax.training.plan import TrainingPlan
 
 
@@ -20,11 +17,7 @@ def validate(
     should_stop: Callable[[], bool],
 ) -> dict[str, Score] | None:
     """A score for each source, or None if `should_stop` cut the evaluation short."""
-    sharding = plan.placement.sharding(BATCH_AXES)
-
-    def put(batch: Batch) -> Batch:
-        return Batch(*(jax.make_array_from_callback(field.shape, sharding, field.__getitem__) for field in batch))
-
+    put = plan.put_whole
     shape = plan.config.model, plan.micro_batch_size  # A micro-batch is known to fit in memory.
     scores = {
         name: score_text(text, corpus.tokenizer, *shape, lambda batches: token_losses(map(put, batches)), should_stop)
@@ -34,8 +27,8 @@ def validate(
     return None if should_stop() else scores
 
 
-def validation_row(step: int, total: Score, scores: dict[str, Score]) -> Row:
-    row = {"step": step, "val_loss": total.loss, "val_bits_per_byte": total.bits_per_byte, "val_tokens": total.tokens}
+def validation_row(total: Score, scores: dict[str, Score]) -> Row:
+    row = {"val_loss": total.loss, "val_bits_per_byte": total.bits_per_byte, "val_tokens": total.tokens}
     for name, source in scores.items():
         row |= {f"val_loss/{name}": source.loss, f"val_bits_per_byte/{name}": source.bits_per_byte}
     return row

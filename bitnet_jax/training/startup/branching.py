@@ -19,7 +19,16 @@ from bitnet_jax.training.startup.resume import changed_settings
 log = logging.getLogger(__name__)
 
 # Neither the checkpoint's arrays nor its place in the data depend on these.
-_MAY_CHANGE = ("optimizer.", "distill.", "run.seed", "train.float_steps", "train.ramp_steps")
+_MAY_CHANGE = (
+    "optimizer.",
+    "distill.",
+    "dpo.",
+    "grpo.kl",
+    "grpo.reward",
+    "run.seed",
+    "train.float_steps",
+    "train.ramp_steps",
+)
 
 
 def inherit(config: Config, resumed: RunFolder | None) -> tuple[Config, RunFolder]:
@@ -116,6 +125,7 @@ def take_checkpoint(folder: RunFolder, config: Config, record: RunRecord) -> dic
     )
     if record.data_start != parent.step:
         new.loss_sum, new.loss_count, new.grad_norm = old.loss_sum, old.loss_count, old.grad_norm
+        new.step_values = old.step_values
     if is_same_course and record.total_steps == inherited.total_steps and not old.stopped_early:
         new.loss_to_beat, new.evaluations_without_gain = old.loss_to_beat, old.evaluations_without_gain
         new.evaluated_step = old.evaluated_step  # An interrupt may have put one off.

@@ -38,11 +38,11 @@ def count_steps(config: Config, corpus: Corpus, data_start: int = 0) -> int:
         require_validation(corpus, "eval.patience")
     for role, streams in (("training", corpus.train), ("validation", corpus.validation)):
         for name, stream in streams.items():
-            if len(stream):
+            if len(stream) and train.objective != "grpo":
                 require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
     corpus.warn_of_long_records(config.model.context)
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
-    steps = train.steps or data_start + math.ceil(samples / train.batch_size)
+    steps = train.steps or data_start + math.ceil(samples / config.rows_per_step)
     if steps >= 2**31:
         raise InputError(f"train.epochs comes to {steps:,} steps, and the most is 2^31 - 1. Lower it.")
     if steps_until_ternary(config) >= steps:
@@ -69,7 +69,7 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int, data_start: in
         f"{plan.vocab_size:,}. Data: {corpus.train_tokens:,} training and {held_out:,} validation tokens."
     )
     start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
-    epochs = (steps - data_start) * tokens_per_step / corpus.train_tokens
+    epochs = (steps - data_start) * config.rows_per_step / corpus.samples_per_epoch(config.model.context)
     log.info(f"{start}, {tokens_per_step:,} tokens each ({epochs:.2f} epochs).")
     if not held_out:
         log.info("With no validation text, nothing is evaluated, and the last checkpoint is the model.")
@@ -78,7 +78,8 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int, data_start: in
     if warmup_steps(config.optimizer, steps) >= steps:
         log.warning("The run ends before optimizer.warmup_steps, so it never reaches optimizer.lr.")
     # A forward pass costs about a third of a training step.
-    if config.eval.every and steps > config.eval.every and held_out > 3 * config.eval.every * tokens_per_step:
+    is_long = held_out > 3 * (config.eval.every or 0) * tokens_per_step and config.train.objective != "grpo"
+    if config.eval.every and steps > config.eval.every and is_long:
         log.warning("Evaluation will take longer than training. Raise eval.every, or hold out less text.")
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from bitnet_jax.data import Corpus, planned_vocab_size, prepare
+from bitnet_jax.data import Corpus, planned_vocab_size
+from bitnet_jax.data.preparation import prepare_for
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import conventions_to_json
 from bitnet_jax.model import Compute
@@ -45,7 +46,7 @@ def plan_run(
 
     # A run keeps its own tokenizer: another SentencePiece release might train a different one.
     own = resumed.read_tokenizer() if resumed and config.tokenizer == resumed.read_config().tokenizer else None
-    prepare_corpus = partial(prepare, config.data, config.tokenizer, start.tokenizer or own, start.text_conventions)
+    prepare_corpus = partial(prepare_for, config, start.tokenizer or own, start.text_conventions)
     if jax.process_count() > 1 and config.data.is_cache_shared:
         with hosts.ending_together():  # One host builds the cache, for however long, and the others then find it.
             if hosts.is_primary():
@@ -72,6 +73,7 @@ def plan_run(
         source_context=start.source_context,
         teacher=saved.teacher if saved else None,
         branch=branch,
+        reference=saved.reference if saved else None,
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
@@ -90,14 +92,6 @@ def read_shared_record(folder: RunFolder) -> RunRecord:
 def _check_same_data(ours: dict[str, Any], primary: dict[str, Any]) -> None:
     if ours != primary:
         raise InputError("This host's data differs from the first host's. Give every host the same files and config.")
-
-
-def batches_from(step: int, plan: TrainingPlan, corpus: Corpus, data_start: int) -> Any:
-    """Those of the steps after `step`, of a text that the run has trained on since `data_start`."""
-    # In the old order, a source that the new text shares with the old would repeat the very rows that it began with.
-    run = dataclasses.replace(plan.config.run, seed=(plan.config.run.seed + data_start) % 2**31)
-    reordered = dataclasses.replace(plan, config=dataclasses.replace(plan.config, run=run)) if data_start else plan
-    return reordered.batches(corpus)[step - data_start :]
 
 
 def first_state(plan: TrainingPlan, start: warm_start.WarmStart) -> TrainState:

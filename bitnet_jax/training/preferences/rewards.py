@@ -1,0 +1,46 @@
+"""GRPO's reward functions."""
+
+import math
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from bitnet_jax.config.fields import brief
+from bitnet_jax.errors import RewardError
+from bitnet_jax.system.plugins import Registry
+
+Reward = Callable[[str, dict[str, Any]], float]
+
+
+def exact_answer(answer: str, record: dict[str, Any]) -> float:
+    return answer.strip() == str(record["answer"]).strip()
+
+
+REWARDS = Registry[Reward]("grpo.reward", "register_reward", exact_answer=exact_answer)
+
+
+def register_reward(reward: Reward) -> Reward:
+    """A decorator that lets `grpo.reward` name a function `(answer, record) -> number`, where more is better.
+
+    `answer` is the text that the model wrote, and `record` has all the fields of its prompt's record.
+    """
+    return REWARDS.add(reward)
+
+
+def reward_of(name: str, answer: str, record: dict[str, Any]) -> float:
+    reward = REWARDS.named(name)
+    case = f"for the answer {brief(answer)} to the record {brief(record)}"
+    try:
+        value = reward(answer, record)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise RewardError(
+            f"grpo.reward={name} raised {error!r} in {place.filename}, line {place.lineno}, {case}. Fix that, and "
+            "run the same command."
+        ) from error
+    try:
+        if not isinstance(value, str) and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise RewardError(f"grpo.reward={name} returned {brief(value)} {case}. Make it return a finite number.")

@@ -1,0 +1,106 @@
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+import bitnet_jax
+from bitnet_jax import InputError
+from bitnet_jax.training.preferences import dpo, grpo
+from tests.support import read_rows, train_until, untimed_rows
+
+pytestmark = pytest.mark.slow
+
+LORA = "lora.rank=4", "optimizer.lr=0.02"
+
+
+def values(result, key):
+    return [row[key] for row in read_rows(result.run_dir) if key in row]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_dpo_raises_the_held_out_accuracy(tuning, seed):
+    result = bitnet_jax.train(tuning("dpo", "train.steps=60", "dpo.beta=0.5", f"run.seed={seed}"))
+    print("RESULT", values(result, "val_accuracy"), result.val_loss)
+    assert values(result, "val_accuracy")[-1] > 0.9 and result.val_loss < 0.8 * math.log(2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_grpo_raises_the_held_out_reward(tuning, seed):
+    result = bitnet_jax.train(tuning("grpo", "train.steps=60", f"run.seed={seed}"))
+    before, after = values(result, "val_reward")
+    print("RESULT", before, after, values(result, "reward"))
+    assert after > before + 0.25 and result.val_loss == -after
+
+
+@pytest.mark.parametrize("adapters", [(), LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize("objective", [["dpo"], ["grpo", "grpo.kl=0.1"]], ids=["dpo", "grpo"])
+def test_a_resume_and_a_branch_end_on_the_same_weights(tuning, objective, adapters, monkeypatch):
+    settings = *objective, *adapters, "train.accumulate=2", "checkpoint.keep_steps=[6]"
+    whole = bitnet_jax.train(tuning(*settings, name="whole"))
+    train_until(4, tuning(*settings))  # It stops a step late, within an interval of the metrics.
+    monkeypatch.setattr(dpo.Dpo, "_add", lambda *_: pytest.fail("The reference was run again."))
+    resumed = bitnet_jax.train(tuning(*settings))
+    assert resumed.weights_sha256 == whole.weights_sha256
+    assert untimed_rows(resumed.run_dir) == untimed_rows(whole.run_dir)
+    branch = bitnet_jax.train(tuning(*settings, f"run.branch_from={whole.run_dir}@6", name="branch"))
+    assert branch.weights_sha256 == whole.weights_sha256
+    assert untimed_rows(branch.run_dir) == untimed_rows(whole.run_dir)[-3:]
+    assert max(values(whole, "grad_norm")) > 0
+
+
+@pytest.mark.parametrize("adapters", [(), LORA], ids=["whole", "lora"])
+def test_rollouts_come_from_the_weights_that_are_being_trained(tuning, adapters, monkeypatch):
+    gaps, drifts, sample = [], [], grpo.Grpo.batch
+
+    def compare(method, item, params, step):
+        batch, row = sample(method, item, params, step)
+        rows = batch.map(lambda field: field[0])
+        [nats] = method.runner.token_losses(params, iter([rows]))
+        tokens, weights = np.asarray(rows.tokens), np.asarray(rows.loss_weights) > 0
+        pairs = [(ids[: own.argmax()], ids[own]) for ids, own in zip(tokens, weights, strict=True)]
+        packed = [each.logprob for each in method.snapshots.of(params, as_trained=True).score(pairs)]
+        gaps.append(np.median(abs((nats * weights[:, 1:]).sum(1) + np.array(packed))))
+        drifts.append(np.median(abs(((nats - rows.reference_nats[:, 1:]) * weights[:, 1:]).sum(1))))
+        return batch, row
+
+    monkeypatch.setattr(grpo.Grpo, "batch", compare)
+    bitnet_jax.train(tuning("grpo", "grpo.kl=0.1", "train.accumulate=1", *adapters))
+    print("RESULT", gaps, drifts)
+    assert max(gaps) < 1e-4 and drifts[0] < 1e-6 and max(drifts) > 0.02
+
+
+def test_the_reference_is_the_first_model_however_the_run_is_extended(tuning, guesser, tmp_path, caplog):
+    source = shutil.copytree(guesser, tmp_path / "source")
+
+    def run(steps):
+        result = bitnet_jax.train(tuning("dpo", f"model.init_from={source}", f"train.steps={steps}"))
+        with np.load(result.run_dir / "reference.npz") as table:
+            return dict(zip(table["keys"].tolist(), table["nats"].tolist(), strict=True))
+
+    few = run(2)
+    assert 200 < len(few) <= 200 + 2 * 8 * 4  # The held-out pairs, and only those of its two steps.
+    bitnet_jax.train(bitnet_jax.load_config(source / "config.yaml", [f"run.dir={source}", "train.steps=70"]))
+    (tmp_path / "run/reference.npz").write_bytes(b"PK")
+    more = run(4)
+    assert len(more) > len(few) and {key: more[key] for key in few} == pytest.approx(few, abs=1e-6)
+    shutil.rmtree(source / "checkpoints/60")
+    with pytest.raises(InputError, match="reference, and has changed"):
+        run(6)
+
+
+def test_a_reward_that_fails_loses_no_step(tuning):
+    calls, limit = [], [100 + 5 * 32 + 3]
+
+    @bitnet_jax.register_reward
+    def flaky(answer, record):
+        calls.append(record.pop("answer"))
+        return 1 / (len(calls) < limit[0]) * (answer == calls[-1])
+
+    with pytest.raises(InputError, match=r"flaky raised ZeroDivisionError.*test_runs.py, line.*'prompt'"):
+        bitnet_jax.train(config := tuning("grpo", "grpo.reward=flaky"))
+    assert bitnet_jax.load(config.run.dir, checkpoint=5)
+    limit[0] = math.inf
+    unbroken = bitnet_jax.train(tuning("grpo", name="unbroken"))
+    assert bitnet_jax.train(config).weights_sha256 == unbroken.weights_sha256
+    assert "Validation reward" in (unbroken.run_dir / "report.html").read_text()
