@@ -27,14 +27,16 @@ def dpo_loss(beta: float, nats_BT: jax.Array, batch: Batch) -> jax.Array:
 def grpo_loss(kl_weight: float, nats_BT: jax.Array, batch: Batch) -> jax.Array:
     """The policy gradient, and an estimate of the KL divergence from the reference.
 
-    The samples come from these very weights, so the ratio to the sampling policy is 1 and needs no clipping.
+    The samples come from these very weights, so the ratio to the sampling policy is 1 and needs no clipping. Only its
+    gradient counts.
     """
     weights_BT = batch.targets[1]
-    losses_BT = -batch.advantages[:, 1:] * (1 + (jax.lax.stop_gradient(nats_BT) - nats_BT))
+    costs_BT = -batch.advantages[:, 1:]
     if kl_weight:
         log_ratio_BT = jnp.where(weights_BT > 0, nats_BT - batch.reference_nats[:, 1:], 0)
-        losses_BT += kl_weight * (jnp.expm1(log_ratio_BT) - log_ratio_BT)
-    return (losses_BT * weights_BT).sum()
+        costs_BT += kl_weight * (jnp.expm1(log_ratio_BT) - log_ratio_BT)
+    ratio_BT = jnp.exp(jax.lax.stop_gradient(nats_BT) - nats_BT)
+    return (ratio_BT * costs_BT * weights_BT).sum()
 
 
 def through_nats(loss_of: Any, model: Transformer, hidden_BTD: jax.Array, head_VD: Any, batch: Batch) -> jax.Array:

@@ -110,7 +110,7 @@ def test_grpo(tiny, path):
             now, sampled, first = (token_logprobs(each, config.model, *sequence) for each in weights)
             ratio = np.exp(now - sampled)
             gain = np.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
-            losses += [*(KL * (np.exp(first - now) - (first - now) - 1) - gain)]
+            losses += [*(KL * ratio * (np.exp(first - now) - (first - now) - 1) - gain)]
         return np.mean(losses)
 
     check(config, make_batch, expected_loss)

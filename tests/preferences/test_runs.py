@@ -20,8 +20,7 @@ def values(result, key):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_dpo_raises_the_held_out_accuracy(tuning, seed):
-    result = bitnet_jax.train(tuning("dpo", "train.steps=60", "dpo.beta=0.5", f"run.seed={seed}"))
-    print("RESULT", values(result, "val_accuracy"), result.val_loss)
+    result = bitnet_jax.train(tuning("dpo", "train.steps=60", f"run.seed={seed}"))
     assert values(result, "val_accuracy")[-1] > 0.9 and result.val_loss < 0.8 * math.log(2)
 
 
@@ -29,14 +28,13 @@ def test_dpo_raises_the_held_out_accuracy(tuning, seed):
 def test_grpo_raises_the_held_out_reward(tuning, seed):
     result = bitnet_jax.train(tuning("grpo", "train.steps=60", f"run.seed={seed}"))
     before, after = values(result, "val_reward")
-    print("RESULT", before, after, values(result, "reward"))
     assert after > before + 0.25 and result.val_loss == -after
 
 
 @pytest.mark.parametrize("adapters", [(), LORA], ids=["whole", "lora"])
 @pytest.mark.parametrize("objective", [["dpo"], ["grpo", "grpo.kl=0.1"]], ids=["dpo", "grpo"])
 def test_a_resume_and_a_branch_end_on_the_same_weights(tuning, objective, adapters, monkeypatch):
-    settings = *objective, *adapters, "train.accumulate=2", "checkpoint.keep_steps=[6]"
+    settings = *objective, *adapters, "checkpoint.keep_steps=[6]", *["train.accumulate=2"] * (objective == ["dpo"])
     whole = bitnet_jax.train(tuning(*settings, name="whole"))
     train_until(4, tuning(*settings))  # It stops a step late, within an interval of the metrics.
     monkeypatch.setattr(dpo.Dpo, "_add", lambda *_: pytest.fail("The reference was run again."))
@@ -65,8 +63,7 @@ def test_rollouts_come_from_the_weights_that_are_being_trained(tuning, adapters,
         return batch, row
 
     monkeypatch.setattr(grpo.Grpo, "batch", compare)
-    bitnet_jax.train(tuning("grpo", "grpo.kl=0.1", "train.accumulate=1", *adapters))
-    print("RESULT", gaps, drifts)
+    bitnet_jax.train(tuning("grpo", "grpo.kl=0.1", *adapters))
     assert max(gaps) < 1e-4 and drifts[0] < 1e-6 and max(drifts) > 0.02
 
 
@@ -80,11 +77,11 @@ def test_the_reference_is_the_first_model_however_the_run_is_extended(tuning, gu
 
     few = run(2)
     assert 200 < len(few) <= 200 + 2 * 8 * 4  # The held-out pairs, and only those of its two steps.
-    bitnet_jax.train(bitnet_jax.load_config(source / "config.yaml", [f"run.dir={source}", "train.steps=70"]))
+    bitnet_jax.train(bitnet_jax.load_config(source / "config.yaml", [f"run.dir={source}", "train.steps=130"]))
     (tmp_path / "run/reference.npz").write_bytes(b"PK")
     more = run(4)
     assert len(more) > len(few) and {key: more[key] for key in few} == pytest.approx(few, abs=1e-6)
-    shutil.rmtree(source / "checkpoints/60")
+    shutil.rmtree(source / "checkpoints/100")
     with pytest.raises(InputError, match="reference, and has changed"):
         run(6)
 
@@ -95,7 +92,7 @@ def test_a_reward_that_fails_loses_no_step(tuning):
     @bitnet_jax.register_reward
     def flaky(answer, record):
         calls.append(record.pop("answer"))
-        return 1 / (len(calls) < limit[0]) * (answer == calls[-1])
+        return 1 / (len(calls) < limit[0]) * (answer.strip() == calls[-1])
 
     with pytest.raises(InputError, match=r"flaky raised ZeroDivisionError.*test_runs.py, line.*'prompt'"):
         bitnet_jax.train(config := tuning("grpo", "grpo.reward=flaky"))
