@@ -38,8 +38,6 @@ def test_every_code_point_comes_back(learned):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_bulk_encoding_equals_sentencepiece_on_the_whole_text(seed, learned, prose, awkward_text):
-    if native.load_library() is None:
-        pytest.skip("no C compiler")
     rng = random.Random(seed)
     text = "".join(part + awkward_text(rng, 30) for part in prose(400, seed)).replace("▁", "")
     assert len(text) > bpe._BULK_BYTES
@@ -57,10 +55,10 @@ def test_without_a_compiler_the_ids_are_the_same(learned, awkward_text, monkeypa
     texts = [awkward_text(rng, 40_000), "", "a" * 20_001, "吾輩は猫である" * 2000]
     passages = [(text.encode(), True) for text in texts]
     compiled = learned.encode_utf8(passages)
-    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(native, "_LIBRARY", "no_such_library")
     monkeypatch.setattr(bpe, "load_library", native.load_library.__wrapped__)
     np.testing.assert_array_equal(bpe.BpeTokenizer(learned.model).encode_utf8(passages), compiled)
-    assert "Can't compile" in caplog.text
+    assert "wasn't built" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["bpe", "byte", "char"])

@@ -22,7 +22,7 @@ SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 _RESERVED_TOKENS = 258  # <unk>, end of text and the bytes
 _CHARACTER_COVERAGE = 0.9999
-_BULK_BYTES = 1 << 17  # less text, such as a prompt, isn't worth compiling merge.c for
+_BULK_BYTES = 1 << 17  # less text, such as a prompt, isn't worth building merge.c's tables for
 _COMPILING = threading.Lock()
 
 

@@ -1,16 +1,12 @@
-"""The bulk BPE encoder of merge.c, compiled on first use. docs/tokenizers.md compares it with the libraries."""
+"""The bulk BPE encoder of merge.c. docs/tokenizers.md compares it with the libraries."""
 
 import ctypes
 import functools
+import importlib.util
 import itertools
 import logging
-import os
-import shlex
-import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +14,7 @@ from bitnet_jax.data.tokenizers.base import Utf8Passage
 
 log = logging.getLogger(__name__)
 
+_LIBRARY = "bitnet_jax.data.tokenizers._merge"
 # Markers in the text that merge.c reads. Neither byte occurs in UTF-8.
 _DOCUMENT_START = b"\xff"
 _FORCED_CUT = b"\xfe"
@@ -34,20 +31,13 @@ class _Vocabulary(ctypes.Structure):
 
 @functools.cache
 def load_library() -> ctypes.CDLL | None:
-    """Compiling takes a fraction of a second, so no binary is kept that could go stale or be swapped."""
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            source, target = Path(__file__).with_name("merge.c"), Path(folder) / "merge.so"
-            compiler = shlex.split(os.environ.get("CC") or "cc")
-            command = [*compiler, "-std=c99", "-O2", "-shared", "-fPIC", str(source), "-o", str(target)]
-            subprocess.run(command, check=True, capture_output=True)
-            library = ctypes.CDLL(str(target))
-    except (OSError, subprocess.CalledProcessError) as error:
+    if (found := importlib.util.find_spec(_LIBRARY)) is None:
         log.warning(
-            f"Can't compile the fast BPE encoder ({error}). SentencePiece gives the same ids, about ten times slower. "
-            "For a large corpus, install a C compiler or name one in CC."
+            "The fast BPE encoder wasn't built. SentencePiece gives the same ids, about ten times slower. For a large "
+            "corpus, install a C compiler and reinstall bitnet_jax."
         )
         return None
+    library = ctypes.CDLL(found.origin)
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     library.add_merges.argtypes = (pointer, pointer, size)
     library.encode.argtypes = (pointer, pointer, ctypes.c_char_p, size, pointer)
