@@ -50,12 +50,31 @@ def chosen_variant() -> str | None:
     return asked
 
 
+def is_forced() -> bool:
+    return os.environ.get("BITNET_JAX_KERNELS") in VARIANTS
+
+
 def why_none() -> str:
-    return (
-        f"BITNET_JAX_KERNELS={os.environ.get('BITNET_JAX_KERNELS')} turns the native kernels off."
-        if available_variants()
-        else NOT_BUILT
-    )
+    if variant := chosen_variant():
+        return refusal(variant) or "No build of the native kernels passed its check."
+    if available_variants():
+        return f"BITNET_JAX_KERNELS={os.environ.get('BITNET_JAX_KERNELS')} turns the native kernels off."
+    return NOT_BUILT
+
+
+@cache
+def refusal(variant: str) -> str | None:
+    """Why this machine or this JAX won't take a build, if it won't."""
+    jax.local_devices(backend="cpu")  # Until then JAX only queues a registration, and can't refuse it.
+    try:
+        _target(variant, "sum_of_squares")
+    except OSError as error:
+        return f"They don't load here ({error}). Reinstall bitnet_jax from source."
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        return f"JAX {jax.__version__} refuses them ({error}). Upgrade bitnet_jax, or install an earlier JAX."
+    return None
 
 
 def thread_count() -> int:

@@ -110,9 +110,9 @@ class Transformer(nn.Module):
             weights["quantized"] = ready_blocks(blocks, config, quantize(blocks, config, self.compute.ops))
             weights["params"] = with_surrogates(blocks, config)
         is_loop = bool(self.compute.unroll or caches or any(isinstance(each, tuple) for each in weights.values()))
-        if config.remat != "none":
+        if (remat := self.compute.remat(config.remat)) != "none":
             # Outside a scan the compiler would merge each repeated computation with the first.
-            run = jax.checkpoint(run, policy=REMAT_POLICIES[config.remat], prevent_cse=is_loop)
+            run = jax.checkpoint(run, policy=REMAT_POLICIES[remat], prevent_cse=is_loop)
         rngs = {"dropout": jax.random.split(self.make_rng("dropout"), config.layers)} if self.has_rng("dropout") else {}
         if is_loop:
             run, outputs = jax.jit(run), []  # Jitted, so that it is traced once for all the layers.

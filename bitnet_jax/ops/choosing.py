@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.errors import InputError
-from bitnet_jax.kernels.library import chosen_variant, why_none
+from bitnet_jax.kernels.library import why_none
 from bitnet_jax.ops import flash
 from bitnet_jax.ops.compute import Compute, QuickCompute
+from bitnet_jax.ops.cpu.vetting import vetted_variant
 from bitnet_jax.ops.interface import Arithmetic, Weights
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.system.cpu import cpu_flags
@@ -56,7 +57,7 @@ def choose_for_run(config: Config, mesh: jax.sharding.Mesh, saved: Compute | Non
 def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: Compute | None = None) -> Compute:
     """Resolve each `auto`: to a resumed run's `saved` choice where that still runs, or else to what is fastest."""
     devices, platform = setting.devices, setting.devices[0].platform
-    variant = chosen_variant() if platform == "cpu" else None
+    variant = vetted_variant(is_for_training=len(devices) == 1) if platform == "cpu" else None
     # The portable build exists for inference: XLA trains faster than it does.
     fast_kernels = variant not in (None, "portable") and len(devices) == 1 and precision != "float16"
     fast_precision, xla_matmul = _fastest_in_xla(devices[0])
@@ -93,10 +94,13 @@ def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: 
     elif os.environ.get("BITNET_JAX_KERNELS") == "triton":
         raise InputError("BITNET_JAX_KERNELS=triton has no effect without model.matmul=fused. Set that, or unset it.")
     # A scan copies every saved activation twice. It stays where it bounds memory: with remat, and with FSDP's gathers.
-    unroll = (
-        (is_native or is_fused) and model.layers <= MAX_UNROLLED_LAYERS and model.remat == "none" and setting.fsdp == 1
-    )
-    return dataclasses.replace(chosen, kernels=kernels, unroll=unroll)
+    remat = (chosen := dataclasses.replace(chosen, kernels=kernels)).remat(model.remat)
+    if remat != model.remat:
+        log.info(
+            "Not using model.remat=matmuls: the native kernels keep little else anyway. For less memory, set full."
+        )
+    unroll = (is_native or is_fused) and model.layers <= MAX_UNROLLED_LAYERS and remat == "none" and setting.fsdp == 1
+    return dataclasses.replace(chosen, unroll=unroll)
 
 
 def choose_for_inference(model: ModelConfig, precision: str, device: Device) -> Compute:
@@ -106,7 +110,7 @@ def choose_for_inference(model: ModelConfig, precision: str, device: Device) -> 
         if os.environ.get("BITNET_JAX_KERNELS") == "off":
             return Compute(precision, "fake")
         return Compute(precision, "fused", kernels=_gpu_kernels(model, precision, Setting([device])))
-    variant = chosen_variant()
+    variant = vetted_variant(is_for_training=False)
     if variant is None:
         log.warning("Running on XLA's own code, which is several times slower. %s", why_none())
         return Compute("float32", "fake")
@@ -173,7 +177,7 @@ def _obstacle(key: str, value: str, model: ModelConfig, chosen: Compute, setting
             return "The native kernels run on one CPU device, with all its cores."
         if chosen.precision == "float16":
             return "The native kernels take float32 or bfloat16."
-        return None if chosen_variant() else why_none()
+        return None if vetted_variant(is_for_training=True) else why_none()
     if value == "fused" and (setting.tensor > 1 or model.backward == "int8"):
         return "It takes neither mesh.tensor nor model.backward=int8."
     if (key, value) == ("backward", "int8") and chosen.matmul not in ("native", "int8"):

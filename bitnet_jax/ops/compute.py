@@ -34,9 +34,15 @@ class Compute:
         """The path of `quant.ternary_matmul` that defines this back end's results."""
         return "all_int8" if self.backward == "int8" else "fake" if self.matmul in ("fake", "float") else "int8"
 
+    def remat(self, asked: str) -> str:
+        """What becomes of `model.remat`."""
+        return "none" if self.native and asked == "matmuls" else asked
+
     @property
     def ops(self) -> Ops:
-        ops = Native(self.native, self.unrounded_bits).ops() if self.native else reference.ops()
+        ops = (
+            Native(self.native, self.unrounded_bits, self.backward == "int8").ops() if self.native else reference.ops()
+        )
         if self.matmul == "fused":
             ops = gpu.ops(with_triton=self.kernels == "triton")
         if self.attention == "native":

@@ -10,13 +10,14 @@ from tests.reference import relative_error
 from tests.support import kernel_variants
 
 each_variant = pytest.mark.parametrize("variant", kernel_variants())
-PACKED_SHAPES = [(1, 1, [1]), (1, 2563, [700, 31, 64]), (15, 50, [33, 5]), (143, 300, [70])]
+PACKED_SHAPES = [(1, 1, [1]), (1, 2563, [700, 31, 64]), (15, 50, [33, 5]), (143, 300, [70]), (70, 563, [1900, 40])]
 GROUPED_CASES = [
     (1, 64, 9, 700, -1, "bfloat16"),
     (1, 16, 2, 5, -2, "float32"),
     (15, 48, 3, 33, -2, "bfloat16"),
     (143, 128, 2, 64, -1, "float32"),
     (3, 50, 1, 40, -2, "float32"),
+    (33, 64, 2, 300, -1, "bfloat16"),
 ]
 
 
@@ -84,6 +85,24 @@ def test_activations_that_are_not_rounded_keep_their_bits(variant, tokens, bits,
     [found] = project_packed(Fusion(variant, 0, activation_bits=None, unrounded_bits=bits), [x], no_gain(), [packed])
     weights = np.float64(codes) * np.repeat(scale, 192, axis=0)
     assert (abs(found - x @ weights) < bound * np.linalg.norm(weights, axis=0)).all()
+
+
+@each_variant
+@pytest.mark.parametrize(
+    ("group", "scale_type"), [(16, "float32"), (128, "bfloat16"), (384, "float16"), (768, "float32")]
+)
+@pytest.mark.parametrize("bits", [8, 16, 32])
+def test_many_tokens_get_what_each_gets_alone(variant, group, scale_type, bits):
+    """With AVX2 the many are looked up in tables, but for the outputs near a code of 2."""
+    rng = np.random.default_rng(group)
+    x, codes = np.float32(rng.normal(size=(37, 768))), random_codes(rng, 768, 1901)
+    x[0], codes[:, :2], codes[700, -1] = 1, (1, -1), 2
+    words, scale = pack(Quantized(codes, np.float32(rng.uniform(1, 2, (768 // group, 1901)))))
+    fusion = Fusion(variant, 0, activation_bits=8 if bits == 8 else None, unrounded_bits=bits)
+    project = jax.jit(
+        lambda x: project_packed(fusion, [x], no_gain(), [Packed(words, scale.astype(jnp.dtype(scale_type)))])[0]
+    )
+    np.testing.assert_allclose(project(x), np.concatenate([project(row[None]) for row in x]), rtol=2e-6, atol=5e-5)
 
 
 @each_variant

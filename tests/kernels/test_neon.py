@@ -19,7 +19,7 @@ from tests.model import test_attention
 
 pytestmark = pytest.mark.slow
 
-DTYPES = {"int8": 2, "int32": 4, "uint32": 8, "float32": 11, "bfloat16": 16}
+DTYPES = {"int8": 2, "int32": 4, "uint32": 8, "float16": 10, "float32": 11, "bfloat16": 16}
 NEON = Compute(attention="native", kernels="neon")
 
 
@@ -39,7 +39,7 @@ def runner(tmp_path_factory):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
     program, sources = tmp_path_factory.mktemp("neon") / "runner", Path(kernels.__file__).with_name("csrc")
-    flags = ["-std=c++17", "-O2", "-fno-strict-aliasing", "-march=armv8.2-a+dotprod", "-static", "-pthread", "-w"]
+    flags = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-march=armv8.2-a+dotprod", "-static", "-pthread", "-w"]
     source = Path(__file__).with_name("neon_runner.cc")
     subprocess.run(["aarch64-linux-gnu-g++", *flags, f"-I{sources}", source, "-o", program], check=True)
     assert b"\tsdot\t" in subprocess.run(["aarch64-linux-gnu-objdump", "-d", program], capture_output=True).stdout

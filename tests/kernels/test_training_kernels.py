@@ -1,5 +1,6 @@
 """Each variant that this CPU runs, against its pure-JAX twin."""
 
+import ctypes
 import dataclasses
 import os
 import subprocess
@@ -19,9 +20,9 @@ from bitnet_jax.model.block import ACTIVATIONS
 from bitnet_jax.ops import reference
 from bitnet_jax.ops.choosing import Setting, choose_compute
 from bitnet_jax.ops.cpu import passes
-from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project
+from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project, project_packed
 from bitnet_jax.ops.interface import Update
-from bitnet_jax.quant import Quantized, quantize_weights, ternary_matmul
+from bitnet_jax.quant import Quantized, pack, quantize_weights, ternary_matmul
 from bitnet_jax.training.optimizers import adamw
 from tests.reference import relative_error
 from tests.support import ROOT, kernel_variants
@@ -108,7 +109,9 @@ def test_extreme_codes_give_exact_integer_sums(variant):
 
 
 @each_variant
-@pytest.mark.parametrize(("lowest", "highest", "groups"), [(-1, 1, 7), (-8, 7, 3), (-128, 127, 1), (-128, 127, 7)])
+@pytest.mark.parametrize(
+    ("lowest", "highest", "groups"), [(-1, 1, 7), (-2, 1, 1), (-2, 2, 1), (-8, 7, 3), (-128, 127, 1), (-128, 127, 7)]
+)
 @pytest.mark.parametrize("int8_backward", [False, True])
 def test_any_grid_and_grouped_scales(variant, lowest, highest, groups, int8_backward):
     rng = np.random.default_rng(groups)
@@ -163,6 +166,31 @@ def test_head(variant, dtype, bound, tokens, width, vocab):
 
 
 @each_variant
+@pytest.mark.parametrize(("tokens", "width", "vocab"), [(1, 5, 3), (131, 70, 257), (300, 8, 20001)])
+@pytest.mark.parametrize("size", [1e-6, 1, 4])
+def test_the_head_in_sixteen_bits_is_as_precise_as_in_bfloat16(variant, tokens, width, vocab, size):
+    rng = np.random.default_rng(0)
+    hidden, head = size * normal(rng, 2, tokens, width), normal(rng, vocab, width) / 2
+    targets, weights = rng.integers(vocab, size=(2, tokens)), np.float32(rng.choice([0, -1e-4, 1e-3], (2, tokens)))
+    weights[0, 0] = 1e-3
+    found, expected = (
+        jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(hidden, head, targets, weights)
+        for loss in (partial(passes.cross_entropy, variant, sixteen_bits=True), reference.cross_entropy)
+    )
+    assert worst_error(found, expected) < 2**-9
+
+
+@each_variant
+def test_the_head_in_sixteen_bits_keeps_the_sum_of_tiny_chances(variant):
+    """Only tokens that are 100,000 times less likely than the first have a second coordinate."""
+    head, hidden = np.zeros((4096, 2), np.float32), np.tile(np.float32([np.log(1e5), 0]), (1, 64, 1))
+    head[0, 0], head[2:, 1] = 1, 1
+    operands = head, np.full((1, 64), 1), np.ones((1, 64), np.float32)
+    d_hidden = jax.grad(lambda x: passes.cross_entropy(variant, x, *operands, sixteen_bits=True)[0])(hidden)
+    assert d_hidden[0, :, 1].mean() == pytest.approx(4094 / (4095 + 1e5), abs=2e-4)
+
+
+@each_variant
 def test_ternarize_and_the_gradient_norm(variant):
     weights = normal(np.random.default_rng(0), 3, 211, 170) * np.float32([1, 1e-3, 0])[:, None, None]
     (codes, scale), expected = passes.ternarize(variant, weights), quantize_weights(weights)
@@ -198,11 +226,57 @@ def test_orthogonalize(variant, precision, bound, shape):
     assert relative_error(passes.orthogonalize(variant, x, precision), expected) < bound
 
 
+@each_variant
+@pytest.mark.parametrize("shape", [(1, 130, 1100), (2, 70, 70), (1, 1, 9)])
+@pytest.mark.parametrize("kind", ["noise", "one direction", "one entry", "zero"])
+def test_orthogonalize_in_sixteen_bits_is_as_precise_as_in_bfloat16(variant, shape, kind):
+    rng = np.random.default_rng(0)
+    x = normal(rng, *shape) * (kind != "zero")
+    x += 30 * (kind == "one direction") * normal(rng, shape[1], 1) * normal(rng, shape[2])
+    x[:, 0, 0] += 1e4 * (kind == "one entry")
+    exact, rounded = (np.asarray(reference.orthogonalize(x, precision)) for precision in ("float32", "bfloat16"))
+    found = passes.orthogonalize(variant, x, sixteen_bits=True)
+    assert np.linalg.norm(found - exact) <= max(np.linalg.norm(rounded - exact), 2e-3 * np.linalg.norm(exact))
+
+
+@each_variant
+def test_no_kernel_that_cuts_its_work_by_the_threads_changes_a_bit(variant):
+    rng = np.random.default_rng(0)
+    x, gain, kernel, head = normal(rng, 800, 70), normal(rng, 70), normal(rng, 70, 600), normal(rng, 9000, 70)
+    scored, codes, d_y = (
+        (rng.integers(9000, size=(1, 800)), np.ones((1, 800), np.float32)),
+        quantize_weights(kernel),
+        normal(rng, 800, 600),
+    )
+    packed = pack(jax.device_get(codes))
+
+    def results(threads):
+        library.load(variant).bitnet_set_threads(ctypes.c_long(threads))
+        found = [project_packed(Fusion(variant, 0), [x[:40]], gain, [packed])]
+        for narrow in (False, True):
+            found.append(
+                both_ways(project, Fusion(variant, 0, int8_backward=narrow), [x], gain, [kernel], [codes], [d_y])
+            )
+            found.append(
+                jax.grad(
+                    lambda *each, narrow=narrow: passes.cross_entropy(variant, *each, *scored, sixteen_bits=narrow)[0],
+                    (0, 1),
+                )(x[None], head)
+            )
+        return jax.device_get(found)
+
+    try:
+        jax.tree.map(np.testing.assert_array_equal, results(1), results(12))
+    finally:
+        library.load(variant).bitnet_set_threads(ctypes.c_long(library.thread_count()))
+
+
 @pytest.mark.slow
 def test_the_thread_count_changes_no_bit(text_file, tmp_path):
     script = (
         "import sys, bitnet_jax; from tests.support import tiny_overrides as tiny; "
         "larger = 'model.context=96 train.batch_size=8 train.precision=auto train.steps=3'.split(); "
+        "larger.append('optimizer.name=muon'); "
         "print(bitnet_jax.train(bitnet_jax.load_config('quickstart', tiny(*sys.argv[1:]) + larger)).weights_sha256)"
     )
     hashes = {

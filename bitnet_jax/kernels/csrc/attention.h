@@ -185,7 +185,7 @@ void attention_forward(const AttentionInputs& in, Heads out, float* log_totals) 
     const Rows<Kind> queries(space, kQueryBlock, size);
     const Row rotated = row_of(space.take<float>(size), size);
     for (long query = 0; query < visible.queries; ++query) {
-      in.q.at(row, begin + query + 8, head).prefetch();
+      in.q.at(row, begin + query + 8, head).prefetch(), out.at(row, begin + query, head).prefetch();
       in.rotation.apply(in.q.at(row, begin + query, head), rotated, begin + query);
       put_row(queries, query, rotated);
     }

@@ -68,6 +68,7 @@ class AttentionBackward {
         staged.set(query, at, gradient), d_outs.put(query, at, gradient);
       }
       baselines[query] = sum_of(products);
+      d_q_.at(row, begin + query, head).prefetch();
     }
     pack_tokens<Kind>(staged, {0, count}, size, {}, d_out_panels);
 
@@ -105,6 +106,7 @@ class AttentionBackward {
     const long group = in_.q.count / in_.k.count, row = kv / in_.k.count, head = kv % in_.k.count;
     for (long token = 0; token < length_; ++token) {
       const long first = kv * group * length_ + token;
+      d_k_.at(row, token + 8, head).prefetch(), d_v_.at(row, token + 8, head).prefetch();
       for (const Block& sums : {d_keys_, d_values_}) {
         for (long member = 1; member < group; ++member) {
           FOR_VECTORS(at, size_) sums.add(first, at, sums.get(first + member * length_, at));

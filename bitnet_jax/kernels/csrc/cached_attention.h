@@ -31,6 +31,87 @@ struct CachedVectors {
   }
 };
 
+constexpr long kStretch = 128;
+
+struct Softmax {
+  float top, total;
+};
+
+// Some positions of one KV head. For each query it gives their own softmax, and their values' sum under its weights.
+struct Stretch {
+  CachedVectors keys, values;
+  long kv;
+  Span positions;
+  Block queries, weights, sums;
+  Softmax* softmaxes;
+
+  // Takes the queries `Count` at a time, and leaves the rest to smaller tiles.
+  template <int Type, long Count = 4>
+  void attend(Span members) const {
+    for (; members.size() >= Count; members.begin += Count) {
+      score<Type, Count>(members.begin);
+      for (long member = members.begin; member < members.begin + Count; ++member) exponentiate(member);
+      add_values<Type, Count>(members.begin);
+    }
+    if constexpr (Count > 1) attend<Type, Count / 2>(members);
+  }
+
+ private:
+  template <int Type, class Action>
+  INLINE void for_slots(const CachedVectors& cached, Action action) const {
+    const Matrix vectors({cached.vectors.first.data, Type, cached.vectors.columns()}, cached.vectors.rows);
+    const long base = kv * cached.slots, slots = cached.slots, count = positions.size();
+    for (long index = 0, slot = positions.begin % slots; index < count; ++index, slot = slot + 1 < slots ? slot + 1 : 0)
+      action(index, vectors[base + slot], cached.scales[base + slot]);
+  }
+
+  template <int Type, long Count>
+  INLINE void score(long first) const {
+    const long size = keys.vectors.columns();
+    const float scale = 1 / std::sqrt(static_cast<float>(size));
+    const Block from = queries, into = weights;
+    const long to_value = static_cast<char*>(values.vectors.first.data) - static_cast<char*>(keys.vectors.first.data);
+    for_slots<Type>(keys, [=](long index, Row key, float key_scale) {
+      key.part(8 * size, size).prefetch();
+      Row{static_cast<char*>(key.data) + to_value, Type, size}.prefetch();
+      Floats products[Count] = {};
+      FOR_VECTORS(at, size) {
+        const Floats part = key.get(at);
+        UNROLL for (long q = 0; q < Count; ++q) products[q] += part * from.get(first + q, at);
+      }
+      UNROLL for (long q = 0; q < Count; ++q) into[first + q][index] = sum_of(products[q]) * key_scale * scale;
+    });
+  }
+
+  void exponentiate(long member) const {
+    const long count = positions.size();
+    std::fill(weights[member] + count, weights[member] + round_up(count, kLanes), -INFINITY);
+    Floats highest = splat(-INFINITY), totals{};
+    FOR_VECTORS(at, count) highest = maximum(highest, weights.get(member, at));
+    const float top = max_of(highest);
+    FOR_VECTORS(at, count) {
+      weights.set(member, at, exponential(weights.get(member, at) - top));
+      totals += weights.get(member, at);
+    }
+    softmaxes[member] = {top, sum_of(totals)};
+  }
+
+  template <int Type, long Count>
+  INLINE void add_values(long first) const {
+    const Block from = weights;
+    for (long at = 0; at < values.vectors.columns(); at += 2 * kLanes) {
+      Floats totals[Count][2] = {};
+      for_slots<Type>(values, [=, &totals](long index, Row value, float value_scale) {
+        const Floats low = value.get(at) * value_scale, high = value.get(at + kLanes) * value_scale;
+        UNROLL for (long q = 0; q < Count; ++q) totals[q][0] += low * from[first + q][index],
+            totals[q][1] += high * from[first + q][index];
+      });
+      UNROLL for (long q = 0; q < Count; ++q) sums.set(first + q, at, totals[q][0]),
+          sums.set(first + q, at + kLanes, totals[q][1]);
+    }
+  }
+};
+
 class CachedAttention {
  public:
   explicit CachedAttention(Call& call)
@@ -50,11 +131,7 @@ class CachedAttention {
   void run() const {
     std::memset(out_.matrix.first.data, 0, out_.matrix.rows * size_ * sizeof(float));
     parallel_ranges(k_.batch * k_.length, 16, [this](long begin, long end) { append({begin, end}); });
-    if (q_.length >= 8) return attend_in_blocks();
-    parallel_for(q_.batch * q_.length * q_.count, [this](long task) {
-      const long row = task / q_.count / q_.length, token = task / q_.count % q_.length;
-      if (token < counts_[row]) attend_alone(row, token, task % q_.count);
-    });
+    q_.length >= 8 ? attend_in_blocks() : attend_in_stretches();
   }
 
  private:
@@ -78,41 +155,53 @@ class CachedAttention {
     }
   }
 
-  void attend_alone(long row, long token, long head) const {
-    const long position = starts_[row] + token, first = first_visible(row, token), count = position + 1 - first;
-    const long size = size_, base = kv_index(row, kv_head(head)) * keys_.slots, slots = keys_.slots;
-    Workspace space = Workspace::of_task();
-    float *query = space.take<float>(size), *sums = space.take<float>(size), *weights = space.take<float>(slots);
-    std::fill_n(query, round_up(size, kLanes), 0.f), std::fill_n(sums, round_up(size, kLanes), 0.f);
-    rotation_.apply(q_.at(row, token, head), row_of(query, size), row * q_.length + token);
-    auto for_visible = [=](auto action) {
-      for (long index = 0, slot = first % slots; index < count; ++index, slot = slot + 1 < slots ? slot + 1 : 0)
-        action(index, base + slot);
+  // A task takes a stretch of one KV head's slots, so that they are read once for all the query heads that share them.
+  void attend_in_stretches() const {
+    const long tokens = q_.batch * q_.length, group = q_.count / k_.count;
+    const auto visible = [this](long index) {
+      const long row = index / q_.length, token = index % q_.length;
+      return token < counts_[row] ? Span{first_visible(row, token), starts_[row] + token + 1} : Span{0, 0};
     };
-
-    const float scale = 1 / std::sqrt(static_cast<float>(size));
-    const CachedVectors keys = keys_, values = values_;
-    float top = -INFINITY;
-    for_visible([&](long index, long slot) {
-      const Row key = keys.vectors[slot];
-      Floats products{};
-      FOR_VECTORS(at, size) products += key.get(at) * load<Floats>(query + at);
-      top = std::max(top, weights[index] = sum_of(products) * keys.scales[slot] * scale);
+    long stretches = 0;
+    for (long index = 0; index < tokens; ++index)
+      stretches = std::max(stretches, ceil_div(visible(index).size(), kStretch));
+    Workspace shared = Workspace::of_call();
+    const Block sums(shared, tokens * stretches * q_.count, size_);
+    Softmax* softmaxes = shared.take<Softmax>(tokens * stretches * q_.count);
+    parallel_for(tokens * k_.count * stretches, [&](long task) {
+      const long index = task / stretches / k_.count, kv = task / stretches % k_.count, stretch = task % stretches;
+      const long begin = visible(index).begin + stretch * kStretch, row = index / q_.length;
+      const Span positions{begin, std::min(begin + kStretch, visible(index).end)};
+      if (positions.size() <= 0) return;
+      Workspace space = Workspace::of_task();
+      const Block queries(space, group, size_), weights(space, group, kStretch);
+      std::fill(queries[0], queries[group], 0.f);
+      for (long member = 0; member < group; ++member) {
+        rotation_.apply(q_.at(row, index % q_.length, kv * group + member), row_of(queries[member], size_), index);
+      }
+      const long first = (index * stretches + stretch) * q_.count + kv * group;
+      Block own = sums;
+      own.data = sums[first];
+      const Stretch work{keys_, values_, kv_index(row, kv), positions, queries, weights, own, softmaxes + first};
+      const int type = keys_.vectors.first.dtype;
+      type == kInt8       ? work.attend<kInt8>({0, group})
+      : type == kBfloat16 ? work.attend<kBfloat16>({0, group})
+                          : work.attend<kFloat32>({0, group});
     });
-    std::fill(weights + count, weights + round_up(count, kLanes), -INFINITY);
-    Floats totals{};
-    FOR_VECTORS(at, count) {
-      const Floats weight = exponential(load<Floats>(weights + at) - top);
-      store(weights + at, weight);
-      totals += weight;
-    }
-    const float share = 1 / sum_of(totals);
-    for_visible([&](long index, long slot) {
-      const Row value = values.vectors[slot];
-      const float weight = weights[index] * values.scales[slot] * share;
-      FOR_VECTORS(at, size) store(sums + at, load<Floats>(sums + at) + value.get(at) * weight);
+    parallel_ranges(tokens * q_.count, 32, [&](long begin, long end) {
+      for (long task = begin; task < end; ++task) {
+        const long index = task / q_.count, first = index * stretches * q_.count + task % q_.count;
+        const long last = first + ceil_div(visible(index).size(), kStretch) * q_.count;
+        float top = -INFINITY, total = 0;
+        for (long part = first; part < last; part += q_.count) top = std::max(top, softmaxes[part].top);
+        for (long part = first; part < last; part += q_.count) {
+          const float decay = std::exp(softmaxes[part].top - top);
+          total += softmaxes[part].total * decay;
+          FOR_VECTORS(at, size_) sums.add(first, at, sums.get(part, at) * decay, part == first);
+        }
+        FOR_VECTORS(at, first < last ? size_ : 0) out_.matrix[task].set(at, sums.get(first, at) / total);
+      }
     });
-    copy(row_of(sums, size), out_.at(row, token, head));
   }
 
   void attend_in_blocks() const {

@@ -4,6 +4,8 @@
 // build without jaxlib, and lets one build serve every JAX.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -111,13 +113,27 @@ struct Array {
   }
 };
 
+// XLA maps a step's temporary memory afresh each time, and touching it 4 KiB at a time takes a tenth of the step.
+inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data), first = start / kPage * kPage;
+  if (bytes < kPage / 2) return;
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first + kPage - 1) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}
+
 // One call of a kernel. Inputs and outputs are taken in order.
 class Call {
  public:
   explicit Call(const xla_abi::Frame& frame) : frame_(frame) {}
 
   Array input() { return take(frame_.inputs, inputs_taken_); }
-  Array output() { return take(frame_.outputs, outputs_taken_); }
+  Array output() {
+    const Array array = take(frame_.outputs, outputs_taken_);
+    ask_for_huge_pages(array.data, array.size() * element_bytes(array.dtype));
+    return array;
+  }
   bool has_output() const { return outputs_taken_ < frame_.outputs.count; }
 
   // Every attribute is passed as a float64.

@@ -1,4 +1,4 @@
-// Matrix products, in any of four kinds of arithmetic.
+// Matrix products, in any of several kinds of arithmetic.
 //
 // Operands are held as 32-bit words, each with `kGroup` consecutive values along the summed axis: what one lane of a
 // dot-product instruction takes. The right operand lies in panels of kPanel columns, [panel][word][column]. The left
@@ -10,7 +10,6 @@
 #include "simd.h"
 #include "threads.h"
 
-constexpr long kTileRows = kLanes == 16 ? 8 : 4;
 constexpr long kTileVectors = kLanes == 4 ? 4 : 2;
 constexpr long kPanel = kTileVectors * kLanes;
 
@@ -18,6 +17,7 @@ struct FloatKind {
   using Sum = Floats;
   static constexpr bool kInteger = false, kUnsignedLeft = false;
   static constexpr long kLongestRun = 512;  // Words summed at a time, so that the operands stay in cache.
+  static constexpr long kShortRun = 0;      // Words that 16-bit sums last, in a kind that has such.
   static INLINE Floats finish(Sum sum, Ints) { return sum; }
 };
 
@@ -69,7 +69,7 @@ template <bool UnsignedLeft>
 struct IntegerKind {
   using Sum = Ints;
   static constexpr bool kInteger = true, kUnsignedLeft = UnsignedLeft;
-  static constexpr long kGroup = 4, kLongestRun = 1024;
+  static constexpr long kGroup = 4, kLongestRun = 1024, kShortRun = 0;
   static INLINE Sum dot(Sum sum, Words left, Words right) { return dot_bytes(sum, left, right); }
   static INLINE Floats finish(Sum sum, Ints offset) { return to_floats(sum - offset); }
   static INLINE Words join(const Floats* values) {
@@ -83,18 +83,68 @@ struct IntegerKind {
 };
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
-// AVX2 adds pairs of products in 16 bits. They don't saturate if the right operand lies in [-64, 63].
-using Ternary = IntegerKind<true>;
-// For any right operand, and a left one above -128.
-struct Int8 : IntegerKind<false> {
+#define HAS_INT16_KIND
+#define HAS_SHORT_SUMS
+// AVX2 multiplies bytes into 16-bit sums. Products of two-bit codes are so small that widening those can wait.
+INLINE Ints add_small_products(Ints sums, Words unsigned_bytes, Words signed_bytes) {
+  // Written out because GCC would reorder the additions, and run out of registers.
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes)));
+  return sums;
+}
+INLINE Ints widen_sums(Ints sums) {
+  // The intrinsic takes another type, for which GCC would keep a second copy of each sum.
+  asm("vpmaddwd %1, %0, %0" : "+x"(sums) : "xm"(Ints{} + 0x10001));
+  return sums;
+}
+
+// For a right operand in [-2, 1].
+struct Ternary : IntegerKind<true> {
+  static constexpr long kShortRun = 32;
+  static INLINE Sum dot(Sum sum, Words left, Words right) { return add_small_products(sum, left, right); }
+};
+
+// Twice as fast as float32. The caller must keep the sums within 32 bits.
+struct Int16 : IntegerKind<false> {
+  static constexpr long kGroup = 2, kLongestRun = 512;
   static INLINE Sum dot(Sum sum, Words left, Words right) {
-    return dot_bytes(sum, (Words)_mm256_abs_epi8((__m256i)right),
-                     (Words)_mm256_sign_epi8((__m256i)left, (__m256i)right));
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)left, (__m256i)right)));
+    return sum;
+  }
+  static INLINE Words join(const Floats* values) {
+    return (Words)_mm256_blend_epi16((__m256i)round_to_ints(values[0]), (__m256i)(round_to_ints(values[1]) << 16),
+                                     0xaa);
+  }
+  static INLINE void put(uint32_t* row, size_t at, Floats values) {
+    const __m256i ints = (__m256i)round_to_ints(values);
+    store(row + at / 2, _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1)));
   }
 };
+// Two signed bytes would take more instructions.
+using Int8 = Int16;
 #else
+INLINE Ints add_small_products(Ints sums, Words small, Words signed_bytes) {
+  return dot_bytes(sums, small, signed_bytes);
+}
+INLINE Ints widen_sums(Ints sums) { return sums; }
 using Int8 = IntegerKind<kLanes == 16>;
 using Ternary = Int8;
+#endif
+
+#if defined(__AVX512VNNI__) && !defined(__AVX512BF16__)
+#define HAS_INT16_KIND
+struct Int16 : IntegerKind<false> {
+  static constexpr long kGroup = 2, kLongestRun = 512;
+  static INLINE Sum dot(Sum sum, Words left, Words right) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+    return sum;
+  }
+  static INLINE Words join(const Floats* values) {
+    return ((Words)round_to_ints(values[0]) & 0xffff) | (Words)round_to_ints(values[1]) << 16;
+  }
+  static INLINE void put(uint32_t* row, size_t at, Floats values) {
+    store(row + at / 2, _mm512_cvtsepi32_epi16((__m512i)round_to_ints(values)));
+  }
+};
 #endif
 
 constexpr uint32_t kPlus128 = 0x80808080;
@@ -113,7 +163,7 @@ struct Rows {
 
   // The odd cache line keeps a tile's rows out of one cache set.
   Rows(Workspace& space, long rows, long depth) : stride(round_up(words_for<Kind>(depth), 32) + 16) {
-    words = space.take<uint32_t>(round_up(rows, kTileRows) * stride);
+    words = space.take<uint32_t>(round_up(rows, 16) * stride);
   }
   const uint32_t* at(long row, long word) const { return words + row * stride + word; }
 
@@ -145,7 +195,7 @@ struct Panels {
 
   // Fills the depths [begin, end) from get(depth, column), which gives a vector of columns and zero past the edges.
   template <bool AsLeft = false, class Get>
-  INLINE void fill(long begin, long end, long columns, Get get) const {
+  FLATTEN void fill(long begin, long end, long columns, Get get) const {
     const Panels into = *this;  // A copy, which the stores can't be taken to change.
     for (long depth = begin; depth < end; depth += kGroup) {
       FOR_VECTORS(column, round_up(columns, kPanel)) {
@@ -156,16 +206,32 @@ struct Panels {
     }
   }
 
+  // Like `fill`, for int8 codes and four to a word.
+  void fill_codes(long begin, long end, Matrix codes) const {
+    const Panels into = *this;
+    for (long depth = begin; depth < end; depth += 4) {
+      const Row rows[4] = {codes[depth], codes[depth + 1], codes[depth + 2], codes[depth + 3]};
+      FOR_VECTORS(column, round_up(codes.columns(), kPanel)) {
+        Words word{};
+        UNROLL for (long index = 0; index < 4; ++index) {
+          const Bytes bytes = load<Bytes>(static_cast<int8_t*>(rows[index].data) + column, rows[index].length - column);
+          word |= ((Words)widen(bytes) & 255) << 8 * index;
+        }
+        store(into.at(column, depth / 4), word);
+      }
+    }
+  }
+
   // Fills the panel that starts at `first` from source(column), the Row of that column's depths.
   template <class Source>
-  INLINE void fill_transposed(long first, long depth, Source source) const {
+  FLATTEN void fill_transposed(long first, long depth, Source source) const {
     FOR_VECTORS(offset, kPanel) {
       for (long word = 0; word < words_for<Kind>(depth); word += kLanes) {
         Words square[kLanes];
         for (long lane = 0; lane < kLanes; ++lane) {
           const Row row = source(first + offset + lane);
           uint32_t* into = reinterpret_cast<uint32_t*>(square + lane);
-          if (Kind::kInteger && row.dtype == kInt8 && (word + kLanes) * 4 <= row.length) {
+          if (kGroup == 4 && row.dtype == kInt8 && (word + kLanes) * 4 <= row.length) {
             std::memcpy(into, static_cast<int8_t*>(row.data) + word * 4, sizeof(Words));
           } else {
             FOR_VECTORS(at, kLanes * kGroup) Kind::put(into, at, row.get(word * kGroup + at));
@@ -178,24 +244,62 @@ struct Panels {
   }
 };
 
-template <class Kind>
-using Tile = typename Kind::Sum[kTileRows][kTileVectors];
+// Six rows of this many panels fill the registers, and so take the fewest loads for each product.
+constexpr long kTilePanels = kLanes == 16 ? 2 : 1;
 
-template <class Kind, bool Transposed>
-__attribute__((noinline)) void multiply_tile(const uint32_t* left, long stride, const uint32_t* right, long words,
-                                             const char* upcoming, long upcoming_step, Tile<Kind>& tile) {
-  Tile<Kind> sums = {};
-  _Pragma("GCC unroll 2") for (long word = 0; word < words; ++word) {
-    Words columns[kTileVectors];
-    UNROLL for (long v = 0; v < kTileVectors; ++v) columns[v] = load<Words>(right + word * kPanel + v * kLanes);
-    __builtin_prefetch(upcoming + word * upcoming_step, 0, 2);
-    UNROLL for (long row = 0; row < kTileRows; ++row) {
-      const Words value = Words{} + left[Transposed ? word * kPanel + row : row * stride + word];
-      UNROLL for (long v = 0; v < kTileVectors; ++v) sums[row][v] = Kind::dot(sums[row][v], value, columns[v]);
+template <class Kind>
+using Tile = typename Kind::Sum[8][kTilePanels * kTileVectors];
+
+struct TileOperands {
+  const uint32_t *left, *right;
+  long left_stride, right_stride, words;
+  const char* upcoming;  // For each word, `upcoming_step` bytes of this are fetched, and of the panels after it.
+  long upcoming_step;
+};
+
+template <class Kind, bool Transposed, long Height, long Vectors>
+INLINE void add_words(const TileOperands in, long begin, long end, typename Kind::Sum (&sums)[Height][Vectors]) {
+  _Pragma("GCC unroll 4") for (long word = begin; word < end; ++word) {
+    Words columns[Vectors];
+    UNROLL for (long v = 0; v < Vectors; ++v) {
+      columns[v] =
+          load<Words>(in.right + v / kTileVectors * in.right_stride + word * kPanel + v % kTileVectors * kLanes);
+    }
+    UNROLL for (long row = 0; row < Height; ++row) {
+      const Words value = Words{} + in.left[Transposed ? word * kPanel + row : row * in.left_stride + word];
+      UNROLL for (long v = 0; v < Vectors; ++v) sums[row][v] = Kind::dot(sums[row][v], value, columns[v]);
     }
   }
-  UNROLL for (long row = 0; row < kTileRows; ++row) {
-    UNROLL for (long v = 0; v < kTileVectors; ++v) tile[row][v] = sums[row][v];
+}
+
+template <class Kind, bool Transposed, long Height, long Count>
+__attribute__((noinline)) void multiply_tile(const TileOperands& operands, Tile<Kind>& tile) {
+  constexpr long kRun = Kind::kShortRun ? Kind::kShortRun : 16, kVectors = Count * kTileVectors;
+  const TileOperands in = operands;
+  typename Kind::Sum sums[Height][kVectors] = {};
+  long word = 0;
+  do {
+    const long end = std::min(word + kRun, in.words);
+    for (long at = word * in.upcoming_step; at < end * in.upcoming_step; at += 64) {
+      UNROLL for (long panel = 0; panel < Count; ++panel)
+          __builtin_prefetch(in.upcoming + 4 * panel * in.right_stride + at, 0, 2);
+    }
+    if constexpr (Kind::kShortRun > 0) {
+      Ints run[Height][kVectors] = {};
+      add_words<Kind, Transposed>(in, word, end, run);
+      UNROLL for (long row = 0; row < Height; ++row) {
+        UNROLL for (long v = 0; v < kVectors; ++v) tile[row][v] =
+            widen_sums(run[row][v]) + (word ? tile[row][v] : Ints{});
+      }
+    } else {
+      add_words<Kind, Transposed>(in, word, end, sums);
+    }
+    word = end;
+  } while (word < in.words);
+  if constexpr (Kind::kShortRun == 0) {
+    UNROLL for (long row = 0; row < Height; ++row) {
+      UNROLL for (long v = 0; v < kVectors; ++v) tile[row][v] = sums[row][v];
+    }
   }
 }
 
@@ -221,26 +325,48 @@ struct Span {
   long size() const { return end - begin; }
 };
 
+struct DoNothing {
+  void operator()(Span, Span) const {}
+};
+
 // Calls emit(row, column, products) for each vector of a block of the product, summed over `depth`, which starts at
-// `right_depth` in the right operand. Spans start on a tile, a panel and a word. Vectors may pass the last column.
-template <class Kind, class Left, class Emit>
-INLINE void multiply(const Left& left, Span rows, const Panels<Kind>& right, Span columns, Span depth, long right_depth,
-                     Emit emit) {
+// `right_depth` in the right operand. Spans start on 16 rows, a panel and a word. Vectors may pass the last column.
+// before(rows, columns) precedes each tile: memory that it asks for arrives while the tile is multiplied.
+template <class Kind, class Left, class Emit, class Before = DoNothing>
+FLATTEN void multiply(const Left& left, Span rows, const Panels<Kind>& right, Span columns, Span depth,
+                      long right_depth, Emit emit, Before before = {}) {
   const long words = words_for<Kind>(depth.size());
-  // While one panel is in use, each tile fetches its share of the next.
-  const long share = ceil_div(4 * kPanel, ceil_div(rows.size(), kTileRows));
-  for (long column = columns.begin; column < columns.end; column += kPanel) {
+  for (long column = columns.begin, count; column < columns.end; column += count * kPanel) {
+    count = columns.end - column > kPanel ? kTilePanels : 1;
     const uint32_t* panel = right.at(column, right_depth / Kind::kGroup);
-    const char* upcoming = reinterpret_cast<const char*>(panel + right.stride);
-    Ints offsets[kTileVectors];
-    column_offsets<Kind>(panel, words, offsets);
-    for (long row = rows.begin; row < rows.end; row += kTileRows, upcoming += share * words) {
+    // While these panels are in use, each tile fetches its share of the next.
+    const long share = ceil_div(4 * kPanel, ceil_div(rows.size(), count < kTilePanels ? 8 : 6));
+    const char* upcoming = reinterpret_cast<const char*>(panel + count * right.stride);
+    Ints offsets[kTilePanels][kTileVectors];
+    for (long index = 0; index < count; ++index)
+      column_offsets<Kind>(panel + index * right.stride, words, offsets[index]);
+    for (long row = rows.begin, height; row < rows.end; row += height, upcoming += share * words) {
+      // 6 + 6 + 4, so that no tile spans two panels of a transposed left operand.
+      height = count < kTilePanels ? 8 : row % 16 == 12 || rows.end - row <= 4 ? 4 : 6;
+      const Span own{row, std::min(row + height, rows.end)};
+      const TileOperands in{
+          left.at(row, depth.begin / Kind::kGroup), panel, left.stride, right.stride, words, upcoming, share};
       Tile<Kind> tile;
-      multiply_tile<Kind, Left::kTransposed>(left.at(row, depth.begin / Kind::kGroup), left.stride, panel, words,
-                                             upcoming, share, tile);
-      for (long r = 0; r < std::min(kTileRows, rows.end - row); ++r) {
-        UNROLL for (long v = 0; v < kTileVectors; ++v)
-            emit(row + r, column + v * kLanes, Kind::finish(tile[r][v], offsets[v]));
+      before(own, Span{column, column + count * kPanel});
+      if (count < kTilePanels) {
+        if constexpr (kTilePanels > 1) multiply_tile<Kind, Left::kTransposed, 8, 1>(in, tile);
+      } else if (height == 6) {
+        multiply_tile<Kind, Left::kTransposed, 6, kTilePanels>(in, tile);
+      } else {
+        multiply_tile<Kind, Left::kTransposed, 4, kTilePanels>(in, tile);
+      }
+      for (long r = 0; r < own.size(); ++r) {
+        for (long index = 0; index < count; ++index) {
+          UNROLL for (long v = 0; v < kTileVectors; ++v) {
+            emit(row + r, column + index * kPanel + v * kLanes,
+                 Kind::finish(tile[r][index * kTileVectors + v], offsets[index][v]));
+          }
+        }
       }
     }
   }
@@ -301,6 +427,7 @@ constexpr long kPackDepth = 64;
 template <class Kind>
 void pack(const Panels<Kind>& panels, Matrix source) {
   parallel_ranges(source.rows, kPackDepth, [=](long begin, long end) {
+    if (Kind::kGroup == 4 && source.first.dtype == kInt8) return panels.fill_codes(begin, end, source);
     panels.fill(begin, end, source.columns(), [=](long row, long column) { return source[row].get(column); });
   });
 }

@@ -84,6 +84,10 @@ void run_head(Matrix hidden, Matrix head, const int32_t* targets, const float* w
   }
 }
 
+#ifdef HAS_INT16_KIND
+#include "head_int16.h"
+#endif
+
 // Inputs: hidden [T, D], head [V, D], targets [T], weights [T].
 // Outputs: losses [T], and optionally the gradients of their weighted sum.
 inline void head_losses(Call& call) {
@@ -91,6 +95,12 @@ inline void head_losses(Call& call) {
   const Array targets = call.input(), weights = call.input(), losses = call.output();
   Matrix d_hidden, d_head;
   if (call.has_output()) d_hidden = call.output(), d_head = call.output();
+#ifdef HAS_INT16_KIND
+  if (d_head.rows && call.attribute("sixteen_bits")) {
+    return Int16Head{hidden, head, targets.as<int32_t>(), weights.as<float>(), losses.as<float>(), d_hidden, d_head}
+        .run();
+  }
+#endif
   with_float_kind(hidden.first.dtype, [&](auto kind) {
     run_head<decltype(kind)>(hidden, head, targets.as<int32_t>(), weights.as<float>(), losses.as<float>(), d_hidden,
                              d_head);

@@ -1,78 +1,130 @@
-// Muon's Newton-Schulz iterations, a matrix for each task.
+// Muon's Newton-Schulz iterations. A tall X becomes aX + X (bA + cAA), with A = X' X. A wide one is transposed first.
 #pragma once
 
 #include "gemm.h"
+#include "update.h"
 
-// For a product that is symmetric: `emit` writes the upper triangle of `result`, and the lower one is copied from it.
-template <class Kind, class Left, class Emit>
-void multiply_symmetric(const Left& left, const Panels<Kind>& right, long side, long depth, Block result, Emit emit) {
-  for (long column = 0; column < side; column += kPanel) {
-    const long end = std::min(column + kPanel, side);
-    multiply(left, {0, end}, right, {column, end}, {0, depth}, 0, emit);
-    for (long row = 0; row < column; row += kLanes) {
-      for (long at = column; at < end; at += kLanes) {
+constexpr long kMuonBlock = 64;
+
+// Calls emit(row, column, products) for the upper triangle of P' P, which it writes to `result`, and mirrors that.
+template <class Kind, class Emit>
+void multiply_symmetric(const Panels<Kind>& panels, long side, long depth, Block result, Emit emit) {
+  const long blocks = ceil_div(side, kMuonBlock);
+  parallel_for(blocks * blocks, [&](long task) {
+    const long top = task % blocks * kMuonBlock, left = task / blocks * kMuonBlock;
+    if (top > left) return;
+    const Block sums = [] {
+      Workspace space = Workspace::of_task();
+      return Block(space, kMuonBlock, kMuonBlock);
+    }();
+    const long right = std::min(left + kMuonBlock, side), step = top == left ? kPanel : kMuonBlock;
+    for_runs<Kind>(depth, [&](Span run) {
+      for (long column = left; column < right; column += step) {
+        const long end = std::min(column + step, side);
+        multiply(panels, {top, std::min(top + kMuonBlock, end)}, panels, {column, end}, run, run.begin,
+                 [=](long row, long at, Floats products) {
+                   if (run.begin) products += sums.get(row - top, at - left);
+                   run.end < depth ? sums.set(row - top, at - left, products) : emit(row, at, products);
+                 });
+      }
+    });
+    for (long at = left; at < right; at += kLanes) {
+      for (long row = top; row < std::min(top + kMuonBlock, at / kPanel * kPanel); row += kLanes) {
         Words square[kLanes];
         UNROLL for (long lane = 0; lane < kLanes; ++lane) square[lane] = (Words)result.get(row + lane, at);
         transpose(square);
-        for (long lane = 0; lane < std::min(kLanes, end - at); ++lane) result.set(at + lane, row, (Floats)square[lane]);
+        for (long lane = 0; lane < std::min(kLanes, side - at); ++lane)
+          result.set(at + lane, row, (Floats)square[lane]);
       }
     }
-  }
+  });
+}
+
+// Writes factor x `from` to `to`, or its transpose. Both are read and written through functions that give their rows.
+template <class From, class To>
+void copy_scaled(From from, long rows, long columns, float factor, bool transposed, To to) {
+  parallel_ranges(rows, kMuonBlock, [&](long begin, long end) {
+    for (long row = begin; row < end; row += kLanes) {
+      const long count = std::min(kLanes, end - row);
+      FOR_VECTORS(at, columns) {
+        Words square[kLanes] = {};
+        for (long lane = 0; lane < count; ++lane) square[lane] = (Words)(from(row + lane).get(at) * factor);
+        if (transposed) transpose(square);
+        for (long lane = 0; lane < (transposed ? std::min(kLanes, columns - at) : count); ++lane) {
+          to(transposed ? at + lane : row + lane).set(transposed ? row : at, (Floats)square[lane]);
+        }
+      }
+    }
+  });
 }
 
 struct NewtonSchulz {
   float a, b, c;
   long steps;
 
-  // X becomes aX + (bA + cAA) X with A = X X', or for a tall X, aX + X (bA + cAA) with A = X' X.
   template <class Kind>
   void run(Matrix from, Matrix to) const {
-    const long rows = from.rows, columns = from.columns(), side = std::min(rows, columns);
-    const bool tall = rows > columns;
-    Workspace space = Workspace::of_task();
-    const Block x(space, rows, columns), gram(space, side, side);
-    const Rows<Kind> x_rows(space, rows, columns), gram_rows(space, side, side);
-    const Panels<Kind> x_panels(space, rows, columns), x_transposed(space, columns, rows),
-        gram_panels(space, side, side);
-    auto lay_out = [](Block values, long height, long width, const Rows<Kind>& left, const Panels<Kind>& right) {
-      auto get = [=](long row, long at) { return row_of(values[row], row < height ? width : 0).get(at); };
-      for (long row = 0; row < height; ++row) {
-        FOR_VECTORS(at, width) left.put(row, at, get(row, at));
-      }
-      right.fill(0, height, width, get);
+    const bool wide = from.rows < from.columns();
+    const long rows = std::max(from.rows, from.columns()), side = std::min(from.rows, from.columns());
+    Workspace shared = Workspace::of_call();
+    const Block x(shared, rows, side), gram(shared, side, side);
+    const Panels<Kind> x_panels(shared, rows, side), gram_panels(shared, side, side);
+    auto lay_out = [side](Block values, long begin, long end, float factor, const Panels<Kind>& panels) {
+      panels.fill(begin, end, side,
+                  [=](long row, long at) { return row_of(values[row], row < end ? side : 0).get(at) * factor; });
     };
+    auto lay_out_all = [&](Block values, long height, float factor, const Panels<Kind>& panels) {
+      parallel_ranges(height, kMuonBlock, [&](long begin, long end) { lay_out(values, begin, end, factor, panels); });
+    };
+    // No row or column is longer than the largest singular value. At a length of 30,000, no integer sum overflows.
+    auto to_codes = [](float longest) { return Kind::kInteger ? 30000 / longest : 1; };
 
-    Floats squares{};
-    for (long row = 0; row < rows; ++row) {
-      FOR_VECTORS(at, columns) squares += from[row].get(at) * from[row].get(at);
-    }
-    const float shrink = 1 / (std::sqrt(sum_of(squares)) + 1e-8f), first = a, second = b, third = c;
-    for (long row = 0; row < rows; ++row) {
-      FOR_VECTORS(at, round_up(columns, kPanel)) x.set(row, at, from[row].get(at) * shrink);
-    }
+    const Row all = from.first.part(0, rows * side);
+    const float norm = std::sqrt(parallel_sum(all, [](Floats value) { return value * value; }));
+    const auto x_row = [=](long row) { return row_of(x[row], side); };
+    copy_scaled([=](long row) { return from[row]; }, from.rows, from.columns(), 1 / (norm + 1e-8f), wide, x_row);
+    float largest = 1;
+    lay_out_all(x, rows, to_codes(largest), x_panels);
     for (long step = 0; step < steps; ++step) {
-      lay_out(x, rows, columns, x_rows, x_panels);
-      auto set_gram = [=](long row, long at, Floats sums) { gram.set(row, at, sums); };
-      if (tall) {
-        multiply_symmetric(x_panels, x_panels, side, rows, gram, set_gram);
-      } else {
-        for (long row = 0; row < rows; row += kPanel) {
-          x_transposed.fill_transposed(row, columns,
-                                       [=](long index) { return row_of(x[index], index < rows ? columns : 0); });
-        }
-        multiply_symmetric(x_rows, x_transposed, side, columns, gram, set_gram);
-      }
-      lay_out(gram, side, side, gram_rows, gram_panels);
-      multiply_symmetric(gram_rows, gram_panels, side, side, gram, [=](long row, long at, Floats sums) {
-        gram.set(row, at, second * gram.get(row, at) + third * sums);
+      const auto [largest_change, next_largest] = bounds(largest);
+      const float x_codes = to_codes(largest), gram_codes = to_codes(largest * largest);
+      const float change_codes = to_codes(largest_change), next_codes = to_codes(next_largest);
+      const float to_gram = 1 / (x_codes * x_codes), to_square = c / (gram_codes * gram_codes);
+      const float first = a, second = b, to_change = 1 / (x_codes * change_codes);
+      multiply_symmetric(x_panels, side, rows, gram,
+                         [=](long row, long at, Floats sums) { gram.set(row, at, sums * to_gram); });
+      lay_out_all(gram, side, gram_codes, gram_panels);
+      multiply_symmetric(gram_panels, side, side, gram, [=](long row, long at, Floats sums) {
+        gram.set(row, at, second * gram.get(row, at) + to_square * sums);
       });
-      lay_out(gram, side, side, gram_rows, gram_panels);
-      multiply(tall ? x_rows : gram_rows, {0, rows}, tall ? gram_panels : x_panels, {0, columns}, {0, side}, 0,
-               [=](long row, long at, Floats sums) { x.set(row, at, first * x.get(row, at) + sums); });
+      lay_out_all(gram, side, change_codes, gram_panels);
+      parallel_ranges(rows, kMuonBlock, [&](long begin, long end) {
+        Workspace space = Workspace::of_task();
+        const Rows<Kind> left(space, kMuonBlock, side);
+        for (long row = begin; row < end; ++row) {
+          FOR_VECTORS(at, side) left.put(row - begin, at, x_row(row).get(at) * x_codes);
+        }
+        for_runs<Kind>(side, [&](Span run) {
+          const float kept = run.begin ? 1 : first;
+          multiply(left, {0, end - begin}, gram_panels, {0, side}, run, run.begin, [=](long row, long at, Floats sums) {
+            x.set(begin + row, at, kept * x.get(begin + row, at) + to_change * sums);
+          });
+        });
+        if (step + 1 < steps) lay_out(x, begin, end, next_codes, x_panels);
+      });
+      largest = next_largest;
     }
-    for (long row = 0; row < rows; ++row) {
-      FOR_VECTORS(at, columns) to[row].set(at, x.get(row, at));
+    copy_scaled(x_row, rows, side, 1, wide, [=](long row) { return to[row]; });
+  }
+
+  // From a bound on X's singular values, those on the singular values of bA + cAA and of the next X.
+  std::pair<float, float> bounds(float largest) const {
+    float change = 1e-3f, next = 1e-3f;
+    for (int point = 1; point <= 64; ++point) {
+      const float value = largest * point / 64, square = value * value, own = square * (b + c * square);
+      change = std::max(change, std::abs(own)), next = std::max(next, std::abs(value * (a + own)));
     }
+    return {change, next};
   }
 };
 
@@ -82,9 +134,13 @@ inline void orthogonalize(Call& call) {
   auto number = [&](const char* name) { return static_cast<float>(call.attribute(name)); };
   const NewtonSchulz iteration{number("a"), number("b"), number("c"), static_cast<long>(number("steps"))};
   const long rows = from.dim(1);
-  with_float_kind(number("bfloat16") ? kBfloat16 : kFloat32, [&](auto kind) {
-    parallel_for(from.dim(0), [&](long index) {
+  const auto run = [&](auto kind) {
+    for (long index = 0; index < from.dim(0); ++index) {
       iteration.run<decltype(kind)>({Matrix(from)[index * rows], rows}, {Matrix(to)[index * rows], rows});
-    });
-  });
+    }
+  };
+#ifdef HAS_INT16_KIND
+  if (number("sixteen_bits")) return run(Int16{});
+#endif
+  with_float_kind(number("bfloat16") ? kBfloat16 : kFloat32, run);
 }

@@ -5,26 +5,17 @@
 
 #include "gemm.h"
 #include "prologue.h"
+#ifdef HAS_SHORT_SUMS
+#include "lookup.h"
+#endif
 
 // Packed weights are words [outputs / 32][inputs / 16][32]. Bits 2p and 2p + 1 of a word's byte b hold code + 1 for
 // input 4p + b, so one shift and one mask give four inputs of 32 outputs, ready for a dot-product instruction.
 constexpr long kPackedOutputs = 32, kPackedInputs = 16;
-constexpr long kPromptTokens = 128;
+constexpr long kPromptTokens = 128, kTileRows = kLanes == 16 ? 8 : 4;
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-// A product of a two-bit code is small, so 16-bit sums last this many steps, and widening them can wait.
-constexpr long kRunSteps = 8;
-INLINE Ints add_products(Ints sums, Words codes, Words activations) {
-  // Written out because GCC would reorder the additions, and run out of registers.
-  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)codes, (__m256i)activations)));
-  return sums;
-}
-INLINE Ints finish_run(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
-#else
-constexpr long kRunSteps = 1 << 12;
-INLINE Ints add_products(Ints sums, Words codes, Words activations) { return dot_bytes(sums, codes, activations); }
-INLINE Ints finish_run(Ints sums) { return sums; }
-#endif
+// How many steps are added up before the sums are widened.
+constexpr long kRunSteps = Ternary::kShortRun ? Ternary::kShortRun / 4 : 1 << 12;
 
 // Adds sums of (code + 1) x activation to `out`, for `Tokens` tokens and the `Vectors` vectors of outputs at `words`.
 template <long Tokens, long Vectors>
@@ -45,15 +36,15 @@ INLINE void packed_tile(const uint32_t* words, long steps, const uint32_t* token
         const Words activations = Words{} + tokens[token * stride + 4 * step + plane];
         UNROLL for (long v = 0; v < Vectors; ++v) {
           Ints& sum = sums[token][v][plane % kChains];
-          sum = add_products(sum, codes[v], activations);
+          sum = add_small_products(sum, codes[v], activations);
         }
       }
     }
   }
   UNROLL for (long token = 0; token < Tokens; ++token) {
     UNROLL for (long v = 0; v < Vectors; ++v) {
-      UNROLL for (long chain = 0; chain < kChains; ++chain)
-          out[token][v] += finish_run(sums[token][v][chain]) >> 2 * chain;
+      UNROLL for (long chain = 0; chain < kChains; ++chain) out[token][v] +=
+          widen_sums(sums[token][v][chain]) >> 2 * chain;
     }
   }
 }
@@ -66,6 +57,12 @@ INLINE Floats load_scales(const char* from) {
   const Ints size = (Ints)(bits & 0x7fff);  // A float16's exponent counts from 15, and a float32's from 127.
   const Floats magnitude = size < 0x400 ? to_floats(size) * 0x1p-24f : (Floats)((size << 13) + (112 << 23));
   return (Floats)((Words)magnitude | bits >> 15 << 31);
+}
+
+INLINE Floats get_scales(Row scales, long at) {
+  if (scales.dtype != kFloat16) return scales.get(at);
+  const Halves bits = load<Halves>(scales.part(at, 0).data, scales.length - at);
+  return load_scales<kFloat16>(reinterpret_cast<const char*>(&bits));
 }
 
 // Activations that aren't to be rounded are split in 2 or 4 int8 "parts": the codes, what those leave over, and so on.
@@ -87,20 +84,18 @@ class PackedProjection {
 
   void run() const {
     parallel_ranges(prologue_.tokens(), 8, [this](long begin, long end) { quantize({begin, end}); });
+    const long looked_up = multiply_by_look_ups();
     // Long unbroken reads suit the memory system; enough tasks keep the threads level.
     const long task_outputs = kPackedOutputs * (rows_ > 4 ? 1 : std::max(1L, 640 / steps_));
     long tasks = 0;
     for (const Packed& matrix : matrices_) tasks += ceil_div(matrix.y.columns(), task_outputs);
-    parallel_for(tasks * ceil_div(rows_, kPromptTokens), [&](long task) {
-      const long first = task / tasks * kPromptTokens;
+    parallel_for(tasks * ceil_div(rows_ - looked_up, kPromptTokens), [&](long task) {
+      const long first = looked_up + task / tasks * kPromptTokens;
       long begin = task % tasks * task_outputs;
       const Packed* matrix = matrices_.data();
       for (; begin >= matrix->y.columns(); ++matrix) begin -= round_up(matrix->y.columns(), task_outputs);
-      for (long output = begin; output < std::min(begin + task_outputs, matrix->y.columns());
-           output += kPackedOutputs) {
-        const Span own{first, std::min(first + kPromptTokens, rows_)};
-        groups_ > 1 ? panel<kTileRows, true>(*matrix, output, own) : panel<kTileRows, false>(*matrix, output, own);
-      }
+      multiply(*matrix, {begin, std::min(begin + task_outputs, matrix->y.columns())},
+               {first, std::min(first + kPromptTokens, rows_)});
     });
   }
 
@@ -137,6 +132,66 @@ class PackedProjection {
       }
     }
   }
+
+  void multiply(const Packed& matrix, Span outputs, Span rows) const {
+    for (long output = outputs.begin; output < outputs.end; output += kPackedOutputs) {
+      groups_ > 1 ? panel<kTileRows, true>(matrix, output, rows) : panel<kTileRows, false>(matrix, output, rows);
+    }
+  }
+
+#ifndef HAS_SHORT_SUMS
+  long multiply_by_look_ups() const { return 0; }
+#else
+  // Returns how many rows it has done. A table must serve enough outputs to pay for filling it.
+  long multiply_by_look_ups() const {
+    const long blocks = rows_ / kLookupRows, inputs = steps_ * kPackedInputs;
+    if (!blocks || matrices_[0].y.columns() < kFewestLookups) return 0;
+    Column* columns = Workspace(shared_).take<Column>(blocks * inputs);
+    parallel_for(blocks,
+                 [&](long block) { to_columns(codes_, block * kLookupRows, inputs, columns + block * inputs); });
+    // Each output has its own sums, so this cut may follow the number of threads.
+    const long level = ceil_div(Pool::instance().threads, blocks);
+    std::vector<std::pair<const Packed*, Span>> pieces;
+    for (const Packed& matrix : matrices_) {
+      const long outputs = matrix.y.columns(), count = round_up(ceil_div(outputs, kMostLookups), level);
+      const long size = round_up(std::max(ceil_div(outputs, count), kFewestLookups / 2), kPackedOutputs);
+      for (long at = 0; at < outputs; at += size) pieces.push_back({&matrix, {at, std::min(at + size, outputs)}});
+    }
+    parallel_for(pieces.size() * blocks, [&](long task) {
+      const auto [matrix, outputs] = pieces[task / blocks];
+      look_up_piece(*matrix, outputs, task % blocks * kLookupRows, columns + task % blocks * inputs);
+    });
+    return blocks * kLookupRows;
+  }
+
+  void look_up_piece(const Packed& matrix, Span outputs, long first, const Column* columns) const {
+    Workspace space = Workspace::of_task();
+    const long count = round_up(outputs.size(), kPackedOutputs);
+    float* totals = space.take<float>(count * kLookupRows);
+    const auto scales = [&](long group, long at) {
+      return groups_ > 1 ? get_scales(matrix.scales[group], outputs.begin + at) : splat(1);
+    };
+    if (!look_up<kPackedOutputs>(matrix.words + outputs.begin * steps_, count, steps_, group_steps_, columns, scales,
+                                 space, totals)) {
+      return multiply(matrix, outputs, {first, first + kLookupRows});
+    }
+    FOR_VECTORS(row, kLookupRows) {
+      FOR_VECTORS(at, outputs.size()) {
+        Words square[kLanes];
+        UNROLL for (long lane = 0; lane < kLanes; ++lane) square[lane] =
+            load<Words>(totals + (at + lane) * kLookupRows + row);
+        transpose(square);
+        const Floats scale = groups_ > 1 ? splat(1) : matrix.scales.first.get(outputs.begin + at);
+        for (long lane = 0; lane < kLanes; lane += parts_) {
+          Floats total{};
+          for (long part = lane; part < lane + parts_; ++part)
+            total += (Floats)square[part] * (scale * scales_[first + row + part]);
+          matrix.y[(first + row + lane) >> __builtin_ctzl(parts_)].set(outputs.begin + at, total);
+        }
+      }
+    }
+  }
+#endif
 
   // Takes the tokens `Tokens` at a time, and leaves the rest to smaller tiles.
   template <long Tokens, bool Grouped>

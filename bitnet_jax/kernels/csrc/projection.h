@@ -9,7 +9,10 @@
 #include "prologue.h"
 
 constexpr long kTaskTokens = 64;
+constexpr long kGainTokens = 16;    // The gain's gradient is summed in parts of this many tokens.
 constexpr long kScaleTokens = 256;  // An int8 weight gradient has one scale for each column of this many tokens.
+
+inline long task_tokens(long tokens) { return piece_size(tokens, kTaskTokens, kGainTokens); }
 
 // int8 codes with a scale for each column, or floats with an empty scale. Only the forward pass takes several rows of
 // scales, each for a group of inputs.
@@ -25,7 +28,7 @@ inline std::vector<Weights> read_weights(Call& call) {
   return all;
 }
 
-// Whether a code is too large for the kind `Ternary`. One in [-64, 63] has its top two bits alike.
+// Whether a code is too large for the kind `Ternary`. One in [-2, 1] has its top seven bits alike.
 inline bool needs_int8(const std::vector<Weights>& all) {
   if (std::is_same_v<Ternary, Int8>) return false;
   Words seen{};
@@ -35,9 +38,9 @@ inline bool needs_int8(const std::vector<Weights>& all) {
     for (; left >= 4 * kLanes; left -= 4 * kLanes, codes += 4 * kLanes) {
       seen |= load<Words>(codes) ^ load<Words>(codes) << 1;
     }
-    for (; left > 0; --left, ++codes) seen[0] |= *codes < -64 || *codes > 63 ? kPlus128 : 0;
+    for (; left > 0; --left, ++codes) seen[0] |= *codes < -2 || *codes > 1 ? kPlus128 : 0;
   }
-  return max_of(seen & kPlus128) != 0;
+  return max_of(seen & 0xfcfcfcfc) != 0;
 }
 
 template <class Kind>
@@ -50,7 +53,7 @@ void project_forward(const Prologue& prologue, const std::vector<Weights>& weigh
     panels.emplace_back(shared, width, matrix.outputs());
     pack(panels.back(), matrix.values);
   }
-  parallel_ranges(prologue.tokens(), kTaskTokens, [&](long begin, long end) {
+  parallel_ranges(prologue.tokens(), task_tokens(prologue.tokens()), [&](long begin, long end) {
     Workspace space = Workspace::of_task();
     const Rows<Kind> left(space, kTaskTokens, width);
     float* values = space.take<float>(width);
@@ -70,10 +73,15 @@ void project_forward(const Prologue& prologue, const std::vector<Weights>& weigh
         continue;
       }
       const Row scale = weights[index].scale();
-      multiply(left, {0, end - begin}, panels[index], {0, y.columns()}, {0, width}, 0,
-               [=, &scales](long row, long at, Floats sums) {
-                 y[begin + row].set(at, Kind::kInteger ? sums * (scale.get(at) * scales[row]) : sums);
-               });
+      multiply(
+          left, {0, end - begin}, panels[index], {0, y.columns()}, {0, width}, 0,
+          [=, &scales](long row, long at, Floats sums) {
+            y[begin + row].set(at, Kind::kInteger ? sums * (scale.get(at) * scales[row]) : sums);
+          },
+          [=](Span rows, Span columns) {
+            for (long row = rows.begin; row < rows.end; ++row)
+              y[begin + row].part(columns.begin, columns.size()).prefetch();
+          });
     }
   });
 }
@@ -105,6 +113,7 @@ INLINE float put_output_gradient(const Rows<Kind>& left, long row, Row d_y, Row 
   if constexpr (Kind::kInteger) {
     Ints peaks = (Ints)splat(kMinGradient);
     FOR_VECTORS(at, d_y.length) {
+      d_y.prefetch_ahead(at);
       const Floats scaled = d_y.get(at) * scale.get(at);
       store(values + at, scaled);
       peaks = maximum(peaks, magnitude_bits(scaled));
@@ -133,26 +142,31 @@ class ProjectionBackward {
         shared_(Workspace::of_call()),
         inputs_(shared_, tokens_, width_),
         token_scales_(shared_.take<float>(round_up(tokens_, kTaskTokens))),
-        d_gain_parts_(shared_, ceil_div(tokens_, kTaskTokens), width_) {}
+        d_gain_parts_(shared_, ceil_div(tokens_, kGainTokens), width_) {}
 
   void run() {
     for (const Weights& matrix : weights_) {
       transposed_.emplace_back(shared_, matrix.outputs(), width_);
       pack_transposed(transposed_.back(), matrix.values);
     }
-    parallel_ranges(tokens_, kTaskTokens, [this](long begin, long end) { input_gradients({begin, end}); });
-    FOR_VECTORS(at, gradients_.d_gain.length) {
-      Floats sum{};
-      for (long part = 0; part < ceil_div(tokens_, kTaskTokens); ++part) sum += d_gain_parts_.get(part, at);
-      gradients_.d_gain.set(at, sum);
-    }
+    parallel_ranges(tokens_, task_tokens(tokens_), [this](long begin, long end) { input_gradients({begin, end}); });
+    parallel_ranges(gradients_.d_gain.length, 256, [this](long begin, long end) {
+      for (long at = begin; at < end; at += kLanes) {
+        Floats sum{};
+        for (long part = 0; part < ceil_div(tokens_, kGainTokens); ++part) sum += d_gain_parts_.get(part, at);
+        gradients_.d_gain.set(at, sum);
+      }
+    });
 
     struct Patch {
       size_t matrix;
       Span rows, columns;
     };
     std::vector<Patch> patches;
-    const long height = round_up(ceil_div(width_, ceil_div(width_, kPatchRows)), kPanel);
+    long strips = 0;
+    for (const Weights& matrix : weights_) strips += ceil_div(matrix.outputs(), kPatchColumns);
+    const long cuts = std::max(ceil_div(width_, kPatchRows), ceil_div(Pool::instance().threads, strips));
+    const long height = round_up(ceil_div(width_, cuts), kPanel);
     for (size_t matrix = 0; matrix < gradients_.d_weights.size(); ++matrix) {
       const long outputs = weights_[matrix].outputs();
       for (long column = 0; column < outputs; column += kPatchColumns) {
@@ -176,9 +190,9 @@ class ProjectionBackward {
     const Block d_normed(space, kTaskTokens, width_), raw(space, 1, width_), normed(space, WeightKind::kGroup, width_);
     for (size_t matrix = 0; matrix < weights_.size(); ++matrix) add_through_matrix(matrix, tokens, space, d_normed);
 
-    float* d_gain = d_gain_parts_[tokens.begin / kTaskTokens];
-    std::fill_n(d_gain, d_gain_parts_.stride, 0.f);
+    std::fill(d_gain_parts_[tokens.begin / kGainTokens], d_gain_parts_[ceil_div(tokens.end, kGainTokens)], 0.f);
     for (long first = tokens.begin; first < tokens.end; first += WeightKind::kGroup) {
+      float* d_gain = d_gain_parts_[first / kGainTokens];
       float factors[WeightKind::kGroup];
       for (long index = 0; index < WeightKind::kGroup; ++index) {
         const long token = first + index;
@@ -206,7 +220,6 @@ class ProjectionBackward {
     float scales[kTaskTokens];
     for (long row = 0; row < tokens.size(); ++row) {
       const Row d_y = gradients_.d_outputs[matrix][tokens.begin + row];
-      gradients_.d_outputs[matrix][tokens.begin + row + 2].prefetch();
       scales[row] = put_output_gradient(left, row, d_y, scale, values);
     }
     for_runs<InputKind>(outputs, [&](Span run) {
@@ -224,15 +237,16 @@ class ProjectionBackward {
     const Panels<WeightKind> right(space, kScaleTokens, kPatchColumns);
     const Matrix d_y = gradients_.d_outputs[matrix];
     constexpr long kVectors = kPatchColumns / kLanes;
+    const long share =
+        ceil_div(kScaleTokens, ceil_div(rows.size(), 6) * ceil_div(columns.size(), kTilePanels * kPanel));
     for (long first = 0; first < tokens_; first += kScaleTokens) {
       const long count = round_up(std::min(kScaleTokens, tokens_ - first), WeightKind::kGroup);
       Ints peaks[kVectors];
       std::fill_n(peaks, kVectors, (Ints)splat(kMinGradient));
       for (long token = 0; token < count; ++token) {
-        const Row source = d_y[first + token], ahead = d_y[first + token + 16].part(columns.begin, 0);
+        const Row source = d_y[first + token];
         const float token_scale = token_scales_[first + token];
         UNROLL for (long v = 0; v < kVectors; ++v) {
-          __builtin_prefetch(ahead.part(v * kLanes, 0).data);
           const Floats values = source.get(columns.begin + v * kLanes) * token_scale;
           scaled.set(token, v * kLanes, values);
           if (WeightKind::kInteger) peaks[v] = maximum(peaks[v], magnitude_bits(values));
@@ -243,14 +257,21 @@ class ProjectionBackward {
       right.fill(0, count, columns.size(), [=, &to_codes](long token, long at) {
         return WeightKind::kInteger ? scaled.get(token, at) * to_codes[at / kLanes] : scaled.get(token, at);
       });
-      multiply(inputs_, rows, right, {0, columns.size()}, {first, first + count}, 0,
-               [=, &scales](long row, long at, Floats products) {
-                 sums.add(row - rows.begin, at, WeightKind::kInteger ? products * scales[at / kLanes] : products,
-                          first == 0);
-               });
+      long next = first + kScaleTokens;
+      multiply(
+          inputs_, rows, right, {0, columns.size()}, {first, first + count}, 0,
+          [=, &scales](long row, long at, Floats products) {
+            sums.add(row - rows.begin, at, WeightKind::kInteger ? products * scales[at / kLanes] : products,
+                     first == 0);
+          },
+          [&](Span, Span) {
+            for (long left = share; left > 0 && next < first + 2 * kScaleTokens; --left)
+              d_y[next++].part(columns.begin, kPatchColumns).prefetch();
+          });
     }
     for (long row = rows.begin; row < rows.end; ++row) {
       const Row into = gradients_.d_weights[matrix][row];
+      gradients_.d_weights[matrix][row + 4].part(columns.begin, kPatchColumns).prefetch();
       FOR_VECTORS(at, columns.size()) into.set(columns.begin + at, sums.get(row - rows.begin, at));
     }
   }

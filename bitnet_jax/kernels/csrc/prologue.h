@@ -39,12 +39,11 @@ struct Prologue {
     const Row first = x[token], second = up[token], gains = gain;
     const Gate kind = gate;
     const long length = width();
-    // Hardware prefetching stops at each page, and a row is about one.
-    for (const Row& next : {x[token + 1], up[token + 1]}) next.prefetch();
     Floats squares{};
     FOR_VECTORS(at, length) {
       Floats value = first.get(at);
-      if (kind != kNoGate) value = activation(kind, value) * second.get(at);
+      first.prefetch_ahead(at);
+      if (kind != kNoGate) value = activation(kind, value) * second.get(at), second.prefetch_ahead(at);
       store(raw + at, value);
       squares += value * value;
     }
@@ -76,12 +75,14 @@ struct Prologue {
     const float along = sum_of(alignment) / length * stats.inverse_rms * stats.inverse_rms;
     FOR_VECTORS(at, length) {
       const Floats d_raw = (load<Floats>(gradient + at) - load<Floats>(raw + at) * along) * stats.inverse_rms;
+      d_x.prefetch_ahead(at);
       if (kind == kNoGate) {
         d_x.set(at, d_raw);
         continue;
       }
       const Floats value = first.get(at);
       d_x.set(at, d_raw * second.get(at) * slope(kind, value));
+      d_up.prefetch_ahead(at);
       d_up.set(at, d_raw * activation(kind, value));
     }
   }

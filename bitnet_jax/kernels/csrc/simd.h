@@ -16,6 +16,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define FLATTEN inline __attribute__((flatten))  // Or a large lambda would be called for each vector.
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if defined(__AVX512F__)
@@ -98,7 +99,14 @@ INLINE Halves to_bfloat16(Floats values) {
   return (Halves)_mm512_cvtneps_pbh(values);
 #else
   const Words bits = (Words)values, rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return __builtin_convertvector((values == values ? rounded : bits | 0x400000) >> 16, Halves);
+  const Words upper = (values == values ? rounded : bits | 0x400000) >> 16;
+#if defined(__AVX512F__)
+  return (Halves)_mm512_cvtepi32_epi16((__m512i)upper);
+#elif defined(__AVX2__)
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)upper), _mm256_extracti128_si256((__m256i)upper, 1));
+#else
+  return __builtin_convertvector(upper, Halves);
+#endif
 #endif
 }
 
@@ -200,6 +208,8 @@ struct Row {
     for (long at = 0; at < length * element_bytes(dtype); at += 64)
       __builtin_prefetch(static_cast<char*>(data) + at, 0, 2);
   }
+  // Hardware prefetching stops at each page, and a row is about one.
+  INLINE void prefetch_ahead(long at) const { __builtin_prefetch(static_cast<char*>(part(at, 0).data) + 4096, 0, 2); }
   // The elements from `begin` on, `count` of them.
   INLINE Row part(long begin, long count) const {
     return {static_cast<char*>(data) + begin * element_bytes(dtype), dtype, count};

@@ -1,6 +1,6 @@
 // The worker threads and their scratch memory. One kernel runs at a time, on all the threads.
 //
-// Tasks are cut by shape alone and none shares a sum with another, so results don't depend on the thread count.
+// No task shares a sum with another, and sums are cut by shape alone, so results don't depend on the thread count.
 #pragma once
 
 #include <sys/mman.h>
@@ -164,6 +164,12 @@ class Pool {
 template <class Task>
 void parallel_for(long count, const Task& task) {
   Pool::instance().run(count, task);
+}
+
+// The size of a piece of `total`: `largest`, or a multiple of `unit` that gives each thread two pieces.
+inline long piece_size(long total, long largest, long unit) {
+  const long even_share = total / (2 * Pool::instance().threads) / unit * unit;
+  return even_share < unit ? unit : even_share < largest ? even_share : largest;
 }
 
 // Calls task(begin, end) for consecutive pieces of [0, total).

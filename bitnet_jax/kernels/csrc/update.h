@@ -63,6 +63,8 @@ inline void adamw(Call& call) {
   parallel_ranges(gradients.length, kPassElements, [=](long begin, long end) {
     const float first_factor = 1 / n.first_correction, second_factor = 1 / n.second_correction;
     for (long at = begin; at < end; at += kLanes) {
+      gradients.prefetch_ahead(at);
+      for (float* stream : {weights, first, second}) row_of(stream, 0).prefetch_ahead(at);
       const Floats gradient = gradients.get(at) * n.gradient_factor, weight = load<Floats>(weights + at, end - at);
       const Floats mean = n.beta1 * load<Floats>(first + at, end - at) + (1 - n.beta1) * gradient;
       const Floats square = n.beta2 * load<Floats>(second + at, end - at) + (1 - n.beta2) * gradient * gradient;

@@ -23,6 +23,8 @@ from bitnet_jax.quant.packed_table import PackedTable, pack_table
 class Native:
     variant: str
     unrounded_bits: int = 32
+    sixteen_bits: bool = False
+    """Whether the head's and Muon's products may use int16, on a CPU that has no bfloat16."""
 
     def ops(self) -> Ops:
         """All but attention, which `model.attention` chooses."""
@@ -91,7 +93,8 @@ class Native:
         if isinstance(head_VD, tuple):  # A frozen table.
             return reference.cross_entropy(hidden_BTD, head_VD, targets, weights, shards, self.logits)
         chosen = self._choose("the loss", passes.cross_entropy, reference.cross_entropy, *loss_probe(), gradients=2)
-        total, losses = chosen(hidden_BTD, head_VD, targets, weights)
+        options = {} if chosen is reference.cross_entropy else {"sixteen_bits": self.sixteen_bits}
+        total, losses = chosen(hidden_BTD, head_VD, targets, weights, **options)
         return total, jax.lax.stop_gradient(losses)
 
     def gradient_norm(self, grads: Tree) -> jax.Array:
@@ -100,7 +103,9 @@ class Native:
 
     def orthogonalize(self, x_LIO: jax.Array, precision: str = "float32") -> jax.Array:
         probe = draw(2, 8, 24) * np.array([1e-6, 1], np.float32)[:, None, None]
-        return self._choose("Muon", passes.orthogonalize, reference.orthogonalize, probe)(x_LIO, precision)
+        chosen = self._choose("Muon", passes.orthogonalize, reference.orthogonalize, probe)
+        options = {} if chosen is reference.orthogonalize else {"sixteen_bits": self.sixteen_bits}
+        return chosen(x_LIO, precision, **options)
 
     def update(self, make: Any, config: OptimizerConfig, step: Update, params: Tree, moments: Any) -> tuple[Tree, Any]:
         if config.name == "adamw":

@@ -14,18 +14,25 @@ from bitnet_jax.ops.interface import Tree, Update
 from bitnet_jax.quant import Quantized
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def cross_entropy(variant: str, hidden: jax.Array, head_VD: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
-    return _head_losses(variant, hidden, head_VD, targets, weights, gradients=False)[0]
+def cross_entropy(variant: str, *operands: jax.Array, sixteen_bits: bool = False) -> Any:
+    """Of hidden states, the head, targets and weights. `sixteen_bits` lets a pass with gradients use int16."""
+    return _cross_entropy(variant, sixteen_bits, *operands)
 
 
-def _head_losses(variant: str, hidden: Any, head_VD: Any, targets: Any, weights: Any, gradients: bool = True) -> Any:
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _cross_entropy(variant: str, sixteen_bits: bool, *operands: jax.Array) -> Any:
+    return _head_losses(variant, sixteen_bits, *operands, gradients=False)[0]
+
+
+def _head_losses(variant: str, sixteen_bits: bool, *operands: Any, gradients: bool = True) -> Any:
+    hidden, head_VD, targets, weights = operands
+    inputs = [hidden, head_VD, targets.astype(jnp.int32), weights]
     outputs = [like(targets.shape), *([hidden, head_VD] if gradients else [])]
-    losses, *found = call(variant, "head_losses", [hidden, head_VD, targets.astype(jnp.int32), weights], outputs)
+    losses, *found = call(variant, "head_losses", inputs, outputs, {"sixteen_bits": sixteen_bits})
     return ((losses * weights).sum(), losses), found
 
 
-cross_entropy.defvjp(_head_losses, lambda _, gradients, d: (*scale_gradients(gradients, d), None, None))
+_cross_entropy.defvjp(_head_losses, lambda _, __, gradients, d: (*scale_gradients(gradients, d), None, None))
 
 
 def ternarize(variant: str, w_IO: jax.Array) -> Quantized:
@@ -59,6 +66,7 @@ def adamw(variant: str, config: OptimizerConfig, step: Update, params: Tree, mom
     return params, (adam._replace(count=count, mu=first, nu=second), *others)
 
 
-def orthogonalize(variant: str, x_LIO: jax.Array, precision: str = "float32") -> jax.Array:
+def orthogonalize(variant: str, x_LIO: jax.Array, precision: str = "float32", sixteen_bits: bool = False) -> jax.Array:
     attributes = dict(zip("abc", reference.NEWTON_SCHULZ, strict=True), steps=reference.NEWTON_SCHULZ_STEPS)
-    return call(variant, "orthogonalize", [x_LIO], [x_LIO], attributes | {"bfloat16": precision == "bfloat16"})[0]
+    attributes |= {"bfloat16": precision == "bfloat16", "sixteen_bits": sixteen_bits}
+    return call(variant, "orthogonalize", [x_LIO], [x_LIO], attributes)[0]

@@ -1,0 +1,53 @@
+import ctypes
+import types
+
+import jax
+import pytest
+
+from bitnet_jax import InputError
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.kernels import available_variants, library
+from bitnet_jax.ops.choosing import Setting, choose_compute, choose_for_inference
+from bitnet_jax.ops.cpu import passes, vetting
+from tests.support import kernel_variants
+
+
+@pytest.fixture(autouse=True)
+def forget_verdicts(monkeypatch):
+    for module, name in ((library, "refusal"), (vetting, "_disagreement"), (vetting, "_warn_once")):
+        monkeypatch.setattr(module, name, vetting.cache(getattr(module, name).__wrapped__))
+
+
+def chosen():
+    return choose_compute(ModelConfig(), "auto", Setting(jax.devices()[:1])).kernels
+
+
+@pytest.mark.parametrize("variant", kernel_variants())
+def test_every_variant_passes(variant, monkeypatch):
+    monkeypatch.setenv("BITNET_JAX_KERNELS", variant)
+    assert vetting.vetted_variant(is_for_training=True) == variant
+
+
+def test_a_variant_that_computes_something_else_gives_way(monkeypatch, caplog):
+    best, right = available_variants()[0], passes.orthogonalize
+    monkeypatch.setattr(passes, "orthogonalize", lambda own, *x, **y: right(own, *x, **y) * (1.1 if own == best else 1))
+    assert chosen() != best and f"kernels {best}. Their results differ from the portable build's" in caplog.text
+    monkeypatch.setenv("BITNET_JAX_KERNELS", best)
+    with pytest.raises(InputError, match="differ"):
+        chosen()
+
+
+@pytest.mark.core
+def test_xla_takes_over_if_jax_refuses_the_kernels_version(monkeypatch, caplog):
+    def pointer_at(address):
+        return ctypes.c_size_t.from_address(address).value
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
+    def from_another_time(frame):  # The offsets are those of csrc/ffi.h.
+        ctypes.c_int.from_address(pointer_at(pointer_at(frame + 8) + 24) + 24).value = 99
+
+    register = library._target.__wrapped__
+    monkeypatch.setattr(library, "load", lambda _: types.SimpleNamespace(bitnet_other=from_another_time))
+    monkeypatch.setattr(library, "_target", lambda variant, _: register(variant, "other"))
+    assert chosen() is None and choose_for_inference(ModelConfig(), "auto", jax.devices()[0]).kernels is None
+    assert f"JAX {jax.__version__} refuses them" in caplog.text
