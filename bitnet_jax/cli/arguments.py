@@ -39,6 +39,9 @@ def add_loading(parser: ArgumentParser) -> None:
     parser.add_argument("--precision", default="auto", help="float32 for no low-precision cache or head")
     parser.add_argument("--kv-cache", default="auto", help="int8, bfloat16 (the default) or float32")
     parser.add_argument("--head", default="auto", help="int8 (a ternary model's default), bfloat16 or float32")
+    parser.add_argument("--stream", action="store_true", help="hold only a few layers, and read the rest from the disk")
+    purpose = "stream from a layer store here, not in the cache; repeat it for several drives"
+    parser.add_argument("--stream-folder", action="append", metavar="DIR", help=purpose)
 
 
 @contextmanager
@@ -48,6 +51,7 @@ def load_model(arguments: Namespace) -> Iterator["LanguageModel"]:
     from bitnet_jax.system.compile_cache import caching_compiles
 
     options = {name: getattr(arguments, name) for name in ("base", "kv_cache", "head")}
+    options["stream"] = arguments.stream_folder or arguments.stream
     with caching_compiles():
         yield load(arguments.model, arguments.checkpoint, arguments.precision, **options)
 

@@ -65,7 +65,7 @@ class CachedRows:
         self.burst = 1 if decoder.on_cpu else ACCELERATOR_BURST
         # Placed like the caches that a call returns, or the second call would compile again.
         place = jax.tree.leaves(variables["quantized"]["embedding"])[0].sharding
-        self._caches = jax.jit(Decoder.empty_caches, static_argnums=(0, 1, 2), out_shardings=place)(
+        self._caches = jax.jit(type(decoder).empty_caches, static_argnums=(0, 1, 2), out_shardings=place)(
             decoder, batch, self.slots
         )
         self._held: list[list[int]] = [[] for _ in range(batch)]

@@ -11,6 +11,7 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.model import Compute, KVCache, Transformer, Tree
 from bitnet_jax.model.positions import locate
+from bitnet_jax.ops.interface import Positions
 
 
 class Chunk(NamedTuple):
@@ -51,11 +52,8 @@ class Decoder:
     @partial(jax.jit, static_argnums=0, donate_argnames="caches")
     def read(self, variables: Tree, chunk: Chunk, caches: Any) -> Any:
         """The last hidden states [B, T, D], and the caches with the chunk added."""
-        index_BT = chunk.start_B[:, None] + jnp.arange(chunk.tokens_BT.shape[1])
-        positions = locate(self.config, index_BT, chunk.document_start_BT, chunk.count_B)
-        positions = replace(positions, cache_row_B=chunk.cache_row_B)
         with self._exact_floats():
-            return self.model.apply(variables, chunk.tokens_BT, positions, caches, method="read")
+            return self.model.apply(variables, chunk.tokens_BT, self._positions(chunk), caches, method="read")
 
     @partial(jax.jit, static_argnums=0, static_argnames="with_logprobs", donate_argnames="caches")
     def write(
@@ -73,21 +71,38 @@ class Decoder:
         def step(state: tuple[Chunk, Any, Any], draws_B: jax.Array) -> Any:
             chunk, caches, is_seen_BV = state
             hidden_B1D, caches = self.read(variables, chunk, caches)
-            logits_BV = self.logits(variables, hidden_B1D[:, 0])
-            writable_BV = logits_BV[:, : self.writable_tokens]
-            if is_seen_BV is None:
-                tokens_B = sampler.choose(writable_BV, draws_B)
-            else:
-                tokens_B = sampler.choose(sampler.penalized(writable_BV, is_seen_BV), draws_B)
-                is_seen_BV |= tokens_B[:, None] == jnp.arange(self.writable_tokens)
-            tokens_B1, start_B = tokens_B[:, None], chunk.start_B + chunk.count_B
-            document_start_B1 = jnp.where(tokens_B1 == self.model.eos_id, start_B[:, None], chunk.document_start_BT)
-            chunk = chunk._replace(tokens_BT=tokens_B1, document_start_BT=document_start_B1, start_B=start_B)
-            written = Written(tokens_B, _logprobs(logits_BV, tokens_B) if with_logprobs else None)
+            chunk, is_seen_BV, written = self.choose(
+                variables, hidden_B1D, chunk, sampler, draws_B, is_seen_BV, with_logprobs
+            )
             return (chunk, caches, is_seen_BV), written
 
         (_, caches, _), written = jax.lax.scan(step, (last, caches, is_seen_BV), draws_NB)
         return written, caches
+
+    @partial(jax.jit, static_argnums=(0, 7))
+    def choose(
+        self,
+        variables: Tree,
+        hidden_B1D: jax.Array,
+        chunk: Chunk,
+        sampler: Sampler,
+        draws_B: jax.Array,
+        is_seen_BV: Any,
+        with_logprobs: bool,
+    ) -> tuple[Chunk, Any, Written]:
+        """The token that follows `chunk`, as the next chunk."""
+        logits_BV = self.logits(variables, hidden_B1D[:, 0])
+        writable_BV = logits_BV[:, : self.writable_tokens]
+        if is_seen_BV is None:
+            tokens_B = sampler.choose(writable_BV, draws_B)
+        else:
+            tokens_B = sampler.choose(sampler.penalized(writable_BV, is_seen_BV), draws_B)
+            is_seen_BV |= tokens_B[:, None] == jnp.arange(self.writable_tokens)
+        tokens_B1, start_B = tokens_B[:, None], chunk.start_B + chunk.count_B
+        document_start_B1 = jnp.where(tokens_B1 == self.model.eos_id, start_B[:, None], chunk.document_start_BT)
+        chunk = chunk._replace(tokens_BT=tokens_B1, document_start_BT=document_start_B1, start_B=start_B)
+        written = Written(tokens_B, _logprobs(logits_BV, tokens_B) if with_logprobs else None)
+        return chunk, is_seen_BV, written
 
     @partial(jax.jit, static_argnums=0, donate_argnames="caches")
     def copy_row(self, source: int, target: int, caches: Any) -> Any:
@@ -109,6 +124,11 @@ class Decoder:
         head_VD = self.model.apply(variables, method="head_table")
         with self._exact_floats():
             return self.compute.ops.cross_entropy(hidden_BTD, head_VD, targets_BT, jnp.ones(targets_BT.shape))[1]
+
+    def _positions(self, chunk: Chunk) -> Positions:
+        index_BT = chunk.start_B[:, None] + jnp.arange(chunk.tokens_BT.shape[1])
+        positions = locate(self.config, index_BT, chunk.document_start_BT, chunk.count_B)
+        return replace(positions, cache_row_B=chunk.cache_row_B)
 
     def _exact_floats(self) -> Any:
         """Accelerators round float32 operands unless told not to."""

@@ -24,6 +24,7 @@ from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.likelihoods import Ids, Likelihood, score_pairs
 from bitnet_jax.inference.sampling import Sampler, count_of, seeded
 from bitnet_jax.inference.scoring import Score, score_text
+from bitnet_jax.inference.streamed import StreamedWeights
 from bitnet_jax.inference.text_stream import stop_strings
 from bitnet_jax.inference.writing import Completion, Writing
 from bitnet_jax.model import Compute, Transformer, Tree
@@ -73,6 +74,8 @@ class LanguageModel:
         It computes in plain JAX and float32, so it can be transformed and differentiated like any other.
         """
         refuse_forked_child()
+        if isinstance(self.weights, StreamedWeights):
+            raise InputError("as_flax needs all the layers in memory. Load the model without stream.")
         return self.decoder.model.clone(compute=Compute(matmul="fake")), self.weights
 
     def reader(self, batch: int, longest: int) -> CachedRows:

@@ -1,26 +1,34 @@
 """From a stored model to one that is packed on a device."""
 
+import math
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.config import ModelConfig
+from bitnet_jax.config import ModelConfig, StreamingConfig
 from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.language_model import LanguageModel
+from bitnet_jax.inference.streamed import StreamedDecoder, StreamedWeights
 from bitnet_jax.lora.adapters import adapter_variables, layer_of
-from bitnet_jax.model import Transformer, Tree
+from bitnet_jax.lora.base import open_layers
+from bitnet_jax.model import Transformer, Tree, routes
+from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.ops.choosing import choose_for_inference
 from bitnet_jax.quant import Dense, Packed, Quantized, pack
 from bitnet_jax.quant.grid import Grid
 from bitnet_jax.quant.packed_table import PackedTable, narrowed
 from bitnet_jax.quant.packing import fits_two_bits
 from bitnet_jax.quant.quantizers import MIN_SCALE
+from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import Device, explain_out_of_memory
+from bitnet_jax.system.inspection import memory_limit
 from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection, row_ranges
 from bitnet_jax.weights.variables import block_variables, outer_variables, packed_table, with_blocks
@@ -36,6 +44,7 @@ def load(
     kv_cache: str = "auto",
     head: str = "auto",
     base: str | os.PathLike[str] | None = None,
+    stream: bool | Sequence[str | os.PathLike[str]] = False,
 ) -> LanguageModel:
     """Open a run folder (at its "best" or "last" checkpoint, or a step), an export or a Hugging Face model.
 
@@ -43,6 +52,8 @@ def load(
     `precision="float32"` keeps these, and all arithmetic but the ternary matmuls, in float32. `kv_cache` and `head`
     set one of them.
     LoRA adapters are applied to their base; `base` says where that is now, if it has moved.
+    With `stream`, only a few layers are in memory at a time. They are read from a layer store: in the cache, or in
+    the folders that `stream` lists.
     """
     for name, value, choices in (
         ("precision", precision, ("auto", "float32")),
@@ -51,14 +62,31 @@ def load(
     ):
         if value not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-    with explain_out_of_memory("Load the model on a machine with more."):
-        return pack_model(open_model(model, checkpoint, base), jax.local_devices()[0], precision, kv_cache, head)
+    with explain_out_of_memory("Stream its layers from the disk, with --stream or load(..., stream=True)."):
+        stored, device = open_model(model, checkpoint, base), jax.local_devices()[0]
+        return pack_model(stored, device, precision, kv_cache, head, _streaming(stream))
+
+
+def _streaming(stream: Any) -> StreamingConfig | None:
+    if isinstance(stream, bool):
+        return StreamingConfig("disk") if stream else None
+    folders = [os.fspath(each) for each in ([stream] if isinstance(stream, str | os.PathLike) else stream)]
+    if any(not folder or "://" in folder for folder in folders):
+        raise InputError(f"Layers are streamed from local or mounted folders, not {folders}.")
+    return StreamingConfig("disk", tuple(folders))
 
 
 def pack_model(
-    stored: StoredModel, device: Device, precision: str = "auto", kv_cache: str = "auto", head: str = "auto"
+    stored: StoredModel,
+    device: Device,
+    precision: str = "auto",
+    kv_cache: str = "auto",
+    head: str = "auto",
+    streaming: StreamingConfig | None = None,
 ) -> LanguageModel:
     config = stored.config
+    if not streaming:
+        _require_room(config, device)
     float_type = "float32" if precision == "float32" else "bfloat16"
     if head == "auto":
         rounded = "int8" if precision == "auto" and config.weights == "ternary" else float_type
@@ -70,9 +98,7 @@ def pack_model(
             lambda tensor: stored.gain(index, tensor.name),
             lambda tensor: _ready(stored.projection(index, tensor.name), config, float_type),
         )
-        if adapters := stored.adapters:
-            variables["adapters"] = adapter_variables(layer_of(adapters.params, index), adapters.lora)
-        return jax.device_put(variables, device)
+        return jax.device_put(variables | _adapters(stored, index), device)
 
     # The tables come first: each briefly exists twice, and the layers aren't in memory yet.
     outer = outer_variables(
@@ -81,13 +107,38 @@ def pack_model(
         lambda tensor: jax.device_put(stored.gain(None, tensor.name), device),
         lambda tensor: jax.block_until_ready(jax.device_put(_table(stored, tensor.name, head), device)),
     )
-    weights = with_blocks(outer, [layer(index) for index in range(config.layers)])
+    if streaming:
+        weights: Tree = _streamed(stored, outer, streaming, device)
+    else:
+        weights = with_blocks(outer, [layer(index) for index in range(config.layers)])
     compute, tokenizer = choose_for_inference(config, precision, device), stored.tokenizer
     model = Transformer(config, stored.vocab_size, compute, eos_id=_opening_id(stored))
-    decoder = Decoder(
+    decoder = (StreamedDecoder if streaming else Decoder)(
         model, float_type if kv_cache == "auto" else kv_cache, tokenizer.vocab_size, device.platform == "cpu"
     )
     return LanguageModel(decoder, weights, stored.tokenizer, stored.conventions, stored.reading)
+
+
+def _require_room(config: ModelConfig, device: Device) -> None:
+    """A host grants more memory than it has, and then the kernel kills the process with no message."""
+    bits = 2 if config.weights == "ternary" else 16
+    least = config.layers * sum(map(math.prod, projection_shapes(config).values())) * bits // 8
+    if (limit := memory_limit(device)) is not None and least > limit:
+        raise MemoryError(f"the model's layers need {format_bytes(least)}, and the device has {format_bytes(limit)}")
+
+
+def _adapters(stored: StoredModel, layer: int) -> Tree:
+    adapters = stored.adapters
+    return {"adapters": adapter_variables(layer_of(adapters.params, layer), adapters.lora)} if adapters else {}
+
+
+def _streamed(stored: StoredModel, outer: Tree, streaming: StreamingConfig, device: Device) -> StreamedWeights:
+    if stored.config.float_layers:
+        raise InputError(f"Streaming needs layers that are alike, and {stored.origin} has model.float_layers.")
+    routes.check_layerwise(stored.config)
+    base = open_layers(stored, streaming, device, lambda _: None)
+    adapters = [_adapters(stored, layer) for layer in range(stored.config.layers)]
+    return StreamedWeights(outer, base.layers, jax.device_put(adapters, device))
 
 
 def _opening_id(stored: StoredModel) -> int:

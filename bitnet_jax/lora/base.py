@@ -18,6 +18,7 @@ from bitnet_jax.lora.streaming.store import open_store
 from bitnet_jax.lora.tables import load_tables
 from bitnet_jax.model import Tree
 from bitnet_jax.system.console import format_bytes
+from bitnet_jax.system.devices import Device
 from bitnet_jax.weights.stored import BaseIdentity, StoredModel
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,16 @@ def open_base(
     check: Callable[[Layout], None] = lambda _: None,
 ) -> Base:
     """`check` sees the layers' size before any of them is held."""
+    return dataclasses.replace(open_layers(stored, config, sharding, check), tables=load_tables(stored, sharding))
+
+
+def open_layers(
+    stored: StoredModel,
+    config: StreamingConfig,
+    sharding: jax.sharding.Sharding | Device,
+    check: Callable[[Layout], None],
+) -> Base:
+    """A base without its tables."""
     store = open_store(stored, config.folders) if config.tier == "disk" else None
     layout, count = Layout(stored.config, store.float_type) if store else Layout.of(stored), stored.config.layers
     check(layout)
@@ -82,7 +93,7 @@ def open_base(
     pool = "" if config.tier == "resident" else f", through {config.pool_size} buffer(s)"
     size = format_bytes(layout.size) + (f" in {layout.float_type}" if stored.config.weights == "float" else "")
     log.info("Base: %d frozen layers of %s, %s%s.", count, size, describe_path(path), pool)
-    return Base(identity, load_tables(stored, sharding), layers, path, first_layer, layout)
+    return Base(identity, {}, layers, path, first_layer, layout)
 
 
 def describe_path(path: dict[str, Any]) -> str:

@@ -1,7 +1,8 @@
 """The forward and backward passes over a frozen base, with one layer's weights at hand at a time.
 
-All the micro-batches go through a layer while it is there. Only the layers' inputs are kept, so the backward pass
-takes each layer again and recomputes it. Every tier runs the same programs, so their results are equal bit for bit.
+With `recompute`, all the micro-batches go through a layer while it is there, and only the layers' inputs are kept.
+Without, one micro-batch at a time goes through all the layers and keeps their activations. Both ways, and every tier,
+run the same programs, so their results are equal bit for bit.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,9 +17,10 @@ from bitnet_jax.config import LoraConfig
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.lora.adapters import adapter_variables, layer_of
 from bitnet_jax.lora.base import Base
+from bitnet_jax.lora.residuals import Residuals
+from bitnet_jax.lora.streaming.layout import widened
 from bitnet_jax.model import Transformer, Tree, routes
 from bitnet_jax.model.positions import locate_rows
-from bitnet_jax.quant import Floats
 
 # (the model, its last hidden states, its head, a micro-batch) -> the loss, summed over the tokens
 Loss = Callable[[Transformer, jax.Array, Any, Batch], jax.Array]
@@ -30,36 +32,66 @@ class LayerwisePasses:
         self._model, self._lora, self._loss = model, lora, loss
         self.embed, self.forward, self.head = jit(self._embed), jit(self._forward), jit(self._head)
         self.backward = jit(self._backward, donate_argnums=0)
-        self._begin, self._score = jit(self._first_sums), jit(self._token_losses)
+        self._begin, self._predict, self._score = jit(self._first_sums), jit(self._prediction), jit(self._token_losses)
 
     def loss_and_gradients(
-        self, base: Base, adapters: Tree, rows: Sequence[Batch], key: jax.Array | None = None, loss_scale: Any = 1.0
+        self,
+        base: Base,
+        adapters: Tree,
+        rows: Sequence[Batch],
+        key: jax.Array | None = None,
+        loss_scale: Any = 1.0,
+        recompute: bool = True,
     ) -> tuple[jax.Array, Tree]:
         """The micro-batches' mean loss and the adapters' gradients, both times `loss_scale`. `key` turns dropout on."""
-        last = self._model.config.layers - 1
         grads, token_weight, keys = self._begin(adapters, rows, key, loss_scale)
-        states, saved_inputs = [self.embed(base.tables, batch) for batch in rows], []
+        inputs, losses = list(zip(rows, keys, strict=True)), []
+        for group in [inputs] if recompute else [[each] for each in inputs]:
+            own, grads = self._both_ways(base, adapters, group, token_weight, grads, recompute)
+            losses += own
+        return sum(losses[1:], losses[0]), grads
+
+    def _both_ways(
+        self,
+        base: Base,
+        adapters: Tree,
+        inputs: list[tuple[Batch, Any]],
+        token_weight: Any,
+        grads: Tree,
+        recompute: bool,
+    ) -> tuple[list[jax.Array], Tree]:
+        last, saved = self._model.config.layers - 1, list[Any]()
+        states = [self.embed(base.tables, batch) for batch, _ in inputs]
         with closing(base.layers.visit([*range(last), *range(last, -1, -1)])) as visits:
             for visit, (index, weights) in enumerate(visits):
-                layer = weights, adapters, index
+                forward = partial(self.forward, weights, adapters, index)
                 if visit <= last:
-                    saved_inputs.append(states)
-                    states = [self.forward(*layer, *each) for each in zip(rows, keys, states, strict=True)]
+                    saved.append(list(states))
+                    for place, each in enumerate(inputs):
+                        if recompute:
+                            states[place] = forward(*each, states[place])[0]
+                        else:
+                            states[place], saved[-1][place] = forward(*each, states[place])
                 if visit == last:  # The last layer is at hand for both passes. From here `states` are gradients.
-                    ends = [self.head(base.tables, *each, token_weight) for each in zip(rows, states, strict=True)]
+                    ends = [
+                        self.head(base.tables, b, x, token_weight) for (b, _), x in zip(inputs, states, strict=True)
+                    ]
                     losses, states = map(list, zip(*ends, strict=True))
                 if visit >= last:
-                    for place, each in enumerate(zip(rows, keys, saved_inputs.pop(), states, strict=True)):
-                        grads, states[place] = self.backward(grads, *layer, *each)
-                jax.block_until_ready((states, grads))
-        return sum(losses[1:], losses[0]), grads
+                    for place, kept in enumerate(saved.pop()):
+                        kept = forward(*inputs[place], kept)[1] if recompute else kept
+                        grads, states[place] = jax.block_until_ready(
+                            self.backward(grads, weights, index, kept, states[place])
+                        )
+                jax.block_until_ready(states)
+        return losses, grads
 
     def last_states(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
         states = [self.embed(base.tables, batch) for batch in rows]
         with closing(base.layers.visit(range(self._model.config.layers))) as visits:
             for index, weights in visits:
-                through = partial(self.forward, weights, adapters, index)
-                states = jax.block_until_ready([through(b, None, x) for b, x in zip(rows, states, strict=True)])
+                through = partial(self._predict, weights, adapters, index)
+                states = jax.block_until_ready([through(b, x) for b, x in zip(rows, states, strict=True)])
         return states
 
     def token_losses(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
@@ -81,19 +113,22 @@ class LayerwisePasses:
         return self._model.apply(tables, tokens_BT, locate_rows(self._model.config, document_start_BT), method="embed")
 
     def _block(self, weights: Tree, index: int, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> jax.Array:
-        weights = jax.tree.map(_widened, weights, is_leaf=lambda node: isinstance(node, Floats))
         variables = weights | {"adapters": adapter_variables(own, self._lora)}
         rngs = {} if key is None else {"dropout": jax.random.fold_in(key, index)}
         return self._model.run_block(x_BTD, variables, rngs, locate_rows(self._model.config, batch.inputs[1]))[0]
 
-    def _forward(self, weights: Tree, adapters: Tree, index: int, batch: Batch, key: Any, x_BTD: jax.Array) -> Any:
-        return self._block(weights, index, batch, key, layer_of(adapters, index), x_BTD)
+    def _prediction(self, weights: Tree, adapters: Tree, index: int, batch: Batch, x_BTD: jax.Array) -> jax.Array:
+        return self._block(widened(weights), index, batch, None, layer_of(adapters, index), x_BTD)
 
-    def _backward(
-        self, grads: Tree, weights: Tree, adapters: Tree, index: int, batch: Batch, key: Any, x_BTD: Any, d_BTD: Any
-    ) -> tuple[Tree, jax.Array]:
-        _, pull_back = jax.vjp(partial(self._block, weights, index, batch, key), layer_of(adapters, index), x_BTD)
-        d_own, d_BTD = pull_back(d_BTD)
+    def _forward(
+        self, weights: Tree, adapters: Tree, index: int, batch: Batch, key: Any, x_BTD: jax.Array
+    ) -> tuple[jax.Array, Residuals]:
+        weights = widened(weights)
+        y_BTD, pull_back = jax.vjp(partial(self._block, weights, index, batch, key), layer_of(adapters, index), x_BTD)
+        return y_BTD, Residuals.of(pull_back, weights)
+
+    def _backward(self, grads: Tree, weights: Tree, index: int, kept: Residuals, d_BTD: Any) -> tuple[Tree, jax.Array]:
+        d_own, d_BTD = kept.pull_back(widened(weights), d_BTD)
 
         def add(stacked: jax.Array, own: jax.Array) -> jax.Array:
             return self._model.placement.everywhere(
@@ -120,8 +155,3 @@ class LayerwisePasses:
         return model.compute.ops.cross_entropy(
             *self._features(tables, x_BTD), *batch.targets, model.placement.batch_shards
         )[1]
-
-
-def _widened(weights: Any) -> Any:
-    """A float base may be held in 16 bits, and the kernels take float32."""
-    return Floats(weights.values_IO.astype(jnp.float32)) if isinstance(weights, Floats) else weights

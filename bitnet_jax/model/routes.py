@@ -81,7 +81,8 @@ def check_layerwise(config: ModelConfig) -> None:
     _require_same(
         Outline(config, 8, Compute(unroll=True)),
         in_stages,
-        "LoRA runs Transformer.embed, each block, and Transformer.finish apart. Move your edit into one of the three.",
+        "LoRA and streaming run Transformer.embed, each block, and Transformer.finish apart. Move your edit into one "
+        "of the three.",
     )
 
 

@@ -28,6 +28,8 @@ from bitnet_jax.training.startup import checks, warm_start
 from bitnet_jax.training.step import StepMetrics, TrainState, finish_step, loss_scale_of, step_key
 from bitnet_jax.weights.variables import outer_variables
 
+KEEPING_SHARE = 1 / 3
+"""A resident base's activations are kept, not recomputed, while a step stays within this share of the memory."""
 MEMORY_ADVICE = (
     "These settings need less: streaming.tier=disk, fewer streaming.buffers, a larger train.accumulate, a smaller "
     "train.batch_size or model.context, or a lower lora.rank. `bitnet-jax doctor --config ...` shows what fits."
@@ -62,6 +64,7 @@ class CompiledPasses(NamedTuple):
     update: Callable[..., tuple[TrainState, StepMetrics]]
     matmuls: dict[str, int]
     step_bytes: int
+    recompute: bool
 
 
 def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layout | None = None) -> CompiledPasses:
@@ -86,20 +89,32 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layou
     layout = layout or Layout(config.model)
     weights = jax.tree.map(lambda leaf: like(leaf.shape, leaf.dtype), layout.shapes)
     key = like((), jax.random.key(0).dtype) if config.model.dropout else None
-    layer = weights, state.params, 0, tokens, key, x
     jitted_update = jit(update, donate_argnums=0, out_shardings=(plan.state_shardings, placement.sharding()))
-    traced = [
-        passes.forward.trace(*layer),
-        passes.backward.trace(state.params, *layer, x),
-        passes.head.trace(tables, tokens, x, like(())),
-        jitted_update.trace(state, plan.abstract_batch, like(()), state.params),
-    ]
-    temporary = max(each.lower().compile().memory_analysis().temp_size_in_bytes for each in traced)
-    activations = (config.model.layers + 2) * config.train.accumulate * inspection.bytes_per_device(x)
-    held = inspection.bytes_per_device((state, state.params, tables)) + _layer_bytes(plan, layout)
-    return CompiledPasses(
-        passes, jitted_update, inspection.matmul_types(traced[0].jaxpr), held + activations + temporary
+    forward = passes.forward.trace(weights, state.params, 0, tokens, key, x)
+    programs = [forward.lower().compile()]
+    kept = jax.tree.map(
+        lambda leaf, sharding: jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type
+        ),
+        forward.out_info[1],
+        programs[0].output_shardings[1],
     )
+    programs += [
+        each.lower().compile()
+        for each in (
+            passes.backward.trace(state.params, weights, 0, kept, x),
+            passes.head.trace(tables, tokens, x, like(())),
+            jitted_update.trace(state, plan.abstract_batch, like(()), state.params),
+        )
+    ]
+    temporary, layers = max(each.memory_analysis().temp_size_in_bytes for each in programs), config.model.layers
+    fixed = temporary + inspection.bytes_per_device((state, state.params, tables)) + _layer_bytes(plan, layout)
+    inputs, kept_bytes = inspection.bytes_per_device(x), inspection.bytes_per_device(kept)
+    keeping = fixed + layers * kept_bytes + 2 * inputs
+    limit = inspection.memory_limit(plan.mesh.local_devices[0], sharing=len(plan.mesh.local_devices)) or 0
+    recompute = config.streaming.tier != "resident" or config.model.remat == "full" or keeping > limit * KEEPING_SHARE
+    needed = fixed + kept_bytes + (layers + 2) * config.train.accumulate * inputs if recompute else keeping
+    return CompiledPasses(passes, jitted_update, inspection.matmul_types(forward.jaxpr), needed, recompute)
 
 
 class AdapterRunner:
@@ -107,7 +122,9 @@ class AdapterRunner:
 
     def __init__(self, plan: TrainingPlan, base: Base) -> None:
         self._plan, self._base = plan, base
-        self._passes, self._update, self.matmuls, needed = compile_passes(plan, base.tables, base.layout)
+        self._passes, self._update, self.matmuls, needed, self._recompute = compile_passes(
+            plan, base.tables, base.layout
+        )
         with explain_out_of_memory(MEMORY_ADVICE):
             checks.require_memory(needed, plan.mesh, "a step needs")
         self._unstack = jax.jit(_micro_batches, out_shardings=plan.placement.sharding(BATCH_AXES))
@@ -118,7 +135,9 @@ class AdapterRunner:
         read_before, waited_before = traffic.bytes_read, traffic.wait_seconds
         key = step_key(config, state) if config.model.dropout else None
         loss_scale = loss_scale_of(self._plan.model, state)
-        loss, grads = self._passes.loss_and_gradients(self._base, state.params, self._unstack(batch), key, loss_scale)
+        loss, grads = self._passes.loss_and_gradients(
+            self._base, state.params, self._unstack(batch), key, loss_scale, self._recompute
+        )
         self._steps += 1
         self._bytes_read += traffic.bytes_read - read_before
         self._wait_seconds += traffic.wait_seconds - waited_before

@@ -77,13 +77,16 @@ def test_the_gpu_steps_lower_for_cuda(cudnn_calls, name, overrides):
 @pytest.mark.slow
 def test_loras_passes_lower_for_cuda(cudnn_calls, monkeypatch):
     plan, texts = dataclasses.replace(compile_gpu.plan_step("lora", jax.devices()[0], []), compute=H100), []
-    compiled = SimpleNamespace(memory_analysis=lambda: SimpleNamespace(temp_size_in_bytes=0))
     real = jax.stages.Traced.lower
 
     def lower(traced, **_):
         if traced.fun_name == "<lambda>":  # A check's probe.
             return real(traced)
         texts.append(real(traced, lowering_platforms=("cuda",)).as_text())
+        compiled = SimpleNamespace(
+            memory_analysis=lambda: SimpleNamespace(temp_size_in_bytes=0),
+            output_shardings=jax.tree.map(lambda _: plan.placement.sharding(), traced.out_info),
+        )
         return SimpleNamespace(compile=lambda: compiled)
 
     monkeypatch.setattr(jax.stages.Traced, "lower", lower)

@@ -136,6 +136,20 @@ def test_the_logits_are_those_of_the_numpy_reference(path):
     assert relative_error(results(stored, path)[0][1][0, :3], expected) < 1e-5
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("path", ["native, int8 backward", "XLA"])
+def test_keeping_the_activations_changes_no_bit_and_copies_no_weights(path):
+    stored = random_model(layers=5, ffn=72)
+    passes, adapters = passes_for(stored.config, path), random_adapters(stored.config)
+    rows = passes._batches(ROWS)
+    with opened(stored) as base:
+        both = [passes._passes.loss_and_gradients(base, adapters, rows, recompute=choice) for choice in (True, False)]
+        x = passes._passes.embed(base.tables, rows[0])
+        _, kept = passes._passes.forward(base.first_layer(), adapters, 0, rows[0], None, x)
+    jax.tree.map(np.testing.assert_array_equal, *both)
+    assert not any(leaf.dtype == np.uint32 for leaf in jax.tree.leaves(kept))
+
+
 def test_bytes_read_do_not_grow_with_accumulation(tmp_path):
     stored = random_model(layers=5, ffn=72)
     passes, adapters = passes_for(stored.config, "XLA"), random_adapters(stored.config)

@@ -85,5 +85,14 @@ class Layout:
         return block
 
 
+def widened(layer: Tree) -> Tree:
+    """A float base may be held in 16 bits, and the kernels take float32."""
+    return jax.tree.map(
+        lambda node: Floats(node.values_IO.astype(jnp.float32)) if isinstance(node, Floats) else node,
+        layer,
+        is_leaf=lambda node: isinstance(node, Floats),
+    )
+
+
 def _fits(values: np.ndarray, float_type: str) -> bool:
     return np.array_equal(values.astype(jnp.dtype(float_type)).astype(np.float32), values)
