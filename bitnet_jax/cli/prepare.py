@@ -8,12 +8,7 @@ from bitnet_jax.cli.arguments import add_config, add_json
 from bitnet_jax.cli.output import print_report
 from bitnet_jax.config import load_config
 from bitnet_jax.config.upgrading import as_begun
-from bitnet_jax.data import check_sources
-from bitnet_jax.data.preparation import prepare_for
-from bitnet_jax.data.showing import first_rows
 from bitnet_jax.errors import InputError, showable
-from bitnet_jax.runs.folder import RunFolder
-from bitnet_jax.system.storage import Location
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,6 +19,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from bitnet_jax.data import check_sources
+    from bitnet_jax.data.preparation import prepare_for
+    from bitnet_jax.data.showing import first_rows
+    from bitnet_jax.runs.folder import RunFolder
+    from bitnet_jax.system.storage import Location
+
     if arguments.show is not None and arguments.show < 1:
         raise InputError(f"--show takes a number of rows, 1 or more, not {arguments.show}.")
     config, tokenizer, conventions = load_config(arguments.config, arguments.overrides), None, None

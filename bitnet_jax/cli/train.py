@@ -4,8 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from bitnet_jax.cli.arguments import add_config
 from bitnet_jax.config import load_config
-from bitnet_jax.data import check_sources
-from bitnet_jax.reporting.markup import showable
+from bitnet_jax.errors import showable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,6 +12,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from bitnet_jax.data import check_sources
+
     config = load_config(arguments.config, arguments.overrides)
     check_sources(config.data)
     from bitnet_jax.training.distributed.hosts import is_primary

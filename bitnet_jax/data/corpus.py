@@ -32,6 +32,8 @@ class Corpus:
     """Of each training source's undivided documents: how many distinct ones are held out, and how many there are."""
     conventions: Conventions = Conventions()
     """Those that a model gets by training on it."""
+    is_for_chat: bool = False
+    """Whether the training text has conversations."""
 
     @property
     def has_records(self) -> bool:

@@ -74,6 +74,7 @@ def find_corpus(
         validation_overlap=dict(zip(validation, overlap, strict=True)),
         whole_documents=dict(zip(train, manifest.get("whole_documents", ()), strict=False)),
         conventions=renderer.for_conversations() if is_for_chat else renderer.conventions,
+        is_for_chat=bool(manifest.get("has_conversations")),
     )
 
 

@@ -249,6 +249,12 @@ def _sample(snapshots: Snapshots, params: Tree) -> str | None:
         prompt = ""
     try:
         options: Any = {"top_k": SAMPLE_TOP_K, "seed": run.seed, "stop_at_eos": False}
+        if snapshots.corpus.is_for_chat:
+            asked = model.renderer.render([{"role": "user", "content": prompt or "Hello"}], add_generation_prompt=True)
+            [answer] = model.complete(
+                [asked.ids], run.sample_tokens, SAMPLE_TEMPERATURE, **options | {"stop_at_eos": True}
+            )
+            return asked.text + answer.text
         return prompt + model.generate(prompt, run.sample_tokens, SAMPLE_TEMPERATURE, **options)
     except InputError as error:
         log.warning("There is no sample. %s", error)

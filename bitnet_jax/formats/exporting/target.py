@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import expit, softmax
 
 from bitnet_jax.config import LoraConfig, ModelConfig, RopeScaling
 from bitnet_jax.errors import InputError
@@ -81,6 +80,8 @@ def waves(config: ModelConfig) -> tuple[float, list[float]]:
 
 
 def _logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
+    from scipy.special import expit, softmax  # Slow to load, and only an export needs it.
+
     def norm(x: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         return x if gain is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * gain
 
