@@ -1,6 +1,6 @@
 """Prompt and decoding speed at a released model's shape, beside llama.cpp on the same GGUF file and the same threads.
 
-    python -m experiments.benchmarks.decode [--shape bonsai] [--layers 30] [--gpu] [--json]
+    python -m experiments.benchmarks.decode [--shape bonsai] [--layers 30] [--batch 8] [--prompt 2048] [--gpu] [--json]
     python -m experiments.benchmarks.decode --arms packed grouped --scale-group 128
 
 For a fair peer, build llama-cpp-python on this machine: pip install --no-binary llama-cpp-python llama-cpp-python
@@ -110,7 +110,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
                 str(path),
                 str(thread_count()),
                 "320" if arguments.gpu else "32",
-                str(arguments.scale_group),
+                *map(str, (arguments.scale_group, arguments.batch, arguments.prompt)),
             ]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             workers[arm] = running.enter_context(process)
@@ -133,7 +133,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
                 f"{phase}_first_arm_speed_up": round(statistics.median(ratios), 2),
             }
         row["peak_mib"] = int(runs[-1]["peak_bytes"]) >> 20
-        if arm not in ("float32", "grouped") and read_rates:
+        if arm not in ("float32", "grouped") and read_rates and arguments.batch == 1:
             row["share_of_bandwidth"] = round(row["decoding_tokens_per_second"] * size / max(read_rates), 2)
         results[arm] = row
     if not variant:
@@ -154,6 +154,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="fewer than the shape has; the float32 arm needs 280 MB for each")
     parser.add_argument("--arms", nargs="+", choices=[*ARMS, "grouped"], default=list(ARMS))
     parser.add_argument("--scale-group", type=int, default=128, help="inputs that share a scale in the grouped arm")
+    parser.add_argument("--batch", type=int, default=1, help="how many prompts are read and continued together")
+    parser.add_argument("--prompt", type=int, default=128, help="tokens in each, and so the context of decoding")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--keep", type=Path, metavar="FILE", help="keep the model in this GGUF file, or reuse it")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python with llama-cpp-python")

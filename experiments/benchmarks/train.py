@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import statistics
 import string
@@ -30,7 +31,7 @@ WORKER = "experiments.benchmarks.train_worker"
 SHAPES = {
     "reference": "model.width=512 model.layers=4 model.heads=8 model.ffn=1536 model.activation=relu2 model.context=256 "
     "tokenizer.vocab_size=4096 train.batch_size=8",
-    "quickstart": "",
+    "quickstart": "optimizer.name=muon",
     "135m": "model.width=576 model.layers=30 model.heads=9 model.kv_heads=3 model.ffn=1536 model.context=1024 "
     "tokenizer.vocab_size=49152 train.batch_size=1",
     "wide": "model.width=2560 model.layers=8 model.heads=20 model.kv_heads=5 model.ffn=6912 model.context=2048 "
@@ -51,6 +52,12 @@ ARMS = {
     "groups": (["ours"], "model.scale_group=64"),
     "Muon": (["ours"], "optimizer.name=muon"),
     "NorMuon and trust mask": (["ours"], "optimizer.name=normuon model.quantizer=trust_mask"),
+    "PyTorch BitNet with Muon": (["eager", "compiled"], "optimizer.name=muon"),
+    "float first": (["ours"], "train.float_steps=999999"),
+    "ramp": (["ours"], "train.ramp_steps=999999"),
+    "teacher": (["ours"], "distill.teacher={float}"),
+    "LoRA": (["ours"], "lora.rank=8 model.init_from={ternary}"),
+    "LoRA, recomputed": (["ours"], "lora.rank=8 model.init_from={ternary} model.remat=full"),
     "fake": (["ours"], "model.matmul=fake train.precision=float32"),
 }
 
@@ -99,6 +106,15 @@ def write_text(path: Path) -> None:
     path.write_text("\n".join(" ".join(rng.choices(words, k=12)) for _ in range(25_000)))
 
 
+def one_step_run(settings: list[str], weights: str, scratch: Path) -> str:
+    """A model of the same shape and tokenizer, to be a teacher or a base."""
+    folder = f"{tempfile.mkdtemp(dir=scratch)}/run"
+    changes = [f"model.weights={weights}", "train.steps=1", "run.sample_tokens=0", f"run.dir={folder}"]
+    command = [sys.executable, "-m", "experiments.run", "--config", "quickstart", *settings, *changes]
+    subprocess.run(command, check=True, capture_output=True)
+    return folder
+
+
 def race(settings: list[str], arguments: argparse.Namespace, rates: dict[str, float], scratch: Path) -> dict[str, Any]:
     config = load_config("quickstart", settings)
     assert prepare(config.data, config.tokenizer).tokenizer.vocab_size == config.tokenizer.vocab_size
@@ -106,6 +122,7 @@ def race(settings: list[str], arguments: argparse.Namespace, rates: dict[str, fl
     with ExitStack() as running:
         for name in arguments.arms:
             kinds, changes = ARMS[name]
+            changes = re.sub(r"{(\w+)}", lambda weights: one_step_run(settings, weights[1], scratch), changes)
             for kind in kinds:
                 print(f"Starting {name} ({kind})", file=sys.stderr, flush=True)
                 folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -176,8 +193,8 @@ def main() -> None:
         races = {
             shape: race(
                 [
-                    *SHAPES[shape].split(),
                     *common,
+                    *SHAPES[shape].split(),
                     *[GPU_BATCH] * (shape != "wide" and not on_cpu),
                     *arguments.overrides,
                 ],

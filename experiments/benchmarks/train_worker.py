@@ -23,7 +23,7 @@ def run_ours(config: Config) -> None:
 
 
 def run_transformers(config: Config, compiled: bool) -> None:
-    """transformers' BitNet with online AutoBitLinear, or unquantized, under bfloat16 autocast with fused AdamW.
+    """transformers' BitNet with online AutoBitLinear, or unquantized, under bfloat16 autocast with fused AdamW or Muon.
 
     A CPU without bfloat16 instructions gets float32, as emulating them would make the peer unfairly slow.
     """
@@ -68,10 +68,13 @@ def run_transformers(config: Config, compiled: bool) -> None:
                 ternary.weight = child.weight
                 setattr(parent, name, ternary)
     model.to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    matrices = [p for p in model.model.layers.parameters() if p.ndim == 2 and config.optimizer.name == "muon"]
+    others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    optimizer = torch.optim.AdamW(others, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     forward = torch.compile(model) if compiled else model
     rows = config.train.batch_size // config.train.accumulate
     has_bfloat16 = device == "cuda" or bool(cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"})
+    muon_step = torch_muon(matrices, torch.bfloat16 if has_bfloat16 else torch.float32)
 
     def add_gradients(forward: Any, tokens: Any) -> Any:
         with torch.autocast(device, torch.bfloat16, enabled=has_bfloat16):
@@ -90,8 +93,29 @@ def run_transformers(config: Config, compiled: bool) -> None:
             loss = add_gradients(forward, draw())
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        optimizer.zero_grad()
+        muon_step()
+        model.zero_grad()
         report(torch.cuda.max_memory_allocated() if device == "cuda" else peak_resident_bytes(), loss=loss.item())
+
+
+def torch_muon(matrices: list[Any], dtype: Any) -> Callable[[], None]:
+    """torch.optim.Muon always multiplies in bfloat16, which would be unfairly slow on a CPU that emulates it."""
+    import torch
+
+    momenta = [torch.zeros_like(matrix) for matrix in matrices]
+
+    @torch.no_grad()
+    def step() -> None:
+        for matrix, momentum in zip(matrices, momenta, strict=True):
+            is_tall = matrix.shape[0] > matrix.shape[1]
+            x = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95).to(dtype)
+            x = (x.T if is_tall else x) / (x.norm() + 1e-8)
+            for _ in range(5):
+                gram = x @ x.T
+                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            matrix.mul_(1 - 1e-5).add_(x.T if is_tall else x, alpha=-1e-4)
+
+    return step
 
 
 def check_gradients(model: Any, eager_and_compiled: list[Callable[[], Any]]) -> None:
