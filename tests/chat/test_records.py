@@ -36,7 +36,7 @@ def trained_on(corpus, context, first=0, count=None):
     """(text, scored text) for each stretch of a row that sees only itself. By default, of the first epoch."""
     samples, spell = training_samples(corpus, context, seed=0), Renderer(corpus.tokenizer).spell
     for index in range(first, first + (count or corpus.samples_per_epoch(context))):
-        ids, weights, starts = as_batch(samples[index], None)
+        ids, weights, starts, *_ = as_batch(samples[index], None)
         for start in np.unique(starts):
             if (own := starts == start)[weights > 0].any():
                 yield spell(ids[own]), spell(ids[own & (weights > 0)])

@@ -151,7 +151,7 @@ def test_a_group_that_the_kernels_cannot_take_runs_in_python_and_says_so(caplog)
 def gradients(compute, params, **settings):
     model, batch = (
         Transformer(dataclasses.replace(SHAPE, layers=1, **settings), VOCAB, compute),
-        Batch(*(x[0] for x in BATCH)),
+        BATCH.map(lambda field: field[0]),
     )
     traced = jax.jit(lambda params: jax.grad(make_objective(model, params))(params, batch, None)).trace(params)
     return traced.lower().compile()(params)["blocks"], str(traced.jaxpr)

@@ -56,7 +56,7 @@ def test_remat_and_accumulation_change_no_result(tiny, change, matmul):
 def test_remat_keeps_less_for_the_backward_pass(tiny, matmul, remat):
     def kept_bytes(*overrides):
         plan = plan_of(tiny(f"model.matmul={matmul}", "model.layers=8", "model.context=128", *overrides))
-        batch = Batch(*(jnp.zeros(field.shape[1:], field.dtype) for field in plan.abstract_batch))
+        batch = plan.abstract_batch.map(lambda field: jnp.zeros(field.shape[1:], field.dtype))
 
         def pull_back(params):
             return jax.vjp(lambda trained: make_objective(plan.model, params)(trained, batch, None), params)[1]
