@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
     if is_primary():
         print(f"Run {result.status.replace('_', ' ')} at step {result.step}: {result.run_dir}")
         if (loss := result.best_val_loss) is not None:
-            best = f"reward {-loss:.4f}" if config.train.objective == "grpo" else f"loss {loss:.4f}"
+            best = f"reward {-loss:z.4f}" if config.train.objective == "grpo" else f"loss {loss:.4f}"
             bits = result.best_val_bits_per_byte
             print(
                 f"Best validation, at step {result.best_step}: {best}{f', {bits:.4f} bits per byte' if bits else ''}."

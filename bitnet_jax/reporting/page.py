@@ -26,7 +26,9 @@ def render(title: str, runs: Sequence[RecordedRun], lead: str = "") -> str:
     groups, overview = panels.groups_of(runs), _overview(runs) if runs else ""
     entries = [(group, distinct_colour(index)) for index, group in enumerate(groups)]
     charts = {
-        "Loss": panels.losses(runs) or '<p class="note">No metrics have been logged yet.</p>',
+        "Loss": ""
+        if _are_rewarded(runs)
+        else panels.losses(runs) or '<p class="note">No metrics have been logged yet.</p>',
         "Preferences and rewards": panels.preferences(runs),
         "Tasks": panels.tasks(runs),
         "Optimization and speed": panels.optimization(runs),
@@ -48,6 +50,11 @@ def document(title: str, body: str, style: str = "") -> str:
     )
 
 
+def _are_rewarded(runs: Sequence[RecordedRun]) -> bool:
+    """GRPO's training loss stays near 0, however well the run goes."""
+    return bool(runs) and all("reward" in run.curves for run in runs)
+
+
 def _sections(sections: dict[str, str]) -> str:
     return "".join(f"<h2>{heading}</h2>{content}\n" for heading, content in sections.items() if content)
 
@@ -60,7 +67,8 @@ def _overview(runs: Sequence[RecordedRun]) -> str:
         for run in runs
         if run.first_step
     ]
-    return html_table([header, *map(_overview_row, runs)], ["Losses are on the validation text.", *branches, *setups])
+    meaning = "A loss is minus the validation reward." if _are_rewarded(runs) else "Losses are on the validation text."
+    return html_table([header, *map(_overview_row, runs)], [meaning, *branches, *setups])
 
 
 def _overview_row(run: RecordedRun) -> list[str]:

@@ -132,4 +132,5 @@ def _ceiling(lines: Sequence[Line]) -> float:
     starts = [float(finite[0]) for line in lines if len(finite := line.curve.values[np.isfinite(line.curve.values)])]
     if not starts or any((line.curve.values <= 0).any() for line in lines):  # GRPO's losses may have either sign.
         return math.inf
-    return 1.5 * max(start for start in starts if start <= 4 * min(starts))
+    is_one_run = all(line.group is None for line in lines)  # Its first validation may come after a steep fall.
+    return 1.5 * max(start for start in starts if is_one_run or start <= 4 * min(starts))

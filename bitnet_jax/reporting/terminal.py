@@ -21,7 +21,7 @@ def format_row(row: dict[str, Any], total_steps: int) -> str:
     start = f"step {row['step']:>{len(str(total_steps))}}/{total_steps}"
     if "loss" not in row:
         shown = [key for key in row if key not in ("step", "val_tokens") and not key.startswith("val_bits_per_byte/")]
-        return "  ".join([start, *(f"{key} {row[key]:.4f}" for key in shown)])
+        return "  ".join([start, *(f"{key} {row[key]:z.4f}" for key in shown)])
     times = (
         f"{key.removesuffix('_ms')} {row[key]:.2f} ms"
         for key in ("step_time_ms", "step_time_average_ms", "data_wait_time_ms", "weight_wait_time_ms")
@@ -29,7 +29,7 @@ def format_row(row: dict[str, Any], total_steps: int) -> str:
     )
     return "  ".join(
         [
-            f"{start}  loss {row['loss']:.4f}  lr {row['learning_rate']:.2e}  grad_norm {row['grad_norm']:.2f}",
+            f"{start}  loss {row['loss']:z.4f}  lr {row['learning_rate']:.2e}  grad_norm {row['grad_norm']:.2f}",
             *(f"{key} {row[key]:.3f}" for key in ("reward", "cut_off") if key in row),
             f"{format_speed(row['tokens_per_second'])} tokens/s",
             *times,

@@ -56,7 +56,17 @@ def test_records_score_as_they_do_alone_and_a_run_resumes_exactly(on_dialogs, tm
 
 def test_a_template_grows_a_trained_model_and_every_export_carries_it(on_dialogs, finished_run, tmp_path):
     start = f"model.init_from={finished_run.run_dir}", "tokenizer.chat_template=chatml"
-    result = bitnet_jax.train(on_dialogs(*start, "optimizer.lr=1e-9", "train.steps=2", "optimizer.warmup_steps=0"))
+    result = bitnet_jax.train(
+        on_dialogs(
+            *start,
+            "optimizer.lr=1e-9",
+            "train.steps=2",
+            "optimizer.warmup_steps=0",
+            "run.sample_tokens=2",
+            "run.sample_prompt=a",
+        )
+    )
+    assert result.sample.startswith("<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n")
     old, new = (open_model(each.run_dir).table("embedding", slice(None)) for each in (finished_run, result))
     np.testing.assert_allclose(new, [*old, old.mean(0), old.mean(0)], atol=1e-6)
     model = bitnet_jax.load(result.run_dir, precision="float32")

@@ -83,6 +83,18 @@ def test_an_explosion_does_not_flatten_the_curve_and_nulls_break_it(tmp_path):
     assert {"unfinished", "×"} <= set(page.texts)
 
 
+def test_a_steep_fall_before_the_first_validation_is_drawn_whole(tmp_path):
+    rows = [{"step": 1, "loss": 0.6}, {"step": 2, "loss": 0.2}, {"step": 2, "val_loss": 0.05}]
+    page = page_of(write_run(tmp_path / "run", rows), output=tmp_path / "out.html")
+    assert "0.6" in page.texts and not any("cut off" in text for text in page.texts)
+
+
+def test_grpo_has_charts_of_rewards_and_none_of_its_loss(tmp_path):
+    rows = [{"step": step, "loss": 1e-8, "reward": step / 4} for step in (1, 2)]
+    page = page_of(write_run(tmp_path / "run", rows), output=tmp_path / "out.html")
+    assert "Training reward" in page.charts and "Loss" not in page.charts
+
+
 @pytest.mark.parametrize("rows", [[], [{"step": 1, "loss": None}], [{"step": 1, "loss": 0.0, "grad_norm": 0.0}]])
 def test_a_run_with_next_to_nothing_has_a_report(tmp_path, rows):
     page = page_of(write_run(tmp_path / "run", rows), output=tmp_path / "out.html")
