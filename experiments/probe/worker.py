@@ -84,13 +84,17 @@ def arm(job: Record) -> Record:
             runner = make_runner(plan, base.without_reads(plan.config.model.layers)) if base else runner
             _, floor = _take_steps(plan, runner, state, itertools.repeat(last_batch, count))
     for index, step in enumerate(steps):
-        tokens, weights, _ = jax.device_get(step.pop("batch"))
+        tokens, weights, *_ = jax.device_get(step.pop("batch"))
         rows = np.asarray(np.where(weights > 0, tokens, tokens | PROMPT_FLAG), "<i4").reshape(job["batch"], -1)
         step |= {"timed": index >= warmup, "row_sha256": [hashlib.sha256(row.data).hexdigest() for row in rows]}
     return {"path": opened.path, "steps": steps, "floor_seconds": [step["seconds"] for step in floor[warmup:]]}
 
 
 def _open(config: Config, resources: ExitStack, may_not_fit: bool = False) -> Opened:
+    if config.train.objective != "next_token":
+        raise InputError(
+            f"The probe times next-token training, not train.objective={config.train.objective}. Unset it."
+        )
     check_sources(config.data)
     start = warm_start.resolve(config)
     plan, corpus, _ = plan_run(start, make_mesh(start.config, find_devices(config.run.device)))

@@ -35,6 +35,12 @@ def probe(settings, *more, on_start=lambda name, process: None):
 
 
 @pytest.mark.slow
+def test_another_objective_is_refused(settings):
+    with pytest.raises(InputError, match=r"not train\.objective=dpo"):
+        probe(settings, "train.objective=dpo", f"model.init_from={BASE}")
+
+
+@pytest.mark.slow
 def test_a_void_is_kept_and_run_again(settings, tmp_path):
     killed = []
 
