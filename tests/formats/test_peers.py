@@ -145,7 +145,7 @@ def worst_projection_error(stored, theirs, ids):
                 ours = (
                     x @ projection.latent
                     if projection.ternary is None
-                    else ternary_matmul(x, None, projection.ternary, "int8")
+                    else ternary_matmul(x, None, projection.ternary, "int8", stored.config.activation_bits)
                 )
                 errors.append(relative_error(ours, output.numpy()))
 
