@@ -57,7 +57,7 @@ def latent_weights(projection: Projection) -> np.ndarray:
         return effective_weights(projection)
     # A scale is a mean that counts the zeros too, so codes x scale would come back with a smaller one.
     codes = by_scale(codes_IO, scale.shape)
-    magnitude = np.float64(scale) * codes.shape[1] / np.maximum(np.count_nonzero(codes, axis=1), 1)
+    magnitude = scale.astype(np.float64) * codes.shape[1] / np.maximum(np.count_nonzero(codes, axis=1), 1)
     return (codes * magnitude.astype(np.float32)[:, None]).reshape(codes_IO.shape)
 
 
