@@ -92,11 +92,12 @@ def test_activations_that_are_not_rounded_keep_their_bits(variant, tokens, bits,
     ("group", "scale_type"), [(16, "float32"), (128, "bfloat16"), (384, "float16"), (768, "float32")]
 )
 @pytest.mark.parametrize("bits", [8, 16, 32])
-def test_many_tokens_get_what_each_gets_alone(variant, group, scale_type, bits):
-    """With AVX2 the many are looked up in tables, but for the outputs near a code of 2."""
+@pytest.mark.parametrize("highest", [1, 2])
+def test_many_tokens_get_what_each_gets_alone(variant, group, scale_type, bits, highest):
+    """With AVX2 the many are looked up in tables, unless there is a code of 2."""
     rng = np.random.default_rng(group)
     x, codes = np.float32(rng.normal(size=(37, 768))), random_codes(rng, 768, 1901)
-    x[0], codes[:, :2], codes[700, -1] = 1, (1, -1), 2
+    x[0], codes[:, :2], codes[700, -1] = 1, (1, -1), highest
     words, scale = pack(Quantized(codes, np.float32(rng.uniform(1, 2, (768 // group, 1901)))))
     fusion = Fusion(variant, 0, activation_bits=8 if bits == 8 else None, unrounded_bits=bits)
     project = jax.jit(

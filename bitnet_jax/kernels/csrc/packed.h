@@ -94,8 +94,11 @@ class PackedProjection {
       long begin = task % tasks * task_outputs;
       const Packed* matrix = matrices_.data();
       for (; begin >= matrix->y.columns(); ++matrix) begin -= round_up(matrix->y.columns(), task_outputs);
-      multiply(*matrix, {begin, std::min(begin + task_outputs, matrix->y.columns())},
-               {first, std::min(first + kPromptTokens, rows_)});
+      for (long output = begin; output < std::min(begin + task_outputs, matrix->y.columns());
+           output += kPackedOutputs) {
+        const Span own{first, std::min(first + kPromptTokens, rows_)};
+        groups_ > 1 ? panel<kTileRows, true>(*matrix, output, own) : panel<kTileRows, false>(*matrix, output, own);
+      }
     });
   }
 
@@ -133,12 +136,6 @@ class PackedProjection {
     }
   }
 
-  void multiply(const Packed& matrix, Span outputs, Span rows) const {
-    for (long output = outputs.begin; output < outputs.end; output += kPackedOutputs) {
-      groups_ > 1 ? panel<kTileRows, true>(matrix, output, rows) : panel<kTileRows, false>(matrix, output, rows);
-    }
-  }
-
 #ifndef HAS_SHORT_SUMS
   long multiply_by_look_ups() const { return 0; }
 #else
@@ -157,14 +154,17 @@ class PackedProjection {
       const long size = round_up(std::max(ceil_div(outputs, count), kFewestLookups / 2), kPackedOutputs);
       for (long at = 0; at < outputs; at += size) pieces.push_back({&matrix, {at, std::min(at + size, outputs)}});
     }
+    // A code of 2 leaves the whole call to the tiles. They round otherwise, and the pieces follow the threads.
+    std::atomic<bool> has_two{false};
     parallel_for(pieces.size() * blocks, [&](long task) {
       const auto [matrix, outputs] = pieces[task / blocks];
-      look_up_piece(*matrix, outputs, task % blocks * kLookupRows, columns + task % blocks * inputs);
+      if (!look_up_piece(*matrix, outputs, task % blocks * kLookupRows, columns + task % blocks * inputs))
+        has_two = true;
     });
-    return blocks * kLookupRows;
+    return has_two ? 0 : blocks * kLookupRows;
   }
 
-  void look_up_piece(const Packed& matrix, Span outputs, long first, const Column* columns) const {
+  bool look_up_piece(const Packed& matrix, Span outputs, long first, const Column* columns) const {
     Workspace space = Workspace::of_task();
     const long count = round_up(outputs.size(), kPackedOutputs);
     float* totals = space.take<float>(count * kLookupRows);
@@ -173,7 +173,7 @@ class PackedProjection {
     };
     if (!look_up<kPackedOutputs>(matrix.words + outputs.begin * steps_, count, steps_, group_steps_, columns, scales,
                                  space, totals)) {
-      return multiply(matrix, outputs, {first, first + kLookupRows});
+      return false;
     }
     FOR_VECTORS(row, kLookupRows) {
       FOR_VECTORS(at, outputs.size()) {
@@ -190,6 +190,7 @@ class PackedProjection {
         }
       }
     }
+    return true;
   }
 #endif
 
