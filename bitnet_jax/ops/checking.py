@@ -50,7 +50,8 @@ def difference(first: Function, second: Function, *probe: Any, gradients: int = 
     # Compiled by hand, as a jitted call would become part of the program that is being traced.
     with jax.default_matmul_precision("highest"):
         both = jax.jit(lambda *arguments: [_results(function, gradients, *arguments) for function in (first, second)])
-        compiled = both.lower(*probe).compile({"xla_backend_optimization_level": 0})
+        quickly: Any = {"xla_backend_optimization_level": 0}
+        compiled = both.lower(*probe).compile(quickly)
     with jax.ensure_compile_time_eval():
         found, expected = jax.device_get(compiled(*probe))
     gaps = [0.0]

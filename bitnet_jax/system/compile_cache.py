@@ -26,7 +26,7 @@ _CLOCK_SLACK_SECONDS = 60  # A file's time may be coarse, or a server's.
 def caching_compiles(enabled: bool = True) -> Iterator[None]:
     """Keep compiled programs beside the token cache, unless the user has given JAX a folder of their own."""
     # Only the first host writes entries, so hosts that share no disk would get out of step.
-    if not enabled or jax.config.jax_compilation_cache_dir or jax.process_count() > 1:
+    if not enabled or jax.config.values["jax_compilation_cache_dir"] or jax.process_count() > 1:
         yield
         return
     # Code compiled for one CPU can crash another that shares this home folder.
@@ -39,7 +39,7 @@ def caching_compiles(enabled: bool = True) -> Iterator[None]:
         log.warning("Compiling without a cache: can't create %s (%s). Set BITNET_JAX_CACHE.", folder, error.strerror)
         yield
         return
-    threshold = jax.config.jax_persistent_cache_min_compile_time_secs
+    threshold = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
     with closing(InUse(folder)):
         _discard_cut_entries(folder)
         try:

@@ -36,7 +36,7 @@ def first_weights(source: StoredModel, config: ModelConfig, layer: int, name: st
     is_first = name == quantized_names(config)[0] and all(map(config.is_float, range(layer)))
     if is_first and projection.latent is None:
         before, after = map(effective_weights, (projection, from_latent(latent, Quantizer.of(config))))
-        if (change := np.linalg.norm(after - before) / max(np.linalg.norm(before), 1e-30)) > _NOTABLE_CHANGE:
+        if (change := np.linalg.norm(after - before) / np.maximum(np.linalg.norm(before), 1e-30)) > _NOTABLE_CHANGE:
             log.warning(
                 "The source holds only codes and scales, and this run's quantizer doesn't find the same ones again: "
                 "the first projection changes by %.2g%%.",
