@@ -1,11 +1,13 @@
 """The failures that the command line reports without a traceback, and text that is safe to show on a terminal."""
 
 import importlib
+import logging
 import re
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
+from functools import cache
 from types import ModuleType
 from typing import Any, TextIO
 
@@ -96,6 +98,11 @@ def exit_status_of(command: Callable[[], int], *, resumable: bool = False) -> in
         if resumable:
             print("Stopped. Run the same command to go on.", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+@cache
+def warn_once(log: logging.Logger, message: str) -> None:
+    log.warning(message)
 
 
 def install_command(extra: str) -> str:

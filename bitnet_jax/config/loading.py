@@ -10,11 +10,12 @@ from typing import Any
 import yaml
 
 from bitnet_jax.config.branches import LEARNING_KEYS
+from bitnet_jax.config.checks import check_config
 from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
 from bitnet_jax.config.limits import check_limits
 from bitnet_jax.config.revisions import FIRST_PRESETS
-from bitnet_jax.config.schema import QUANTIZATION_SETTINGS, Config, check_config
+from bitnet_jax.config.schema import QUANTIZATION_SETTINGS, Config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.config.schema import check_model
+from bitnet_jax.config.checks import check_model
 from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights
 from bitnet_jax.conversion.calibration import Calibration
 from bitnet_jax.conversion.ends import Ends

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.fields import Unquoted, build, convert, nearest
-from bitnet_jax.config.schema import check_model
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.fields import build
-from bitnet_jax.config.schema import check_model
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.weights.stored import Conventions
@@ -34,7 +34,7 @@ def model_config(
             raise InputError(f"{origin} has an invalid {theirs}: {error} Correct it.") from error
     settings = {ours: values[theirs] for ours, theirs in keys.items()} | known
     config = build(ModelConfig, settings)
-    if config.attention_width == config.width and config.head_dim % 2 == 0:  # Left unset, it follows a new width.
+    if config.heads_fill_width and config.head_dim % 2 == 0:  # Left unset, it follows a new width.
         config = build(ModelConfig, settings | {"head_dim": None})
     try:
         check_model(config)

@@ -41,7 +41,7 @@ class Outline(Transformer):
 def miniature(config: ModelConfig) -> ModelConfig:
     """With float weights: in a quantized model, one tie that rounds the other way moves every logit."""
     size: Any = {"width": 16, "heads": 4, "kv_heads": 2, "ffn": 24, "context": 12, "layers": 2}
-    size["head_dim"] = None if config.attention_width == config.width else 6
+    size["head_dim"] = None if config.heads_fill_width else 6
     return dataclasses.replace(config, weights="float", window=None, document_mask=False, remat="none", **size)
 
 

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from bitnet_jax.errors import warn_once
 from bitnet_jax.ops import reference
 from bitnet_jax.ops.checking import ROW_SCALES, agrees, draw, tie_free_rows
 from bitnet_jax.ops.interface import Arithmetic, Prologue, Tree, Weights
@@ -59,18 +59,13 @@ def fused_linear(
     sees_codes = how.matmul != "float" and (how.activation_bits or isinstance(form, Packed))
     group = width // form.groups if sees_codes and form.groups > 1 else None
     if group and group % WORD_INPUTS:
-        _say_once(f"Running the Python for the linear layers, not the faster {back_end} code: {_GROUP_ADVICE}")
+        warn_once(log, f"Running the Python for the linear layers, not the faster {back_end} code: {_GROUP_ADVICE}")
         return reference.linear(how, x, layers)
     if not _multiplies_right(back_end, kernel, how, min(width, _WIDEST_PROBE), group, layers[0]):
         return reference.linear(how, x, layers)
     is_fusable = prologue is not None and _prepares_right(back_end, kernel, how, prologue)
     raw = _raw(prologue, prologue.params, prologue.inputs) if prologue and is_fusable else RawInput([x])
     return kernel(how, raw, [_for_kernel(how, weights) for weights in layers])
-
-
-@cache
-def _say_once(message: str) -> None:
-    log.warning(message)
 
 
 def _raw(prologue: Prologue, params: Tree, inputs: Sequence[jax.Array]) -> RawInput:

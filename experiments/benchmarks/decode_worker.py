@@ -21,7 +21,7 @@ def ours(path: str, kind: str, scale_group: int, new_tokens: int) -> Write:
     import numpy as np
 
     from bitnet_jax import load
-    from bitnet_jax.config.schema import check_model
+    from bitnet_jax.config.checks import check_model
     from bitnet_jax.formats import open_model
     from bitnet_jax.inference.loading import pack_model
     from bitnet_jax.weights.latent import effective_weights, from_codes

@@ -14,7 +14,7 @@ from tests.support import kernel_variants
 
 @pytest.fixture(autouse=True)
 def forget_verdicts(monkeypatch):
-    for module, name in ((library, "refusal"), (vetting, "_disagreement"), (vetting, "_warn_once")):
+    for module, name in ((library, "refusal"), (vetting, "_disagreement"), (vetting, "warn_once")):
         monkeypatch.setattr(module, name, vetting.cache(getattr(module, name).__wrapped__))
 
 

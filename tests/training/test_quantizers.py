@@ -140,7 +140,7 @@ def test_groups_and_float_parts_give_numpys_logits_in_training_and_when_loaded()
 
 
 def test_a_group_that_the_kernels_cannot_take_runs_in_python_and_says_so(caplog):
-    fusing._say_once.cache_clear()
+    fusing.warn_once.cache_clear()
     config = dataclasses.replace(SHAPE, layers=1, scale_group=8)
     with caplog.at_level(logging.WARNING):
         found = logits(config, params := lively_params(config), IDS[:3], "native")

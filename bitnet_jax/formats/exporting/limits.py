@@ -36,7 +36,7 @@ def check_exportable(
         reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
     if config.sub_norms and config.qk_norm:
         reasons.append("BitNet has no model.qk_norm, and Qwen3 no sub-norms. Train with model.sub_norms=false.")
-    if config.sub_norms and config.attention_width != config.width:
+    if config.sub_norms and not config.heads_fill_width:
         reasons.append("BitNet has no model.head_dim other than width / heads. Train with model.sub_norms=false.")
     if is_gguf:
         reasons += rope.beyond_gguf(config)
@@ -67,7 +67,7 @@ def _beyond_gguf(config: ModelConfig) -> list[str]:
     sizes = {config.scale_group or shapes[name][0] for name in quantized_names(config)}
     if all(type_for_codes(grid, size) for size in sizes):
         return []
-    heads = "" if config.attention_width == config.width else ", heads x head_dim"
+    heads = "" if config.heads_fill_width else ", heads x head_dim"
     keys = "model.scale_group a multiple" if config.scale_group else f"model.width{heads} and model.ffn multiples"
     return [f"model.quantizer={config.quantizer} gives {grid}, which GGUF holds in blocks of 32. Make {keys} of 32."]
 

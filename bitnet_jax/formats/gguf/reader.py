@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
-from bitnet_jax.config.schema import check_model
+from bitnet_jax.config.checks import check_model
 from bitnet_jax.data import tokenizer_from_files
 from bitnet_jax.formats.architectures import ARCHITECTURES, GGUF_RELU2, architecture_of, describe_unknown
 from bitnet_jax.formats.details import ExportDetails, read_details

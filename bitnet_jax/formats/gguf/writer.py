@@ -66,7 +66,7 @@ def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: s
 def _announce_fallback(config: ModelConfig, wanted: str, used: list[str]) -> None:
     block, others = TYPES[wanted].values, sorted(set(used) - {wanted})
     sizes = f"model.width and model.ffn to be multiples of {block}, and they are {config.width} and {config.ffn}"
-    if config.attention_width % block and config.attention_width != config.width:
+    if config.attention_width % block and not config.heads_fill_width:
         sizes = f"heads x head_dim to be a multiple of {block}, and it is {config.attention_width}"
     if config.scale_group:
         sizes = f"model.scale_group to be a multiple of {block}, and it is {config.scale_group}"

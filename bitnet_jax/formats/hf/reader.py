@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
-from bitnet_jax.config.schema import check_model
+from bitnet_jax.config.checks import check_model
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.data.tokenizers.loading import DESCRIPTION_FILE
 from bitnet_jax.errors import InputError

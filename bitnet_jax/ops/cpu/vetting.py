@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import InputError, warn_once
 from bitnet_jax.kernels import library
 from bitnet_jax.ops.checking import attention_probe, difference, draw
 from bitnet_jax.ops.cpu import attention, linear, passes
@@ -32,13 +32,8 @@ def vetted_variant(is_for_training: bool) -> str | None:
             return variant
         if library.is_forced():
             raise InputError(f"BITNET_JAX_KERNELS={variant} can't run here. {problem} Or unset it.")
-        _warn_once(f"Not using the native kernels {variant}. {problem}")
+        warn_once(log, f"Not using the native kernels {variant}. {problem}")
     return None
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
 
 
 @cache
