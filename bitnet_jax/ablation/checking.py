@@ -92,7 +92,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     mesh = make_mesh(config, find_devices(config.run.device))
     choose_for_run(config, mesh)
     key: Any = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint, str(start.conventions)
-    key = *key, config.train.objective, config.grpo.max_new_tokens
+    key = *key, config.train.objective, config.grpo.max_new_tokens, config.grpo.reward
     if key not in corpora:
         corpora[key] = prepare_for(config, start.tokenizer, start.text_conventions)
     corpus = corpora[key]
@@ -115,6 +115,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
         training_flops(config, vocab_size),
         steps,
         bool(config.model.init_from or config.distill.teacher),
+        f"{config.train.objective} {config.dpo.beta} {config.grpo.reward}",
     )
 
 

@@ -32,6 +32,8 @@ class ArmFacts:
     steps: int
     builds_on_a_model: bool = False
     """It has a source or a teacher, whose work its FLOPs leave out."""
+    measure: str = ""
+    """The settings that give `val_loss` its meaning."""
 
 
 @dataclass(frozen=True)

@@ -106,9 +106,7 @@ def compare(ablation: Ablation, facts: dict[str, ArmFacts], outcomes: Sequence[O
         difference, verdict = None, "baseline"
         if arm != (baseline := ablation.baseline_of(arm)):
             difference = paired_difference(by_seed(arm, compared), by_seed(baseline, compared))
-            verdict = difference.verdict if difference else "no pairs"
-            if not _same_text(facts[arm], facts[baseline]):
-                verdict = "other text"
+            verdict = _mismatch(facts[arm], facts[baseline]) or (difference.verdict if difference else "no pairs")
         speeds = by_seed(arm, "tokens_per_second").values()
         return ArmResult(
             arm,
@@ -142,8 +140,9 @@ def _scaling(
     notes = []
     for arm in arms.values():
         loss = arm.final if ablation.options.compare == "final" else arm.best
-        if not _same_text(facts[arm.name], facts[reference.name]):
-            notes.append(f"{arm.name} is left out: it is validated on other text than {reference.name}.")
+        if mismatch := _mismatch(facts[arm.name], facts[reference.name]):
+            how = "on other text" if mismatch == "other text" else "by another measure"
+            notes.append(f"{arm.name} is left out: it is validated {how} than {reference.name}.")
         elif loss and arm.tokens and arm.flops:
             points[arm.series].append(Point(arm.name, loss, arm.flops, arm.packed_bytes, arm.tokens))
         else:
@@ -154,10 +153,13 @@ def _scaling(
     return fits, (*fit_notes(fits), *notes)
 
 
-def _same_text(one: ArmFacts, other: ArmFacts) -> bool:
+def _mismatch(one: ArmFacts, other: ArmFacts) -> str | None:
+    """The verdict on two arms whose losses can't be compared."""
+    if one.measure != other.measure:
+        return "other measure"
     if one.tokenizer == other.tokenizer:
-        return one.validation_sha256 == other.validation_sha256
-    return one.validation_bytes == other.validation_bytes
+        return None if one.validation_sha256 == other.validation_sha256 else "other text"
+    return None if one.validation_bytes == other.validation_bytes else "other text"
 
 
 def _notes(ablation: Ablation, metric: str, arms: list[ArmResult]) -> tuple[str, ...]:
@@ -172,6 +174,11 @@ def _notes(ablation: Ablation, metric: str, arms: list[ArmResult]) -> tuple[str,
         notes.append("noise unknown: one pair of runs can't tell a difference from noise. Add seeds.")
     if "other text" in verdicts:
         notes.append("other text: validated on other text than the baseline. Give the arms one data.validation.")
+    if "other measure" in verdicts:
+        notes.append(
+            "other measure: with another objective, dpo.beta or grpo.reward than the baseline's, the loss means "
+            "something else. For betas, compare val_accuracy in the runs' metrics.jsonl."
+        )
     if any(0 < arm.scored < len(arm.runs) for arm in arms):
         notes.append("A mean leaves out the seeds without a score, which flatters an arm that sometimes diverges.")
     if any(arm.shared_machine for arm in arms):

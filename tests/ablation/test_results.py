@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 
 import numpy as np
 import pytest
@@ -63,6 +64,11 @@ def test_what_is_compared(tmp_path):
         compared(losses, tmp_path, {"b": ArmFacts(1000, "tokenizer", "other", 50, 500, 3000, 9)}).arms["b"].verdict
         == "other text"
     )
+
+
+def test_losses_of_another_meaning_get_no_verdict(tmp_path):
+    result = compared({"a": [1, 2], "b": [2, 3]}, tmp_path, {"b": dataclasses.replace(FACTS, measure="dpo 0.5")})
+    assert result.arms["b"].verdict == "other measure" and "val_accuracy" in result.table()
 
 
 def test_names_stay_text(tmp_path):
