@@ -30,6 +30,19 @@ def run(arguments: Namespace) -> int:
             print(
                 f"Best validation, at step {result.best_step}: {best}{f', {bits:.4f} bits per byte' if bits else ''}."
             )
+            if config.train.objective == "grpo":
+                _compare_with_the_start(result.run_dir, -loss)
         if result.sample is not None:
             print(f"\nSample:\n{showable(result.sample)}")
     return 0
+
+
+def _compare_with_the_start(run_dir: object, best_reward: float) -> None:
+    from bitnet_jax.reporting.history import read_rows
+    from bitnet_jax.runs.folder import RunFolder
+    from bitnet_jax.system.storage import Location
+
+    first = next(read_rows(RunFolder(Location.of(str(run_dir))).metrics), {})
+    if first.get("step") == 0:  # A branch has no such row.
+        verdict = "" if best_reward > first["val_reward"] else " No checkpoint beats model.init_from."
+        print(f"Before the first step: reward {first['val_reward']:z.4f}.{verdict}")

@@ -13,6 +13,7 @@ from bitnet_jax.data.rendering.pieces import Kind, Piece
 _SEQUENCE, _FIELDS, _FIRST_PIECE_TAG = b"\xfe", b"\xff", 0xF8
 _PIECE = re.compile(b"([\xf8-\xfd])([^\xf5-\xff]*)")
 _NOT_TEXT = re.compile(b"[\xfa\xfb\xff][^\xf5-\xff]*|[\xf5-\xff]")  # a special token, the fields, or a tag
+_AFTER_PROMPT = re.compile(b"[\xf9\xfb\xfd\xff]")  # a scored piece, or the fields
 
 
 class Form(enum.IntEnum):
@@ -52,6 +53,11 @@ class FramedRecord(NamedTuple):
 def is_framed(content: bytes) -> bool:
     """Whether a spooled document that starts so is a `FramedRecord`."""
     return content[:1] >= b"\xf5"
+
+
+def prompt_of(content: bytes) -> bytes:
+    """What a framed record has before its first answer."""
+    return _AFTER_PROMPT.split(content, maxsplit=1)[0]
 
 
 def plain_texts(content: bytes) -> list[str]:

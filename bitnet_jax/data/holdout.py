@@ -5,12 +5,14 @@ Runs resume on the split that they started with, so a rule must never change. Ad
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from bitnet_jax.config.data import HoldoutRule
+from bitnet_jax.data.framed import prompt_of
 from bitnet_jax.data.spool import Spool
 
 MANY_DOCUMENTS = 20
@@ -67,7 +69,7 @@ class Holdout:
     def _spans(self, held: bool) -> Iterator[Span]:
         for entries in self.spool.entries(self.extent):
             divided = _is_divided(entries, self.shortest_divided)
-            chosen = divided | (self.held_buckets[_bucket(entries)] == held)
+            chosen = divided | (self.held_buckets[_bucket(self.spool, entries)] == held)
             for (start, stop, _, is_record), is_divided in zip(entries[chosen].tolist(), divided[chosen], strict=True):
                 if not is_divided:
                     yield start, stop, True, is_record
@@ -131,9 +133,13 @@ def _is_divided(entries: np.ndarray, shortest: float) -> np.ndarray:
     return ~entries["is_record"] & (entries["stop"] - entries["start"] >= shortest)
 
 
-def _bucket(entries: np.ndarray) -> np.ndarray:
-    # By content, so that the copies of a document all fall on the same side.
-    return (entries["checksum"] * np.uint32(0x9E3779B1)) >> 16
+def _bucket(spool: Spool, entries: np.ndarray) -> np.ndarray:
+    """By content, so that the copies of a document all fall on the same side. For DPO and GRPO, by the prompt's."""
+    checksums = entries["checksum"]
+    if spool.source.options.objective != "next_token":
+        prompts = (prompt_of(spool.read(start, stop)) for start, stop, *_ in entries.tolist())
+        checksums = np.array([*map(zlib.crc32, prompts)], np.uint32)
+    return (checksums * np.uint32(0x9E3779B1)) >> 16
 
 
 def _bucket_sizes(spool: Spool, extent: int, shortest_divided: float) -> np.ndarray:
@@ -141,7 +147,7 @@ def _bucket_sizes(spool: Spool, extent: int, shortest_divided: float) -> np.ndar
     sizes = np.zeros(_BUCKETS)
     for entries in spool.entries(extent):
         whole = entries[~_is_divided(entries, shortest_divided)]
-        sizes += np.bincount(_bucket(whole), whole["stop"] - whole["start"], _BUCKETS)
+        sizes += np.bincount(_bucket(spool, whole), whole["stop"] - whole["start"], _BUCKETS)
     return sizes
 
 

@@ -24,7 +24,8 @@ def source_identity(source: Source, root: Path, *, is_partial_read: bool) -> lis
     """Changes whenever the documents would. `is_partial_read` means that only the files' start is needed."""
     kinds = key_of([(file.format, file.is_named) for file in source.files])
     options = dataclasses.asdict(source.options)
-    del options["packing"], options["objective"]  # `CorpusPlan` adds them, where they make a difference.
+    for name in ("packing", "objective", "needs_answer"):  # `CorpusPlan` adds them, where they make a difference.
+        del options[name]
     if not source.options.prompt_key:  # Stored caches without prompts have keys that lack this option.
         del options["prompt_key"]
     return [options, kinds, _content_key(source, root, is_partial_read)]

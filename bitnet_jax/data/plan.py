@@ -39,11 +39,14 @@ class CorpusPlan:
     given_conventions: Conventions | None = None
 
     @staticmethod
-    def of(data: DataConfig, tokenizer: TokenizerConfig, objective: str = "next_token") -> "CorpusPlan":
-        train, validation = (
-            [dataclasses.replace(each, options=dataclasses.replace(each.options, objective=objective)) for each in own]
-            for own in resolve_sources(data)
-        )
+    def of(
+        data: DataConfig, tokenizer: TokenizerConfig, objective: str = "next_token", reward: str | None = None
+    ) -> "CorpusPlan":
+        def for_objective(source: Source) -> Source:
+            options = dataclasses.replace(source.options, objective=objective, needs_answer=reward == "exact_answer")
+            return dataclasses.replace(source, options=options)
+
+        train, validation = ([*map(for_objective, own)] for own in resolve_sources(data))
         fraction = 0.0 if validation else data.validation_fraction
         shares = [source.weight or 1.0 for source in train]
         limits = [data.max_tokens and max(int(data.max_tokens * share / sum(shares)), 2) for share in shares]
@@ -116,7 +119,8 @@ class CorpusPlan:
             may_differ = options.skip_bad_records or any(file.is_among_text for file in tables)
             is_framed = options.prompt_key or spelled_tokens(options, renderer)
             if options.objective != "next_token":  # Whether there is a template decides how a prompt is read.
-                framing["objective"] = options.objective, renderer.conventions.chat_template is not None
+                has_template = renderer.conventions.chat_template is not None
+                framing["objective"] = options.objective, options.needs_answer, has_template
             if tables and (may_differ or is_framed or conventions.chat_template != BUILT_IN["plain"]):
                 ends = sorted(renderer.stop_tokens | {renderer.template.turn_end or renderer.tokenizer.eos_token})
                 framing["records"] = conventions.chat_template, conventions.template_variables, ends

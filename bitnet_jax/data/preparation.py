@@ -34,7 +34,14 @@ MUCH_OVERLAP = 0.2
 
 def prepare_for(config: Config, tokenizer: Tokenizer | None = None, conventions: Conventions | None = None) -> Corpus:
     """`prepare`, with the records read as `train.objective` needs them."""
-    corpus = prepare(config.data, config.tokenizer, tokenizer, conventions, objective=config.train.objective)
+    corpus = prepare(
+        config.data,
+        config.tokenizer,
+        tokenizer,
+        conventions,
+        objective=config.train.objective,
+        reward=config.grpo.reward,
+    )
     return corpus if config.train.objective == "next_token" else with_preference_rows(corpus, config)
 
 
@@ -45,13 +52,14 @@ def prepare(
     conventions: Conventions | None = None,
     *,
     objective: str = "next_token",
+    reward: str | None = None,
 ) -> Corpus:
     """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe.
 
     `conventions` are those of the model that is to be tuned. By default they are the tokenizer's.
     """
     check_data(tokenizer_config, data)
-    plan = CorpusPlan.of(data, tokenizer_config, objective)
+    plan = CorpusPlan.of(data, tokenizer_config, objective, reward)
     _warn_of_unused_settings(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
     plan = dataclasses.replace(plan, given_tokenizer=tokenizer, given_conventions=conventions)

@@ -68,7 +68,7 @@ def open_adapted_run(
 
 def with_adapters(base: StoredModel, config: Config, adapters: Adapters, tokenizer: Tokenizer) -> StoredModel:
     model, base = _as_stored(config.model), dataclasses.replace(base, source_context=base.longest_context)
-    return dataclasses.replace(base, config=model, tokenizer=tokenizer, reading=config.data, adapters=adapters)
+    return dataclasses.replace(base, config=model, tokenizer=tokenizer, reading=_reading(config), adapters=adapters)
 
 
 def _unedited_config(folder: RunFolder) -> Config:
@@ -96,6 +96,13 @@ def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tr
     if any(params[name].shape != leaf.shape for name, leaf in shapes.items()):
         raise InputError(f"The model section of {folder.root / 'config.yaml'} doesn't fit the weights. Undo its edit.")
     return unflatten_dict(params, sep=".")
+
+
+def _reading(config: Config) -> DataConfig:
+    """For DPO and GRPO `text_key` names the prompt, which `eval` mustn't take for the text to score."""
+    if config.train.objective == "next_token":
+        return config.data
+    return dataclasses.replace(config.data, text_key=DataConfig.text_key)
 
 
 def _as_stored(model: ModelConfig) -> ModelConfig:
@@ -126,7 +133,7 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
         lambda name, rows: gain(None, name)[rows],
         gain,
         projection,
-        reading=config.data,
+        reading=_reading(config),
     )
 
 

@@ -19,7 +19,8 @@ from bitnet_jax.training.startup.checks import count_steps
 from tests.chat.styles import write_jsonl
 
 CHATML = "tokenizer.chat_template=chatml"
-GRPO = "train.objective=grpo grpo.reward=exact_answer grpo.samples=2 grpo.max_new_tokens=4"
+GRPO = "train.objective=grpo grpo.reward=own grpo.samples=2 grpo.max_new_tokens=4"
+EXACT = f"{GRPO} grpo.reward=exact_answer"
 ASKED = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
 SYSTEM = "<|im_start|>system\nS<|im_end|>\n"
 
@@ -71,6 +72,12 @@ PUBLISHED_PAIRS = {
         "rejected": [user("Q"), assistant("B")],
         "messages": [user("Q"), assistant("A")],
     },
+    "answers beside the chosen conversation": {
+        "prompt": "Q",
+        "chosen": "A",
+        "rejected": "B",
+        "messages": [user("Q"), assistant("A")],
+    },
     "orca": {"system": "", "question": "Q", "chosen": "A", "rejected": "B"},
 }
 
@@ -106,6 +113,7 @@ def test_pairs_as_published_reach_a_chat_model_in_its_template(configure, form, 
             CHATML,
             [f"{ASKED}Q<|im_end|>\n{ASKED}[{side}<|im_end|>]\n" for side in "AB"],
         ),
+        ({"nums": [1, 2.5], "target": 7}, f"{GRPO} data.text_key={{nums}}={{target}}", ["[1, 2.5]=7"]),
         ({"question": "Q"}, GRPO, ["Q"]),
         ("Q", f"{GRPO} {CHATML}", [ASKED]),
         ({"messages": [user("Q"), assistant("the answer")], "system": "S"}, f"{GRPO} {CHATML}", [SYSTEM + ASKED]),
@@ -144,6 +152,9 @@ PAIR = PUBLISHED_PAIRS["texts"]
         (PUBLISHED_PAIRS["messages"], "", "line 2: .* no chat template"),
         (PAIR | {"system": "S"}, "", "line 2: .* no chat template"),
         (PAIR | {"chosen": [user("Q")], "rejected": [user("Q")]}, CHATML, "line 2: .* no assistant's message"),
+        (PAIR | {"prompt": [user("Q"), assistant("So")]}, CHATML, "line 2: the prompt ends with an assistant's"),
+        (PUBLISHED_PAIRS["no prompt"] | {"prompt": [user("R")]}, CHATML, "line 2: .* lack some of the messages"),
+        (PAIR, EXACT, "line 1: grpo.reward=exact_answer needs .* 'answer', and finds None"),
         (PAIR, "model.context=4", "2 of 2 pairs are longer.*model.context=5"),
         (PAIR, "data.format=text", "needs records"),
         (PAIR, "train.objective=next_token", "set train.objective=dpo"),
@@ -162,14 +173,62 @@ PAIR = PUBLISHED_PAIRS["texts"]
 )
 def test_bad_input_is_named(configure, record, settings, message):
     with pytest.raises(InputError, match=message):
-        check_method(config := configure([PAIR, record], settings))
+        config = configure([PAIR, record], settings)
+        if config.grpo.reward != "own":
+            check_method(config)
         count_steps(config, prepare_for(config))
 
 
-@pytest.mark.parametrize("value", [None, "1", float("nan"), [1, 2]])
+@pytest.mark.parametrize(
+    ("record", "settings", "warning"),
+    [
+        (PUBLISHED_PAIRS["ultrafeedback"], "", None),
+        (PUBLISHED_PAIRS["ultrafeedback"], "data.text_key={prompt}!", "text_key and prompt_key aren't used"),
+        (PUBLISHED_PAIRS["no prompt"] | {"chosen": [user("R"), assistant("A")]}, "", "answer different questions"),
+        (PAIR | {"prompt": ASKED}, "", "spells the chat template's <|im_end|>"),
+        ({"text": f"{ASKED}A<|im_end|>"}, "train.objective=next_token", "spells the chat template's <|im_end|>"),
+    ],
+)
+def test_what_may_be_a_mistake_is_said_once(configure, record, settings, warning, caplog):
+    prepare_for(configure([record] * 3, f"{CHATML} {settings}"))
+    said = [each.message for each in caplog.records if "data.jsonl: " in each.message]
+    assert [warning in each for each in said] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("prompt", ["Q", [user("Q")]])
+def test_an_answer_is_not_trained_without_its_question(configure, prompt):
+    records, tuning = [{"prompt": prompt, "completion": [assistant("A")]}], f"{CHATML} train.objective=next_token"
+    with pytest.raises(InputError, match=r"set data\.prompt_key=prompt"):
+        prepare_for(configure(records, f"{tuning} data.text_key=completion"))
+    with pytest.raises(InputError) as refusal:
+        prepare_for(configure(records, tuning))
+    advice = " ".join(re.findall(r"data\.\w+=\w+", str(refusal.value)))
+    assert seen(configure(records, f"{tuning} {advice}")) == [f"{ASKED}[A<|im_end|>]\n"]
+
+
+@pytest.mark.parametrize("settings", ["", CHATML, GRPO])
+def test_no_prompt_is_both_trained_on_and_held_out(configure, settings):
+    records = [{"prompt": f"Q{n // 6}?", "chosen": f"A{n}", "rejected": "B"} for n in range(300)]
+    corpus = prepare_for(configure(records, f"{settings} data.validation_fraction=0.2"))
+
+    def prompts(stream):
+        texts = (corpus.tokenizer.decode(stream.record(n).sequences[0][0].tolist()) for n in range(stream.documents))
+        return {re.search(r"Q\d+", text)[0] for text in texts}
+
+    train, held = prompts(corpus.train["all"]), prompts(corpus.validation["all"])
+    assert 8 <= len(held) <= 12 and len(train) == 50 - len(held)
+
+
+@pytest.mark.parametrize("expected", ["18", " 18\n", 18, 18.0, ["eighteen", "18"]])
+def test_exact_answer(expected):
+    rewards = [reward_of("exact_answer", answer, {"answer": expected}) for answer in (" 18 ", "180", "1", "")]
+    assert rewards == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("value", [None, "1", float("nan"), [1, 2], 10**400], ids=lambda value: repr(value)[:9])
 def test_a_reward_must_be_a_finite_number(value, monkeypatch):
     monkeypatch.setattr("jax.clear_caches", lambda: None)
     register_reward(lambda answer, record: record["value"])
     assert reward_of("<lambda>", "A", {"value": np.True_}) == 1
-    with pytest.raises(InputError, match=f"returned {re.escape(repr(value))}"):
+    with pytest.raises(InputError, match=f"returned {re.escape(repr(value)[:9])}"):
         reward_of("<lambda>", "A", {"value": value})

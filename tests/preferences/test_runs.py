@@ -6,6 +6,8 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
+from bitnet_jax.cli import run as run_command
+from bitnet_jax.config import dump_config
 from bitnet_jax.training.preferences import dpo, grpo
 from tests.support import read_rows, train_until, untimed_rows
 
@@ -84,6 +86,18 @@ def test_the_reference_is_the_first_model_however_the_run_is_extended(tuning, gu
     shutil.rmtree(source / "checkpoints/100")
     with pytest.raises(InputError, match="reference, and has changed"):
         run(6)
+    shutil.rmtree(source)
+    with pytest.raises(InputError, match="reference, and must be restored"):
+        run(6)
+
+
+def test_a_run_that_gains_nothing_says_so_and_does_not_score_its_questions(tuning, tmp_path, capsys):
+    config = tuning("grpo", "train.steps=1", "optimizer.lr=1e-12", "data.text_key=prompt")
+    (tmp_path / "whole.yaml").write_text(dump_config(config))
+    assert run_command(["train", "--config", str(tmp_path / "whole.yaml")]) == 0
+    assert "No checkpoint beats model.init_from" in capsys.readouterr().out
+    with pytest.raises(InputError, match="no field 'text'"):
+        bitnet_jax.load(config.run.dir).evaluate(tmp_path / "held.jsonl")
 
 
 def test_a_reward_that_fails_loses_no_step(tuning):

@@ -75,6 +75,8 @@ def explain_missing(key: str, found: Collection[str]) -> str:
     advice = (
         "To read conversations, set data.packing=whole and no other text_key." if is_chat else _suggest_keys(textual)
     )
+    if isinstance(found, dict) and found.get("prompt") and isinstance(found.get("completion"), list):
+        advice = "Set data.text_key=completion data.prompt_key=prompt to train on the answers."
     return f"there is no field {key!r}. The fields are: {shown or 'none'}. {advice}"
 
 

@@ -34,6 +34,8 @@ class ReadOptions:
     packing: str = "whole"
     objective: str = "next_token"
     """That of `train`."""
+    needs_answer: bool = False
+    """Whether the reward is `exact_answer`."""
 
     def format_of(self, file: InputFile) -> str:
         return file.format if self.format == "auto" else self.format
@@ -53,6 +55,7 @@ class Tally:
     skipped: int = 0
     file_bytes: int = 0
     """As stored, so before decompression."""
+    warnings: set[str] = dataclasses.field(default_factory=set)
 
 
 class BadRecord(Exception):
@@ -83,6 +86,12 @@ class FileReading(NamedTuple):
         self.tally.skipped += 1
         if self.tally.skipped <= _SKIPS_SHOWN:
             log.warning(f"Skipping {self.error(place, problem)}")
+
+    def warn(self, message: str) -> None:
+        """Once for the file."""
+        if (line := f"{self.path}: {message}") not in self.tally.warnings:
+            self.tally.warnings.add(line)
+            log.warning(line)
 
     @property
     def too_large(self) -> str:

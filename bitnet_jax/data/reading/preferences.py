@@ -1,11 +1,11 @@
 """A record -> a pair of answers for DPO, or a prompt for GRPO."""
 
 import json
-import logging
 import re
 from typing import Any
 
 from bitnet_jax.config import DataConfig
+from bitnet_jax.config.fields import brief
 from bitnet_jax.data.framed import Form, FramedRecord
 from bitnet_jax.data.reading.decoding import with_lf
 from bitnet_jax.data.reading.fields import REPEATED, field_values, look_up, parse_template
@@ -13,8 +13,6 @@ from bitnet_jax.data.reading.options import BadRecord, FileReading, ReadOptions
 from bitnet_jax.data.rendering import Conversation, read_conversation
 from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
 from bitnet_jax.data.rendering.pieces import Piece, shared_length
-
-log = logging.getLogger(__name__)
 
 SIDES = ("chosen", "rejected")
 PROMPT_KEYS = ("prompt", "question", "problem", *CONVERSATION_KEYS, "text")
@@ -34,9 +32,8 @@ class PreferenceDocuments:
 
     def __init__(self, reading: FileReading) -> None:
         assert reading.renderer
-        self._path, self._options, self._renderer = reading.path, reading.options, reading.renderer
+        self._reading, self._options, self._renderer = reading, reading.options, reading.renderer
         self._is_chat_model = self._renderer.conventions.chat_template is not None
-        self._has_warned = False
 
     def of(self, record: Any) -> bytes:
         record = {"prompt": record} if isinstance(record, str) else record
@@ -50,6 +47,11 @@ class PreferenceDocuments:
         fields = json.loads(json.dumps(record, default=str))  # Parquet may hold dates.
         if not (prompt := self._find_prompt(record)):
             raise BadRecord(f"the record has no prompt. Its fields are: {', '.join(record)}. {_NAME_THE_PROMPT}")
+        if self._options.needs_answer and not _is_answer(fields.get("answer")):
+            raise BadRecord(
+                "grpo.reward=exact_answer needs a text, a number or a list of them in the field 'answer', and "
+                f"finds {brief(fields.get('answer'))}. Add that, or register your own reward."
+            )
         if not isinstance(prompt, Conversation):
             return FramedRecord(Form.RESPONSE, [prompt], fields)
         messages = [*prompt.messages]
@@ -75,18 +77,39 @@ class PreferenceDocuments:
         # Whole conversations bring their prompt, which the record may repeat in a field of its own.
         if all(side.messages[0]["role"] != "assistant" for side in sides):
             sides = [self._conversation(answer, "assistant", record) for answer in answers]
+            self._check_prompt_is_within(sides, record)
         elif isinstance(prompt := self._find_prompt(record), Conversation):
+            prompt = _without_an_answer(prompt, sides)
             sides = [_joined(prompt, side) for side in sides]
         else:
             raise BadRecord(f"its answers are messages, and no messages come before them. {_NAME_THE_PROMPT}")
         return FramedRecord(Form.CONVERSATION, [*map(self._renderer.frame, _scoring_differences(sides))])
 
+    def _check_prompt_is_within(self, sides: list[Conversation], record: dict[str, Any]) -> None:
+        if _named_prompt(self._options):
+            self._warn("chosen and rejected are whole conversations, so data.text_key and prompt_key aren't used")
+        if record.get("prompt") and _is_turns(record["prompt"]):
+            prompt = self._conversation(record["prompt"], "user")
+            if any(message not in side.messages for message in prompt.messages for side in sides):
+                raise BadRecord(
+                    "chosen and rejected are whole conversations, and lack some of the messages in 'prompt'. Put "
+                    "those into both, or begin both with the assistant's message."
+                )
+        asked = [side.messages[: min(side.scored, default=0)] for side in sides]
+        if asked[0] != asked[1]:
+            self._warn("in some pairs chosen and rejected answer different questions, and are compared all the same")
+
     def _text_pair(self, prompt: list[Piece] | None, answers: list[str]) -> FramedRecord:
         if prompt is None:  # Each side is a whole text, and the words that they begin with are the prompt.
             shared = re.sub(r"\s*\S*\Z", "", answers[0][: shared_length(*answers)])
             if not shared:
-                raise BadRecord(f"the record has no prompt, and its two texts don't begin alike. {_NAME_THE_PROMPT}")
-            self._warn("it has no field for the prompt, so the words that both texts begin with are the prompt")
+                raise BadRecord(
+                    f"the record has no prompt, and its two texts don't begin with the same word. {_NAME_THE_PROMPT}"
+                )
+            plainly = ", with no chat template" * self._is_chat_model
+            self._warn(
+                f"it has no field for the prompt, so the words that both texts begin with are the prompt{plainly}"
+            )
             prompt, answers = self._text(shared, False), [answer[len(shared) :] for answer in answers]
         sides = [self._renderer.frame_response(prompt, self._text(answer, True)) for answer in answers]
         return FramedRecord(Form.RESPONSE, sides)
@@ -97,10 +120,12 @@ class PreferenceDocuments:
             if template.literals == ("", "") and _is_turns(turns := look_up(record, template.keys[0])):
                 return self._conversation(turns, "user", record)
             literals = [*map(self._with_line_ends, template.literals)]
-            values = [*map(self._with_line_ends, field_values(record, template))]
-            if self._options.prompt_key or not self._is_chat_model:
+            numbers = {key: json.dumps(value) for key in template.keys if _is_numeric(value := look_up(record, key))}
+            values = [*map(self._with_line_ends, field_values(record | numbers, template))]
+            if self._options.prompt_key:
                 return self._renderer.frame_fields(literals, values, False)
-            return self._conversation(literals[0] + "".join(map(str.__add__, values, literals[1:])), "user", record)
+            text = literals[0] + "".join(map(str.__add__, values, literals[1:]))
+            return self._conversation(text, "user", record) if self._is_chat_model else self._text(text, False)
         found = [record[key] for key in PROMPT_KEYS if record.get(key) and isinstance(record[key], str | list)]
         if not found:
             return None
@@ -127,9 +152,7 @@ class PreferenceDocuments:
         return text if self._options.keep_line_ends else with_lf(text)
 
     def _warn(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(f"{self._path}: {message}{', with no chat template' * self._is_chat_model}.")
+        self._reading.warn(f"{message}.")
 
 
 def _named_prompt(options: ReadOptions) -> str | None:
@@ -138,6 +161,28 @@ def _named_prompt(options: ReadOptions) -> str | None:
 
 def _is_turns(value: Any) -> bool:
     return bool(_WRITTEN_TURNS.match(value)) if isinstance(value, str) else isinstance(value, list | dict)
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(type(each) in (int, float) for each in _items(value))
+
+
+def _is_answer(value: Any) -> bool:
+    return all(isinstance(each, str | int | float) for each in _items(value))
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) and value else [value]
+
+
+def _without_an_answer(prompt: Conversation, sides: list[Conversation]) -> Conversation:
+    """Some sets also hold the chosen conversation whole, for supervised tuning."""
+    if prompt.messages[-1]["role"] != "assistant":
+        return prompt
+    for side in sides:
+        if prompt.messages[1:][-len(side.messages) :] == side.messages:
+            return prompt._replace(messages=prompt.messages[: -len(side.messages)])
+    raise BadRecord("the prompt ends with an assistant's message. Remove it, or begin both answers with its text.")
 
 
 def _joined(prompt: Conversation, answer: Conversation) -> Conversation:

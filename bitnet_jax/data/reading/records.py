@@ -1,13 +1,12 @@
 """A record -> its document: plain text, a prompt with its response, or a conversation."""
 
 import itertools
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from bitnet_jax.config import DataConfig
-from bitnet_jax.data.framed import Form, FramedRecord
+from bitnet_jax.data.framed import Form, FramedRecord, plain_texts
 from bitnet_jax.data.prompts import CLOSING, MAX_PROMPT_BYTES, OPENING
 from bitnet_jax.data.reading.decoding import explain_surrogate, with_lf
 from bitnet_jax.data.reading.fields import (
@@ -29,15 +28,14 @@ from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
 from bitnet_jax.data.rendering.pieces import Kind, Piece
 from bitnet_jax.errors import InputError
 
-log = logging.getLogger(__name__)
-
 _RECORDS_SEARCHED = 100
+_QUESTION_KEYS = ("prompt", "question", "instruction")
 _WRITTEN_LIST = re.compile(r"\s*\[\s*\{")
 
 
 def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
     documents = _Documents(reading) if reading.options.objective == "next_token" else PreferenceDocuments(reading)
-    for place, record in records:
+    for number, (place, record) in enumerate(records):
         try:
             content = documents.of(record)
             if len(content) > reading.options.max_record_bytes:
@@ -47,7 +45,19 @@ def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
         except UnicodeEncodeError as error:
             reading.reject(place, explain_surrogate(error, reading))
         else:
+            if number < _RECORDS_SEARCHED:
+                _warn_of_a_written_template(content, reading)
             yield content, True
+
+
+def _warn_of_a_written_template(content: bytes, reading: FileReading) -> None:
+    renderer = reading.renderer
+    end = renderer and renderer.conventions.chat_template and renderer.template.turn_end
+    if end and any(end in text for text in plain_texts(content)):
+        reading.warn(
+            f"a record spells the chat template's {end}, which stays text there and doesn't become that token. If the "
+            "template has been applied to the records already, give them as messages instead."
+        )
 
 
 def requiring_fields(records: Records, reading: FileReading) -> Records:
@@ -66,14 +76,13 @@ class _Documents:
     """Those of one file."""
 
     def __init__(self, reading: FileReading) -> None:
-        self._path, self._options, self._renderer = reading.path, reading.options, reading.renderer
+        self._reading, self._options, self._renderer = reading, reading.options, reading.renderer
         self._template, text = template_of(self._options), parse_template(self._options.text_key)
         self._lone_key = text.keys[0] if self._template.literals == ("", "") else None
         both = map(parse_template, filter(None, (self._options.prompt_key, self._options.text_key)))
         self._pair_keys = [each.keys[0] for each in both if each.literals == ("", "")]
         is_whole = self._renderer is not None and self._options.packing == "whole"
         self._is_framed = is_whole and bool(self._options.prompt_key or spelled_tokens(self._options, self._renderer))
-        self._warned: set[str] = set()
 
     def of(self, record: Any) -> bytes:
         if self._renderer and (turns := self._turns(record)) is not None:
@@ -101,6 +110,8 @@ class _Documents:
             return named
         if len(self._pair_keys) == 2:  # A prompt's messages and a completion's, as TRL has them.
             prompt, completion = (look_up(record, key) for key in self._pair_keys)
+            if isinstance(prompt, str) and _is_list_of_objects(completion) and completion[0].get("role") == "assistant":
+                prompt = [{"role": "user", "content": prompt}]
             if _is_list_of_objects(prompt) and _is_list_of_objects(completion):
                 return [*(each | {"weight": 0} if isinstance(each, dict) else each for each in prompt), *completion]
         key = next((key for key in CONVERSATION_KEYS if record.get(key) is not None), None)
@@ -117,18 +128,24 @@ class _Documents:
             if is_listed and (
                 self._lone_key == "text" or any(each.startswith(f"{key}.") for each in self._template.keys)
             ):
-                self._warn(
+                self._reading.warn(
                     f"its {key} aren't read as conversations. For that, set data.text_key={key} and no prompt_key."
                 )
             return None
         if self._lone_key != DataConfig.text_key:
-            self._warn(f"it lacks the fields that data.text_key and prompt_key name, so its {key} are read.")
+            self._reading.warn(f"it lacks the fields that data.text_key and prompt_key name, so its {key} are read.")
         return record[key]
 
     def _conversation(self, renderer: Renderer, turns: Any, record: Any) -> FramedRecord:
         conversation = read_conversation(turns, record if isinstance(record, dict) else None)
         if not conversation.scored:
             raise BadRecord("the conversation has no assistant's message to learn from. Add one, or remove it.")
+        is_only_answers = all(each["role"] in ("system", "assistant") for each in conversation.messages)
+        if is_only_answers and (key := next((key for key in _QUESTION_KEYS if record.get(key)), None)):
+            raise BadRecord(
+                f"the conversation has only the answer. To read its question, set data.prompt_key={key}, and name the "
+                "answer's field in data.text_key."
+            )
         messages = [each | {"content": self._with_line_ends(each["content"])} for each in conversation.messages]
         return FramedRecord(Form.CONVERSATION, [renderer.frame(conversation._replace(messages=messages))])
 
@@ -149,11 +166,6 @@ class _Documents:
 
     def _with_line_ends(self, text: str) -> str:
         return text if self._options.keep_line_ends else with_lf(text)
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(f"{self._path}: {message}")
 
 
 def _is_list_of_objects(value: Any) -> bool:

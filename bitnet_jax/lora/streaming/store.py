@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
+_WHERE = "in streaming.folders (or --stream-folder)"
 _MANIFEST = "manifest.json"
 _BUILDING = "building"  # A marker that distinguishes an interrupted build from a missing drive.
 
@@ -57,10 +58,10 @@ def open_store(stored: StoredModel, roots: Sequence[str]) -> Store:
     key = ascii((stored.stamp, sorted(map(str, places))))
     folders = [place / f"layers-{hashlib.sha256(key.encode()).hexdigest()[:16]}" for place in places]
     if len(set(folders)) < len(folders):
-        raise InputError(f"streaming.folders names a folder twice: {', '.join(roots)}. Name one on each drive.")
+        raise InputError(f"A folder is named twice {_WHERE}: {', '.join(roots)}. Name one on each drive.")
     if _needs_building(folders):
         where = " and ".join(map(str, folders))
-        with explain_write_errors(f"the layer store in {where}", "name other writable folders in streaming.folders"):
+        with explain_write_errors(f"the layer store in {where}", f"name other writable folders {_WHERE}"):
             folders[0].mkdir(parents=True, exist_ok=True)
             busy = f"Another process is building the layer store in {where}."
             unsupported = "Start no other run on it until the store is built."
@@ -89,7 +90,7 @@ def _read(folders: list[Path], config: ModelConfig) -> Store:
         if not (folder / _MANIFEST).exists():
             raise InputError(
                 f"A drive is missing: {folder.parent} should hold a share of the layers, in {folder.name}. Mount it, "
-                f"or correct streaming.folders. {_rebuild_advice([other for other in folders if other.exists()])}"
+                f"or correct the folders {_WHERE}. {_rebuild_advice([other for other in folders if other.exists()])}"
             )
         try:
             manifests[folder] = Location(str(folder / _MANIFEST)).read_json(FORMAT_VERSION)
@@ -152,5 +153,5 @@ def _check_space(folders: list[Path], layers: int, layer_bytes: int) -> None:
         if needed > free:
             raise InputError(
                 f"The layer store needs {format_bytes(needed)} on the disk of {folder.parent}, which has "
-                f"{format_bytes(free)} free. Free some space, or name other folders in streaming.folders."
+                f"{format_bytes(free)} free. Free some space, or name other folders {_WHERE}."
             )

@@ -46,7 +46,10 @@ def _reopen(start: warm_start.WarmStart, fingerprint: str | None) -> StoredModel
 
     if pinned := find_pinned(name, lambda stored: teacher_fingerprint(grown(stored)) == fingerprint):
         return grown(pinned)
-    source = warm_start.source_of(start)
+    try:
+        source = warm_start.source_of(start)
+    except InputError as error:
+        raise InputError(f"{name} is this run's reference, and must be restored there to go on. {error}") from error
     if teacher_fingerprint(source) != fingerprint:
         raise InputError(
             f"{name} is this run's reference, and has changed since the run began. Restore it, or set run.dir to "

@@ -13,7 +13,10 @@ Reward = Callable[[str, dict[str, Any]], float]
 
 
 def exact_answer(answer: str, record: dict[str, Any]) -> float:
-    return answer.strip() == str(record["answer"]).strip()
+    expected = record["answer"] if isinstance(record["answer"], list) else [record["answer"]]
+    # A table with one fraction in it has every whole number as 18.0.
+    whole = [int(each) for each in expected if isinstance(each, float) and each.is_integer()]
+    return answer.strip() in [str(each).strip() for each in (*expected, *whole)]
 
 
 REWARDS = Registry[Reward]("grpo.reward", "register_reward", exact_answer=exact_answer)
@@ -35,12 +38,12 @@ def reward_of(name: str, answer: str, record: dict[str, Any]) -> float:
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise RewardError(
-            f"grpo.reward={name} raised {error!r} in {place.filename}, line {place.lineno}, {case}. Fix that, and "
-            "run the same command."
+            f"grpo.reward={name} raised {error!r} in {place.filename}, line {place.lineno}, {case}. Fix the function, "
+            "and run the same command. A resume needs the data as it is."
         ) from error
     try:
         if not isinstance(value, str) and math.isfinite(number := float(value)):
             return number
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise RewardError(f"grpo.reward={name} returned {brief(value)} {case}. Make it return a finite number.")
