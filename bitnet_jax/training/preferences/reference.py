@@ -44,9 +44,9 @@ def _reopen(start: warm_start.WarmStart, fingerprint: str | None) -> StoredModel
     def grown(stored: StoredModel) -> StoredModel:
         return with_template(stored, template, is_frozen=False)
 
-    if pinned := find_pinned(name, lambda stored: teacher_fingerprint(grown(stored)) == fingerprint):
-        return grown(pinned)
     try:
+        if pinned := find_pinned(name, lambda stored: teacher_fingerprint(grown(stored)) == fingerprint):
+            return grown(pinned)
         source = warm_start.source_of(start)
     except InputError as error:
         raise InputError(f"{name} is this run's reference, and must be restored there to go on. {error}") from error
