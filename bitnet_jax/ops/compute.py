@@ -32,7 +32,9 @@ class Compute:
     @property
     def ternary_path(self) -> str:
         """The path of `quant.ternary_matmul` that defines this back end's results."""
-        return "all_int8" if self.backward == "int8" else "fake" if self.matmul in ("fake", "float") else "int8"
+        if self.backward == "int8":
+            return "all_int8_short_sums" if self.native == "avx2" else "all_int8"
+        return "fake" if self.matmul in ("fake", "float") else "int8"
 
     def remat(self, asked: str) -> str:
         """What becomes of `model.remat`."""

@@ -5,6 +5,7 @@ receive the gradients. The result has the dtype of `x`, which is also the precis
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -69,14 +70,28 @@ def without_groups(weights: Quantized) -> Quantized:
     return Quantized(jnp.round(Quantized(weights.codes, factors_GO).dequantize()).astype(jnp.int8), scale_1O)
 
 
-def _all_int8_backward(residuals: Operands, dy_TO: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _round_for_short_sums(dy_OT: jax.Array) -> Quantized:
+    """Codes so small that AVX2 can add sixteen of their products in 16 bits. That keeps about what float8 does.
+
+    The sixteen are every other pair of 32 tokens. Their positive codes add up to at most 128, and so do the negative
+    ones: 120, and up to a half for each rounding.
+    """
+    sixteens = dy_OT.reshape(len(dy_OT), -1, 8, 2, 2)
+    larger_side = (abs(sixteens).sum((2, 4)) + abs(sixteens.sum((2, 4)))) / 2
+    peak_O1 = jnp.maximum(larger_side.max((1, 2)), MIN_GRADIENT)[:, None]
+    return Quantized(jnp.round(dy_OT * (120 / peak_O1)).astype(jnp.int8), peak_O1 / 120)
+
+
+def _all_int8_backward(
+    round_columns: Callable[[jax.Array], Quantized], residuals: Operands, dy_TO: jax.Array
+) -> tuple[jax.Array, jax.Array, None]:
     """Rounds the output's gradient twice: with a scale for each token, and for each column of a group of tokens."""
     tokens, weights = residuals[0], without_groups(residuals[1])
     by_token = quantize_activations(dy_TO * weights.scale, min_peak=MIN_GRADIENT)
     dx_TI = jnp.einsum("to,io->ti", by_token.codes, weights.codes, preferred_element_type=jnp.int32) * by_token.scale
 
     def add_group(dw_IO: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        by_column = quantize_activations(group[1].T, min_peak=MIN_GRADIENT)
+        by_column = round_columns(group[1].T)
         sums_IO = jnp.einsum("ti,ot->io", group[0], by_column.codes, preferred_element_type=jnp.int32)
         return dw_IO + sums_IO * by_column.scale.T, None
 
@@ -98,7 +113,8 @@ def _int8_matmul(backward: Callable[..., Any]) -> Matmul:
 MATMULS: dict[str, Matmul] = {
     "fake": fake_matmul,
     "int8": _int8_matmul(_int8_backward),
-    "all_int8": _int8_matmul(_all_int8_backward),
+    "all_int8": _int8_matmul(partial(_all_int8_backward, partial(quantize_activations, min_peak=MIN_GRADIENT))),
+    "all_int8_short_sums": _int8_matmul(partial(_all_int8_backward, _round_for_short_sums)),
 }
 
 

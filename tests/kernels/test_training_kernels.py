@@ -19,6 +19,7 @@ from bitnet_jax.kernels import available_variants, library
 from bitnet_jax.model.block import ACTIVATIONS
 from bitnet_jax.ops import reference
 from bitnet_jax.ops.choosing import Setting, choose_compute
+from bitnet_jax.ops.compute import Compute
 from bitnet_jax.ops.cpu import passes
 from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project, project_packed
 from bitnet_jax.ops.interface import Update
@@ -44,6 +45,19 @@ def test_every_variant_that_this_cpu_runs_was_built():
     assert available_variants() == runnable
 
 
+def for_the_twin(fusion):
+    """The variants that round alike share one compile."""
+    return fusion if fusion.variant == "avx2" and fusion.int8_backward else dataclasses.replace(fusion, variant="")
+
+
+def rounded_for_short_sums(d_y):
+    """For up to 256 tokens. Each sum takes the first or the last two of every four, from 32 tokens."""
+    tokens = np.arange(len(d_y))
+    sums = [d_y[(tokens // 32 == run) & (tokens % 4 // 2 == half)] for run in range(8) for half in (0, 1)]
+    peak = np.max([np.maximum(sign * values, 0).sum(0) for values in sums for sign in (1, -1)], axis=0)
+    return np.rint(d_y * (120 / peak)) * np.float64(peak / 120)
+
+
 def twin(fusion, inputs, gain, kernels, codes):
     x = jnp.float32(inputs[0])
     x = ACTIVATIONS[fusion.gate](x) * inputs[1] if fusion.gate else x
@@ -51,8 +65,10 @@ def twin(fusion, inputs, gain, kernels, codes):
         x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + fusion.eps) * gain
     if not codes:
         return [(x @ kernel).astype(fusion.dtype) for kernel in kernels]
-    path = "all_int8" if fusion.int8_backward else "int8"
-    return [ternary_matmul(x, *pair, path).astype(fusion.dtype) for pair in zip(kernels, codes, strict=True)]
+    compute = Compute(matmul="native", backward="int8" if fusion.int8_backward else "float", kernels=fusion.variant)
+    return [
+        ternary_matmul(x, *pair, compute.ternary_path).astype(fusion.dtype) for pair in zip(kernels, codes, strict=True)
+    ]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -92,7 +108,7 @@ def test_projection(variant, tokens, width, outputs, gate, has_norm, weights, dt
         codes[0] = Quantized(codes[0].codes, 1 + normal(rng, 1, outputs[0]) ** 2)
     operands = inputs, gain, kernels, codes, [normal(rng, tokens, size, dtype=dtype) for size in outputs]
     fusion = Fusion(variant, 1e-5, gate, dtype, weights == "int8 backward")
-    expected = both_ways(twin, dataclasses.replace(fusion, variant=""), *operands)
+    expected = both_ways(twin, for_the_twin(fusion), *operands)
     assert worst_error(both_ways(project, fusion, *operands), expected) < bound
 
 
@@ -104,8 +120,28 @@ def test_extreme_codes_give_exact_integer_sums(variant):
     x[0], codes[:, 0], codes[:, 1], d_y[:, 0], x[:, 0] = 127, 1, -1, 127, 127
     operands = [x], no_gain(), [np.float32(codes)], [Quantized(codes, np.ones((1, 1), np.float32))], [d_y]
     [y], [d_x], _, [d_w] = both_ways(project, Fusion(variant, 0, int8_backward=True), *operands)
-    for found, expected in ((y, x @ codes), (d_x, d_y @ codes.T), (d_w, x.T @ d_y)):
-        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(y, x @ codes)
+    np.testing.assert_array_equal(d_x, d_y @ codes.T)
+    if variant == "avx2":
+        np.testing.assert_allclose(d_w, x.T @ rounded_for_short_sums(d_y), rtol=2e-7, atol=1e-6)
+    else:
+        np.testing.assert_array_equal(d_w, x.T @ d_y)
+
+
+@pytest.mark.skipif("avx2" not in available_variants(), reason="Only AVX2 sums the weights' gradient in 16 bits.")
+@pytest.mark.parametrize("tokens", [31, 64, 256])
+def test_the_largest_short_sums_do_not_overflow(tokens):
+    """Columns where every code rounds up, where one or two tokens have it all, and with heavy tails."""
+    rng = np.random.default_rng(tokens)
+    x, d_y = np.full((tokens, 20), 127, np.float32), np.float32(rng.standard_cauchy((tokens, 24)))
+    x[:, 1], x[:, 2:] = -127, rng.choice([-127, 127], (tokens, 18))
+    d_y[:, :4] = 7.625, 0, 0, 1
+    d_y[::32, 0], d_y[2::32, 0], d_y[:2, 1], d_y[0, 2] = 5.625, 5.625, (60.5625, 59.4375), 120
+    d_y[:, 4:8] = -d_y[:, :4]
+    codes = Quantized(np.ones((20, 24), np.int8), np.ones((1, 1), np.float32))
+    operands = [x], no_gain(), [np.float32(codes.codes)], [codes], [d_y]
+    [d_w] = both_ways(project, Fusion("avx2", 0, int8_backward=True), *operands)[3]
+    np.testing.assert_allclose(d_w, x.T @ rounded_for_short_sums(d_y), rtol=1e-6, atol=1e-6)
 
 
 @each_variant
@@ -123,10 +159,11 @@ def test_any_grid_and_grouped_scales(variant, lowest, highest, groups, int8_back
     operands = [x], no_gain(), [np.float32(weights)], [Quantized(codes, scale)], [d_y]
     fusion = Fusion(variant, 0, int8_backward=int8_backward)
     found = [y], [d_x], _, [d_w] = both_ways(project, fusion, *operands)
-    assert relative_error(y, x @ weights) < 1e-6 and relative_error(d_w, x.T @ d_y) < 1e-6
+    rounded = rounded_for_short_sums(d_y) if variant == "avx2" and int8_backward else d_y
+    assert relative_error(y, x @ weights) < 1e-6 and relative_error(d_w, x.T @ rounded) < 1e-6
     # With groups, the int8 pass rounds the weights and the scaled gradient.
     assert relative_error(d_x, d_y @ weights.T) < (1e-2 if int8_backward and groups > 1 else 1e-6)
-    assert worst_error(found, both_ways(twin, dataclasses.replace(fusion, variant=""), *operands)) < 3e-4
+    assert worst_error(found, both_ways(twin, for_the_twin(fusion), *operands)) < 3e-4
 
 
 def test_the_int8_backward_pass_is_close_to_the_float_one():
@@ -135,6 +172,22 @@ def test_the_int8_backward_pass_is_close_to_the_float_one():
     operands = [normal(rng, 600, 64)], np.ones(64, np.float32), [kernel], [quantize_weights(kernel)], [d_y]
     rounded, exact = (both_ways(twin, Fusion("", 1e-5, int8_backward=flag), *operands) for flag in (True, False))
     assert 1e-3 < worst_error(rounded, exact) < 3e-2
+
+
+@pytest.mark.parametrize("spread", [0, 1, 2])
+def test_short_sums_cost_about_what_float8_does(spread):
+    rng = np.random.default_rng(0)
+    x, kernel, d_y = (
+        normal(rng, 600, 64),
+        normal(rng, 64, 96),
+        normal(rng, 600, 96) * np.exp(spread * normal(rng, 600, 1)),
+    )
+
+    def gradient(path, d_y):
+        return jax.vjp(partial(ternary_matmul, x, path=path), kernel)[1](d_y)[0]
+
+    exact, in_float8 = (gradient("int8", each) for each in (d_y, np.float32(d_y.astype(jnp.float8_e5m2))))
+    assert 1e-3 < relative_error(gradient("all_int8_short_sums", d_y), exact) < relative_error(in_float8, exact)
 
 
 @each_variant

@@ -97,6 +97,12 @@ struct Ternary : IntegerKind<true> {
   static INLINE Sum dot(Sum sum, Words left, Words right) { return add_small_products(sum, left, right); }
 };
 
+// For a right operand that is scaled to fit 16-bit sums. Each of those takes two of a word's four products, from eight
+// words. The positive codes among those sixteen may add up to 128, and so may the negative ones.
+struct SmallCodes : Ternary {
+  static constexpr long kShortRun = 8;
+};
+
 // Twice as fast as float32. The caller must keep the sums within 32 bits.
 struct Int16 : IntegerKind<false> {
   static constexpr long kGroup = 2, kLongestRun = 512;
@@ -122,6 +128,7 @@ INLINE Ints add_small_products(Ints sums, Words small, Words signed_bytes) {
 INLINE Ints widen_sums(Ints sums) { return sums; }
 using Int8 = IntegerKind<kLanes == 16>;
 using Ternary = Int8;
+using SmallCodes = Int8;
 #endif
 
 #if defined(__AVX512VNNI__) && !defined(__AVX512BF16__)

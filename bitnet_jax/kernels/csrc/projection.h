@@ -127,6 +127,37 @@ INLINE float put_output_gradient(const Rows<Kind>& left, long row, Row d_y, Row 
   }
 }
 
+// The factors that turn each column of output gradients into codes, and back. `tokens` are whole words.
+template <class Kind, size_t Vectors>
+INLINE void column_scales(Block gradients, long tokens, Floats (&to_codes)[Vectors], Floats (&scales)[Vectors]) {
+  constexpr long kRunTokens = 4 * Kind::kShortRun;
+  constexpr float kTop = kRunTokens ? 120 : 127;  // Rounding adds up to a half to each of a sum's sixteen codes.
+  for (size_t v = 0; v < Vectors; ++v) {
+    Ints peaks = (Ints)splat(kMinGradient);
+    if constexpr (kRunTokens > 0) {
+      for (long first = 0; first < tokens; first += kRunTokens) {
+        Floats sums[2] = {}, magnitudes[2] = {};
+        for (long token = first; token < std::min(first + kRunTokens, tokens); token += 4) {
+          UNROLL for (long half = 0; half < 2; ++half) {
+            const Floats a = gradients.get(token + 2 * half, v * kLanes);
+            const Floats b = gradients.get(token + 2 * half + 1, v * kLanes);
+            sums[half] += a + b, magnitudes[half] += (Floats)magnitude_bits(a) + (Floats)magnitude_bits(b);
+          }
+        }
+        // This is the sum of the positive values or that of the negative ones, whichever is larger.
+        UNROLL for (long half = 0; half < 2; ++half) {
+          peaks = maximum(peaks, magnitude_bits((magnitudes[half] + (Floats)magnitude_bits(sums[half])) / 2));
+        }
+      }
+    } else {
+      for (long token = 0; token < tokens; ++token) {
+        peaks = maximum(peaks, magnitude_bits(gradients.get(token, v * kLanes)));
+      }
+    }
+    to_codes[v] = kTop / (Floats)peaks, scales[v] = (Floats)peaks / kTop;
+  }
+}
+
 // `InputKind` multiplies output gradients by weights; `WeightKind` multiplies inputs by output gradients.
 template <class InputKind, class WeightKind>
 class ProjectionBackward {
@@ -241,19 +272,15 @@ class ProjectionBackward {
         ceil_div(kScaleTokens, ceil_div(rows.size(), 6) * ceil_div(columns.size(), kTilePanels * kPanel));
     for (long first = 0; first < tokens_; first += kScaleTokens) {
       const long count = round_up(std::min(kScaleTokens, tokens_ - first), WeightKind::kGroup);
-      Ints peaks[kVectors];
-      std::fill_n(peaks, kVectors, (Ints)splat(kMinGradient));
       for (long token = 0; token < count; ++token) {
         const Row source = d_y[first + token];
         const float token_scale = token_scales_[first + token];
         UNROLL for (long v = 0; v < kVectors; ++v) {
-          const Floats values = source.get(columns.begin + v * kLanes) * token_scale;
-          scaled.set(token, v * kLanes, values);
-          if (WeightKind::kInteger) peaks[v] = maximum(peaks[v], magnitude_bits(values));
+          scaled.set(token, v * kLanes, source.get(columns.begin + v * kLanes) * token_scale);
         }
       }
       Floats to_codes[kVectors], scales[kVectors];
-      for (long v = 0; v < kVectors; ++v) to_codes[v] = 127 / (Floats)peaks[v], scales[v] = (Floats)peaks[v] / 127;
+      if (WeightKind::kInteger) column_scales<WeightKind>(scaled, count, to_codes, scales);
       right.fill(0, count, columns.size(), [=, &to_codes](long token, long at) {
         return WeightKind::kInteger ? scaled.get(token, at) * to_codes[at / kLanes] : scaled.get(token, at);
       });
@@ -300,8 +327,8 @@ inline void projection_backward(Call& call) {
   gradients.d_gain = Matrix(call.output()).first;
   while (call.has_output()) gradients.d_weights.emplace_back(call.output());
   if (call.attribute("integer")) {
-    if (needs_int8(weights)) return ProjectionBackward<Int8, Int8>(prologue, weights, gradients).run();
-    return ProjectionBackward<Ternary, Int8>(prologue, weights, gradients).run();
+    if (needs_int8(weights)) return ProjectionBackward<Int8, SmallCodes>(prologue, weights, gradients).run();
+    return ProjectionBackward<Ternary, SmallCodes>(prologue, weights, gradients).run();
   }
   with_float_kind(gradients.d_outputs[0].first.dtype, [&](auto kind) {
     ProjectionBackward<decltype(kind), decltype(kind)>(prologue, weights, gradients).run();

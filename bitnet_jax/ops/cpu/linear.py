@@ -43,7 +43,7 @@ class Fusion:
 def linear(
     variant: str, how: Arithmetic, raw: RawInput, layers: Sequence[Weights], unrounded_bits: int = 32
 ) -> list[jax.Array]:
-    dtype, int8_backward = jnp.dtype(how.dtype).name, how.matmul == "all_int8"
+    dtype, int8_backward = jnp.dtype(how.dtype).name, how.matmul.startswith("all_int8")
     fusion = Fusion(variant, raw.eps, raw.activation, dtype, int8_backward, how.activation_bits, unrounded_bits)
     latent, ready = ([item for item in column if item is not None] for column in zip(*layers, strict=True))
     gain = no_gain() if raw.gain is None else raw.gain
