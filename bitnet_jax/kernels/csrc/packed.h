@@ -85,9 +85,12 @@ class PackedProjection {
   void run() const {
     parallel_ranges(prologue_.tokens(), 8, [this](long begin, long end) { quantize({begin, end}); });
     const long looked_up = multiply_by_look_ups();
-    // Long unbroken reads suit the memory system; enough tasks keep the threads level.
-    const long task_outputs = kPackedOutputs * (rows_ > 4 ? 1 : std::max(1L, 640 / steps_));
-    long tasks = 0;
+    // A few tokens wait on memory, which suits long unbroken reads: up to 1 MiB. Each output has its own sums, so
+    // this cut may follow the number of threads.
+    long outputs = 0, tasks = 0;
+    for (const Packed& matrix : matrices_) outputs += matrix.y.columns();
+    const long longest = kPackedOutputs * (rows_ > 4 ? 1 : ceil_div(8192, steps_));
+    const long task_outputs = piece_size(outputs, longest, kPackedOutputs);
     for (const Packed& matrix : matrices_) tasks += ceil_div(matrix.y.columns(), task_outputs);
     parallel_for(tasks * ceil_div(rows_ - looked_up, kPromptTokens), [&](long task) {
       const long first = looked_up + task / tasks * kPromptTokens;
