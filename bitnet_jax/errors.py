@@ -1,7 +1,6 @@
 """The failures that the command line reports without a traceback, and text that is safe to show on a terminal."""
 
 import importlib
-import logging
 import re
 import signal
 import sys
@@ -9,7 +8,10 @@ from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from functools import cache
 from types import ModuleType
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:  # A command imports this file before it can handle Ctrl-C.
+    from logging import Logger
 
 # Control characters but for tab and line feed, halves of surrogate pairs, and the marks that reverse text.
 _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -101,7 +103,7 @@ def exit_status_of(command: Callable[[], int], *, resumable: bool = False) -> in
 
 
 @cache
-def warn_once(log: logging.Logger, message: str) -> None:
+def warn_once(log: "Logger", message: str) -> None:
     log.warning(message)
 
 
