@@ -22,20 +22,25 @@ def run(argv: Sequence[str] | None = None) -> int:
     return run_command(command)
 
 
-def _report_unraisable(problem: "sys.UnraisableHookArgs") -> None:
-    # After one write of a save has failed and been reported, TensorStore's other writes end this way.
-    if str(problem.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(problem)
+def _silence_abandoned_writes() -> None:
+    """When one write of a save fails and is reported, Orbax abandons the others, and each complains until the exit."""
+    import logging
+    import warnings
+
+    def report_unraisable(problem: "sys.UnraisableHookArgs") -> None:
+        if str(problem.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(problem)
+
+    sys.unraisablehook = report_unraisable
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     die_of_stray_signals()
-    import logging
     import traceback
 
-    sys.unraisablehook = _report_unraisable
-    # Never restored, because a failed save's threads go on logging tracebacks after the command has returned.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    _silence_abandoned_writes()
     try:
         status = run(argv)
     except SystemExit as stop:

@@ -86,7 +86,8 @@ def restore(folder: Location, **targets: Any) -> dict[str, Any]:
 
 
 def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
-    return "/orbax/" not in record.getMessage()
+    # Orbax may be named only in the traceback, or only by the folder that it was writing.
+    return "orbax" not in logging.Formatter().format(record)
 
 
 class CheckpointWriter:

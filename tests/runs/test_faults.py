@@ -81,6 +81,39 @@ def test_a_failed_background_save_costs_no_earlier_checkpoint(finished_run, tiny
     assert bitnet_jax.train(tiny()).weights_sha256 == finished_run.weights_sha256
 
 
+FAILING_SAVES = """
+import gc, logging, resource, sys
+import jax.numpy as jnp, pytest
+from bitnet_jax import StorageError, cli
+from bitnet_jax.runs import checkpoints as c
+
+def run(_):
+    arrays = {f"w{index}": jnp.ones(size) for index, size in enumerate([100, 1200, 9000, 20000] * 5)}
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+    for step in range(20):
+        writer = c.CheckpointWriter(c.CheckpointFolder(c.Location.of(sys.argv[1])), c.CheckpointConfig(), None, int)
+        with pytest.raises(StorageError):
+            writer.save({"step": step}, weights=arrays, trainer=arrays)
+            writer.wait()
+        writer.close()
+    gc.collect()
+    logging.getLogger("asyncio").error("Another library's error")
+    return 0
+
+cli.run, c._CLEAN_UP_PAUSES = run, ()
+cli.main()
+"""
+
+
+@pytest.mark.slow
+def test_a_failed_save_prints_nothing_for_its_other_writes(tmp_path):
+    """Which writes are left over is a race, so many saves fail."""
+    done = subprocess.run([sys.executable, "-c", FAILING_SAVES, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.removeprefix("ERROR:asyncio:")) == (0, "Another library's error\n"), (
+        done.stderr
+    )
+
+
 @pytest.mark.slow
 def test_a_full_disk_is_reported_and_the_run_goes_on_elsewhere(finished_run, tiny, text_file, tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
