@@ -8,7 +8,7 @@ from bitnet_jax import InputError
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.kernels import available_variants, library
 from bitnet_jax.ops.choosing import Setting, choose_compute, choose_for_inference
-from bitnet_jax.ops.cpu import passes, vetting
+from bitnet_jax.ops.cpu import attention, linear, passes, vetting
 from tests.support import kernel_variants
 
 
@@ -35,6 +35,21 @@ def test_a_variant_that_computes_something_else_gives_way(monkeypatch, caplog):
     monkeypatch.setenv("BITNET_JAX_KERNELS", best)
     with pytest.raises(InputError, match="differ"):
         chosen()
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel"), [(linear, "packed_projection"), (linear, "dense_matmul"), (attention, "cached_attention")]
+)
+def test_inference_leaves_a_wrong_variant_too(monkeypatch, caplog, module, kernel):
+    best = available_variants()[0]
+
+    def call(variant, name, *arguments, **options):
+        results = library.call(variant, name, *arguments, **options)
+        return [-each for each in results] if (variant, name) == (best, kernel) else results
+
+    monkeypatch.setattr(module, "call", call)
+    assert choose_for_inference(ModelConfig(), "auto", jax.devices()[0]).kernels == available_variants()[1]
+    assert f"kernels {best}. Their results differ from the portable build's" in caplog.text
 
 
 @pytest.mark.core

@@ -1,10 +1,11 @@
 """Whether a build of the kernels may be used: JAX must accept it, and it must compute what the portable build does.
 
-`checking.agrees` compares each kernel with the Python in float32. This covers the 16-bit and int8 code, which differs
-most from one instruction set to the next.
+`checking.agrees` compares each kernel with the Python in float32. This covers the 16-bit, int8 and 2-bit code, which
+differs most from one instruction set to the next.
 """
 
 import logging
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -14,8 +15,11 @@ import numpy as np
 
 from bitnet_jax.errors import InputError, warn_once
 from bitnet_jax.kernels import library
+from bitnet_jax.ops.cache import KVCache
 from bitnet_jax.ops.checking import attention_probe, difference, draw
 from bitnet_jax.ops.cpu import attention, linear, passes
+from bitnet_jax.ops.interface import Positions
+from bitnet_jax.quant import Dense, Quantized, pack
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +31,9 @@ def vetted_variant(is_for_training: bool) -> str | None:
     """The fastest that passes, unless BITNET_JAX_KERNELS names one."""
     chosen, variants = library.chosen_variant(), library.available_variants()
     for variant in variants[variants.index(chosen) :] if chosen else ():
-        problem = library.refusal(variant) or (_disagreement(variant) if is_for_training else None)
+        problem = library.refusal(variant) or _disagreement(variant, _inference_results)
+        if is_for_training:
+            problem = problem or _disagreement(variant, _training_results)
         if problem is None:
             return variant
         if library.is_forced():
@@ -37,15 +43,32 @@ def vetted_variant(is_for_training: bool) -> str | None:
 
 
 @cache
-def _disagreement(variant: str) -> str | None:
+def _disagreement(variant: str, results: Callable[[str, jax.Array], list[jax.Array]]) -> str | None:
     if variant == "portable" or "portable" not in library.available_variants():
         return None
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        gap = difference(partial(_sample_results, variant), partial(_sample_results, "portable"), draw(2, 40, 96))
+        gap = difference(partial(results, variant), partial(results, "portable"), draw(2, 40, 96))
     return None if gap <= TOLERANCE else f"Their results differ from the portable build's by {gap:.0%}. Report that."
 
 
-def _sample_results(variant: str, floats_BTD: jax.Array) -> list[jax.Array]:
+def _inference_results(variant: str, floats_BTD: jax.Array) -> list[jax.Array]:
+    """Few tokens take other code than many do, and wide matrices other code than narrow ones."""
+    codes_IO: Any = np.clip(np.rint(draw(96, 256, seed=1)), -1, 1).astype(np.int8)
+    scales_GO, results = draw(3, 256, seed=2), []
+    for x_TD in (floats_BTD[0, :7], floats_BTD.reshape(-1, 96)):
+        for scale, bits in ((scales_GO[:1], 8), (scales_GO, None)):
+            fusion = linear.Fusion(variant, 1e-5, activation_bits=bits, unrounded_bits=16)
+            results += linear.project_packed(fusion, [x_TD], linear.no_gain(), [pack(Quantized(codes_IO, scale))])
+        results.append(linear.dense_matmul(variant, x_TD, Dense(codes_IO.T, scales_GO[0])))
+    q_B1HE = floats_BTD[:, :1].reshape(2, 1, 3, 32)
+    held_BKSE, ones_BKS = floats_BTD.reshape(2, 3, 40, 32).astype(jnp.bfloat16), jnp.ones((2, 3, 40))
+    angles = draw(2, 1, 16)
+    positions = Positions(jnp.full((2, 1), 39), np.cos(angles), np.sin(angles), count_B=jnp.ones(2, int))
+    cache = KVCache(held_BKSE, ones_BKS, -held_BKSE, ones_BKS)
+    return [*results, attention.cached_attention(variant, q_B1HE, q_B1HE, q_B1HE, positions, cache)[0]]
+
+
+def _training_results(variant: str, floats_BTD: jax.Array) -> list[jax.Array]:
     x_BTD, w_IO, results = floats_BTD.astype(jnp.bfloat16), draw(96, 72, seed=1), []
 
     def both_ways(function: Any, *arguments: Any) -> None:
