@@ -15,8 +15,8 @@ import numpy as np
 
 from bitnet_jax import load_config
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.inference.cached_rows import ACCELERATOR_BURST, MIN_SLOTS
-from bitnet_jax.inference.decoder import Chunk, Decoder
+from bitnet_jax.inference.cached_rows import MIN_SLOTS
+from bitnet_jax.inference.decoder import LONGEST_BURST, Burst, Chunk, Decoder
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.lora.streaming.layout import Layout
 from bitnet_jax.model import Compute, Transformer
@@ -79,7 +79,7 @@ def trace_decoding(device: Any, compute: Compute, config: ModelConfig = DECODED,
         with_blocks(outer, [Layout(config).shapes] * config.layers),
         Chunk(*np.ones((2, 1, 1), np.int32), *np.ones((2, 1), np.int32)),
         Sampler.of(),
-        np.zeros((ACCELERATOR_BURST, 1), np.float32),
+        Burst.of(np.zeros((LONGEST_BURST, 1), np.float32)),
         jax.eval_shape(lambda: decoder.empty_caches(1, MIN_SLOTS)),
     )
     there = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "device"), jax.sharding.PartitionSpec())

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.data.batch import find_document_starts
-from bitnet_jax.inference.decoder import Chunk, Decoder, Written
+from bitnet_jax.inference.decoder import UNWRITTEN, Burst, Chunk, Decoder, Written
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.model import Tree, routes
 
@@ -17,8 +17,8 @@ SHORT_CHUNK, LONG_CHUNK, ACCELERATOR_CHUNK = 16, 128, 512
 SIDE_BY_SIDE_CHUNK = 8
 """What is left of several rows is read together, this many tokens of each at a time."""
 MIN_SLOTS = 512
-ACCELERATOR_BURST = 16
-"""How many tokens are written between two visits to the host. On a CPU a visit is free."""
+CPU_BURST_BYTES = 5 << 30
+"""The weights times the rows and steps of a burst: a quarter of a second on two cores, so that text seems to flow."""
 CPU_ROWS, ACCELERATOR_ROWS, MAX_CACHE_BYTES = 16, 64, 1 << 30
 
 
@@ -62,7 +62,7 @@ class CachedRows:
         routes.check_decoding(decoder.config)
         self._decoder, self._variables = decoder, variables
         self.batch, self.slots = batch, _slots(decoder, longest)
-        self.burst = 1 if decoder.on_cpu else ACCELERATOR_BURST
+        self._weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(variables))
         # Placed like the caches that a call returns, or the second call would compile again.
         place = jax.tree.leaves(variables["quantized"]["embedding"])[0].sharding
         self._caches = jax.jit(type(decoder).empty_caches, static_argnums=(0, 1, 2), out_shardings=place)(
@@ -81,9 +81,9 @@ class CachedRows:
         return np.asarray(self._decoder.logits(self._variables, last_BD))
 
     def write(
-        self, rows: Sequence[list[int]], sampler: Sampler, draws_NB: np.ndarray, with_logprobs: bool = False
+        self, rows: Sequence[list[int]], sampler: Sampler, burst: Burst, with_logprobs: bool = False
     ) -> list[Written]:
-        """The next N tokens of each row. Those past the context mean nothing."""
+        """The next tokens of each row, at least one. Those past the context mean nothing."""
         for _ in self.read([row[:-1] for row in rows], [*map(len, rows)]):
             pass
         active = [index for index, row in enumerate(rows) if row]
@@ -99,10 +99,14 @@ class CachedRows:
             is_seen_BV = is_seen_BV[:, : self._decoder.writable_tokens]
         for index in active:
             self._held[index] = []
+        steps = np.int32(min(burst.steps, CPU_BURST_BYTES // (self._weight_bytes * size) or 1))
+        burst = burst._replace(draws_NB=burst.draws_NB[:, places], steps=steps)
         written, self._caches = self._decoder.write(
-            self._variables, last, sampler, draws_NB[:, places], self._caches, is_seen_BV, with_logprobs=with_logprobs
+            self._variables, last, sampler, burst, self._caches, is_seen_BV, with_logprobs=with_logprobs
         )
-        by_place = [[None] * size if each is None else each.T.tolist() for each in jax.device_get(written)]
+        written = jax.device_get(written)
+        is_written_N = written.tokens[:, 0] != UNWRITTEN
+        by_place = [[None] * size if each is None else each[is_written_N].T.tolist() for each in written]
         results = [Written([])] * len(rows)
         for place in np.flatnonzero(last.count_B).tolist():
             index = places[place]

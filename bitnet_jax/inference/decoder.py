@@ -1,17 +1,23 @@
 """The compiled part of inference: reading tokens into the caches, scoring them, and writing new ones."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.inference.sampling import Sampler
+from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
 from bitnet_jax.model import Compute, KVCache, Transformer, Tree
 from bitnet_jax.model.positions import locate
 from bitnet_jax.ops.interface import Positions
+
+LONGEST_BURST = 16
+UNWRITTEN = -2
+_END_IDS = 8
 
 
 class Chunk(NamedTuple):
@@ -22,6 +28,21 @@ class Chunk(NamedTuple):
     start_B: Any
     count_B: Any
     cache_row_B: Any = None
+
+
+class Burst(NamedTuple):
+    """The steps between two visits to the host. An accelerator takes all N; a CPU stops where it is told to."""
+
+    draws_NB: Any
+    steps: Any
+    end_ids: Any
+
+    @staticmethod
+    def of(draws_NB: np.ndarray, steps: int = LONGEST_BURST, end_ids: Collection[int] = ()) -> "Burst":
+        # One shape, so that nothing compiles again. An id that doesn't fit only costs some needless steps.
+        return Burst(
+            draws_NB, np.int32(min(steps, len(draws_NB))), np.resize(np.int32([NOT_FINITE, *end_ids]), _END_IDS)
+        )
 
 
 class Written(NamedTuple):
@@ -61,12 +82,12 @@ class Decoder:
         variables: Tree,
         last: Chunk,
         sampler: Sampler,
-        draws_NB: jax.Array,
+        burst: Burst,
         caches: Any,
         is_seen_BV: jax.Array | None = None,
         with_logprobs: bool = False,
     ) -> tuple[Written, Any]:
-        """The N tokens [N, B] that follow each row's `last`, and the caches with all but the newest added."""
+        """The tokens [N, B] that follow each row's `last`, or UNWRITTEN, and the caches with all but the newest."""
 
         def step(state: tuple[Chunk, Any, Any], draws_B: jax.Array) -> Any:
             chunk, caches, is_seen_BV = state
@@ -76,7 +97,26 @@ class Decoder:
             )
             return (chunk, caches, is_seen_BV), written
 
-        (_, caches, _), written = jax.lax.scan(step, (last, caches, is_seen_BV), draws_NB)
+        if not self.on_cpu:  # To stop early, a GPU would have to wait for the host at every step.
+            (_, caches, _), written = jax.lax.scan(step, (last, caches, is_seen_BV), burst.draws_NB)
+            return written, caches
+
+        def goes_on(loop: tuple[jax.Array, Any, Written]) -> jax.Array:
+            done, _, written = loop
+            has_ended_B = (written.tokens[..., None] == burst.end_ids).any((0, 2)) & (last.count_B > 0)
+            return (done < burst.steps) & ~has_ended_B.any()
+
+        def advance(loop: tuple[jax.Array, Any, Written]) -> tuple[jax.Array, Any, Written]:
+            done, state, written = loop
+            state, new = step(state, burst.draws_NB[done])
+            return done + 1, state, jax.tree.map(lambda so_far, each: so_far.at[done].set(each), written, new)
+
+        blank = Written(
+            jnp.full(burst.draws_NB.shape, UNWRITTEN), jnp.zeros_like(burst.draws_NB) if with_logprobs else None
+        )
+        _, (_, caches, _), written = jax.lax.while_loop(
+            goes_on, advance, (jnp.int32(0), (last, caches, is_seen_BV), blank)
+        )
         return written, caches
 
     @partial(jax.jit, static_argnums=(0, 7))

@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from bitnet_jax.inference.decoder import Chunk, Decoder, Written
+from bitnet_jax.inference.decoder import Burst, Chunk, Decoder, Written
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.lora.streaming.layout import widened
 from bitnet_jax.lora.streaming.sources import Layers
@@ -45,19 +44,15 @@ class StreamedDecoder(Decoder):
         variables: StreamedWeights,
         last: Chunk,
         sampler: Sampler,
-        draws_NB: jax.Array,
+        burst: Burst,
         caches: Any,
         is_seen_BV: jax.Array | None = None,
         with_logprobs: bool = False,
     ) -> tuple[Written, Any]:
-        steps = []
-        for draws_B in draws_NB:
-            hidden_B1D, caches = self.read(variables, last, caches)
-            last, is_seen_BV, written = self.choose(
-                variables, hidden_B1D, last, sampler, draws_B, is_seen_BV, with_logprobs
-            )
-            steps.append(written)
-        return jax.tree.map(lambda *each: jnp.stack(each), *steps), caches
+        """One step only, as it takes far longer than a visit to the host."""
+        hidden_B1D, caches = self.read(variables, last, caches)
+        *_, written = self.choose(variables, hidden_B1D, last, sampler, burst.draws_NB[0], is_seen_BV, with_logprobs)
+        return jax.tree.map(lambda each: each[None], written), caches
 
     @partial(jax.jit, static_argnums=0)
     def _embed(self, variables: Tree, chunk: Chunk) -> tuple[Any, Positions]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from bitnet_jax.errors import BitnetError
 from bitnet_jax.inference.cached_rows import CachedRows
+from bitnet_jax.inference.decoder import LONGEST_BURST, Burst
 from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
 from bitnet_jax.inference.text_stream import TextStream
 from bitnet_jax.system.forks import refuse_forked_child
@@ -54,11 +55,12 @@ class Writing:
         rows: list[_Row | None] = [None] * reader.batch
         while any(rows := [row if row and not row.completion.finish_reason else next(waiting, None) for row in rows]):
             refuse_forked_child()  # The reader may be older than the fork.
-            draws_NB = np.zeros((reader.burst, len(rows)), np.float32)
+            draws_NB = np.zeros((LONGEST_BURST, len(rows)), np.float32)
             for place, row in enumerate(rows):
-                draws_NB[:, place] = row.rng.random(reader.burst) if row else 0
+                draws_NB[:, place] = row.next_draws() if row else 0
+            burst = Burst.of(draws_NB, min(row.next_steps() for row in rows if row), self.stop_ids)
             windows = [row.window if row else [] for row in rows]
-            written = reader.write(windows, self.sampler, draws_NB, self.with_logprobs)
+            written = reader.write(windows, self.sampler, burst, self.with_logprobs)
             for row, window, (tokens, logprobs) in zip(rows, windows, written, strict=True):
                 for step, token in enumerate(tokens[: self.context + 1 - len(window)]):
                     if row and not row.completion.finish_reason:
@@ -72,8 +74,19 @@ class _Row:
     def __init__(self, writing: Writing, number: int, prompt: list[int]) -> None:
         self.number, self.window, self.completion = number, prompt[-writing.context :], writing.begin()
         # Each prompt draws its own numbers, so its text doesn't depend on the batch that it is in.
-        [self.rng] = writing.rng.spawn(1)
+        [self._rng] = writing.rng.spawn(1)
+        self._draws: list[float] = []
         self._writing, self._stream = writing, TextStream(writing.stop)
+
+    def next_draws(self) -> list[float]:
+        """Those that a burst leaves unused come first in the next."""
+        self._draws += self._rng.random(LONGEST_BURST - len(self._draws)).tolist()
+        return self._draws
+
+    def next_steps(self) -> int:
+        """Up to its last token or the context's end. The first token comes alone, so that it shows at once."""
+        written, writing = len(self.completion.ids), self._writing
+        return min(writing.max_new_tokens - written, writing.context + 1 - len(self.window)) if written else 1
 
     def add(self, token: int, logprob: float) -> str:
         """When the context is full, the model reads its newer half afresh and goes on."""
@@ -82,6 +95,7 @@ class _Row:
         writing, completion, window = self._writing, self.completion, [*self.window, token]
         self.window = window if len(window) <= writing.context else window[-(writing.context // 2) :]
         completion.ids.append(token)
+        del self._draws[0]
         if completion.logprobs is not None:
             completion.logprobs.append(logprob)
         is_end, is_last = token in writing.stop_ids, len(completion.ids) == writing.max_new_tokens
