@@ -40,9 +40,8 @@ class Burst(NamedTuple):
     @staticmethod
     def of(draws_NB: np.ndarray, steps: int = LONGEST_BURST, end_ids: Collection[int] = ()) -> "Burst":
         # One shape, so that nothing compiles again. An id that doesn't fit only costs some needless steps.
-        return Burst(
-            draws_NB, np.int32(min(steps, len(draws_NB))), np.resize(np.int32([NOT_FINITE, *end_ids]), _END_IDS)
-        )
+        padded = np.resize(np.array([NOT_FINITE, *end_ids], np.int32), _END_IDS)
+        return Burst(draws_NB, np.int32(min(steps, len(draws_NB))), padded)
 
 
 class Written(NamedTuple):

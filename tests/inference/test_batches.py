@@ -107,6 +107,31 @@ def test_a_batch_stays_full_and_changes_no_text(plain, monkeypatch):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_a_cpus_bursts_take_the_same_steps_in_fewer_calls(plain, monkeypatch):
+    """None is wasted after an end token, the last token or the context's end."""
+    ends = dataclasses.replace(plain[0].conventions, stop_ids=(40, 41, 42, 43))
+    decoder, write = dataclasses.replace(plain[0].decoder, on_cpu=True), Decoder.write
+    model = dataclasses.replace(plain[0], conventions=ends, decoder=decoder)
+    prompts = [letter * length for letter, length in zip("abcdefgh", [1, CONTEXT - 5, 7, 30] * 2, strict=True)]
+
+    def completions_and_steps():
+        steps = []
+
+        def counting(*arguments, **flags):
+            written, caches = write(*arguments, **flags)
+            steps.append(int((written.tokens[:, 0] >= 0).sum()))
+            return written, caches
+
+        monkeypatch.setattr(Decoder, "write", counting)
+        return list(model.complete(prompts, 40, seed=2, temperature=3.0, logprobs=True, batch_size=4)), steps
+
+    found, bursts = completions_and_steps()
+    monkeypatch.setattr("bitnet_jax.inference.cached_rows.CPU_BURST_BYTES", 0)
+    expected, singles = completions_and_steps()
+    assert found == expected and {each.finish_reason for each in found} == {"end", "length"}
+    assert set(singles) == {1} and sum(bursts) == len(singles) > 3 * len(bursts) and bursts[0] == 1
+
+
 @pytest.mark.parametrize("on_cpu", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_repetition_penalty_follows_its_definition(plain, on_cpu):
     model = dataclasses.replace(plain[0], decoder=dataclasses.replace(plain[0].decoder, on_cpu=on_cpu))

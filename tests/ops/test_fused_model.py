@@ -54,8 +54,9 @@ def test_float16_carries_a_residual_stream_of_millions(matmul):
 
 @pytest.mark.parametrize("changes", [{}, {"window": 9, "document_mask": True}], ids=["plain", "rare"])
 @pytest.mark.slow
-def test_bursts_on_the_device_write_what_single_steps_do(changes):
+def test_bursts_on_the_device_write_what_single_steps_do(changes, monkeypatch):
     """Past the end of the context too, and with rows that finish at different times."""
+    monkeypatch.setattr("bitnet_jax.inference.cached_rows.CPU_BURST_BYTES", 0)
     model, _ = random_model(dataclasses.replace(SHAPE, weights="float", **changes))
     ends_documents = model.decoder.model.clone(eos_id=model.generate_ids([97], 3, temperature=0)[-1])
     single, bursts = (
@@ -64,7 +65,7 @@ def test_bursts_on_the_device_write_what_single_steps_do(changes):
     )
     prompts = ["a", "", "a prompt that nearly fills it"]
     assert bursts.generate_batch(prompts, 45, temperature=0) == single.generate_batch(prompts, 45, temperature=0)
-    assert bursts.generate_ids([1], 20, seed=3, top_k=9) == single.generate_ids([1], 20, seed=3, top_k=9)
+    assert bursts.generate_ids([1], 45, seed=3, top_k=9) == single.generate_ids([1], 45, seed=3, top_k=9)
     ids = [97, *bursts.generate_ids([97], 25, temperature=0, stop_at_eos=False)]
     assert ids[1:] == bursts.logits(ids[:-1]).argmax(-1).tolist()
 
