@@ -79,8 +79,9 @@ inline void dense_matmul(Call& call) {
     const int type = weights.first.dtype;
     const auto dot = type == kInt8 ? dot_rows<kInt8> : type == kBfloat16 ? dot_rows<kBfloat16> : dot_rows<kFloat32>;
     // A task's weights stay in cache while the tokens pass over them.
-    const long outputs = round_up(std::max(16L, (1L << (x.rows > 4 ? 15 : 17)) / width), 3);
-    return parallel_ranges(weights.rows, outputs, [=](long begin, long end) {
+    const long outputs = round_up(std::max(16L, (1L << 15) / width), 3);
+    return parallel_in_order(ceil_div(weights.rows, outputs), [=](long task) {
+      const long begin = task * outputs, end = std::min(begin + outputs, weights.rows);
       dot(x, weights, static_cast<float*>(scale.first.data), y, {0, x.rows}, {begin, end});
     });
   }

@@ -85,23 +85,15 @@ class PackedProjection {
   void run() const {
     parallel_ranges(prologue_.tokens(), 8, [this](long begin, long end) { quantize({begin, end}); });
     const long looked_up = multiply_by_look_ups();
-    // A few tokens wait on memory, which suits long unbroken reads: up to 1 MiB. Each output has its own sums, so
-    // this cut may follow the number of threads.
-    long outputs = 0, tasks = 0;
-    for (const Packed& matrix : matrices_) outputs += matrix.y.columns();
-    const long longest = kPackedOutputs * (rows_ > 4 ? 1 : ceil_div(8192, steps_));
-    const long task_outputs = piece_size(outputs, longest, kPackedOutputs);
-    for (const Packed& matrix : matrices_) tasks += ceil_div(matrix.y.columns(), task_outputs);
-    parallel_for(tasks * ceil_div(rows_ - looked_up, kPromptTokens), [&](long task) {
-      const long first = looked_up + task / tasks * kPromptTokens;
-      long begin = task % tasks * task_outputs;
+    long panels = 0;
+    for (const Packed& matrix : matrices_) panels += ceil_div(matrix.y.columns(), kPackedOutputs);
+    parallel_in_order(panels * ceil_div(rows_ - looked_up, kPromptTokens), [&](long task) {
+      const long first = looked_up + task / panels * kPromptTokens;
+      long output = task % panels * kPackedOutputs;
       const Packed* matrix = matrices_.data();
-      for (; begin >= matrix->y.columns(); ++matrix) begin -= round_up(matrix->y.columns(), task_outputs);
-      for (long output = begin; output < std::min(begin + task_outputs, matrix->y.columns());
-           output += kPackedOutputs) {
-        const Span own{first, std::min(first + kPromptTokens, rows_)};
-        groups_ > 1 ? panel<kTileRows, true>(*matrix, output, own) : panel<kTileRows, false>(*matrix, output, own);
-      }
+      for (; output >= matrix->y.columns(); ++matrix) output -= round_up(matrix->y.columns(), kPackedOutputs);
+      const Span own{first, std::min(first + kPromptTokens, rows_)};
+      groups_ > 1 ? panel<kTileRows, true>(*matrix, output, own) : panel<kTileRows, false>(*matrix, output, own);
     });
   }
 

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <new>
 #include <thread>
+#include <vector>
 
 inline long ceil_div(long a, long b) { return (a + b - 1) / b; }
 inline long round_up(long a, long b) { return ceil_div(a, b) * b; }
@@ -164,6 +165,24 @@ class Pool {
 template <class Task>
 void parallel_for(long count, const Task& task) {
   Pool::instance().run(count, task);
+}
+
+// For small tasks that wait on memory, which suits long unbroken reads. Each thread takes a share of them in order, and
+// then helps with the others' shares, so that all end together.
+template <class Task>
+void parallel_in_order(long count, const Task& task) {
+  struct alignas(64) Share {
+    std::atomic<long> taken{0};
+  };
+  const long threads = count < Pool::instance().threads ? count : Pool::instance().threads;
+  std::vector<Share> shares(threads);
+  parallel_for(threads, [&](long own) {
+    for (long turn = 0; turn < threads; ++turn) {
+      const long share = (own + turn) % threads, begin = count * share / threads, end = count * (share + 1) / threads;
+      std::atomic<long>& taken = shares[share].taken;
+      for (long index; begin + taken < end && (index = begin + taken++) < end;) task(index);
+    }
+  });
 }
 
 // The size of a piece of `total`: `largest`, or a multiple of `unit` that gives each thread two pieces.
