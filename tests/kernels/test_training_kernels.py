@@ -304,12 +304,15 @@ def test_no_kernel_that_cuts_its_work_by_the_threads_changes_a_bit(variant):
     packed, with_a_two = pack(jax.device_get(codes)), np.array(codes.codes)
     with_a_two[0, -1] = 2
     mixed, unrounded = pack(Quantized(with_a_two, np.float32(0.3))), Fusion(variant, 0, activation_bits=None)
+    momenta = normal(rng, 14, 70, 130)  # Twelve threads take one each, and share the last two.
 
     def results(threads):
         library.load(variant).bitnet_set_threads(ctypes.c_long(threads))
         found = [project_packed(Fusion(variant, 0), [x[:40]], gain, [packed])]
         found.append(project_packed(unrounded, [x[:40]], gain, [mixed]))
+        found.append(passes.orthogonalize(variant, momenta, "bfloat16"))
         for narrow in (False, True):
+            found.append(passes.orthogonalize(variant, momenta, sixteen_bits=narrow))
             found.append(
                 both_ways(project, Fusion(variant, 0, int8_backward=narrow), [x], gain, [kernel], [codes], [d_y])
             )

@@ -74,11 +74,16 @@ void run_head(Matrix hidden, Matrix head, const int32_t* targets, const float* w
       for (long token = 0; token < count; token += kHeadStretch) {
         const bool overwrite = start + token == 0;
         const Span stretch{token, std::min(token + kHeadStretch, count)};
-        multiply(d_logits, {begin, end}, states, {0, width}, stretch, start + token,
-                 [=](long row, long at, Floats products) {
-                   const Row into = d_head[row];
-                   into.set(at, overwrite ? products : into.get(at) + products);
-                 });
+        multiply(
+            d_logits, {begin, end}, states, {0, width}, stretch, start + token,
+            [=](long row, long at, Floats products) {
+              const Row into = d_head[row];
+              into.set(at, overwrite ? products : into.get(at) + products);
+            },
+            [=](Span rows, Span columns) {
+              for (long row = rows.begin; row < rows.end; ++row)
+                d_head[row].part(columns.begin, columns.size()).prefetch();
+            });
       }
     });
   }

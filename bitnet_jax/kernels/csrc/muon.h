@@ -5,6 +5,7 @@
 #include "update.h"
 
 constexpr long kMuonBlock = 64;
+constexpr long kSmallMatrix = 1 << 18;  // Elements. A larger one runs faster shared, in several cores' caches.
 
 // Calls emit(row, column, products) for the upper triangle of P' P, which it writes to `result`, and mirrors that.
 template <class Kind, class Emit>
@@ -133,11 +134,15 @@ inline void orthogonalize(Call& call) {
   const Array from = call.input(), to = call.output();
   auto number = [&](const char* name) { return static_cast<float>(call.attribute(name)); };
   const NewtonSchulz iteration{number("a"), number("b"), number("c"), static_cast<long>(number("steps"))};
-  const long rows = from.dim(1);
+  const long count = from.dim(0), rows = from.dim(1);
+  // Threads that share a small matrix spend much of their time waiting for each other, so they take one each.
+  const long unshared = rows * from.dim(2) <= kSmallMatrix ? count - count % Pool::instance().threads : 0;
   const auto run = [&](auto kind) {
-    for (long index = 0; index < from.dim(0); ++index) {
+    const auto run_one = [&](long index) {
       iteration.run<decltype(kind)>({Matrix(from)[index * rows], rows}, {Matrix(to)[index * rows], rows});
-    }
+    };
+    parallel_for(unshared, run_one);
+    for (long index = unshared; index < count; ++index) run_one(index);
   };
 #ifdef HAS_INT16_KIND
   if (number("sixteen_bits")) return run(Int16{});

@@ -52,12 +52,16 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
+// A task may call what is otherwise a whole kernel. That then stays on the task's thread, with scratch of its own.
+inline thread_local bool in_task = false;
+
 // Hands out a set of scratch buffers in order. What an earlier Workspace on the same set gave out is overwritten.
 class Workspace {
  public:
   static Workspace of_call() {
-    static Scratch* slots = new Scratch[kSlots];
-    return Workspace(slots);
+    static Scratch* shared = new Scratch[kSlots];
+    static thread_local Scratch own[kSlots];
+    return Workspace(in_task ? own : shared);
   }
   static Workspace of_task() {
     static thread_local Scratch slots[kSlots];
@@ -87,7 +91,7 @@ class Pool {
 
   template <class Task>
   void run(long count, const Task& task) {
-    if (count <= 1 || threads == 1) {
+    if (count <= 1 || threads == 1 || in_task) {
       for (long index = 0; index < count; ++index) task(index);
       return;
     }
@@ -127,11 +131,13 @@ class Pool {
       // XLA flushes denormals on its threads, and a task must round alike wherever it runs.
       if (is_worker) std::fesetenv(&environment_);
       is_worker = false;
+      in_task = true;
       try {
         invoke_(task_, static_cast<uint32_t>(ticket));
       } catch (const std::bad_alloc&) {
         failed_ = true;
       }
+      in_task = false;
       ++finished_;
     }
   }
