@@ -126,7 +126,8 @@ def test_an_input_a_thousand_times_the_others_does_no_harm(float_run, converted,
     readers = {"attention_norm": ("query", "key", "value"), "value": ("output",), "ffn_norm": ("gate", "up")}
 
     def loud(size, *places):
-        return np.float32(np.where(np.isin(np.arange(size), places), 1000, 1))
+        # A power of two changes no rounding, in bfloat16 either.
+        return np.float32(np.where(np.isin(np.arange(size), places), 1024, 1))
 
     def projection(layer, name):
         w = stored.projection(layer, name).latent
@@ -139,7 +140,7 @@ def test_an_input_a_thousand_times_the_others_does_no_harm(float_run, converted,
 
     folder = bitnet_jax.export(dataclasses.replace(stored, projection=projection, gain=gain), "hf", tmp_path / "loud")
     result = bitnet_jax.convert(folder, text_file, tmp_path / "model", **QUICK)
-    assert result.loss_before == pytest.approx(converted.loss_before, abs=1e-4)
+    assert result.loss_before == converted.loss_before
     source = bitnet_jax.load(float_run)
     assert divergence(source, bitnet_jax.load(result.path)) < 2 * divergence(source, bitnet_jax.load(converted.path))
 
