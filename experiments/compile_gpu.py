@@ -86,13 +86,24 @@ def trace_decoding(device: Any, compute: Compute, config: ModelConfig = DECODED,
     return Decoder.write.trace(decoder, *jax.tree.map(lambda x: like(x.shape, x.dtype, sharding=there), arguments))
 
 
+def kernels_in_loop(program: str) -> int:
+    """The launches in one turn of the program's outermost loop. They take most of a decoding step."""
+    [name] = re.findall(r"body=(%[\w.-]+)", program.partition("\nENTRY ")[2])
+    body = program.partition(f"\n{name} ")[2].partition("\n}\n")[0]
+    return len(re.findall(r" (fusion|custom-call|copy)\(", body))
+
+
 def examine(name: str, overrides: list[str]) -> dict[str, Any]:
     device = absent_device(STEPS[name][0] if name in STEPS else "H100")
     if name == "decoding":
         compute = choose_for_inference(DECODED, "auto", device)
         compiled = trace_decoding(device, compute).lower().compile()
         temporary = compiled.memory_analysis().temp_size_in_bytes
-        return vars(compute) | {"gib": inspection.step_bytes(compiled) / 2**30, "temporary_mib": temporary / 2**20}
+        return vars(compute) | {
+            "gib": inspection.step_bytes(compiled) / 2**30,
+            "temporary_mib": temporary / 2**20,
+            "kernels_per_token": kernels_in_loop(compiled.as_text()),
+        }
     plan = plan_step(name, device, overrides)
     if plan.config.lora.rank:
         return vars(plan.compute) | {"gib": compile_passes(plan).step_bytes / 2**30}

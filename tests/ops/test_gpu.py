@@ -93,6 +93,17 @@ def test_extreme_codes_give_exact_sums(pieces, tokens):
     np.testing.assert_allclose(found, x @ codes, rtol=1e-6, atol=0.01)
 
 
+@pytest.mark.parametrize("inputs", [1, 37, 1040, 2560])
+def test_two_weights_multiplied_at_once_never_disturb_each_other(inputs):
+    """With the largest products of either sign, and rows that split into one, two and five runs."""
+    rng = np.random.default_rng(inputs)
+    x, codes = rng.integers(-127, 128, (8, inputs), np.int8), rng.integers(-1, 3, (inputs, 40), np.int8)
+    x[0], x[1], x[2], codes[:, 0], codes[:, 1] = 127, -127, np.resize([127, 127, -127, -127], inputs), 2, -1
+    how, rounded = plain.Fusion(None, 0, 8, "float32", "float32"), Quantized(x, np.ones((8, 1), np.float32))
+    found = jax.jit(partial(plain.packed_matmul, how))(rounded, pack(Quantized(codes, np.float32(1))))
+    np.testing.assert_array_equal(found, np.int64(x) @ codes)
+
+
 @each_form
 @pytest.mark.parametrize("has_norm", [True, False])
 def test_a_nan_is_never_rounded_away(pieces, has_norm):

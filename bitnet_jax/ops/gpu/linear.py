@@ -26,29 +26,29 @@ def linear(pieces: ModuleType, how: Arithmetic, raw: RawInput, layers: Sequence[
     fusion = Fusion(raw.activation, raw.eps, how.activation_bits if ready else None, how.dtype, how.result_dtype)
     # Gate and up were split from one array, so the compiler joins them for free.
     x = jnp.concatenate(list(raw.arrays), axis=-1)
-    y_TO = _linear(pieces, fusion, x.reshape(-1, x.shape[-1]), raw.gain, latent, ready)
-    return jnp.split(y_TO.reshape(*x.shape[:-1], -1), _edges(ready or latent), axis=-1)
+    outputs = _linear(pieces, fusion, x.reshape(-1, x.shape[-1]), raw.gain, latent, ready)
+    return [y_TO.reshape(*x.shape[:-1], -1) for y_TO in outputs]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _linear(pieces: ModuleType, how: Fusion, x_TI: jax.Array, gain: Any, latent: Any, ready: Any) -> jax.Array:
+def _linear(pieces: ModuleType, how: Fusion, x_TI: jax.Array, gain: Any, latent: Any, ready: Any) -> list[jax.Array]:
     if ready and isinstance(ready[0], Packed) and len(x_TI) <= FEW_TOKENS:
         codes, floats_TI = pieces.prepare(how, x_TI, gain)
         h_TI = codes or Quantized(floats_TI, jnp.ones((len(x_TI), 1)))
-        return jnp.concatenate([pieces.packed_matmul(how, h_TI, weights) for weights in ready], axis=1)
+        return [pieces.packed_matmul(how, h_TI, weights) for weights in ready]
     return _forward(pieces, how, x_TI, gain, latent, ready)[0]
 
 
 def _forward(pieces: ModuleType, how: Fusion, x_TI: jax.Array, gain: Any, latent: Any, ready: Any) -> Any:
     (codes, floats_TI), weights = pieces.prepare(how, x_TI, gain), ready or [w.astype(how.dtype) for w in latent]
     y_TO = barrier(pieces.matmul(how, codes, floats_TI, _joined(how, x_TI, weights)))
-    return y_TO, (x_TI, gain, (codes or floats_TI) if latent else None, weights)
+    return jnp.split(y_TO, _edges(weights), axis=1), (x_TI, gain, (codes or floats_TI) if latent else None, weights)
 
 
-def _backward(pieces: ModuleType, how: Fusion, saved: Any, dy_TO: jax.Array) -> Any:
+def _backward(pieces: ModuleType, how: Fusion, saved: Any, d_outputs: list[jax.Array]) -> Any:
     # Tied to the gradient, so that nothing is recomputed early, or shared with the forward pass and so kept.
     x_TI, gain, h_TI, weights = saved
-    x_TI, weights, dy_TO = barrier((x_TI, weights, dy_TO.astype(how.dtype)))
+    x_TI, weights, dy_TO = barrier((x_TI, weights, jnp.concatenate(d_outputs, axis=1).astype(how.dtype)))
     dh_TI = barrier(einsum32("to,io->ti", dy_TO, as_floats(_joined(how, x_TI, weights), how.dtype), how.dtype))
     dx_TI, d_gain, remade_TI = pieces.prepare_backward(how, x_TI, gain, dh_TI)
     if h_TI is None:

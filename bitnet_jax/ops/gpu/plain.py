@@ -50,7 +50,8 @@ def prepare(how: Fusion, x_TI: jax.Array, gain: jax.Array | None) -> tuple[Any, 
         return None, barrier(h_TI.astype(how.dtype))
     top, peak = 2 ** (how.bits - 1) - 1, jnp.maximum(largest * factor, MIN_SCALE)
     rounded = Quantized(jnp.round(h_TI * (top / peak)).astype(jnp.int8), peak / top)
-    return barrier((rounded, as_floats(rounded, how.dtype)))
+    # Storing a few tokens' scales would take a kernel of its own.
+    return barrier((rounded, as_floats(rounded, how.dtype))) if len(x_TI) > FEW_TOKENS else (rounded, None)
 
 
 def prepare_backward(how: Fusion, x_TI: jax.Array, gain: jax.Array | None, dh_TI: jax.Array) -> Any:
@@ -75,15 +76,33 @@ def matmul(how: Fusion, codes: Any, floats_TI: jax.Array | None, w_IO: Any) -> j
 
 def packed_matmul(how: Fusion, h_TI: Quantized, weights: Packed) -> jax.Array:
     """For a few tokens. Each weight is unpacked inside the sum, so memory is read at two bits a weight."""
-    tokens, steps = len(h_TI.codes), weights.words.shape[1]
-    codes = jnp.pad(h_TI.codes, [(0, 0), (0, steps * WORD_INPUTS - h_TI.codes.shape[1])])
-    codes = codes.astype(jnp.int32 if how.bits else jnp.float32)
-    codes_T1S1, words = codes.reshape(tokens, 1, steps, 1, WORD_INPUTS), weights.words.view(jnp.int32)
-    # Spelled out for each of a word's weights: given an axis of 16, XLA stores the products.
-    products: Any = sum(((words >> int(shift) & 3) - 1) * codes_T1S1[..., i] for i, shift in enumerate(SHIFTS))
+    tokens, (panels, steps, lanes) = len(h_TI.codes), weights.words.shape
+    inputs = jnp.pad(h_TI.codes, [(0, 0), (0, steps * WORD_INPUTS - h_TI.codes.shape[1])])
+    word_sums = _integer_word_sums if how.bits else _float_word_sums
+    by_word = word_sums(inputs.reshape(tokens, 1, steps, 1, WORD_INPUTS), weights.words.view(jnp.int32))
+    # XLA adds a run of about 32 words in the kernel that reads them. For a longer one it stores each word's sum first.
+    even_splits = [count for count in range(1, steps // 32 + 1) if steps % count == 0]
+    runs = weights.groups if weights.groups > 1 else max(even_splits, default=1)
+    by_run = barrier(by_word.reshape(tokens, panels, runs, -1, lanes).sum(3))
+    sums_TRO = jnp.float32(by_run.swapaxes(1, 2).reshape(tokens, runs, -1)[..., : weights.outputs])
     if weights.groups > 1:
-        by_group = products.reshape(tokens, len(words), weights.groups, -1, words.shape[2]).sum(3)
-        sums_TGO = by_group.swapaxes(1, 2).reshape(tokens, weights.groups, -1)[..., : weights.outputs]
-        return ((jnp.float32(sums_TGO) * weights.scale_O).sum(1) * h_TI.scale).astype(how.result_dtype)
-    sums_TO = products.sum(2).reshape(tokens, -1)[:, : weights.outputs]
-    return (sums_TO * (h_TI.scale * weights.scale_O)).astype(how.result_dtype)
+        return ((sums_TRO * weights.scale_O).sum(1) * h_TI.scale).astype(how.result_dtype)
+    return (sum(jnp.unstack(sums_TRO, axis=1)) * (h_TI.scale * weights.scale_O)).astype(how.result_dtype)
+
+
+def _float_word_sums(inputs: jax.Array, words: jax.Array) -> Any:
+    # Spelled out for each of a word's weights: given an axis of 16, XLA stores the products.
+    return sum(((words >> int(shift) & 3) - 1) * jnp.float32(inputs[..., i]) for i, shift in enumerate(SHIFTS))
+
+
+def _integer_word_sums(codes: jax.Array, words: jax.Array) -> Any:
+    """Two weights at a time: with h = 1 << 16, the upper half of (w + v * h) * (b + a * h) is w * a + v * b.
+
+    The lower half, w * b, stays below h / 2 over a word's eight pairs, so rounding takes it off.
+    """
+    # A word holds inputs 4n + 2 and 4n + 3 sixteen bits above inputs 4n and 4n + 1.
+    a, b = jnp.unstack(jnp.int32(codes).reshape(*codes.shape[:-1], 4, 2, 2), axis=-2)
+    pairs = barrier((b + (a << 16)).reshape(*codes.shape[:-1], -1))
+    low_shifts = SHIFTS[SHIFTS < 16].tolist()
+    total = sum(((words >> shift & 0x30003) - 0x10001) * pairs[..., i] for i, shift in enumerate(low_shifts))
+    return (total + 0x8000) >> 16
