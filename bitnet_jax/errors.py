@@ -22,6 +22,11 @@ def showable(text: str) -> str:
     return _UNSHOWABLE.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may run to pages or be empty."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
 class _Terminal:
     """Passes on only showable text."""
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bitnet_jax.errors import first_line
 from bitnet_jax.ops.interface import Positions
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def agrees(back_end: str, what: str, kernel: Function, python: Function, *probe:
             gap = difference(kernel, python, *probe, gradients=gradients)
             problem = None if gap <= TOLERANCE else f"their results or gradients differ by {100 * gap:.2g}%"
         except Exception as error:
-            problem = f"comparing them fails with {type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
+            problem = f"comparing them fails with {type(error).__name__}: {first_line(error)}"
         _verdicts[key] = problem is None
         if problem:
             log.warning("Running the Python for %s, not the faster %s code: %s.", what, back_end, problem)

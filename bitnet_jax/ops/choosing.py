@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.config import Config, ModelConfig
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import InputError, first_line
 from bitnet_jax.kernels.library import why_none
 from bitnet_jax.ops import flash
 from bitnet_jax.ops.compute import Compute, QuickCompute
@@ -210,5 +210,5 @@ def _compile_error(function: Callable[..., jax.Array], setting: Setting, *argume
         both_ways = jax.value_and_grad(lambda *operands: jnp.float32(function(*operands)).sum(), floats)
         jax.jit(both_ways).lower(*shapes).compile(setting.compiler_options)
     except Exception as error:  # Each compiler raises types of its own.
-        return f"It fails to compile: {str(error).strip().splitlines()[0][:300]}"
+        return f"It fails to compile: {first_line(error)}"
     return None

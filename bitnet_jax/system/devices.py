@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from bitnet_jax.errors import InputError, OutOfMemoryError
+from bitnet_jax.errors import InputError, OutOfMemoryError, first_line
 from bitnet_jax.system.cpu import cpu_name
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def find_devices(kind: str) -> list[Device]:
         advice = unused_gpu_notice() if kind == "gpu" else None
         if advice is None and kind in _INSTALL_COMMANDS:
             advice = f"If this machine has one, run: {_INSTALL_COMMANDS[kind]}. Otherwise set run.device=auto."
-        cause = str(error).splitlines()[0]
+        cause = first_line(error)
         raise InputError(f"run.device={kind}, but JAX has no such device ({cause}). {advice or ''}") from error
     if kind == "auto" and devices[0].platform == "cpu" and (notice := unused_gpu_notice()):
         log.warning("Running on the CPU. %s", notice)

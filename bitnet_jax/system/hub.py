@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bitnet_jax.errors import InputError, import_extra
+from bitnet_jax.errors import InputError, first_line, import_extra
 
 
 def hub_file(model: str, file: str, revision: str | None) -> Path | None:
@@ -22,7 +22,7 @@ def hub_file(model: str, file: str, revision: str | None) -> Path | None:
                 return None
         elif isinstance(error, errors.EntryNotFoundError):
             return None
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = first_line(error.__cause__ or error)
         raise InputError(
             f"{model} isn't a file or a folder here, and the Hugging Face Hub didn't give its {file} ({reason}). "
             "Check the name and the network; for a gated model, run: hf auth login"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig, override
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import InputError, first_line
 from bitnet_jax.system import inspection
 from bitnet_jax.system.devices import Device, describe_devices, find_devices
 from bitnet_jax.training import exports
@@ -124,7 +124,7 @@ def tpu_devices(topology: str) -> list[Device]:
     try:
         return list(topologies.get_topology_desc(platform="tpu", topology_name=topology).devices)
     except RuntimeError as error:
-        raise InputError(f"libtpu can't describe {topology} ({str(error).splitlines()[0]}). Try v5e:4x4.") from error
+        raise InputError(f"libtpu can't describe {topology} ({first_line(error)}). Try v5e:4x4.") from error
 
 
 def _describe(plan: TrainingPlan) -> Report:

@@ -103,13 +103,19 @@ def test_a_decoding_step_unpacks_no_matrix_and_returns_only_ids_and_caches():
     assert "128256x2560" in shapes and not shapes & {"2560x2560", "2560x640", "2560x6912", "6912x2560", "2560x13824"}
 
 
-@pytest.mark.parametrize(("back_end", "platform"), [("splash", "tpu"), ("cudnn", "gpu")])
-def test_a_back_end_that_fails_to_compile_is_passed_over(monkeypatch, caplog, back_end, platform):
+@pytest.mark.parametrize(
+    ("back_end", "platform", "error", "cause"),
+    [
+        ("splash", "tpu", RuntimeError("Unsupported version\nof the Mosaic module"), "Unsupported version"),
+        ("cudnn", "gpu", NotImplementedError(), "NotImplementedError"),
+    ],
+)
+def test_a_back_end_that_fails_to_compile_is_passed_over(monkeypatch, caplog, back_end, platform, error, cause):
     tried = []
 
     def failing(q, *_, **options):
         tried.append((q.shape, options))
-        raise RuntimeError("Failed to deserialize the Mosaic module: Unsupported version")
+        raise error
 
     monkeypatch.setattr(flash, f"{back_end}_attention", failing)
     monkeypatch.setattr(choosing, "_local_device", lambda _: jax.devices()[0])
@@ -117,9 +123,9 @@ def test_a_back_end_that_fails_to_compile_is_passed_over(monkeypatch, caplog, ba
     model, setting = ModelConfig(context=1024, window=300), choosing.Setting([device], rows=3)
     with caplog.at_level("INFO"):
         assert choosing.choose_compute(model, "auto", setting).attention == "blockwise"
-    assert f"Not using model.attention={back_end}. It fails to compile: Failed to deserialize" in caplog.text
+    assert f"Not using model.attention={back_end}. It fails to compile: {cause}\n" in caplog.text
     assert tried == [((3, 1024, 4, 64), {"window": 300, "documents": False})]
-    with pytest.raises(InputError, match="Unsupported version"):
+    with pytest.raises(InputError, match=cause):
         choosing.choose_compute(dataclasses.replace(model, attention=back_end), "auto", setting)
 
 
