@@ -1,5 +1,6 @@
 """The fused operations against the reference. Off a GPU, the Triton kernels are interpreted."""
 
+import re
 from functools import partial
 
 import jax
@@ -69,6 +70,18 @@ def test_the_linear_layer(pieces, weights, dtype, bound, tokens, width, outputs,
         worst_error(both_ways(partial(linear.linear, pieces), *operands), both_ways(by_the_reference, *operands))
         < bound
     )
+
+
+def test_gate_and_up_are_not_copied_between_the_two_layers():
+    how = Arithmetic("float", "float32", "float32", quantize_weights, None)
+
+    def feed_forward(x, w):
+        gate_and_up = linear.linear(plain, how, RawInput([x]), [Weights(w, None), Weights(2 * w, None)])
+        return linear.linear(plain, how, RawInput(gate_and_up, activation="silu"), [Weights(w.T, None)])[0].sum()
+
+    program = jax.jit(jax.grad(feed_forward, (0, 1))).lower(np.ones((2, 16, 8)), np.ones((8, 24))).compile().as_text()
+    # The one that is left writes their gradients side by side.
+    assert len(re.findall(r"f32\[(32|2,16),48\]\S* concatenate\(", program)) == 1
 
 
 @each_form

@@ -50,8 +50,7 @@ def _forward(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -
     head_VD = head_VD.astype(hidden_BTD.dtype)
     logits_BTV = barrier(einsum32("btd,vd->btv", hidden_BTD, head_VD, hidden_BTD.dtype))
     log_total_BT = jax.nn.logsumexp(jnp.float32(logits_BTV), axis=-1)
-    is_target_BTV = targets_BT[..., None] == jnp.arange(len(head_VD))
-    losses_BT = log_total_BT - jnp.where(is_target_BTV, jnp.float32(logits_BTV), 0).sum(-1)
+    losses_BT = log_total_BT - jnp.take_along_axis(logits_BTV, targets_BT[..., None], -1, mode="clip")[..., 0]
     return losses_BT, (hidden_BTD, head_VD, targets_BT, *barrier((logits_BTV, log_total_BT)))
 
 

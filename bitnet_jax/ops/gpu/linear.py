@@ -24,10 +24,10 @@ def linear(pieces: ModuleType, how: Arithmetic, raw: RawInput, layers: Sequence[
     ready: list[Any] = [weights.ready for weights in layers if weights.ready is not None]
     latent = [weights.latent for weights in layers if weights.latent is not None]
     fusion = Fusion(raw.activation, raw.eps, how.activation_bits if ready else None, how.dtype, how.result_dtype)
-    # Gate and up were split from one array, so the compiler joins them for free.
-    x = jnp.concatenate(list(raw.arrays), axis=-1)
-    outputs = _linear(pieces, fusion, x.reshape(-1, x.shape[-1]), raw.gain, latent, ready)
-    return [y_TO.reshape(*x.shape[:-1], -1) for y_TO in outputs]
+    # Gate and up were split from one array, so in that array's shape the compiler joins them for free.
+    x_TI = jnp.concatenate([x.reshape(-1, x.shape[-1]) for x in raw.arrays], axis=1)
+    outputs = _linear(pieces, fusion, x_TI, raw.gain, latent, ready)
+    return [y_TO.reshape(*raw.arrays[0].shape[:-1], -1) for y_TO in outputs]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
