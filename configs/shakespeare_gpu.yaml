@@ -1,4 +1,5 @@
-# nanoGPT's GPU budget on Tiny Shakespeare: 10.65M parameters, 5,000 steps of 64 x 256. It overfits, hence the dropout.
+# nanoGPT's GPU model for Tiny Shakespeare: 10.65M parameters, steps of 64 x 256.
+# With nanoGPT's 5,000 steps and dropout of 0.2 it overfits; see docs/quality.md.
 extends: shakespeare_cpu.yaml
 model:
   width: 384
@@ -6,11 +7,11 @@ model:
   heads: 6
   ffn: 1024
   context: 256
-  dropout: 0.2
+  dropout: 0.35
   tie_head: true
   rope_base: 10000
 train:
-  steps: 5000
+  steps: 2000
   batch_size: 64
   float_steps: 0
   ramp_steps: 0

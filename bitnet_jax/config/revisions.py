@@ -3,6 +3,7 @@
 # Each value is written as in an override. Today's preset must spell out each of these keys.
 FIRST_PRESETS = {
     "shakespeare_cpu": {"optimizer.name": "muon", "optimizer.beta1": "0.9", "model.quantizer": "absmean"},
+    "shakespeare_gpu": {"train.steps": "5000", "model.dropout": "0.2"},
     "bitnet_135m": {
         "optimizer.name": "adamw",
         "optimizer.lr": "3e-3",
