@@ -47,7 +47,8 @@ def pack_table(pieces: Iterable[Any], shape: tuple[int, ...], group: int) -> Pac
     """From a table's rows as floats, a multiple of 32 rows at a time. Each `group` neighbours share a scale."""
     vocab_size, width = shape
     words: Any = np.empty(words_shape(width, vocab_size), np.uint32)
-    scale_GV, start = np.empty((width // group, vocab_size), np.float32), 0
+    scale_GV: Any = np.empty((width // group, vocab_size), np.float32)
+    start = 0
     for floats in pieces:
         values = floats.reshape(len(floats), -1, group)
         scales, codes = abs(values).max(-1, keepdims=True), np.sign(values)
