@@ -98,7 +98,7 @@ class Loop:
             self._log({"step": 0} | row)
         self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
         while (status := self._status()) is None:
-            self._profiler.before(step + 1, self.state)
+            self._profiler.before(step + 1, self.state, self.checkpoints.wait)
             item, data_wait = self.feed.take(self._running)
             step += 1
             batch, values = self.method.batch(item, self.state.params, step)

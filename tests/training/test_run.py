@@ -6,6 +6,7 @@ import threading
 import time
 
 import grain
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -13,6 +14,7 @@ import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.reporting.terminal import format_row
 from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training import run
 from bitnet_jax.training.feed import Feed
@@ -163,8 +165,16 @@ def test_neither_the_first_wait_nor_one_behind_compute_counts():
     feed.close()
 
 
-def test_rows_carry_flops_and_memory_and_a_range_of_steps_is_profiled(tiny):
-    result = bitnet_jax.train(tiny("run.profile_steps=[3,4]"))
+def test_rows_carry_flops_and_memory_and_a_range_of_steps_is_profiled(tiny, monkeypatch):
+    config, seen, stop_trace = tiny("run.profile_steps=[3,4]"), [], jax.profiler.stop_trace
+
+    def stop():
+        seen.append((threading.getprofile(), CheckpointFolder(Location.of(config.run.dir) / "checkpoints").steps()))
+        stop_trace()
+
+    monkeypatch.setattr(jax.profiler, "stop_trace", stop)
+    result = bitnet_jax.train(config)
+    assert seen == [(None, [4])]  # No thread is hooked, and no save is under way.
     row = read_rows(result.run_dir)[0]
     matrices = result.parameters - (2 * (3 * 32 + 64) + 32)
     attention = 2 * 2 * 32 * 8.5  # Two layers of two matmuls, over 8.5 keys on average.

@@ -1,7 +1,7 @@
 """A JAX profiler trace of the steps in `run.profile_steps`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,15 +16,18 @@ class StepProfiler:
         if steps and (steps[1] <= done or steps[0] > total):
             log.warning("No step of run.profile_steps lies between %d and %d, so none is traced.", done + 1, total)
 
-    def before(self, step: int, state: Any) -> None:
+    def before(self, step: int, state: Any, finish_saving: Callable[[], None]) -> None:
         """Call before launching `step`, with what the step before it returned."""
         if (step in self._steps) == self._tracing:
             return
         jax.block_until_ready(state)
         if self._tracing:
+            finish_saving()  # With JAX 0.7.2, stopping a trace beside a checkpoint's threads can crash the process.
             self.close()
         else:
-            jax.profiler.start_trace(self._folder)
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # Its hook in every new thread would slow what is being measured.
+            jax.profiler.start_trace(self._folder, profiler_options=options)
             self._tracing = True
 
     def close(self) -> None:
