@@ -87,7 +87,7 @@ def trace_decoding(device: Any, compute: Compute, config: ModelConfig = DECODED,
 
 
 def kernels_in_loop(program: str) -> int:
-    """The launches in one turn of the program's outermost loop. They take most of a decoding step."""
+    """The launches in one turn of the program's outermost loop."""
     [name] = re.findall(r"body=(%[\w.-]+)", program.partition("\nENTRY ")[2])
     body = program.partition(f"\n{name} ")[2].partition("\n}\n")[0]
     return len(re.findall(r" (fusion|custom-call|copy)\(", body))
