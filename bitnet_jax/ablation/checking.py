@@ -4,7 +4,6 @@ As a program, it reads the trials from the file that it is given, and replaces t
 """
 
 import dataclasses
-import math
 import pickle
 import sys
 from collections.abc import Sequence
@@ -13,14 +12,12 @@ from typing import Any
 
 from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial, naming_arm
-from bitnet_jax.config import Config, ModelConfig
+from bitnet_jax.config import Config
 from bitnet_jax.data import Corpus, check_sources, training_batches
 from bitnet_jax.data.preparation import prepare_for
 from bitnet_jax.errors import BitnetError, InputError, exit_status_of
-from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes
+from bitnet_jax.model.sizes import packed_bytes, parameter_count
 from bitnet_jax.ops.choosing import choose_for_run
-from bitnet_jax.quant import Quantizer
-from bitnet_jax.quant.grid import grid_of
 from bitnet_jax.quant.interface import QUANTIZERS
 from bitnet_jax.reporting.trackers import check_trackers
 from bitnet_jax.runs.folder import RunFolder
@@ -34,6 +31,7 @@ from bitnet_jax.training.optimizers import OPTIMIZERS
 from bitnet_jax.training.preferences.choosing import check_method
 from bitnet_jax.training.schedules import make_schedule
 from bitnet_jax.training.startup import checks, resume, warm_start
+from bitnet_jax.training.startup.context import fit_context
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
 # What may differ in a run that is resumed. Training allows more, such as a new length, but that would be another arm.
@@ -64,28 +62,6 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
     return facts
 
 
-def packed_bytes(model: ModelConfig, vocab_size: int) -> int:
-    """Codes take the bits of their range, and all else sixteen. A matrix's lone scale isn't counted."""
-    bits = 16 * _outside_projections(model, vocab_size)
-    lowest, highest = grid_of(model)
-    for name, shape in projection_shapes(model).items():
-        scales = math.prod(Quantizer.of(model).scale_shape(*shape))
-        packed = math.prod(shape) * (highest - lowest).bit_length() + 16 * scales * (scales > 1)
-        bits += sum(16 * math.prod(shape) if model.is_float(layer, name) else packed for layer in range(model.layers))
-    return bits // 8
-
-
-def parameter_count(model: ModelConfig, vocab_size: int) -> int:
-    """Of the model itself, embedding included, and neither its adapters nor what its quantizer learns."""
-    projections = model.layers * sum(map(math.prod, projection_shapes(model).values()))
-    return projections + _outside_projections(model, vocab_size)
-
-
-def _outside_projections(model: ModelConfig, vocab_size: int) -> int:
-    outer = [*outer_tensors(model, vocab_size, "table"), *outer_tensors(model, vocab_size, "float")]
-    return sum(math.prod(each.shape) for each in outer + model.layers * block_tensors(model, "float"))
-
-
 def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     start = _resolve(trials)
     config = start.config
@@ -95,10 +71,11 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     key = *key, config.train.objective, config.grpo.max_new_tokens, config.grpo.reward
     if key not in corpora:
         corpora[key] = prepare_for(config, start.tokenizer, start.text_conventions)
-    corpus = corpora[key]
+    teacher = open_teacher(config)
+    config, corpus = fit_context(start, corpora[key], mesh, teacher)
     checks.require_validation(corpus, "An ablation")
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
-    if teacher := open_teacher(config):
+    if teacher:
         check_vocabulary(teacher, corpus.tokenizer, vocab_size)
     exports.check(config, corpus.tokenizer)
     steps = checks.count_steps(config, corpus)

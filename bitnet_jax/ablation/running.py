@@ -14,7 +14,7 @@ from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, lo
 from bitnet_jax.ablation.results import AblationResult, compare
 from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
-from bitnet_jax.config.upgrading import first_release_overrides
+from bitnet_jax.config.upgrading import first_release_overrides, untuned_overrides
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
 from bitnet_jax.system.console import console_logging
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 _MARKER = "ablation.json"
+_LEGACY_MARKS = ("legacy_split", "legacy_packing", "legacy_tuning")
 
 
 @stopping_on_signals()
@@ -38,8 +39,8 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
         with _claim(ablation.root, ablation.trials[0].config().run):
             marker = ablation.root / _MARKER
             begun = marker.read_json(FORMAT_VERSION) if marker.exists() else None
-            legacy = {key: begun is not None and begun.get(key, True) for key in ("legacy_split", "legacy_packing")}
-            ablation = _as_begun(ablation, legacy["legacy_split"]) if any(legacy.values()) else ablation
+            legacy = {key: begun is not None and begun.get(key, True) for key in _LEGACY_MARKS}
+            ablation = _as_begun(ablation, legacy) if any(legacy.values()) else ablation
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
             marker.write_json({"name": ablation.name, **legacy}, FORMAT_VERSION)
@@ -69,12 +70,11 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
         yield
 
 
-def _as_begun(ablation: Ablation, is_of_first_release: bool) -> Ablation:
+def _as_begun(ablation: Ablation, legacy: dict[str, bool]) -> Ablation:
     """An earlier release began it, and the runs that are still to come need the same text, batches and presets."""
-    kept = {
-        each: first_release_overrides(each.config()) if is_of_first_release else ["data.packing=legacy"]
-        for each in ablation.trials
-    }
+    overrides_of = first_release_overrides if legacy["legacy_split"] else untuned_overrides
+    packing = ["data.packing=legacy"] * legacy["legacy_packing"]
+    kept = {each: [*overrides_of(each.config()), *packing] for each in ablation.trials}
     shown = dict.fromkeys(text for overrides in kept.values() for text in overrides)
     log.info(f"Keeping what this ablation began with: {' '.join(shown)}.")
     trials = (dataclasses.replace(each, overrides=(*own, *each.overrides)) for each, own in kept.items())

@@ -45,15 +45,18 @@ def add_loading(parser: ArgumentParser) -> None:
 
 
 @contextmanager
-def load_model(arguments: Namespace) -> Iterator["LanguageModel"]:
-    """What it compiles is kept for the next command."""
+def load_model(arguments: Namespace, other: str | None = None) -> Iterator["LanguageModel"]:
+    """MODEL, or an `other` in the same precision. What it compiles is kept for the next command."""
     from bitnet_jax.inference import load
     from bitnet_jax.system.compile_cache import caching_compiles
 
-    options = {name: getattr(arguments, name) for name in ("base", "kv_cache", "head")}
+    options = {name: getattr(arguments, name) for name in ("precision", "kv_cache", "head")}
     options["stream"] = arguments.stream_folder or arguments.stream
     with caching_compiles():
-        yield load(arguments.model, arguments.checkpoint, arguments.precision, **options)
+        if other is None:
+            yield load(arguments.model, arguments.checkpoint, base=arguments.base, **options)
+        else:
+            yield load(other, **options)
 
 
 def add_reading(parser: ArgumentParser) -> None:
@@ -72,7 +75,8 @@ def reading_of(arguments: Namespace, usual: DataConfig) -> DataConfig:
 def add_sampling(parser: ArgumentParser, max_new_tokens: int, temperature: float) -> None:
     default = "default: %(default)s"
     parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help=default)
-    parser.add_argument("--temperature", type=float, default=temperature, metavar="T", help=f"0 is greedy; {default}")
+    purpose = f"0 is greedy. This and the next four default to the model's own values; without any, to {temperature:g}"
+    parser.add_argument("--temperature", type=float, metavar="T", help=purpose)
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
     parser.add_argument("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest one's chance")

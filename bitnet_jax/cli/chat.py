@@ -1,10 +1,13 @@
 """`bitnet-jax chat`"""
 
+import logging
 import sys
 from argparse import ArgumentParser, Namespace
 
 from bitnet_jax.cli.arguments import add_loading, add_sampling, load_model, sampling_options
 from bitnet_jax.cli.output import print_stream
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +24,8 @@ def run(arguments: Namespace) -> int:
         while line := _read_turn():
             if line.strip():
                 print_stream(conversation.reply(line.rstrip("\r\n"), **sampling_options(arguments)))
+                if conversation.finish_reason == "length":
+                    log.warning(f"The reply was cut off at {arguments.max_new_tokens} tokens. Raise --max-new-tokens.")
     return 0
 
 

@@ -6,7 +6,7 @@ They import JAX only inside `run`, so that `--help` and a mistake in a config ar
 import argparse
 from collections.abc import Sequence
 
-from bitnet_jax.cli import cache, chat, convert, doctor, evaluate, export, generate, prepare, report, train
+from bitnet_jax.cli import cache, chat, convert, doctor, evaluate, export, generate, inspect, prepare, report, train
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.version import __version__
 
@@ -14,11 +14,12 @@ _COMMANDS = (
     ("train", train, "Train a model, or resume its run."),
     ("prepare", prepare, "Build the tokenizer and the token cache."),
     ("doctor", doctor, "Check this machine, or whether a config fits in memory."),
+    ("inspect", inspect, "Show a model's shape, size, chat template and stop tokens, and where it runs."),
     ("eval", evaluate, "Measure a model's loss on text files, or score it on tasks."),
     ("generate", generate, "Continue a prompt, or a file of them."),
     ("chat", chat, "Talk with a model. An empty input (Ctrl-D) ends the conversation."),
     ("convert", convert, "Make a float model ternary from a little text, or resume that."),
-    ("export", export, "Write a model for transformers or llama.cpp."),
+    ("export", export, "Write a model for transformers, llama.cpp or Ollama."),
     ("report", report, "Draw one run or several in a self-contained HTML file."),
     ("cache", cache, "List or prune the caches of tokens, compiled programs and layers."),
 )

@@ -26,6 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--context", type=int, metavar="N", help="read at most N tokens at a time; default: the model's"
     )
+    purpose = "also score this MODEL, and give the KL divergence from it and how often their likeliest tokens agree"
+    parser.add_argument("--against", metavar="OTHER", help=purpose)
     add_reading(parser)
     add_json(parser)
     tasks = parser.add_argument_group("lm-evaluation-harness's tasks, in place of files")
@@ -54,15 +56,23 @@ def _score_files(arguments: Namespace) -> int:
         raise InputError(f"--{name.replace('_', '-')} has no effect without --tasks. Leave it out.")
     reading_of(arguments, DataConfig())  # A mistake shows before the model is loaded.
     with _model(arguments) as model:
-        score = model.evaluate(arguments.files, reading_of(arguments, model.reading))
+        reading, compared = reading_of(arguments, model.reading), {}
+        if arguments.against is None:
+            score = model.evaluate(arguments.files, reading)
+        else:
+            with load_model(arguments, arguments.against) as other:
+                score, theirs, divergence, agreement = model.compare(other, arguments.files, reading)
+            compared = {"against_loss": theirs.loss, "kl_divergence": divergence, "top_token_agreement": agreement}
     report = {name: getattr(score, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
-    print_report({**_for_json(report), "bytes": score.text_bytes}, arguments.json)
+    print_report({**_for_json(report), "bytes": score.text_bytes, **_for_json(compared)}, arguments.json)
     return 0
 
 
 def _score_tasks(arguments: Namespace) -> int:
     from bitnet_jax.inference.tasks import Tasks, metrics_of
 
+    if arguments.against is not None:
+        raise InputError("--against compares two models on files. For tasks, run eval on each.")
     if arguments.set:
         raise InputError("--set changes how files are read, and a task reads its own. Leave it out.")
     samples = Path(arguments.samples).expanduser() if arguments.samples else None

@@ -27,6 +27,8 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
 def _readable(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key.replace('_', ' ')} {_readable(item)}" for key, item in value.items())
+    if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+        return f"[{', '.join(map(_readable, value))}]"
     if value is None or isinstance(value, bool):
         return {None: "unknown", True: "yes", False: "no"}[value]
     if isinstance(value, int):

@@ -1,10 +1,16 @@
 """`bitnet-jax train`"""
 
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from bitnet_jax.cli.arguments import add_config
 from bitnet_jax.config import load_config
 from bitnet_jax.errors import showable
+
+if TYPE_CHECKING:
+    from bitnet_jax import RunResult
+
+_COMPARED = {"val_loss", "val_accuracy", "val_chosen_nll", "val_reward"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,19 +36,25 @@ def run(arguments: Namespace) -> int:
             print(
                 f"Best validation, at step {result.best_step}: {best}{f', {bits:.4f} bits per byte' if bits else ''}."
             )
-            if config.train.objective == "grpo":
-                _compare_with_the_start(result.run_dir, -loss)
+            _print_before_and_after(result)
         if result.sample is not None:
             print(f"\nSample:\n{showable(result.sample)}")
     return 0
 
 
-def _compare_with_the_start(run_dir: object, best_reward: float) -> None:
+def _print_before_and_after(result: "RunResult") -> None:
     from bitnet_jax.reporting.history import read_rows
     from bitnet_jax.runs.folder import RunFolder
     from bitnet_jax.system.storage import Location
 
-    first = next(read_rows(RunFolder(Location.of(str(run_dir))).metrics), {})
-    if first.get("step") == 0:  # A branch has no such row.
-        verdict = "" if best_reward > first["val_reward"] else " No checkpoint beats model.init_from."
-        print(f"Before the first step: reward {first['val_reward']:z.4f}.{verdict}")
+    rows = read_rows(RunFolder(Location.of(result.run_dir)).metrics)
+    evaluations = {row["step"]: row for row in rows if row.keys() & _COMPARED}
+    # If step 0 is the best, the last step shows what went wrong.
+    before, after = evaluations.get(0, {}), evaluations.get(step := result.best_step or result.step, {})
+    keys = [key for key in before if (key in _COMPARED or key.startswith("task/")) and after.get(key) is not None]
+    if keys := [key for key in keys if key != "val_loss" or "val_reward" not in keys]:
+        print(f"Before and after tuning (steps 0 and {step}):")
+        for key in keys:
+            print(showable(f"  {key:<{max(map(len, keys))}}  {before[key]:z.4f} -> {after[key]:z.4f}"))
+    if result.best_step == 0:
+        print("No checkpoint beats model.init_from.")

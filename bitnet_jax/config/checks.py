@@ -7,6 +7,7 @@ from bitnet_jax.config.data import DataConfig, check_data
 from bitnet_jax.config.preferences import DpoConfig, GrpoConfig
 from bitnet_jax.config.rope import check_rope_scaling
 from bitnet_jax.config.schema import (
+    ADAPTER_FORMATS,
     QUANTIZATION_SETTINGS,
     Config,
     DistillConfig,
@@ -130,7 +131,10 @@ def _check_recipe(config: Config) -> None:
         "eval.task_chat": (config.eval.task_chat and not config.eval.tasks, "eval.tasks"),
         "The dpo section": (config.dpo != DpoConfig() and config.train.objective != "dpo", "train.objective=dpo"),
         "The grpo section": (config.grpo != GrpoConfig() and config.train.objective != "grpo", "train.objective=grpo"),
-        "run.export=peft": ("peft" in config.run.export and not config.lora.rank, "lora.rank"),
+        **{
+            f"run.export={format}": (format in config.run.export and not config.lora.rank, "lora.rank")
+            for format in ADAPTER_FORMATS
+        },
     }
     for name in ("folders", "io", "verify", "simulated_mb_per_second"):
         is_set = getattr(streaming, name) != getattr(StreamingConfig, name)
@@ -170,9 +174,10 @@ def _check_adapters(config: Config) -> None:
             raise InputError(f"{key} doesn't work with lora.rank, whose base runs frozen, a layer at a time. Unset it.")
     if config.eval.tasks and config.streaming.tier != "resident":
         raise InputError("eval.tasks needs the whole base in memory. Unset it, or set streaming.tier=resident.")
-    if set(config.run.export) - {"peft"}:
+    if set(config.run.export) - {*ADAPTER_FORMATS, "ollama"}:
         raise InputError(
-            "A LoRA run exports only its adapters. Set run.export=peft, and merge with `bitnet-jax export`."
+            "A LoRA run exports only its adapters. Set run.export=peft, gguf-adapter or ollama, and merge with "
+            "`bitnet-jax export`."
         )
 
 

@@ -60,6 +60,7 @@ class DataConfig:
     prompt_key: str | None = setting(None, escapes=True)
     holdout: HoldoutRule = "spread"
     packing: Packing = "whole"
+    long_records: Literal["keep", "drop"] = "keep"
 
     @property
     def is_cache_shared(self) -> bool:

@@ -16,10 +16,11 @@ from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
 from bitnet_jax.config.limits import check_limits
 from bitnet_jax.config.revisions import FIRST_PRESETS
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS, Config
+from bitnet_jax.config.tuning import FITTED_KEYS, TUNING_KEYS
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _SECTIONS: dict[str, Any] = {
     name: cls for name, cls in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(cls)
@@ -28,6 +29,11 @@ _KEY_TYPES = {
     f"{section}.{name}": hint for section, cls in _SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
 }
 _EXCLUSIVE_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_DATA_OF_VERSION = {
+    "1": {"long_records": "drop", "packing": "legacy", "holdout": "legacy"},
+    "2": {"long_records": "drop", "packing": "legacy"},
+    "3": {"long_records": "drop"},
+}
 _ONLY_FOR_TERNARY = {"train.convert", *(f"model.{name}" for name in QUANTIZATION_SETTINGS)}
 
 Assignment = tuple[str, Any]
@@ -99,7 +105,8 @@ def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str
     if config.run.branch_from:
         keys = {key for key in _KEY_TYPES if key.startswith(LEARNING_KEYS)} - {*chosen}
     else:
-        keys = {key for key in _KEY_TYPES if key.startswith(("model.", "tokenizer."))} - {*chosen, "model.init_from"}
+        replaceable = ("model.", "tokenizer.", *TUNING_KEYS, *FITTED_KEYS)
+        keys = {key for key in _KEY_TYPES if key.startswith(replaceable)} - {*chosen, "model.init_from"}
     return frozenset((key, value) for key, value in flatten(config).items() if key in keys)
 
 
@@ -156,12 +163,9 @@ def _without_version(content: Any, origin: str) -> dict[str, Any]:
         raise InputError(f"{origin} must hold sections such as `model:`, each with its keys indented below it.")
     version = str(content.get("format_version"))
     pop_format_version(content, FORMAT_VERSION, origin)
-    # A run writes every key. Version 1 had one way to hold text out, and 1 and 2 one way to pack records.
-    # A file written by hand gets today's.
-    if version in ("1", "2") and isinstance(data := content.get("data"), dict) and "max_record_bytes" in data:
-        data.setdefault("packing", "legacy")
-        if version == "1":
-            data.setdefault("holdout", "legacy")
+    # A run writes every key, so one that it lacks came later. A file written by hand gets today's default.
+    if isinstance(data := content.get("data"), dict) and "max_record_bytes" in data:
+        content["data"] = _DATA_OF_VERSION.get(version, {}) | data
     return content
 
 

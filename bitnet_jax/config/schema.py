@@ -9,8 +9,11 @@ from bitnet_jax.config.fields import build, setting
 from bitnet_jax.config.preferences import DpoConfig, GrpoConfig, ObjectiveName
 from bitnet_jax.config.rope import RopeScaling
 
-ExportFormat = Literal["hf", "hf-latent", "gguf", "peft"]
+ExportFormat = Literal["hf", "hf-latent", "gguf", "peft", "gguf-adapter", "ollama"]
 EXPORT_FORMATS = get_args(ExportFormat)
+ADAPTER_FORMATS = ("peft", "gguf-adapter")
+FILE_FORMATS = {"gguf": "model.gguf", "gguf-adapter": "adapter.gguf"}
+"""With their names in a run's folder. The others are folders."""
 QUANTIZER_SETTINGS = ("quantizer", "quantizer_options", "per_channel", "scale_group")
 QUANTIZATION_SETTINGS = (*QUANTIZER_SETTINGS, "activation_bits", "float_layers", "float_projections")
 """The fields of ModelConfig that only a quantized model has a use for."""
@@ -252,8 +255,8 @@ class Config:
     mesh: MeshConfig = MeshConfig()
     distributed: DistributedConfig = DistributedConfig()
     implied: frozenset[tuple[str, object]] | None = field(default=None, compare=False, repr=False)
-    """Not a setting: the model's and tokenizer's (key, value) pairs that only a default or a preset chose, so that
-    `model.init_from` may replace them. A branch has those of all that it inherits. None stands for the defaults."""
+    """Not a setting: the (key, value) pairs that only a default or a preset chose, and that `model.init_from` or the
+    records may replace. A branch has those of all that it inherits. None stands for the defaults."""
     lora: LoraConfig = LoraConfig()
     streaming: StreamingConfig = StreamingConfig()
     revised: tuple[tuple[str, object, str], ...] = field(default=(), compare=False, repr=False)

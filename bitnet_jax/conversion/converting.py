@@ -58,7 +58,10 @@ def convert(
     )
     files = tuple(os.fspath(file) for file in ([data] if isinstance(data, str | os.PathLike) else data))
     reading = dataclasses.replace(
-        reading or DataConfig(), train=files, max_tokens=max(settings.tokens, _FEWEST_READ_TOKENS)
+        reading or DataConfig(),
+        train=files,
+        max_tokens=max(settings.tokens, _FEWEST_READ_TOKENS),
+        long_records="drop",  # The fit takes a sample of whole records, and an unfinished one resumes on that sample.
     )
     check_sources(reading)
     path = checked_destination(output, is_folder=format == "hf")

@@ -36,6 +36,10 @@ class Batch(NamedTuple):
         """The tokens that it predicts, and their weights."""
         return self.tokens[..., 1:], self.loss_weights[..., 1:]
 
+    def with_target(self, old: int | None, new: int) -> "Batch":
+        """One token replaced by another. Only its `targets` are meant to be used."""
+        return self if old is None else self._replace(tokens=self.tokens + (self.tokens == old) * (new - old))
+
     @property
     def total_weight(self) -> Any:
         """What the summed loss is divided by. At least 1, as a batch may be all prompt."""

@@ -27,6 +27,8 @@ from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 
+_NOT_STORED = ("folder", "keep_alive", "drops_long")
+
 _SAMPLE_BYTES = 4 << 20
 # Generous, so that the room that ids need is never overstated.
 _MOST_BYTES_PER_TOKEN = {"byte": 1, "char": 3}
@@ -159,5 +161,5 @@ def _encode_training(
 
 
 def _describe(stream: TokenStream) -> dict[str, Any]:
-    names = (field.name for field in dataclasses.fields(stream) if field.name not in ("folder", "keep_alive"))
+    names = (field.name for field in dataclasses.fields(stream) if field.name not in _NOT_STORED)
     return {name: value for name in names if (value := getattr(stream, name)) is not None}

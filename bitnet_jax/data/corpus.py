@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -69,10 +69,36 @@ class Corpus:
         """How many rows cover the training text once."""
         return sum(row_count(stream, context) for stream in self.train.values())
 
-    def warn_of_long_records(self, context: int) -> None:
+    @property
+    def needed_context(self) -> int:
+        """The shortest that holds every record whole. 0 without records."""
+        streams = (*self.train.values(), *self.validation.values())
+        return max((stream.needed_context for stream in streams if isinstance(stream, RecordStream)), default=0)
+
+    def with_record_streams(self, change: Callable[[RecordStream], RecordStream]) -> "Corpus":
+        train, validation = (
+            {name: change(stream) if isinstance(stream, RecordStream) else stream for name, stream in streams.items()}
+            for streams in (self.train, self.validation)
+        )
+        return replace(self, train=train, validation=validation)
+
+    def report_long_records(self, context: int) -> None:
         for role, streams in (("Training", self.train), ("Validation", self.validation)):
             for name, rows in _record_rows(streams, context).items():
-                rows.warn_of_long_records(f"{role} text ({name})")
+                rows.report_long_records(f"{role} text ({name})")
+
+    def token_counts(self, context: int) -> dict[str, int]:
+        """Without the records that are left out. Only records have training tokens that aren't scored."""
+
+        def count(streams: dict[str, TokenStream], kind: str) -> int:
+            packed = _record_rows(streams, context)
+            return sum(getattr(packed[name], kind) if name in packed else len(each) for name, each in streams.items())
+
+        return {
+            "train_tokens": count(self.train, "tokens"),
+            "scored_train_tokens": count(self.train, "scored_tokens"),
+            "validation_tokens": count(self.validation, "tokens"),
+        }
 
     def packing_summary(self, context: int) -> dict[str, Any]:
         if not self.has_records:
@@ -80,9 +106,11 @@ class Corpus:
         train = [*_record_rows(self.train, context).values()]
         every = [*train, *_record_rows(self.validation, context).values()]
         return {
+            **self.token_counts(context),
+            "context": context,
             "records": sum(rows.records for rows in every),
             "records_over_context": sum(rows.too_long for rows in every),
-            "context_for_all_records": max(rows.needed_context for rows in every),
+            "context_for_all_records": self.needed_context,
             "row_fill": sum(rows.fill * len(rows) for rows in train or every) / max(sum(map(len, train or every)), 1),
         }
 

@@ -22,7 +22,7 @@ from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.data.streams import StreamWriter, TokenStream
 from bitnet_jax.data.tokenizers.base import Tokenizer, Utf8Passage
-from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.console import showing_progress
 from bitnet_jax.system.cpu import usable_cores
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def encode_spans(
     encoded = _encode_in_order(_blocks(spool, spans, tokenizer, state["offset"]), encode)
     on_disk = dict(state)  # The saved state lags one flush behind, so that encoding needn't wait for the disk.
     is_full = False
-    with byte_progress("Encoding", spool.size) as report, contextlib.closing(encoded), contextlib.closing(writer):
+    with showing_progress("Encoding", spool.size) as report, contextlib.closing(encoded), contextlib.closing(writer):
         for block, ids in encoded:
             starts = np.flatnonzero(ids & OPENS_RECORD if has_records else ids == tokenizer.eos_id)
             if max_tokens is not None and (is_full := writer.tokens + len(ids) >= max_tokens):

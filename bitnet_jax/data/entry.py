@@ -13,7 +13,7 @@ from bitnet_jax.data.records import RecordStream
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.data.tokenizers import Tokenizer, tokenizer_from_files
 from bitnet_jax.errors import InputError
-from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.console import showing_progress
 from bitnet_jax.system.locks import InUse
 from bitnet_jax.system.storage import Location
 
@@ -92,7 +92,7 @@ def upload(local: Path, shared: Location, plan: CorpusPlan, tokenizer: Tokenizer
     (shared / ids_name(tokenizer) / MANIFEST).remove()
     pool, done = ThreadPoolExecutor(_UPLOADS_AT_ONCE), 0
     try:
-        with byte_progress("Uploading", sum(path.stat().st_size for path in files)) as report:
+        with showing_progress("Uploading", sum(path.stat().st_size for path in files)) as report:
             for size in pool.map(put, files):
                 report(done := done + size)
     finally:

@@ -11,7 +11,7 @@ from typing import Any
 from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import key_of, read_record, write_record
-from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.console import showing_progress
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def _content_key(source: Source, root: Path, is_partial_read: bool) -> str:
 
 def _hash_files(files: tuple[InputFile, ...], is_partial_read: bool) -> str:
     digests, done = [], 0
-    with byte_progress("Checking", sum(file.size or 0 for file in files)) as report:
+    with showing_progress("Checking", sum(file.size or 0 for file in files)) as report:
         for file in files:
             if not file.is_local and file.stamp:
                 digests.append(key_of(file.path, file.stamp))

@@ -88,7 +88,7 @@ def prepare(
             "copy whose generation prompt leaves that white space out."
         )
     _warn_of_weak_validation(corpus, plan)
-    return corpus
+    return corpus.with_record_streams(lambda each: dataclasses.replace(each, drops_long=data.long_records == "drop"))
 
 
 def _make(local: Path, entry: Location, plan: CorpusPlan, tokenizer: Tokenizer | None) -> Corpus:

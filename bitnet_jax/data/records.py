@@ -12,6 +12,7 @@ import numpy as np
 
 from bitnet_jax.data.flags import FIELD_BYTE, OPENS_RECORD, OPENS_SEQUENCE, OPENS_TEXT, PROMPT_FLAG, split_flags
 from bitnet_jax.data.framed import Form, FramedRecord, is_framed
+from bitnet_jax.data.long_records import Piece, pieces_of
 from bitnet_jax.data.packing import Packing
 from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.data.streams import CHUNK_TOKENS, StreamWriter, TokenStream
@@ -44,6 +45,8 @@ class RecordStream(TokenStream):
     eos_id: int
     index_sha256: str
     format_version: int = RECORDS_VERSION
+    drops_long: bool = False
+    """`data.long_records=drop`"""
 
     @staticmethod
     def indexed(stream: TokenStream, eos_id: int) -> "RecordStream":
@@ -66,7 +69,13 @@ class RecordStream(TokenStream):
         return self._rows[context]
 
     def pack(self, context: int) -> "RecordRows":
-        return RecordRows(self, context)
+        return RecordRows(self, context, self.drops_long)
+
+    @property
+    def needed_context(self) -> int:
+        """The shortest that holds each record whole."""
+        edges, is_text = self.index
+        return int(np.diff(edges)[~is_text].max(initial=1)) - 1
 
     def is_whole(self) -> bool:
         try:
@@ -87,26 +96,33 @@ class RecordStream(TokenStream):
 
 
 class RecordRows:
-    """A stream's records, packed into rows of `context` + 1 tokens.
+    """A stream's records, packed into rows of `context` + 1 tokens. Plain text among them is cut at any token.
 
-    One that is longer than a row is left out, as a response would be learned without its prompt. Only if that would
-    leave nothing are records cut, as plain text always is.
+    A record that is longer than a row is split into pieces. With `drops_long` it is left out instead, unless that
+    would leave nothing: then the records are cut as plain text is.
     """
 
-    def __init__(self, stream: RecordStream, context: int) -> None:
+    def __init__(self, stream: RecordStream, context: int, drops_long: bool) -> None:
         self._stream, self._context = stream, context
         edges, is_text = stream.index
         lengths = np.diff(edges) + is_text  # The end of text that closes plain text isn't stored.
         is_long = ~is_text & (lengths > context + 1)
         self.records, self.too_long = int((~is_text).sum()), int(is_long.sum())
-        self.needed_context = int(lengths[~is_text].max(initial=1)) - 1
-        self.are_cut = self.too_long == self.records > 0
+        self.are_cut = drops_long and self.too_long == self.records > 0
+        self._is_trained = ~is_long | self.are_cut | (not drops_long)
+        self.tokens = int(np.diff(edges)[self._is_trained].sum())
         # A part starts with the last token of the one before, so that every token is a target once.
         parts = -(-(lengths - 1) // context) * (~is_long | self.are_cut)
         owners = np.repeat(np.arange(len(parts)), parts)
         offsets = context * (np.arange(len(owners)) - (np.cumsum(parts) - parts)[owners])
-        self._starts, self._lengths = edges[owners] + offsets, np.minimum(lengths[owners] - offsets, context + 1)
-        self._stops = np.minimum(self._starts + self._lengths, edges[owners + 1])
+        self._starts, part_lengths = edges[owners] + offsets, np.minimum(lengths[owners] - offsets, context + 1)
+        self._stops = np.minimum(self._starts + part_lengths, edges[owners + 1])
+        self._pieces = [
+            Piece(*(int(edges[record]) + place for place in piece))
+            for record in np.flatnonzero(is_long & (not drops_long))
+            for piece in pieces_of(split_flags(stream.read(*edges[record : record + 2].tolist()))[1], context + 1)
+        ]
+        self._lengths = np.append(part_lengths, np.array([piece.length for piece in self._pieces], np.int64))
         self._packing = Packing(self._lengths, context + 1)
 
     def __len__(self) -> int:
@@ -117,11 +133,22 @@ class RecordRows:
         """The share of the rows' tokens that isn't padding."""
         return int(self._lengths.sum()) / max(len(self) * (self._context + 1), 1)
 
+    @functools.cached_property
+    def scored_tokens(self) -> int:
+        """The targets of an epoch."""
+        (edges, is_text), count = self._stream.index, 0
+        for start in range(0, len(self._stream), CHUNK_TOKENS):
+            places = start + np.flatnonzero(self._stream.read(start, start + CHUNK_TOKENS) < PROMPT_FLAG)
+            if self.tokens < len(self._stream):
+                places = places[self._is_trained[np.searchsorted(edges, places, "right") - 1]]
+            count += len(places)
+        return count + int(is_text.sum())
+
     def row(self, number: int, seed: int | None = None) -> np.ndarray:
         """int32 with flags. The padding at its end is a sequence of unscored zeros."""
         row, place = np.full(self._context + 1, PROMPT_FLAG, np.int32), 0
         for item in self._packing.row(number, seed):
-            tokens, length = self._stream.read(int(self._starts[item]), int(self._stops[item])), self._lengths[item]
+            tokens, length = self._read(item), self._lengths[item]
             row[place : place + length] = self._stream.eos_id
             row[place : place + len(tokens)] = tokens
             row[place] |= OPENS_SEQUENCE | PROMPT_FLAG
@@ -129,18 +156,28 @@ class RecordRows:
         row[place : place + 1] |= OPENS_SEQUENCE
         return row
 
-    def warn_of_long_records(self, what: str) -> None:
-        fix = f"A model.context of {self.needed_context:,} would hold them all."
+    def _read(self, item: int) -> np.ndarray:
+        if item < len(self._starts):
+            return self._stream.read(int(self._starts[item]), int(self._stops[item]))
+        piece = self._pieces[item - len(self._starts)]
+        prompt = self._stream.read(piece.prompt_start, piece.prompt_stop)
+        tokens = np.concatenate([prompt, self._stream.read(piece.overlap_start, piece.stop)])
+        tokens[: piece.first_target - piece.stop] |= PROMPT_FLAG
+        return tokens
+
+    def report_long_records(self, what: str) -> None:
+        if not self.too_long:
+            return
+        count = f"{'all' if self.are_cut else f'{self.too_long:,} of'} {self.records:,} records"
+        outcome = ", and are left out"
         if self.are_cut:
-            log.warning(
-                f"{what}: all {self.records:,} records are longer than the context of {self._context:,}. They are cut, "
-                f"so a response may lose its prompt. {fix}"
-            )
-        elif self.too_long:
-            log.warning(
-                f"{what}: {self.too_long:,} of {self.records:,} records are longer than the context of "
-                f"{self._context:,}, and are left out. {fix}"
-            )
+            outcome = ". They are cut, so a response may lose its prompt"
+        elif self._pieces:
+            outcome = f". They are split into {len(self._pieces):,} pieces, each with as much of its prompt as fits"
+        log.warning(
+            f"{what}: {count} are longer than the context of {self._context:,}{outcome}. "
+            f"A model.context of {self._stream.needed_context:,} would hold them all."
+        )
 
 
 def encode_records(renderer: Renderer, passages: Sequence[Utf8Passage]) -> np.ndarray:

@@ -21,7 +21,7 @@ from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.errors import InputError
-from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.console import showing_progress
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Spool:
         if limit is None or self.size <= limit:
             sizes = [file.size for file in self.source.files]
             total = limit or (None if None in sizes else sum(size or 0 for size in sizes))
-            with byte_progress("Reading", total) as report:
+            with showing_progress("Reading", total) as report:
                 due = 0
                 for _ in self._reading:
                     if limit is not None and self.size > limit:

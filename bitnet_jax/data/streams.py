@@ -10,7 +10,7 @@ import numpy as np
 
 from bitnet_jax.data.checksums import BLOCK_TOKENS, Digest, block_checksums, decode_checksums, encode_checksums
 from bitnet_jax.errors import StorageError, TokenReadError
-from bitnet_jax.system.console import byte_progress
+from bitnet_jax.system.console import showing_progress
 from bitnet_jax.system.files import remove
 from bitnet_jax.system.storage import Location
 
@@ -109,7 +109,7 @@ def _read_ids(folder: Path | Location, dtype: str, start: int, stop: int) -> np.
 
 def _digest_of(folder: Path | Location, dtype: str, tokens: int) -> Digest:
     digest, width = Digest(), np.dtype(dtype).itemsize
-    with byte_progress("Checking", tokens * width) as report:
+    with showing_progress("Checking", tokens * width) as report:
         for start in range(0, tokens, CHUNK_TOKENS):
             digest.update(_read_ids(folder, dtype, start, min(start + CHUNK_TOKENS, tokens)))
             report(start * width)

@@ -12,8 +12,10 @@ from bitnet_jax.formats.tensor_files import damaged
 from bitnet_jax.quant.grid import FOUR_BITS, TERNARY, Grid, grid_of
 from bitnet_jax.weights.stored import Conventions, StoredModel
 
-FORMAT_VERSION = 3
-"""2 added "quantization", and 3 its "activation_bits". A model is written in the first version that can describe it."""
+FORMAT_VERSION = 4
+"""2 added "quantization", 3 its "activation_bits", and 4 the conventions below. A model is written in the first version
+that can describe it."""
+_LATER_CONVENTIONS = ("sampling", "untrained_end")
 
 # An export loads without its quantizer's code, so it names a shipped one that has room for its codes.
 _STAND_INS = {"absmean": TERNARY, "two_bit": Grid(-2, 1), "four_bit": FOUR_BITS}
@@ -31,15 +33,17 @@ class ExportDetails(NamedTuple):
 
 def describe(model: StoredModel) -> dict[str, Any]:
     quantization = _quantization(model.config) if model.config.weights == "ternary" else {}
+    conventions = conventions_to_json(model.conventions)
+    version = 3 if "activation_bits" in quantization else 2 if quantization else 1
     return {
-        "format_version": 3 if "activation_bits" in quantization else 2 if quantization else 1,
+        "format_version": 4 if conventions.keys() & _LATER_CONVENTIONS else version,
         **({"quantization": quantization} if quantization else {}),
         "weights": model.config.weights,
         "document_mask": model.config.document_mask,
         # Exports get published, so nothing that names a path is among these.
         "reading": {key: getattr(model.reading, key) for key in READING_KEYS},
         "packing": model.reading.packing,  # Apart, as release 0.1.0 refuses a reading option that it doesn't know.
-        "conventions": conventions_to_json(model.conventions),
+        "conventions": conventions,
     }
 
 
@@ -64,7 +68,8 @@ def read_details(content: Mapping[str, Any], origin: str) -> ExportDetails:
 
 
 def conventions_to_json(conventions: Conventions) -> dict[str, Any]:
-    return dataclasses.asdict(conventions) | {"stop_ids": sorted(conventions.stop_ids)}
+    content = dataclasses.asdict(conventions) | {"stop_ids": sorted(conventions.stop_ids)}
+    return {key: value for key, value in content.items() if key not in _LATER_CONVENTIONS or value not in (None, {})}
 
 
 def conventions_from_json(content: Mapping[str, Any]) -> Conventions:

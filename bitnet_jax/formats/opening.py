@@ -61,7 +61,7 @@ def find_pinned(model: str, is_wanted: Callable[[StoredModel], bool]) -> StoredM
         return None
     for step in CheckpointFolder(found.checkpoints).pinned():
         with suppress(InputError):  # A damaged one may well be another's.
-            if is_wanted(stored := open_run(found, step)):
+            if is_wanted(stored := open_model(model, step)):
                 return stored
     return None
 

@@ -63,7 +63,7 @@ def open_adapted_run(
     params = _restore_params(folder, step, partial(init_adapters, config.model, config.lora))
     conventions = conventions_from_json(folder.read_record().conventions or {})
     adapted = with_adapters(base, config, Adapters(config.lora, params, identity), folder.read_tokenizer())
-    return dataclasses.replace(adapted, origin=str(folder.root), conventions=conventions)
+    return dataclasses.replace(adapted, origin=str(folder.root), conventions=conventions, checkpoint=step)
 
 
 def with_adapters(base: StoredModel, config: Config, adapters: Adapters, tokenizer: Tokenizer) -> StoredModel:
@@ -153,6 +153,11 @@ def _find_step(shelf: CheckpointFolder, checkpoint: str | int) -> int:
                 log.warning("The run has not been evaluated yet, so its last checkpoint stands in for the best.")
             return _find_step(shelf, "last")
         checkpoint = progress["best_step"]
+        if checkpoint == 0 < progress["step"]:
+            log.warning(
+                "The run's best checkpoint is step 0, which is model.init_from itself: no later one was better on the "
+                "validation data. For the tuned weights, ask for the checkpoint `last`."
+            )
     elif not str(checkpoint).isdecimal() or int(checkpoint) not in steps:
         raise InputError(f"checkpoint must be best, last or one of the steps {sorted(steps)}, not {checkpoint!r}.")
     try:

@@ -80,6 +80,18 @@ class CachedRows:
             last_BD[stretch.row] = stretch.hidden_TD[-1]
         return np.asarray(self._decoder.logits(self._variables, last_BD))
 
+    def logits_from(self, rows: Sequence[list[int]], wanted_from: Sequence[int]) -> dict[int, np.ndarray]:
+        """For each row that isn't empty, [T, vocab] from the wanted position on. T is at most SHORT_CHUNK."""
+        stretches: dict[int, list[np.ndarray]] = {}
+        for stretch in self.read(rows, wanted_from):
+            stretches.setdefault(stretch.row, []).append(stretch.hidden_TD)
+
+        def logits(hidden_TD: np.ndarray) -> np.ndarray:
+            padded_TD = np.pad(hidden_TD, [(0, SHORT_CHUNK - len(hidden_TD)), (0, 0)])
+            return np.asarray(self._decoder.logits(self._variables, padded_TD))[: len(hidden_TD)]
+
+        return {row: logits(np.concatenate(own)) for row, own in stretches.items()}
+
     def write(
         self, rows: Sequence[list[int]], sampler: Sampler, burst: Burst, with_logprobs: bool = False
     ) -> list[Written]:

@@ -12,6 +12,8 @@ from bitnet_jax.inference.text_stream import stop_strings
 
 log = logging.getLogger(__name__)
 
+TEMPERATURE = 0.7
+"""For a model that has no default of its own."""
 PLAIN_STOP = "\nUser:"
 # For a base model, which would take the end of text in the template `plain` for the start of another document.
 _TRANSCRIPT = "{% for turn in messages %}{{ turn.role | title }}: {{ turn.content }}\n{% endfor %}Assistant:"
@@ -25,6 +27,8 @@ class Chat:
     def __init__(self, model: LanguageModel, system: str | None = None) -> None:
         self.model = model
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.finish_reason: str | None = None
+        """Of the last reply, as in `Completion`: "length" if `max_new_tokens` cut it off."""
         self._reader = model.reader(1, 1)
         self._renderer = model.renderer
         if model.conventions.chat_template is None:
@@ -32,9 +36,14 @@ class Chat:
             self._renderer = Renderer(
                 model.tokenizer, dataclasses.replace(model.conventions, chat_template=_TRANSCRIPT)
             )
+        self._to_heal = [0] * self._renderer.asks_within_a_token()
 
-    def reply(self, text: str, max_new_tokens: int = 256, temperature: float = 0.7, **options: Any) -> Iterator[str]:
+    def reply(
+        self, text: str, max_new_tokens: int = 256, temperature: float | None = None, **options: Any
+    ) -> Iterator[str]:
         """Yield the answer to `text` as it is written. The options are those of `generate`."""
+        if temperature is None:
+            temperature = self.model.conventions.sampling.get("temperature", TEMPERATURE)
         messages, context = [*self.messages, {"role": "user", "content": text}], self.model.config.context
         max_new_tokens = count_of("max_new_tokens", max_new_tokens, 0)
         first_turn = int(messages[0]["role"] == "system")
@@ -49,7 +58,9 @@ class Chat:
             # It grows with the conversation: a cache for a whole context of 131,072 tokens takes gigabytes.
             self._reader = self.model.reader(1, longest)
         answer = ""
-        for _, piece in self.model.pieces([ids], max_new_tokens, temperature, reader=self._reader, **options):
+        written = self.model.write([ids], self._to_heal, max_new_tokens, temperature, reader=self._reader, **options)
+        for _, completion, piece in written:
+            self.finish_reason = completion.finish_reason
             if piece := piece if answer else piece.lstrip():
                 answer += piece
                 yield piece

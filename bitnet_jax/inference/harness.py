@@ -25,7 +25,7 @@ class HarnessModel(TemplateLM):
 
     def __init__(self, model: LanguageModel, report: Callable[[int, int], object] = lambda *_: None) -> None:
         super().__init__()
-        self.model, self._report, self._seed = model, report, 0
+        self.model, self._report, self._seed = model.without_sampling_defaults(), report, 0
 
     @property
     def eot_token_id(self) -> int:

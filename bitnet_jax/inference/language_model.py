@@ -1,29 +1,27 @@
 """A packed model with its tokenizer: logits, generation and evaluation."""
 
-import logging
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.fields import brief, nearest
-from bitnet_jax.data import Tokenizer, encode_files
-from bitnet_jax.data.batch import Batch
-from bitnet_jax.data.prompts import require_scored_text
-from bitnet_jax.data.reading.fields import spelled_tokens
-from bitnet_jax.data.records import RecordStream
+from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.reading.fields import parse_template, spelled_tokens
 from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.errors import InputError, UnknownOptionError
+from bitnet_jax.inference import evaluation
 from bitnet_jax.inference.cached_rows import CachedRows, rows_that_fit, shared_length
 from bitnet_jax.inference.decoder import Decoder
+from bitnet_jax.inference.healing import Healer
 from bitnet_jax.inference.likelihoods import Ids, Likelihood, score_pairs
 from bitnet_jax.inference.sampling import Sampler, count_of, seeded
-from bitnet_jax.inference.scoring import Score, score_text
+from bitnet_jax.inference.scoring import Score
 from bitnet_jax.inference.streamed import StreamedWeights
 from bitnet_jax.inference.text_stream import stop_strings
 from bitnet_jax.inference.writing import Completion, Writing
@@ -31,10 +29,6 @@ from bitnet_jax.model import Compute, Transformer, Tree
 from bitnet_jax.system.forks import refuse_forked_child
 from bitnet_jax.weights.stored import Conventions
 
-log = logging.getLogger(__name__)
-
-EVALUATION_BATCH_TOKENS = 2048
-SLOW_WINDOW_TOKENS = 16_384
 _OPTIONS = ("max_new_tokens", *Sampler._fields, "seed", "stop", "stop_at_eos", "logprobs", "batch_size")
 
 Prompt = str | Iterable[int]
@@ -68,6 +62,9 @@ class LanguageModel:
         module = self.decoder.model.clone(config=replace(self.config, context=context))
         return replace(self, decoder=replace(self.decoder, model=module))
 
+    def without_sampling_defaults(self) -> "LanguageModel":
+        return replace(self, conventions=replace(self.conventions, sampling={}))
+
     def as_flax(self) -> tuple[Transformer, Tree]:
         """The Flax module and its variables, for `module.apply(variables, ids[None], capture_intermediates=True)`.
 
@@ -89,7 +86,7 @@ class LanguageModel:
             raise InputError(f"{len(ids)} tokens don't fit the model's context of {self.config.context}. Pass fewer.")
         reader, logits = self.reader(1, len(ids)), np.empty((len(ids), self.vocab_size), np.float32)
         for _, start, hidden_TD in reader.read([ids]):
-            found_TV = np.asarray(self.decoder.logits(self.weights, _padded(hidden_TD)))
+            found_TV = np.asarray(self.decoder.logits(self.weights, evaluation.padded(hidden_TD)))
             logits[start : start + len(hidden_TD)] = found_TV[: len(hidden_TD)]
         return logits
 
@@ -101,21 +98,24 @@ class LanguageModel:
         refuse_forked_child()
         return score_pairs(self.decoder, self.weights, [*map(self._pair_ids, pairs)])
 
-    def generate(self, prompt: str, max_new_tokens: int = 100, temperature: float = 1.0, **options: Any) -> str:
-        """The text that follows `prompt`. The options are `stop` (strings), and those of `generate_ids`."""
+    def generate(self, prompt: str, max_new_tokens: int = 100, temperature: float | None = None, **options: Any) -> str:
+        """The text that follows `prompt`. The options are `stop` (strings), and those of `generate_ids`.
+
+        A prompt that ends inside a token is healed: the first token may be a longer one that covers its end.
+        """
         return self.generate_batch([prompt], max_new_tokens, temperature, **options)[0]
 
     def generate_batch(
-        self, prompts: Sequence[str], max_new_tokens: int = 100, temperature: float = 1.0, **options: Any
+        self, prompts: Sequence[str], max_new_tokens: int = 100, temperature: float | None = None, **options: Any
     ) -> list[str]:
         """Like `generate`, for many prompts of any lengths."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts. For one, use generate.")
-        rows = [*map(self._prompt_ids, prompts)]
-        return [completion.text for completion in self.complete(rows, max_new_tokens, temperature, **options)]
+        prompts = [*map(_text_of, prompts)]
+        return [completion.text for completion in self.complete(prompts, max_new_tokens, temperature, **options)]
 
     def complete(
-        self, prompts: Iterable[Prompt], max_new_tokens: int = 100, temperature: float = 1.0, **options: Any
+        self, prompts: Iterable[Prompt], max_new_tokens: int = 100, temperature: float | None = None, **options: Any
     ) -> Iterator[Completion]:
         """A `Completion` for each prompt, which is a string or ids. They come in order, each as soon as it can.
 
@@ -123,20 +123,25 @@ class LanguageModel:
         """
         if isinstance(prompts, str):
             raise InputError("complete takes a list of prompts. For one, use generate.")
+        prompts = [*prompts]
         rows = [self._prompt_ids(prompt) if isinstance(prompt, str) else self._valid_ids(prompt) for prompt in prompts]
-        return _in_order(self._write(rows, max_new_tokens, temperature, **options))
+        to_heal = {number for number, prompt in enumerate(prompts) if self._may_end_in_a_token(prompt)}
+        return _in_order(self.write(rows, to_heal, max_new_tokens, temperature, **options))
 
-    def stream(self, prompt: str, max_new_tokens: int = 100, temperature: float = 1.0, **options: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str, max_new_tokens: int = 100, temperature: float | None = None, **options: Any
+    ) -> Iterator[str]:
         """Like `generate`, but yields the text as it is written, in whole characters."""
-        return (piece for _, piece in self.pieces([self._prompt_ids(prompt)], max_new_tokens, temperature, **options))
+        rows, to_heal = [self._prompt_ids(prompt)], [0] * self._may_end_in_a_token(prompt)
+        return (piece for *_, piece in self.write(rows, to_heal, max_new_tokens, temperature, **options) if piece)
 
     def generate_ids(
-        self, ids: Iterable[int], max_new_tokens: int = 100, temperature: float = 1.0, **options: Any
+        self, ids: Iterable[int], max_new_tokens: int = 100, temperature: float | None = None, **options: Any
     ) -> list[int]:
         """The ids that follow `ids`, less the end-of-text token that stopped them. No ids start a new document.
 
         The options are `top_k`, `top_p`, `min_p`, `repetition_penalty`, `stop_at_eos` and `seed`. Without a seed, each
-        call differs.
+        call differs. A sampling option that is None has the model's own default, if there is one.
         """
         if "stop" in options:
             raise UnknownOptionError("generate_ids has no option stop, which works on text. Use generate.")
@@ -144,49 +149,34 @@ class LanguageModel:
         return completion.ids[:-1] if completion.finish_reason == "end" else completion.ids
 
     def pieces(
-        self, rows: list[list[int]], max_new_tokens: int, temperature: float, stop: Sequence[str] = (), **options: Any
+        self,
+        rows: list[list[int]],
+        max_new_tokens: int,
+        temperature: float | None,
+        stop: Sequence[str] = (),
+        **options: Any,
     ) -> Iterator[tuple[int, str]]:
         """(row, text) for rows of ids, as the text is written."""
-        for row, _, piece in self._write(rows, max_new_tokens, temperature, stop=stop, **options):
+        for row, _, piece in self.write(rows, (), max_new_tokens, temperature, stop=stop, **options):
             if piece:
                 yield row, piece
 
     def evaluate(self, paths: Sequence[str | os.PathLike[str]], reading: DataConfig | None = None) -> Score:
         """Score files, read as the model's training data was unless `reading` says otherwise."""
-        refuse_forked_child()
-        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        reading, context = reading or self.reading, self.config.context
-        stream = encode_files([os.fspath(path) for path in paths], reading, self.tokenizer, self.conventions)
-        require_scored_text(stream, self.tokenizer, "The text")
-        if isinstance(stream, RecordStream):
-            stream.rows(context).warn_of_long_records("The text")
-        elif (window := min(context, len(stream))) > SLOW_WINDOW_TOKENS:
-            log.info(f"Scoring {window:,} tokens at a time is slow. --context, or model.with_context, shortens that.")
-        batch_size = max(1, min(EVALUATION_BATCH_TOKENS // context, -(-len(stream) // context)))
-        return score_text(stream, self.tokenizer, self.config, batch_size, partial(map, self._token_losses))
+        return evaluation.evaluate(self, paths, reading)
 
-    def _token_losses(self, batch: Batch) -> np.ndarray:
-        """Each record or document of a row is read by itself, as far as its last scored token."""
-        (tokens_BT, starts_BT), (targets_BT, weights_BT) = batch.inputs, batch.targets
-        stops = {(row, starts_BT[row, at]): at + 1 for row, at in np.argwhere(weights_BT > 0).tolist()}
-        spans, nats_BT = sorted(stops.items(), key=lambda span: span[0][1] - span[1]), np.zeros(targets_BT.shape)
-        reader = self.reader(len(tokens_BT), max(stops.values(), default=1))
-        for first in range(0, len(spans), reader.batch):
-            group = spans[first : first + reader.batch]
-            for index, start, hidden_TD in reader.read([tokens_BT[row, at:stop].tolist() for (row, at), stop in group]):
-                (row, offset), _ = group[index]
-                own = slice(offset + start, offset + start + len(hidden_TD))
-                found_1T = self.decoder.losses(
-                    self.weights, _padded(hidden_TD)[None], _padded(targets_BT[row, own])[None]
-                )
-                nats_BT[row, own] = np.asarray(found_1T)[0, : len(hidden_TD)]
-        return nats_BT
+    def compare(
+        self, other: "LanguageModel", paths: Sequence[str | os.PathLike[str]], reading: DataConfig | None = None
+    ) -> evaluation.Comparison:
+        """Both models' scores on the same tokens, framed as this model frames them, and how far they agree."""
+        return evaluation.compare(self, other, paths, reading)
 
-    def _write(
+    def write(
         self,
         rows: list[list[int]],
+        to_heal: Container[int],
         max_new_tokens: int,
-        temperature: float,
+        temperature: float | None,
         *,
         seed: int | None = None,
         stop: Sequence[str] = (),
@@ -196,6 +186,7 @@ class LanguageModel:
         reader: CachedRows | None = None,
         **sampling: Any,
     ) -> Iterator[tuple[int, Completion, str]]:
+        """After each token: its row's number, that row's completion so far, and the text that it gained."""
         for name in sampling.keys() - set(Sampler._fields):
             raise UnknownOptionError(f"There is no option {name} for generating. {nearest(name, _OPTIONS)}")
         eos_id, max_new_tokens = self.tokenizer.eos_id, count_of("max_new_tokens", max_new_tokens, 0)
@@ -203,15 +194,20 @@ class LanguageModel:
         if batch_size is None:
             batch_size = rows_that_fit(self.decoder, len(rows), longest)
         batch = min(count_of("batch_size", batch_size, 1), 1 << (len(rows) - 1).bit_length())
+        given = {name: value for name, value in (sampling | {"temperature": temperature}).items() if value is not None}
+        sampling = {**self.conventions.sampling, **given}
         writing = Writing(
             max_new_tokens,
-            Sampler.of(temperature, **sampling),
+            Sampler.of(**sampling),
             seeded(seed),
             stop_strings(stop),
             frozenset({eos_id, *self.conventions.stop_ids} if stop_at_eos else ()),
             bool(logprobs),
             self.config.context,
             self.tokenizer.token_bytes,
+            eos_id,
+            self._healer,
+            to_heal,
         )
         return writing.run([row or [eos_id] for row in rows], lambda: reader or self.reader(batch, longest))
 
@@ -228,17 +224,27 @@ class LanguageModel:
         return (*self._valid_ids(context),) or (self.tokenizer.eos_id,), (*self._valid_ids(continuation),)
 
     def _prompt_ids(self, prompt: str) -> list[int]:
-        if not isinstance(prompt, str):
-            raise InputError(f"A prompt must be a string, not {brief(prompt)}. See generate_batch and generate_ids.")
-        return self.renderer.render(prompt, as_tokens=self._tokens_of_training).ids
+        return self.renderer.render(_text_of(prompt), as_tokens=self._tokens_of_training).ids
+
+    def _may_end_in_a_token(self, prompt: Prompt) -> bool:
+        """Not one that ends as `data.prompt_key` does: in training, a token ended there."""
+        keys = (source.prompt_key for source in self._sources if source.prompt_key)
+        return isinstance(prompt, str) and not any(prompt.endswith(parse_template(key).literals[-1]) for key in keys)
+
+    @cached_property
+    def _healer(self) -> Healer:
+        return Healer(self.tokenizer.token_bytes)
+
+    @property
+    def _sources(self) -> list[Any]:
+        return [self.reading, *(entry for entry in self.reading.train if not isinstance(entry, str))]
 
     @cached_property
     def _tokens_of_training(self) -> list[str]:
         """The special tokens that its `prompt_key` and `text_key` spelled. A prompt that spells one means it too."""
         if self.reading.packing == "legacy":
             return []
-        sources: list[Any] = [self.reading, *(entry for entry in self.reading.train if not isinstance(entry, str))]
-        return [token for source in sources for token in spelled_tokens(source, self.renderer)]
+        return [token for source in self._sources for token in spelled_tokens(source, self.renderer)]
 
     def _valid_ids(self, ids: Iterable[int]) -> list[int]:
         try:
@@ -251,10 +257,10 @@ class LanguageModel:
         return ids
 
 
-def _padded(rows: np.ndarray) -> np.ndarray:
-    """To one of a few lengths, each of which compiles once."""
-    length = next(length for length in (16, 128, 512, len(rows)) if length >= len(rows))
-    return np.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+def _text_of(prompt: object) -> str:
+    if not isinstance(prompt, str):
+        raise InputError(f"A prompt must be a string, not {brief(prompt)}. See generate_batch and generate_ids.")
+    return prompt
 
 
 def _in_order(progress: Iterator[tuple[int, Completion, str]]) -> Iterator[Completion]:

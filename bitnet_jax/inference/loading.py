@@ -1,6 +1,5 @@
 """From a stored model to one that is packed on a device."""
 
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +15,10 @@ from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.inference.streamed import StreamedDecoder, StreamedWeights
-from bitnet_jax.lora.adapters import adapter_variables, layer_of
+from bitnet_jax.lora.adapters import adapters_of
 from bitnet_jax.lora.base import open_layers
 from bitnet_jax.model import Transformer, Tree, routes
-from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.model.sizes import projection_weights
 from bitnet_jax.ops.choosing import choose_for_inference
 from bitnet_jax.quant import Dense, Packed, Quantized, pack
 from bitnet_jax.quant.grid import Grid
@@ -98,7 +97,7 @@ def pack_model(
             lambda tensor: stored.gain(index, tensor.name),
             lambda tensor: _ready(stored.projection(index, tensor.name), config, float_type),
         )
-        return jax.device_put(variables | _adapters(stored, index), device)
+        return jax.device_put(variables | adapters_of(stored, index), device)
 
     # The tables come first: each briefly exists twice, and the layers aren't in memory yet.
     outer = outer_variables(
@@ -122,14 +121,9 @@ def pack_model(
 def _require_room(config: ModelConfig, device: Device) -> None:
     """A host grants more memory than it has, and then the kernel kills the process with no message."""
     bits = 2 if config.weights == "ternary" else 16
-    least = config.layers * sum(map(math.prod, projection_shapes(config).values())) * bits // 8
+    least = projection_weights(config) * bits // 8
     if (limit := memory_limit(device)) is not None and least > limit:
         raise MemoryError(f"the model's layers need {format_bytes(least)}, and the device has {format_bytes(limit)}")
-
-
-def _adapters(stored: StoredModel, layer: int) -> Tree:
-    adapters = stored.adapters
-    return {"adapters": adapter_variables(layer_of(adapters.params, layer), adapters.lora)} if adapters else {}
 
 
 def _streamed(stored: StoredModel, outer: Tree, streaming: StreamingConfig, device: Device) -> StreamedWeights:
@@ -137,7 +131,7 @@ def _streamed(stored: StoredModel, outer: Tree, streaming: StreamingConfig, devi
         raise InputError(f"Streaming needs layers that are alike, and {stored.origin} has model.float_layers.")
     routes.check_layerwise(stored.config)
     base = open_layers(stored, streaming, device, lambda _: None)
-    adapters = [_adapters(stored, layer) for layer in range(stored.config.layers)]
+    adapters = [adapters_of(stored, layer) for layer in range(stored.config.layers)]
     return StreamedWeights(outer, base.layers, jax.device_put(adapters, device))
 
 

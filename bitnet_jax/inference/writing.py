@@ -1,7 +1,7 @@
 """Generating for many prompts. A row that finishes makes room for the next prompt, so the batch stays full."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +10,7 @@ import numpy as np
 from bitnet_jax.errors import BitnetError
 from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import LONGEST_BURST, Burst
+from bitnet_jax.inference.healing import Healed, Healer
 from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
 from bitnet_jax.inference.text_stream import TextStream
 from bitnet_jax.system.forks import refuse_forked_child
@@ -23,7 +24,10 @@ class Completion:
 
     text: str = ""
     ids: list[int] = field(default_factory=list)
-    """Every token that was written, including those of the stop string or the end token that finished it."""
+    """Every token that was written, including those of the stop string or the end token that finished it.
+
+    If the prompt was healed, the first token also spells the prompt's end.
+    """
     logprobs: list[float] | None = None
     """On request, the model's own log-probability of each of `ids`, whatever the sampling options."""
     finish_reason: Literal["end", "stop", "length"] | None = None
@@ -41,6 +45,10 @@ class Writing:
     with_logprobs: bool
     context: int
     token_bytes: Sequence[bytes]
+    eos_id: int
+    healer: Healer
+    to_heal: Container[int]
+    """The numbers of the prompts that may end inside a token."""
 
     def run(
         self, prompts: Sequence[list[int]], make_reader: Callable[[], CachedRows]
@@ -55,6 +63,9 @@ class Writing:
         rows: list[_Row | None] = [None] * reader.batch
         while any(rows := [row if row and not row.completion.finish_reason else next(waiting, None) for row in rows]):
             refuse_forked_child()  # The reader may be older than the fork.
+            if healed := self._heal(rows, reader):
+                yield from ((row.number, row.completion, row.add_healed(ending)) for row, ending in healed)
+                continue  # A row may have finished.
             draws_NB = np.zeros((LONGEST_BURST, len(rows)), np.float32)
             for place, row in enumerate(rows):
                 draws_NB[:, place] = row.next_draws() if row else 0
@@ -65,6 +76,20 @@ class Writing:
                 for step, token in enumerate(tokens[: self.context + 1 - len(window)]):
                     if row and not row.completion.finish_reason:
                         yield row.number, row.completion, row.add(token, logprobs and logprobs[step])
+
+    def _heal(self, rows: "list[_Row | None]", reader: CachedRows) -> "list[tuple[_Row, Healed]]":
+        """This is also the prefill of the new rows, as the reader keeps what it has read."""
+        new = {place: row for place, row in enumerate(rows) if row and row.endings}
+        inputs, wanted_from = [list[int]()] * len(rows), [0] * len(rows)
+        for place, row in new.items():
+            opening = [self.eos_id] * (row.endings[0].kept == 0)  # A prompt's first token follows the end of text.
+            inputs[place], wanted_from[place] = opening + row.window[:-1], len(opening) + row.endings[0].kept - 1
+        logits, healed = reader.logits_from(inputs, wanted_from) if new else {}, []
+        for place, row in new.items():
+            ending = self.healer.choose(row.window, row.endings, logits[place], self.sampler, row.healing_draw())
+            row.endings = []
+            healed += [(row, ending)] if ending else []
+        return healed
 
     def begin(self, finish_reason: Literal["length"] | None = None) -> Completion:
         return Completion(logprobs=[] if self.with_logprobs else None, finish_reason=finish_reason)
@@ -77,6 +102,15 @@ class _Row:
         [self._rng] = writing.rng.spawn(1)
         self._draws: list[float] = []
         self._writing, self._stream = writing, TextStream(writing.stop)
+        self.endings = writing.healer.endings(self.window) if number in writing.to_heal else []
+
+    def healing_draw(self) -> float:
+        """From a stream of its own, so that a prompt which stays as it is goes on as its ids would."""
+        return self._rng.spawn(1)[0].random()
+
+    def add_healed(self, healed: Healed) -> str:
+        del self.window[healed.kept :]
+        return self.add(healed.token, healed.logprob, healed.covered_bytes)
 
     def next_draws(self) -> list[float]:
         """Those that a burst leaves unused come first in the next."""
@@ -88,18 +122,18 @@ class _Row:
         written, writing = len(self.completion.ids), self._writing
         return min(writing.max_new_tokens - written, writing.context + 1 - len(self.window)) if written else 1
 
-    def add(self, token: int, logprob: float) -> str:
+    def add(self, token: int, logprob: float, prompt_bytes: int = 0) -> str:
         """When the context is full, the model reads its newer half afresh and goes on."""
         if token == NOT_FINITE:
             raise BitnetError("The model's logits aren't finite. If it ran in float16, load it in float32.")
         writing, completion, window = self._writing, self.completion, [*self.window, token]
         self.window = window if len(window) <= writing.context else window[-(writing.context // 2) :]
         completion.ids.append(token)
-        del self._draws[0]
+        del self._draws[:1]
         if completion.logprobs is not None:
             completion.logprobs.append(logprob)
         is_end, is_last = token in writing.stop_ids, len(completion.ids) == writing.max_new_tokens
-        piece = self._stream.add(b"" if is_end else writing.token_bytes[token], final=is_end or is_last)
+        piece = self._stream.add(b"" if is_end else writing.token_bytes[token][prompt_bytes:], final=is_end or is_last)
         completion.text += piece
         if self._stream.stopped or is_end or is_last:
             completion.finish_reason = "stop" if self._stream.stopped else "end" if is_end else "length"

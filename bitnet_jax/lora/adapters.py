@@ -10,6 +10,7 @@ from bitnet_jax.config import LoraConfig, ModelConfig
 from bitnet_jax.errors import InputError
 from bitnet_jax.model import Tree
 from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.weights.stored import StoredModel
 
 
 def as_params(pairs: Mapping[str, tuple[Any, Any]]) -> Tree:
@@ -45,3 +46,18 @@ def layer_of(params: Tree, index: Any) -> Tree:
 def adapter_variables(layer: Tree, lora: LoraConfig) -> Tree:
     """A block's collection "adapters"."""
     return {name: {"a": a_IR, "b": b_RO * lora.scale} for name, (a_IR, b_RO) in as_pairs(layer).items()}
+
+
+def continued(fresh: Tree, lora: LoraConfig, trained: Tree, trained_with: LoraConfig) -> Tree:
+    """New adapters that compute what the `trained` ones do. Further ranks and targets stay as they are in `fresh`."""
+    pairs = as_pairs(fresh)
+    for name, (a_LIR, b_LRO) in as_pairs(trained).items():
+        rank, rescaled_LRO = trained_with.rank, b_LRO * (trained_with.scale / lora.scale)
+        pairs[name] = pairs[name][0].at[..., :rank].set(a_LIR), pairs[name][1].at[:, :rank].set(rescaled_LRO)
+    return as_params(pairs)
+
+
+def adapters_of(stored: StoredModel, layer: int) -> Tree:
+    """What a stored model's adapters, if it has any, add to a layer's variables."""
+    adapters = stored.adapters
+    return {"adapters": adapter_variables(layer_of(adapters.params, layer), adapters.lora)} if adapters else {}

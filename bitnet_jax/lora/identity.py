@@ -85,16 +85,7 @@ def identity_of(stored: StoredModel, fingerprints: list[str]) -> BaseIdentity:
     return BaseIdentity(str(path.resolve()) if path.exists() else stored.origin, stored.stamp, fingerprints)
 
 
-def refuse_adapters(stored: StoredModel) -> None:
-    if stored.adapters:
-        raise InputError(
-            f"{stored.origin} has LoRA adapters, which would be dropped here. Name its base "
-            f"({stored.adapters.base.origin}), or an export of it made with --merge."
-        )
-
-
 def check_base(stored: StoredModel) -> None:
-    refuse_adapters(stored)
     if stored.config.float_layers:
         raise InputError(f"LoRA needs a base whose layers are alike, and {stored.origin} has model.float_layers.")
 

@@ -1,54 +1,65 @@
-"""Adapters folded into their base's weights. In a quantized base, rounding loses most of a small change."""
+"""Adapters folded into their base's weights, and a base apart from its adapters."""
 
 import dataclasses
-import logging
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.lora.adapters import as_pairs
-from bitnet_jax.quant import Quantized
-from bitnet_jax.quant.grid import grid_of
-from bitnet_jax.weights.latent import by_scale, effective_weights
+from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.quant import Quantizer
+from bitnet_jax.weights.latent import effective_weights, from_latent, latent_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 
-log = logging.getLogger(__name__)
 
-
-def merged(model: StoredModel) -> StoredModel:
-    """A quantized weight goes to the nearest point of its matrix's grid, with a warning of how much that loses."""
-    adapters = model.adapters
-    assert adapters
-    pairs, grid = as_pairs(adapters.params), grid_of(model.config)
-
-    def merge(layer: int, name: str) -> tuple[Projection, np.ndarray, np.ndarray]:
-        """With the change that was wanted, and what rounding left of it."""
-        base = model.projection(layer, name)
-        weights = effective_weights(base)
-        wanted = pairs[name][0][layer] @ pairs[name][1][layer] * np.float32(adapters.lora.scale)
-        result = Projection(weights + wanted, None)
-        if base.ternary is not None:
-            scale: Any = np.asarray(base.ternary.scale)
-            steps = by_scale(weights + wanted, scale.shape) / np.where(scale == 0, np.inf, scale)[:, None]
-            codes: Any = np.clip(np.rint(steps), *grid).astype(np.int8).reshape(weights.shape)
-            result = Projection(None, Quantized(codes, scale))
-        return result, wanted, effective_weights(result) - weights
-
-    if model.config.weights == "ternary" and set(pairs) - set(model.config.float_projections):
-        _warn_of_loss(merge(layer, name)[1:] for layer in range(model.config.layers) for name in pairs)
+def merged(model: StoredModel, all_floats: bool = False) -> StoredModel:
+    """Each adapted projection becomes float: most of an adapter's change is far below a ternary weight's step."""
+    assert model.adapters
+    config, shapes = model.config, projection_shapes(model.config)
+    changed = {name for name, (_, b_LRO) in as_pairs(model.adapters.params).items() if b_LRO.any()}
+    floats = tuple(name for name in shapes if all_floats or name in (*changed, *config.float_projections))
+    if config.weights == "float" or len(floats) == len(shapes):
+        unquantized: Any = {name: getattr(ModelConfig, name) for name in QUANTIZATION_SETTINGS}
+        config = dataclasses.replace(config, weights="float", **unquantized)
+    else:
+        config = dataclasses.replace(config, float_projections=floats)
 
     def projection(layer: int, name: str) -> Projection:
-        return merge(layer, name)[0] if name in pairs else model.projection(layer, name)
+        base = model.projection(layer, name)
+        if not config.is_float(layer, name):
+            return base
+        return Projection(effective_weights(base) + _change(model, layer, name), None)
 
-    return dataclasses.replace(model, projection=projection, adapters=None, stamp=None, packed=None)
+    return _without_adapters(model, config=config, projection=projection)
 
 
-def _warn_of_loss(changes: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
-    error = size = 0.0
-    for wanted, made in changes:
-        error, size = error + float(np.square(made - wanted).sum()), size + float(np.square(wanted).sum())
-    log.warning(
-        "Merging is lossy: the rounding error is %.0f%% of the size of the adapters' change. Evaluate the result.",
-        100 * (error / size) ** 0.5 if size else 0,
-    )
+def merged_into_latent(model: StoredModel) -> StoredModel:
+    """It stays on the base's grid, so only the part of the change that crosses a rounding threshold shows."""
+
+    def projection(layer: int, name: str) -> Projection:
+        latent_IO = latent_weights(model.projection(layer, name)) + _change(model, layer, name)
+        return from_latent(latent_IO, None if model.config.is_float(layer, name) else Quantizer.of(model.config))
+
+    return _without_adapters(model, projection=projection)
+
+
+def base_of(model: StoredModel) -> StoredModel:
+    """The run that trained the adapters has pinned their base, so it names no checkpoint."""
+    if model.adapters is None:
+        return model
+    return dataclasses.replace(model, origin=model.adapters.base.origin, adapters=None, checkpoint=None)
+
+
+def _change(model: StoredModel, layer: int, name: str) -> np.ndarray:
+    """In float64 first, so that the order of a library's sums doesn't show in a fingerprint."""
+    assert model.adapters
+    if name not in (pairs := as_pairs(model.adapters.params)):
+        return np.zeros((), np.float32)
+    a_IR, b_RO = (np.asarray(stacked[layer], np.float64) for stacked in pairs[name])
+    return (a_IR @ (b_RO * model.adapters.lora.scale)).astype(np.float32)
+
+
+def _without_adapters(model: StoredModel, **changes: Any) -> StoredModel:
+    return dataclasses.replace(model, adapters=None, stamp=None, packed=None, as_floats=None, **changes)

@@ -27,12 +27,21 @@ Loss = Callable[[Transformer, jax.Array, Any, Batch], jax.Array]
 
 
 class LayerwisePasses:
-    def __init__(self, model: Transformer, lora: LoraConfig, loss: Loss, jit: Callable[..., Any] = jax.jit) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        lora: LoraConfig,
+        loss: Loss,
+        jit: Callable[..., Any] = jax.jit,
+        untrained_end: int | None = None,
+    ) -> None:
+        """Where `untrained_end` is the target, the end of text is scored instead."""
         routes.check_layerwise(model.config)
         self._model, self._lora, self._loss = model, lora, loss
+        self._as_scored = lambda batch: batch.with_target(untrained_end, model.eos_id)
         self.embed, self.forward, self.head = jit(self._embed), jit(self._forward), jit(self._head)
         self.backward = jit(self._backward, donate_argnums=0)
-        self._begin, self._predict, self._score = jit(self._first_sums), jit(self._prediction), jit(self._token_losses)
+        self._begin, self._predict, self.score = jit(self._first_sums), jit(self._prediction), jit(self._token_losses)
 
     def loss_and_gradients(
         self,
@@ -96,7 +105,7 @@ class LayerwisePasses:
 
     def token_losses(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
         states = self.last_states(base, adapters, rows)
-        return [self._score(base.tables, *each) for each in zip(rows, states, strict=True)]
+        return [self.score(base.tables, *each) for each in zip(rows, states, strict=True)]
 
     def logits(self, base: Base, adapters: Tree, batch: Batch) -> jax.Array:
         """Of all but the last token. They are held whole, so this is for checks."""
@@ -145,7 +154,7 @@ class LayerwisePasses:
 
         def share(x_BTD: jax.Array) -> jax.Array:
             hidden_BTD, head_VD = self._features(tables, x_BTD)
-            return self._loss(self._model, hidden_BTD, head_VD, batch) * token_weight
+            return self._loss(self._model, hidden_BTD, head_VD, self._as_scored(batch)) * token_weight
 
         loss, d_BTD = jax.value_and_grad(share)(x_BTD)
         return loss, self._model.placement.activations(d_BTD)
@@ -153,5 +162,5 @@ class LayerwisePasses:
     def _token_losses(self, tables: Tree, batch: Batch, x_BTD: jax.Array) -> jax.Array:
         model = self._model
         return model.compute.ops.cross_entropy(
-            *self._features(tables, x_BTD), *batch.targets, model.placement.batch_shards
+            *self._features(tables, x_BTD), *self._as_scored(batch).targets, model.placement.batch_shards
         )[1]

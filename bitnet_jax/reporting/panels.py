@@ -72,6 +72,7 @@ def preferences(runs: Sequence[RecordedRun]) -> str:
         "val_accuracy": "Validation pairs ranked right",
         "val_chosen_reward": "Chosen answers: beta × log-probability gained",
         "val_rejected_reward": "Rejected answers: beta × log-probability gained",
+        "val_chosen_nll": "Chosen answers: NLL a token",
         "val_reward": "Validation reward",
         "reward": "Training reward",
         "tied_groups": "Groups whose rewards are all equal",

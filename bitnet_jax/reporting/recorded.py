@@ -45,6 +45,8 @@ def read_run(root: Location, name: str, group: str | None = None) -> RecordedRun
     thinned = {key: curve.thinned(POINTS) for key, curve in curves.items()}
     sample = (root / "sample.json").read_json(FORMAT_VERSION) if (root / "sample.json").exists() else None
     summary = folder.read_summary() or {}
+    if "val_chosen_nll" in curves and summary.get("best_step") is not None:  # DPO's lowest loss may be a collapse.
+        best["val_loss"] = summary["best_step"], summary["best_val_loss"]
     return RecordedRun(name, group or name, summary, text, settings, thinned, best, sample, record.first_step)
 
 

@@ -1,16 +1,19 @@
-"""What the package shows on standard error: its log, and its progress through files."""
+"""What the package shows on standard error: its log, and its progress through long jobs."""
 
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from bitnet_jax.errors import showable
 
 log = logging.getLogger(__name__)
 
-_LOG_EVERY_SECONDS = 30
+_FIRST_LOG_SECONDS, _LOG_EVERY_SECONDS = 3, 30
+
+T = TypeVar("T")
 
 
 class _StandardError(logging.Handler):
@@ -43,25 +46,33 @@ def format_bytes(count: float) -> str:
 
 
 @contextmanager
-def byte_progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with the bytes done so far. It draws a bar on a terminal, and elsewhere logs a line."""
+def showing_progress(label: str, total: int | None, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the amount done so far. It draws a bar on a terminal, and elsewhere logs a line."""
     if sys.stderr is not None and sys.stderr.isatty():
         from rich import console, progress
 
-        columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+        amounts = [progress.MofNCompleteColumn(), progress.TextColumn(unit)]
+        amounts = [progress.DownloadColumn(), progress.TransferSpeedColumn()] if unit == "bytes" else amounts
+        columns: tuple[Any, ...] = label, progress.BarColumn(), *amounts, progress.TimeRemainingColumn()
         terminal = console.Console(stderr=True)
-        with progress.Progress(
-            label, *columns, progress.TimeRemainingColumn(), console=terminal, transient=True, redirect_stdout=False
-        ) as bar:
+        with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=total)
             yield lambda done: bar.update(task, completed=done)
         return
-    due = time.monotonic() + _LOG_EVERY_SECONDS
+    due = time.monotonic() + _FIRST_LOG_SECONDS
+    size, unit = (1e6, "MB") if unit == "bytes" else (1, unit)
 
     def report(done: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _LOG_EVERY_SECONDS
-            log.info(f"{label}: {done / 1e6:,.0f}{f' of {total / 1e6:,.0f}' if total else ''} MB")
+            log.info(f"{label}: {done / size:,.0f}{f' of {total / size:,.0f}' if total else ''} {unit}")
 
     yield report
+
+
+def with_progress(label: str, items: Collection[T], unit: str) -> Iterator[T]:
+    with showing_progress(label, len(items), unit) as report:
+        for done, item in enumerate(items, 1):
+            yield item
+            report(done)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import Device
 from bitnet_jax.system.host_memory import peak_resident_bytes, total_bytes
 
@@ -77,3 +78,10 @@ def peak_memory(device: Device) -> int:
     """The most that an accelerator has held, or on a CPU this process."""
     statistics = device.memory_stats() if device.platform != "cpu" else None
     return statistics["peak_bytes_in_use"] if statistics else peak_resident_bytes()
+
+
+def require_memory(needed: int, mesh: jax.sharding.Mesh, what: str) -> None:
+    """A host grants more memory than it has, and then the kernel kills the process with no message."""
+    limit = memory_limit(mesh.local_devices[0], sharing=len(mesh.local_devices))
+    if limit is not None and needed > limit:
+        raise MemoryError(f"{what} {format_bytes(needed)} on each device, and a device has {format_bytes(limit)}")

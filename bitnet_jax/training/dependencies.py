@@ -39,12 +39,14 @@ def open_dependencies(
         hosts.from_primary(partial(pin, teacher, f"the teacher of {config.run.dir}"))
     if config.lora.rank:
         source = warm_start.source_of(start)
-        base = resources.enter_context(closing(open_frozen_base(plan, dataclasses.replace(start, source=source))))
+        base = resources.enter_context(closing(open_frozen_base(plan, source)))
         if start.base:
             fix = "Nothing was changed. Name that base in model.init_from, or set run.dir to start a new run."
             check_same_base(start.base, base.identity, fix)
         record = dataclasses.replace(record, base=dataclasses.asdict(base.identity))
         pin(source, f"the base of the adapters in {config.run.dir}")
-    elif config.train.objective != "next_token" and not record.reference:  # A branch may add GRPO's KL term later.
+    # New adapters' reference is their base. A branch may add GRPO's KL term later, so GRPO always notes its reference.
+    has_own_reference = not config.lora.rank or (start.source and start.source.adapters)
+    if config.train.objective != "next_token" and has_own_reference and not record.reference:
         record = dataclasses.replace(record, reference=fingerprint_reference(start))
     return dataclasses.replace(plan, teacher=teacher), base, record

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from bitnet_jax.config import Config
+from bitnet_jax.config.schema import FILE_FORMATS
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.data.tokenizers import fixed_tokenizer
 from bitnet_jax.errors import InputError
@@ -37,14 +38,14 @@ def check_places(config: Config, folder: RunFolder) -> None:
     for format in config.run.export:
         place = _place(folder, format)
         if place.local:
-            checked_destination(place.local, is_folder=format != "gguf")
+            checked_destination(place.local, is_folder=format not in FILE_FORMATS)
         elif format in _written(folder) and place.exists():
             with tempfile.TemporaryDirectory() as work:
                 copy = Path(work, "export").resolve()
-                for name in [""] if format == "gguf" else place.files():
+                for name in [""] if format in FILE_FORMATS else place.files():
                     Location(str(copy / name)).write((place / name if name else place).read())
                 try:
-                    checked_destination(copy, is_folder=format != "gguf")
+                    checked_destination(copy, is_folder=format not in FILE_FORMATS)
                 except InputError as error:
                     raise InputError(str(error).replace(str(copy), place.url)) from error
 
@@ -79,7 +80,7 @@ def _written(folder: RunFolder) -> dict[str, str]:
 
 
 def _place(folder: RunFolder, format: str) -> Location:
-    return folder.exports / ("model.gguf" if format == "gguf" else format)
+    return folder.exports / FILE_FORMATS.get(format, format)
 
 
 def _export(model: StoredModel, format: str, place: Location) -> None:

@@ -94,9 +94,7 @@ class Loop:
         if self._has_statistics(self.total_steps):  # Compiled now, so that no step's time includes it.
             model, params = self.plan.model, self.state.params
             jax.block_until_ready(measure(model, params, codes_of(model, params), self.plan.blank_batch()))
-        if not (step or self.progress.metrics_rows) and (row := self.method.baseline(self.state.params, self._poll)):
-            self._log({"step": 0} | row)
-        self._pause_if_due(step)  # An interrupt may have put this step's evaluation off.
+        self._pause_if_due(step)  # A tune's start, or an evaluation that an interrupt has put off.
         while (status := self._status()) is None:
             self._profiler.before(step + 1, self.state, self.checkpoints.wait)
             item, data_wait = self.feed.take(self._running)
@@ -173,6 +171,7 @@ class Loop:
         """Evaluate and save, if it is time. Neither counts towards the step time."""
         every, progress = self.config.eval.every, self.progress
         evaluate = step > progress.evaluated_step and (step == self.total_steps or bool(every and step % every == 0))
+        evaluate |= bool(self.config.model.init_from) and not (step or progress.metrics_rows)
         if not (evaluate or self._save_due or self.stop_signal or self._running is None):
             return
         self._finish_running_step()
@@ -247,7 +246,8 @@ class Loop:
         if not math.isfinite(row["val_loss"]):
             self._broken = True
             return
-        progress.add_evaluation(row["val_loss"], row.get("val_bits_per_byte"), self.config.eval)
+        has_collapsed = self.method.has_collapsed(row)
+        progress.add_evaluation(row["val_loss"], row.get("val_bits_per_byte"), self.config.eval, has_collapsed)
         patience = self.config.eval.patience
         if progress.step <= steps_until_ternary(self.config):  # The ternary model isn't being trained yet.
             progress.evaluations_without_gain = 0

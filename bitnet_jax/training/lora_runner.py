@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from bitnet_jax.data.batch import Batch
 from bitnet_jax.errors import InputError
 from bitnet_jax.lora.base import Base, open_base
+from bitnet_jax.lora.merging import base_of
 from bitnet_jax.lora.passes import LayerwisePasses
 from bitnet_jax.lora.streaming.layout import Layout
 from bitnet_jax.lora.tables import FrozenTable
@@ -24,8 +25,8 @@ from bitnet_jax.system.host_memory import total_bytes
 from bitnet_jax.training.distributed.sharding import BATCH_AXES
 from bitnet_jax.training.objective import chosen_loss
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.startup import checks, warm_start
 from bitnet_jax.training.step import StepMetrics, TrainState, finish_step, loss_scale_of, step_key
+from bitnet_jax.weights.stored import StoredModel
 from bitnet_jax.weights.variables import outer_variables
 
 KEEPING_SHARE = 1 / 3
@@ -36,13 +37,13 @@ MEMORY_ADVICE = (
 )
 
 
-def open_frozen_base(plan: TrainingPlan, start: warm_start.WarmStart) -> Base:
+def open_frozen_base(plan: TrainingPlan, source: StoredModel) -> Base:
     config = plan.config
     if jax.process_count() > 1:
         raise InputError("LoRA runs on one host. Set distributed.mode=off.")
 
     def check(layout: Layout) -> None:
-        checks.require_memory(_layer_bytes(plan, layout), plan.mesh, "the base's layers need")
+        inspection.require_memory(_layer_bytes(plan, layout), plan.mesh, "the base's layers need")
         whole = config.model.layers * layout.size
         if config.streaming.tier == "host" and whole > total_bytes():
             raise MemoryError(f"the base's layers need {format_bytes(whole)}, more than the host has")
@@ -50,7 +51,7 @@ def open_frozen_base(plan: TrainingPlan, start: warm_start.WarmStart) -> Base:
     with explain_out_of_memory(MEMORY_ADVICE):
         # A float base's true size takes a pass over its weights, so the least that it could be is tried first.
         check(Layout(config.model, "bfloat16" if config.model.weights == "float" else "float32"))
-        return open_base(warm_start.source_of(start), config.streaming, plan.placement.sharding(), check)
+        return open_base(base_of(source), config.streaming, plan.placement.sharding(), check)
 
 
 def _layer_bytes(plan: TrainingPlan, layout: Layout) -> int:
@@ -71,7 +72,7 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layou
     """Compiles the large programs now, so that no step's time includes it. Floats of unknown type count as float32."""
     config, model, placement, state = plan.config, plan.model, plan.placement, plan.abstract_state
     jit = partial(jax.jit, compiler_options=plan.compiler_options)
-    passes = LayerwisePasses(model, config.lora, chosen_loss(config), jit)
+    passes = LayerwisePasses(model, config.lora, chosen_loss(config), jit, plan.untrained_end)
 
     def update(state: TrainState, batch: Batch, loss: jax.Array, grads: Tree) -> tuple[TrainState, StepMetrics]:
         loss, grads = jax.tree.map(lambda total: total / loss_scale_of(model, state), (loss, grads))
@@ -126,7 +127,7 @@ class AdapterRunner:
             plan, base.tables, base.layout
         )
         with explain_out_of_memory(MEMORY_ADVICE):
-            checks.require_memory(needed, plan.mesh, "a step needs")
+            inspection.require_memory(needed, plan.mesh, "a step needs")
         self._unstack = jax.jit(_micro_batches, out_shardings=plan.placement.sharding(BATCH_AXES))
         self._steps, self._bytes_read, self._wait_seconds = 0, 0, 0.0
 

@@ -45,9 +45,9 @@ class Method:
             return None
         return validation_row(sum(scores.values(), Score()), scores if len(self.corpus.validation) > 1 else {})
 
-    def baseline(self, params: Tree, should_stop: Callable[[], bool]) -> Row | None:
-        """What to record of the model before its first step."""
-        return None
+    def has_collapsed(self, row: Row) -> bool:
+        """Whether a validation row shows a ruined model, which is never the best, whatever its `val_loss`."""
+        return False
 
 
 def mean_row(examples: dict[str, list[Row]]) -> Row:

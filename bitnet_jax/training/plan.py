@@ -43,6 +43,8 @@ class TrainingPlan:
     teacher: StoredModel | None = None
     has_records: bool = False
     """Whether some rows hold several records, which are kept from seeing one another."""
+    untrained_end: int | None = None
+    """As in `Conventions`."""
 
     @staticmethod
     def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "TrainingPlan":

@@ -45,6 +45,7 @@ from bitnet_jax.training.snapshots import Snapshots
 from bitnet_jax.training.startup import branching, checks, resume, warm_start
 from bitnet_jax.training.startup.converting import converted_state
 from bitnet_jax.training.startup.planning import first_state, plan_run, read_shared_record
+from bitnet_jax.training.startup.turn_end import with_untrained_end
 from bitnet_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         lock = hosts.on_every_host(partial(_claim, folder, config, to_the_end))
         resuming = hosts.from_primary(folder.has_progress)
         plan, corpus, record = plan_run(start, mesh, folder if resuming else None)
+        config, start = plan.config, dataclasses.replace(start, config=plan.config)
         plan.batches(corpus)  # Refuses a corpus that is too small before anything is written.
         saved, finished = (
             hosts.from_primary(partial(resume.take_up, folder, config, record)) if resuming else ({}, None)
@@ -91,6 +93,8 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
         base = None
         if not finished or dependencies.names_of(config) != dependencies.names_of(folder.read_config()):
             plan, base, record = dependencies.open_dependencies(plan, start, corpus.tokenizer, record, resources)
+        if base and start.source:  # A run that has begun has its answer in its conventions.
+            plan, corpus, record = with_untrained_end(plan, start, corpus, record, base)
         if finished:
             return _complete(folder, config, finished, lock)
         progress, tasks = Progress(**saved), hosts.on_every_host(partial(load_tasks, config.eval))
@@ -146,7 +150,9 @@ def _run(
     method = make_method(snapshots, make_runner(plan, base), folder, record)
     threads = BUCKET_THREADS if config.data.is_cache_shared else 1
     feed = resources.enter_context(closing(Feed(method.items()[progress.step - record.data_start :], threads=threads)))
-    if progress.step:
+    # A tune saves step 0, as its first best checkpoint.
+    has_checkpoint = progress.step > 0 or hosts.from_primary(lambda: 0 in shelf.steps())
+    if has_checkpoint:
         state = _restore_state(plan, shelf.folder(progress.step))
     else:
         state = converted_state(plan, start, corpus, folder) if config.train.convert else first_state(plan, start)
@@ -178,7 +184,7 @@ def _run(
                 on_metrics(row)
 
     stop_request = resources.enter_context(deferring_signals())
-    writer = CheckpointWriter(shelf, config.checkpoint, progress.step or None, secure_metrics)
+    writer = CheckpointWriter(shelf, config.checkpoint, progress.step if has_checkpoint else None, secure_metrics)
     prove = partial(checks.prove_device, plan, method.runner.matmuls)
     loop = Loop(method, state, progress, feed, writer, lock, stop_request, report, prove)
     if tasks:
@@ -208,6 +214,12 @@ def _run(
         if status == "diverged":
             log.warning(describe_divergence(result))
             return result
+        if result.best_step == 0:
+            log.warning(
+                "No checkpoint beats model.init_from on the validation data, so step 0 is the run's model. Lower "
+                "optimizer.lr or train.steps. If the validation data doesn't show what was taught, as with facts to "
+                "memorize, use the checkpoint `last`, or name other data in data.validation."
+            )
         exports.write(config, folder, result.weights_sha256, lock)
         result = dataclasses.replace(result, sample=_sample(snapshots, params))
         return result
@@ -227,7 +239,7 @@ def describe_divergence(result: RunResult) -> str:
     outcome = "go on from there" if result.checkpoint_step else "start over"
     return (
         f"The run diverged at step {result.step}: its loss keeps exploding or isn't finite ({result.skipped_updates} "
-        f"updates skipped). {checkpoint if result.checkpoint_step else 'No checkpoint had been saved'}. "
+        f"updates skipped). {'No checkpoint had been saved' if result.checkpoint_step is None else checkpoint}. "
         f"Run the same command with a lower optimizer.lr to {outcome}"
         + (", or with train.precision=float32." if result.precision == "float16" else ".")
     )

@@ -11,9 +11,8 @@ from bitnet_jax.lora.base import Base
 from bitnet_jax.model import Transformer, Tree, ternarize
 from bitnet_jax.runs.metrics_log import Row
 from bitnet_jax.system import inspection
-from bitnet_jax.training.lora_runner import AdapterRunner
+from bitnet_jax.training.lora_runner import AdapterRunner, compile_passes
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.startup import checks
 from bitnet_jax.training.step import StepMetrics, TrainState
 
 
@@ -35,7 +34,7 @@ class WholeModelRunner:
 
     def __init__(self, plan: TrainingPlan) -> None:
         self._plan, self._compiled = plan, plan.compile_step()
-        checks.require_memory(inspection.step_bytes(self._compiled), plan.mesh, "a step needs")
+        inspection.require_memory(inspection.step_bytes(self._compiled), plan.mesh, "a step needs")
         self._teacher = plan.teacher_arguments()
         self.matmuls = inspection.matmul_types(plan.traced_step.jaxpr)
 
@@ -61,3 +60,13 @@ def _token_losses(model: Transformer, variables: Tree, batch: Batch) -> jax.Arra
 def make_runner(plan: TrainingPlan, base: Base | None) -> Runner:
     """Compiles the step, and refuses one that can't fit."""
     return WholeModelRunner(plan) if base is None else AdapterRunner(plan, base)
+
+
+def step_bytes(plan: TrainingPlan) -> int | None:
+    """What the compiled step needs on each device. None if the compiler refuses it as too large, as a TPU's does."""
+    try:
+        return compile_passes(plan).step_bytes if plan.config.lora.rank else inspection.step_bytes(plan.compile_step())
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return None

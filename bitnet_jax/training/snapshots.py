@@ -30,7 +30,8 @@ class Snapshots:
     def of(self, params: Tree, as_trained: bool = False) -> LanguageModel:
         """Every host must call this, unless `params` are already on the host.
 
-        `as_trained` rounds the head and the cache no more than training does, so that samples are the policy's own.
+        With `as_trained` the samples are the policy's own: the head and the cache are rounded no more than in training,
+        and the model's sampling defaults are off.
         """
         params = jax.tree.map(lambda leaf: hosts.to_host(leaf) if isinstance(leaf, jax.Array) else leaf, params)
         if not (self.base and as_trained):
@@ -52,7 +53,8 @@ class Snapshots:
         stored = dataclasses.replace(stored, conventions=self.corpus.conventions)
         precision = "float32" if as_trained and self.plan.compute.precision == "float32" else "auto"
         head = "bfloat16" if as_trained and precision == "auto" and not stored.table_group else "auto"
-        return pack_model(stored, self.plan.mesh.local_devices[0], precision, head=head)
+        model = pack_model(stored, self.plan.mesh.local_devices[0], precision, head=head)
+        return model.without_sampling_defaults() if as_trained else model
 
     @functools.cached_property
     def _source(self) -> StoredModel:

@@ -15,7 +15,7 @@ from bitnet_jax.data import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.formats.opening import find_pinned
-from bitnet_jax.lora.identity import refuse_adapters
+from bitnet_jax.lora.adapters import adapters_of
 from bitnet_jax.model import Transformer, Tree
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.training.distributed.sharding import MeshPlacement
@@ -31,7 +31,6 @@ def open_teacher(config: Config, fingerprint: str | None = None) -> StoredModel 
     try:
         pinned = find_pinned(name, lambda each: teacher_fingerprint(each) == fingerprint) if fingerprint else None
         stored = pinned or open_model(name)
-        refuse_adapters(stored)
         if fingerprint and stored.as_floats and teacher_fingerprint(stored) != fingerprint:
             stored = stored.as_floats  # The run may have begun before such a model loaded as ternary.
         if fingerprint and not pinned and teacher_fingerprint(stored) != fingerprint:
@@ -41,8 +40,8 @@ def open_teacher(config: Config, fingerprint: str | None = None) -> StoredModel 
             )
     except InputError as error:
         raise InputError(f"distill.teacher: {error}") from error
-    if stored.config.context < config.model.context:
-        raise InputError(f"The teacher's context is {stored.config.context}. Set model.context to that or less.")
+    if stored.longest_context < config.model.context:
+        raise InputError(f"The teacher's context is {stored.longest_context}. Set model.context to that or less.")
     return stored
 
 
@@ -64,6 +63,8 @@ def teacher_fingerprint(stored: StoredModel) -> str:
         for tensor in block_tensors(config, "projection"):
             latent, rounded = stored.projection(layer, tensor.name)
             add(rounded if latent is None else latent)  # Another machine may round a few weights the other way.
+    if stored.adapters:
+        add((stored.adapters.params, np.float32(stored.adapters.lora.scale)))
     return digest.hexdigest()
 
 
@@ -114,7 +115,8 @@ def _variables(stored: StoredModel, layers: int, stack: Callable[..., Any], tabl
             lambda tensor: stored.gain(index, tensor.name),
             lambda tensor: frozen(stored.projection(index, tensor.name)) if is_ternary else latent(index, tensor),
         )
-        return variables if is_ternary else _all_as_params(variables)
+        variables = variables if is_ternary else _all_as_params(variables)
+        return variables | adapters_of(stored, index)
 
     outer = outer_variables(config, stored.vocab_size, lambda tensor: stored.gain(None, tensor.name), table)
     if config.float_layers:  # Unlike layers can't be stacked.

@@ -1,5 +1,6 @@
 """Between a projection's two forms, in NumPy: latent floats, and codes with their scales."""
 
+import zlib
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from bitnet_jax.weights.stored import Projection
 _quantize = jax.jit(reference.quantize, static_argnums=1)
 # Well above what a float32 mean differs by from one library to the next.
 _THRESHOLD_MARGIN = 4e-6
+_SPREAD_MARGIN = 1e-4
 
 
 def from_latent(latent_IO: np.ndarray, quantizer: Quantizer | None, learned: Any = None) -> Projection:
@@ -48,17 +50,30 @@ def by_scale(values_IO: np.ndarray, scale_shape: tuple[int, ...]) -> np.ndarray:
 
 
 def latent_weights(projection: Projection) -> np.ndarray:
-    """Floats that `absmean` takes to the projection's codes and scales. On other grids, its effective weights."""
+    """Floats that `absmean` takes to the projection's codes and scales. On other grids, its effective weights.
+
+    They are spread over their bins as a trained model's are. From a bin's middle, no small update would flip a code.
+    """
     if projection.latent is not None:
         return np.asarray(projection.latent, np.float32)
     assert projection.ternary is not None
     codes_IO, scale = map(np.asarray, projection.ternary)
     if not Grid.of(codes_IO).within(TERNARY):
         return effective_weights(projection)
-    # A scale is a mean that counts the zeros too, so codes x scale would come back with a smaller one.
     codes = by_scale(codes_IO, scale.shape)
-    magnitude = scale.astype(np.float64) * codes.shape[1] / np.maximum(np.count_nonzero(codes, axis=1), 1)
-    return (codes * magnitude.astype(np.float32)[:, None]).reshape(codes_IO.shape)
+    rng, is_zero = np.random.default_rng(zlib.crc32(np.ascontiguousarray(codes_IO).data)), codes == 0
+    # In units of the scale: a zero lies anywhere between the thresholds, and the others in a half-normal tail beyond.
+    inside = (2 * rng.random(codes.shape, np.float32) - 1) * np.float32(0.5 - _SPREAD_MARGIN) * is_zero
+    tail = (abs(rng.standard_normal(codes.shape, np.float32)) + np.float32(_SPREAD_MARGIN)) * ~is_zero
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return values.sum(axis=1, keepdims=True, dtype=np.float64)
+
+    # The scale is the mean magnitude, so the tail is stretched until that mean is 1.
+    nonzero = total(~is_zero)
+    stretch = (codes.shape[1] - total(abs(inside)) - 0.5 * nonzero) / np.maximum(total(tail), _SPREAD_MARGIN)
+    steps = inside * (nonzero > 0) + codes * (np.float32(0.5) + tail * stretch.astype(np.float32))
+    return (steps * scale.astype(np.float32)[:, None]).reshape(codes_IO.shape)
 
 
 def unambiguous_latent_weights(projection: Projection) -> np.ndarray:

@@ -51,7 +51,7 @@ def ours(path: str, kind: str, scale_group: int, new_tokens: int) -> Write:
         model = load(path)
 
     def write(prompts: list[list[int]]) -> Iterator[Any]:
-        tokens = model._write(prompts, new_tokens + 1, 0.0, stop_at_eos=False, batch_size=len(prompts))
+        tokens = model.write(prompts, (), new_tokens + 1, 0.0, stop_at_eos=False, batch_size=len(prompts))
         return itertools.islice(tokens, len(prompts) - 1, None, len(prompts))
 
     return write

@@ -99,7 +99,11 @@ def _open(config: Config, resources: ExitStack, may_not_fit: bool = False) -> Op
     start = warm_start.resolve(config)
     plan, corpus, _ = plan_run(start, make_mesh(start.config, find_devices(config.run.device)))
     try:
-        base = resources.enter_context(closing(open_frozen_base(plan, start))) if config.lora.rank else None
+        base = (
+            resources.enter_context(closing(open_frozen_base(plan, warm_start.source_of(start))))
+            if config.lora.rank
+            else None
+        )
     except OutOfMemoryError:
         if not may_not_fit or config.streaming.tier == "disk":
             raise

@@ -19,6 +19,10 @@ class Conventions:
     chat_template: str | None = None
     template_variables: Mapping[str, str] = field(default_factory=dict)
     """Such as bos_token and eos_token."""
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """The model's defaults for options of `generate`, such as temperature."""
+    untrained_end: int | None = None
+    """A token that ends a turn, and that LoRA's base can't write. The end of text is the target in its place."""
 
 
 def conventions_of(tokenizer: Tokenizer) -> Conventions:

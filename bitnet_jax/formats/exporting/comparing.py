@@ -4,6 +4,7 @@ import numpy as np
 
 from bitnet_jax.formats.exporting.target import waves
 from bitnet_jax.formats.names import Part, parts
+from bitnet_jax.system.console import with_progress
 from bitnet_jax.weights.latent import by_scale, effective_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges
 
@@ -24,7 +25,7 @@ def first_difference(source: StoredModel, copy: StoredModel, table_type: str, we
         return "model.rope_scaling"
     if (source.vocab_size, source.tokenizer.fingerprint) != (copy.vocab_size, copy.tokenizer.fingerprint):
         return "the tokenizer"
-    for part in parts(source.config, source.vocab_size):
+    for part in with_progress("Checking", [*parts(source.config, source.vocab_size)], "tensors"):
         if not _is_same(source, copy, part, table_type if part.kind == "table" else weight_type):
             return part.name if part.layer is None else f"{part.name} of layer {part.layer}"
     return None

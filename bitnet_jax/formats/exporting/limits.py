@@ -14,6 +14,8 @@ from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.quant import Quantizer
 from bitnet_jax.quant.grid import TERNARY, grid_of
 
+GGUF_FORMATS = ("gguf", "gguf-adapter", "ollama")
+
 
 def check_exportable(
     config: ModelConfig, tokenizer: Tokenizer | None, format: str, ternary_type: str | None = None
@@ -21,7 +23,9 @@ def check_exportable(
     """`tokenizer` is None for one that is yet to be learned."""
     if format == "peft":  # It holds any adapters. These limits are their base's.
         return
-    is_gguf, reasons = format == "gguf", departures(config, latent=format == "hf-latent")
+    if format == "gguf-adapter" and config.activation == "relu2":  # Its base is for bitnet.cpp.
+        ternary_type = "I2_S"
+    is_gguf, reasons = format in GGUF_FORMATS, departures(config, latent=format == "hf-latent")
     if config.window is not None and config.window < config.context:
         runtime = "llama.cpp" if is_gguf else "transformers"
         reasons.append(f"{runtime} has no sliding window for this architecture. Train with model.window=null.")

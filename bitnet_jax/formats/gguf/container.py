@@ -23,7 +23,11 @@ _MAGIC = b"GGUF"
 _STRING, _ARRAY = ValueType.STRING, ValueType.ARRAY
 _CODES = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 _DTYPES = {number: np.dtype(f"<{code}") for number, code in _CODES.items()}
-_VALUE_TYPES = {int: ValueType.UINT32, bytes: _ARRAY}  # Where the package would choose another.
+_VALUE_TYPES = {
+    int: ValueType.UINT32,
+    bytes: _ARRAY,
+    np.int32: ValueType.INT32,
+}  # Where the package would choose another.
 _TYPE_NAMES = {kind.number: name for name, kind in TYPES.items()}
 
 Entry = tuple[str, tuple[int, ...], int, int]

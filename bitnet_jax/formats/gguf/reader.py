@@ -13,6 +13,8 @@ import numpy as np
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.checks import check_model
 from bitnet_jax.data import tokenizer_from_files
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats import sampling
 from bitnet_jax.formats.architectures import ARCHITECTURES, GGUF_RELU2, architecture_of, describe_unknown
 from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.gguf import rope
@@ -49,6 +51,8 @@ SIZE_KEYS = {
 def open_gguf(path: Path) -> StoredModel:
     origin = str(path)
     metadata, tensors = read_gguf(path)
+    if metadata.get("general.type") == "adapter":
+        raise InputError(f"{origin} holds only adapters, for llama.cpp's --lora. Name their run, or a peft export.")
     config = _read_config(metadata, tensors, origin)
     if gguf_name(None, "embedding") not in tensors:
         raise damaged(path, "it has no embedding")
@@ -135,9 +139,10 @@ def _own_details(metadata: Mapping[str, Any], origin: str) -> ExportDetails:
     except (ValueError, TypeError) as error:
         raise damaged(origin, f"{DETAILS_KEY} is unreadable") from error
     details = read_details(content, origin)
-    # GGUF tools can replace the template.
-    template = metadata.get(gguf_tokenizer.TEMPLATE_KEY)
-    return details._replace(conventions=dataclasses.replace(details.conventions, chat_template=template))
+    # GGUF tools can replace these.
+    template, defaults = gguf_tokenizer.read_template(metadata), sampling.from_gguf(metadata, origin)
+    conventions = dataclasses.replace(details.conventions, chat_template=template, sampling=defaults)
+    return details._replace(conventions=conventions)
 
 
 def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str) -> ModelConfig:

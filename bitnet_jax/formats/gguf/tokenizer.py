@@ -8,17 +8,25 @@ from typing import Any
 from gguf import TokenType
 
 from bitnet_jax.data import Tokenizer, tokenizer_from_files
+from bitnet_jax.data.chat_templates import BUILT_IN
 from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, END_OF_TEXT, FORMAT_VERSION
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK
 from bitnet_jax.data.tokenizers.pretrained import JSON_FILE, steps_of
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats import vocabulary
+from bitnet_jax.formats import sampling, vocabulary
 from bitnet_jax.formats.tensor_files import damaged, unsupported
 from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Pieces
 from bitnet_jax.weights.stored import Conventions
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
+_TOOLS_TEMPLATE_KEY = f"{TEMPLATE_KEY}.tool_use"
+"""llama.cpp takes this template for a request that has tools."""
+# Ollama runs no Jinja. It recognizes a template only within 100 characters of one that it knows, as this one is.
+_CHATML_WITHOUT_TOOLS = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + (message.content or '')"
+    " + '<|im_end|>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 _GPT2_WORDS = BYTE_LEVEL | {"use_regex": True}
 _LLAMA3_PATTERN = (
@@ -69,8 +77,19 @@ def tokenizer_metadata(tokenizer: Tokenizer, rows: int, conventions: Conventions
         "add_eos_token": False,
         **dict(zip(("eot_token_id", "eom_token_id"), sorted(conventions.stop_ids - {tokenizer.eos_id}), strict=False)),
     }
-    template = {TEMPLATE_KEY: conventions.chat_template} if conventions.chat_template else {}
-    return {PREFIX + key: value for key, value in keys.items()} | template
+    return {PREFIX + key: value for key, value in keys.items()} | _template_keys(conventions.chat_template)
+
+
+def _template_keys(template: str | None) -> dict[str, Any]:
+    if template is None or not template.endswith(BUILT_IN["chatml"]):  # A BOS token may precede it.
+        return {TEMPLATE_KEY: template} if template else {}
+    short = template.replace(BUILT_IN["chatml"], _CHATML_WITHOUT_TOOLS)
+    return {TEMPLATE_KEY: short, _TOOLS_TEMPLATE_KEY: template, "tokenizer.chat_templates": ["tool_use"]}
+
+
+def read_template(metadata: Mapping[str, Any]) -> str | None:
+    template, whole = metadata.get(TEMPLATE_KEY), metadata.get(_TOOLS_TEMPLATE_KEY)
+    return whole if isinstance(whole, str) and _template_keys(whole)[TEMPLATE_KEY] == template else template
 
 
 def _characters(tokenizer: Tokenizer) -> Pieces:
@@ -171,5 +190,6 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
     stop_ids = {keys[f"{role}_id"] for role in roles if role != "bos_token"}
     stop_ids |= {special[spelling] for spelling in _TURN_ENDS if spelling in special}
     variables: dict[str, str] = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
-    conventions = Conventions(bos_id, frozenset(stop_ids), special, metadata.get(TEMPLATE_KEY), variables)
+    options = sampling.from_gguf(metadata, origin)
+    conventions = Conventions(bos_id, frozenset(stop_ids), special, read_template(metadata), variables, options)
     return tokenizer_from_files(files, origin), conventions

@@ -1,6 +1,7 @@
 """GGUF's tensor types, with the ternary ones that the `gguf` package doesn't know."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import gguf
@@ -28,6 +29,7 @@ UNREADABLE_TYPES = {38: "TL1", 41: "Q1_0", 143: "PTQ1_0"}
 TQ_TYPES, Q2_TYPES = ("TQ1_0", "TQ2_0"), ("Q2_0", "PQ2_0")
 TERNARY_TYPES = (*TQ_TYPES, "Q2_0", "I2_S", "Q4_0")
 """Those that a ternary model can be exported in."""
+BEYOND_OLLAMA = ("Q2_0", "I2_S")
 CODE_TYPES = {**dict.fromkeys((*TERNARY_TYPES, "F16"), TERNARY), "Q4_0": FOUR_BITS, "Q8_0": EIGHT_BITS}
 """The codes that each type is written with."""
 _FILE_TYPES = {"Q2_0": 41, "I2_S": 40}
@@ -43,7 +45,9 @@ def byte_size(layout: Layout) -> int:
     return math.prod(layout.shape) // kind.values * kind.size + kind.trailer
 
 
-def type_for_codes(grid: Grid, inputs_per_scale: int, ternary_type: str = "TQ2_0") -> str | None:
+def type_for_codes(
+    grid: Grid, inputs_per_scale: int, ternary_type: str = "TQ2_0", without: Collection[str] = ()
+) -> str | None:
     """The smallest type that has room for the codes, and in which no block would need two scales."""
-    kinds = (ternary_type, "Q2_0", "Q4_0", "Q8_0", "F16")
+    kinds = (kind for kind in (ternary_type, "Q2_0", "Q4_0", "Q8_0", "F16") if kind not in without)
     return next((k for k in kinds if grid.within(CODE_TYPES[k]) and inputs_per_scale % TYPES[k].values == 0), None)

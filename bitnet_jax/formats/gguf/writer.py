@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats import sampling
 from bitnet_jax.formats.architectures import architecture_of, gguf_architecture_of
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.gguf import rope
@@ -23,6 +26,7 @@ from bitnet_jax.formats.names import Part, gguf_name, parts
 from bitnet_jax.formats.tensor_files import Chunks, Layout
 from bitnet_jax.quant import Quantizer
 from bitnet_jax.quant.grid import TERNARY, Grid, grid_of
+from bitnet_jax.system.console import with_progress
 from bitnet_jax.weights.latent import by_scale, effective_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges
 
@@ -31,8 +35,18 @@ log = logging.getLogger(__name__)
 _SCALE_RANGE = (1e-5, 65504.0)
 
 
-def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: str, embedding_type: str | None) -> None:
-    """With no `embedding_type`, ternary tables are packed as the projections are, and others are F16."""
+def write_gguf_model(
+    model: StoredModel,
+    path: Path,
+    title: str,
+    ternary_type: str,
+    embedding_type: str | None,
+    without: Collection[str] = (),
+) -> None:
+    """With no `embedding_type`, ternary tables are packed as the projections are, and others are F16.
+
+    Where `ternary_type` doesn't fit, the fallback is none of the types in `without`.
+    """
     config = model.config
     grid = grid_of(config) if config.weights == "ternary" else None
     # I2_S has one scale for a whole tensor.
@@ -43,10 +57,10 @@ def write_gguf_model(model: StoredModel, path: Path, title: str, ternary_type: s
 
     def type_of(part: Part) -> str:
         if part.kind == "table" and table_group:
-            return type_for_codes(TERNARY, table_group, ternary_type) or "F16"
+            return type_for_codes(TERNARY, table_group, ternary_type, without) or "F16"
         if grid is None or not is_quantized(part):
             return {"table": embedding_type or "F16", "projection": "F16"}.get(part.kind, "F32")
-        kind = type_for_codes(grid, config.scale_group or part.shape[1], ternary_type)
+        kind = type_for_codes(grid, config.scale_group or part.shape[1], ternary_type, without)
         assert kind, "check_exportable has refused the rest."
         return kind
 
@@ -73,7 +87,7 @@ def _announce_fallback(config: ModelConfig, wanted: str, used: list[str]) -> Non
     log.warning(
         f"{wanted} needs {sizes}. So {len(used) - used.count(wanted)} of {len(used)} projections are "
         f"stored as {' or '.join(others)}, which holds the same codes in more space."
-        + " For a llama.cpp that is too old for Q2_0, add --ternary-type Q4_0."
+        + " For Ollama, or a llama.cpp that is too old for Q2_0, add --ternary-type Q4_0."
         * ("Q2_0" in others)
     )
 
@@ -94,13 +108,14 @@ def _metadata(model: StoredModel, architecture: str, title: str, file_type: int)
         **{f"{architecture}.{key}": value for key, value in sizes.items()},
         **rope.scaling_metadata(config),
         **tokenizer_metadata(model.tokenizer, model.vocab_size, model.conventions),
+        **sampling.to_gguf(model.conventions.sampling),
         DETAILS_KEY: json.dumps(describe(model)),
         **{TOKENIZER_FILE_PREFIX + name: content for name, content in model.tokenizer.to_files().items()},
     }
 
 
 def _chunks(model: StoredModel, types: dict[Part, str], table_group: int | None) -> Chunks:
-    for part, kind in types.items():
+    for part, kind in with_progress("Writing", types.items(), "tensors"):
         name = gguf_name(part.layer, part.name)
         if part.kind == "table":
             for rows in row_ranges(part.shape[0]):
@@ -121,15 +136,17 @@ def _encode_rows(name: str, values_RC: np.ndarray, kind: str, group: int | None)
     return encode_codes(*ternary, kind)
 
 
+def with_outputs_reordered(config: ModelConfig, name: str, matrix_IO: np.ndarray) -> np.ndarray:
+    """As llama.cpp's RoPE needs them, for a projection, its scales or its adapter."""
+    if architecture_of(config) != "llama" or name not in ("query", "key") or matrix_IO.shape[1] == 1:
+        return matrix_IO
+    return matrix_IO.take(interleaved_order(matrix_IO.shape[1], config.head_dim), axis=1)
+
+
 def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
     assert part.layer is not None
     config, projection = model.config, model.projection(part.layer, part.name)
-
-    def in_their_order(matrix_IO: np.ndarray) -> np.ndarray:
-        if architecture_of(config) != "llama" or part.name not in ("query", "key") or matrix_IO.shape[1] == 1:
-            return matrix_IO
-        return matrix_IO.take(interleaved_order(part.shape[0], config.head_dim), axis=1)
-
+    in_their_order = partial(with_outputs_reordered, config, part.name)
     if config.is_float(part.layer, part.name):
         return encode_floats(in_their_order(effective_weights(projection)).T, kind)
     assert projection.ternary is not None

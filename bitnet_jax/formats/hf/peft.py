@@ -93,7 +93,7 @@ def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) 
         return np.stack([tensors[_tensor_name(layer, name, side)].floats().T for layer in range(layers)])
 
     params = as_params({name: (stacked(name, "A"), stacked(name, "B")) for name in targets})
-    model = dataclasses.replace(base, origin=str(folder), adapters=Adapters(lora, params, identity))
+    model = dataclasses.replace(base, origin=str(folder), adapters=Adapters(lora, params, identity), checkpoint=None)
     if not (folder / EXPORT_FILE).exists():
         return model
     content = read_json(folder / EXPORT_FILE)

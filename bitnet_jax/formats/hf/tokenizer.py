@@ -12,6 +12,7 @@ from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE
 from bitnet_jax.data.tokenizers.pretrained import CONFIG_FILE, JSON_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats import sampling
 from bitnet_jax.formats.tensor_files import json_bytes, read_json, unsupported
 from bitnet_jax.formats.vocabulary import tokenizer_json
 from bitnet_jax.weights.stored import Conventions, StoredModel
@@ -40,6 +41,8 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tupl
         conventions = dataclasses.replace(conventions_of(tokenizer), stop_ids=frozenset(stop_ids))
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
+    defaults = sampling.from_generation_config(generation, f"{origin}/{GENERATION_FILE}")
+    conventions = dataclasses.replace(conventions, sampling=defaults)
     # A SentencePiece model whose settings name no BOS token still gets that of the model's config.
     if conventions.bos_id is None and path.name == MODEL_FILE and tokenizer.settings.get("add_bos_token", True):
         conventions = dataclasses.replace(conventions, bos_id=config.get("bos_token_id"))
@@ -78,6 +81,7 @@ def tokenizer_files(model: StoredModel) -> dict[str, bytes]:
         "clean_up_tokenization_spaces": False,
     }
     generation = token_ids(model) | {"pad_token_id": model.tokenizer.eos_id}
+    generation |= sampling.to_generation_config(conventions.sampling)
     files = {JSON_FILE: json_bytes(layout), CONFIG_FILE: json_bytes(settings), GENERATION_FILE: json_bytes(generation)}
     return files | ({TEMPLATE_FILE: conventions.chat_template.encode()} if conventions.chat_template else {})
 

@@ -14,6 +14,7 @@ from bitnet_jax.formats.hf.safetensors import write_safetensors
 from bitnet_jax.formats.hf.tokenizer import token_ids, tokenizer_files
 from bitnet_jax.formats.names import Part, hf_name, parts
 from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Chunks, Layout, json_bytes
+from bitnet_jax.system.console import with_progress
 from bitnet_jax.weights.latent import codes_and_scale, effective_weights, unambiguous_latent_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges
 
@@ -61,7 +62,7 @@ def _floats(model: StoredModel, part: Part) -> Iterator[np.ndarray]:
 
 
 def _chunks(model: StoredModel, packed: bool, layouts: dict[str, Layout]) -> Chunks:
-    for part in parts(model.config, model.vocab_size):
+    for part in with_progress("Writing", [*parts(model.config, model.vocab_size)], "tensors"):
         name = hf_name(part.layer, part.name)
         if packed and part.kind == "projection":
             codes_IO, scale = codes_and_scale(model.projection(part.layer or 0, part.name))

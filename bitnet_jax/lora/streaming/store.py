@@ -17,7 +17,7 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.lora.identity import read_base
 from bitnet_jax.lora.streaming.layout import Layout
 from bitnet_jax.model import Tree
-from bitnet_jax.system.console import byte_progress, format_bytes
+from bitnet_jax.system.console import format_bytes, showing_progress
 from bitnet_jax.system.files import cache_folder, explain_write_errors
 from bitnet_jax.system.locks import file_lock
 from bitnet_jax.system.storage import Location
@@ -135,7 +135,7 @@ def _build(stored: StoredModel, layout: Layout, folders: list[Path]) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         report((index + 1) * layout.size)
 
-    with byte_progress("Packing", layers * layout.size) as report:
+    with showing_progress("Packing", layers * layout.size) as report:
         identity = read_base(stored, write)
     manifest = {"layer_bytes": layout.size, "checksums": checksums, "fingerprints": identity.fingerprints}
     if stored.config.weights == "float":

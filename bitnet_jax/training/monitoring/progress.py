@@ -55,9 +55,14 @@ class Progress:
         if applied:
             self.grad_norm = float(metrics.grad_norm)
 
-    def add_evaluation(self, loss: float, bits_per_byte: float | None, config: EvalConfig) -> None:
+    def add_evaluation(
+        self, loss: float, bits_per_byte: float | None, config: EvalConfig, has_collapsed: bool = False
+    ) -> None:
         """Any lower loss is the new best, but only a gain above `min_delta` renews the patience."""
         self.evaluated_step, self.val_loss, self.val_bits_per_byte = self.step, loss, bits_per_byte
+        if has_collapsed:
+            self.evaluations_without_gain += 1
+            return
         if self.best_val_loss is None or loss < self.best_val_loss:
             self.best_step, self.best_val_loss, self.best_val_bits_per_byte = self.step, loss, bits_per_byte
         if self.loss_to_beat is None or loss < self.loss_to_beat - config.min_delta:

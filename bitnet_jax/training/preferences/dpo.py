@@ -22,6 +22,8 @@ from bitnet_jax.training.preferences.reference_table import ReferenceTable, key_
 
 log = logging.getLogger(__name__)
 
+NLL_SLACK, NLL_SLACK_SHARE = 0.05, 0.1
+"""Collapse is a rise of the chosen answers' NLL by more than both: in nats a token, and as a share of itself."""
 _LOG_EVERY_SECONDS = 30
 
 
@@ -31,12 +33,13 @@ class Side(NamedTuple):
     row: int
     places: slice
     key: int
+    targets: int
 
 
 def sides_of(batch: Batch) -> list[Side]:
     """Chosen and rejected take turns. Padding has nothing scored."""
     return [
-        Side(row, places, key_of(tokens[places], weights[places] > 0))
+        Side(row, places, key_of(tokens[places], weights[places] > 0), int(np.count_nonzero(weights[places])))
         for row, (tokens, weights, starts) in enumerate(zip(*batch[:3], strict=True))
         for places in itertools.starmap(slice, itertools.pairwise([*np.unique(starts).tolist(), len(tokens)]))
         if weights[places].any()
@@ -48,8 +51,8 @@ def pair_batch(rows: np.ndarray, reference: dict[int, float]) -> Batch:
     batch = as_batch(rows, None)
     weights, (advantages, nats), sides = batch.loss_weights, np.zeros((2, *rows.shape), np.float32), sides_of(batch)
     for pair in zip(sides[::2], sides[1::2], strict=True):
-        counts = [weights[row, places].sum() for row, places, _ in pair]
-        for (row, places, key), count, sign in zip(pair, counts, (1, -1), strict=True):
+        counts = [weights[row, places].sum() for row, places, *_ in pair]
+        for (row, places, key, _), count, sign in zip(pair, counts, (1, -1), strict=True):
             advantages[row, places], nats[row, places] = sign, weights[row, places] * (reference[key] / count)
             weights[row, places] /= sum(counts)
     return batch._replace(advantages=advantages, reference_nats=nats)
@@ -68,18 +71,30 @@ class Dpo(Method):
         beta = self.plan.config.dpo.beta
 
         def pairs(stream: TokenStream) -> Iterator[Row]:
-            losses = self._losses(params, evaluation_rows(stream, self.plan.config.model.context), should_stop)
-            rewards = [beta * (self.table.nats[key] - nats) for key, nats in losses]
-            for chosen, rejected in zip(rewards[::2], rewards[1::2], strict=True):
+            losses = [*self._losses(params, evaluation_rows(stream, self.plan.config.model.context), should_stop)]
+            rewards = [beta * (self.table.nats[side.key] - nats) for side, nats in losses]
+            for (side, nats), chosen, rejected in zip(losses[::2], rewards[::2], rewards[1::2], strict=True):
                 yield {
                     "val_loss": float(np.logaddexp(0, rejected - chosen)),
                     "val_accuracy": float(chosen > rejected),
                     "val_chosen_reward": chosen,
                     "val_rejected_reward": rejected,
+                    "val_chosen_nll": nats / side.targets,
+                    "val_reference_chosen_nll": self.table.nats[side.key] / side.targets,
                 }
 
         examples = {name: [*pairs(stream)] for name, stream in self.corpus.validation.items() if len(stream)}
         return None if should_stop() else mean_row(examples)
+
+    def has_collapsed(self, row: Row) -> bool:
+        """The loss also falls if both answers become unlikely, and the model then writes neither."""
+        now, before = row["val_chosen_nll"], row["val_reference_chosen_nll"]
+        if collapsed := now > before + max(NLL_SLACK, NLL_SLACK_SHARE * before):
+            log.warning(
+                f"The chosen answers' NLL has risen from {before:.3f} to {now:.3f} a token, so this step can't be the "
+                "best checkpoint. Lower optimizer.lr, or raise dpo.beta."
+            )
+        return collapsed
 
     def complete_table(self, reference: Callable[[], Tree], save: Callable[[], None]) -> None:
         """Add the pairs that the run will meet and the table lacks: a short run needs few of a large set."""
@@ -95,7 +110,9 @@ class Dpo(Method):
             *(evaluation_rows(stream, context) for stream in streams if len(stream)),
             (drawn[index] for index in range(samples)),
         )
-        lacking = (row for row in rows if any(key not in table.nats for *_, key in sides_of(as_batch(row[None], None))))
+        lacking = (
+            row for row in rows if any(side.key not in table.nats for side in sides_of(as_batch(row[None], None)))
+        )
         try:
             for first in lacking:
                 log.info("Scoring the pairs with the reference model. That is done once.")
@@ -104,24 +121,24 @@ class Dpo(Method):
         finally:  # What an interrupted pass has found is kept.
             save()
 
-    def _add(self, losses: Iterable[tuple[int, float]]) -> None:
+    def _add(self, losses: Iterable[tuple[Side, float]]) -> None:
         due = time.monotonic() + _LOG_EVERY_SECONDS
-        for key, nats in losses:
+        for side, nats in losses:
             if not math.isfinite(nats):
                 raise BitnetError("The reference model's loss isn't finite. Set train.precision=float32.")
-            self.table.nats.setdefault(key, nats)
+            self.table.nats.setdefault(side.key, nats)
             if time.monotonic() > due:
                 due = time.monotonic() + _LOG_EVERY_SECONDS
                 log.info(f"Scored {len(self.table.nats):,} answers.")
 
     def _losses(
         self, params: Tree, rows: Iterator[np.ndarray], should_stop: Callable[[], bool] = lambda: False
-    ) -> Iterator[tuple[int, float]]:
-        """Each answer's key and its loss in nats."""
+    ) -> Iterator[tuple[Side, float]]:
+        """Each answer and its NLL."""
         padded = padded_batches(rows, self.plan.config.model.context, self.plan.micro_batch_size)
         batches, again = itertools.tee(as_batch(each, None) for each in padded)
         until_stopped = itertools.takewhile(lambda _: not should_stop(), batches)
         losses = self.runner.token_losses(params, map(self.plan.put_whole, until_stopped))
         for nats_BT, batch in zip(losses, again, strict=False):
             scored = np.where(batch.loss_weights > 0, np.pad(np.asarray(nats_BT, np.float64), [(0, 0), (1, 0)]), 0)
-            yield from ((key, float(scored[row, places].sum())) for row, places, key in sides_of(batch))
+            yield from ((side, float(scored[side.row, side.places].sum())) for side in sides_of(batch))

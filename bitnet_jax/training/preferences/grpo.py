@@ -86,10 +86,6 @@ class Grpo(Method):
                 examples.setdefault(name, []).append({"val_loss": -reward, "val_reward": reward})
         return mean_row(examples)
 
-    def baseline(self, params: Tree, should_stop: Callable[[], bool]) -> Row | None:
-        row = self.validate(params, should_stop) if self.corpus.validation_tokens else None
-        return row and {"val_reward": row["val_reward"]}
-
     def _answers(
         self, model: LanguageModel, rows: list[np.ndarray], temperature: float, seed: int
     ) -> Iterator[tuple[list[int], Completion, float]]:

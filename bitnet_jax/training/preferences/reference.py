@@ -13,7 +13,6 @@ from bitnet_jax.training.distributed import hosts
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import warm_start
 from bitnet_jax.training.teacher import teacher_fingerprint
-from bitnet_jax.weights.growing import with_template
 
 
 def has_reference(config: Config) -> bool:
@@ -28,25 +27,17 @@ def fingerprint_reference(start: warm_start.WarmStart) -> str:
 
 
 def reference_params(plan: TrainingPlan, start: warm_start.WarmStart, fingerprint: str | None) -> Tree:
-    if plan.config.lora.rank:  # New adapters change nothing, and the base has been checked.
+    if plan.config.lora.rank and not fingerprint:  # New adapters change nothing, and the base has been checked.
         return plan.new_state().params
     source = start.source or hosts.on_every_host(partial(_reopen, _unbranched(start), fingerprint))
-    with_source = dataclasses.replace(start, source=source)
-    params = hosts.on_every_host(
-        partial(warm_start.first_params, with_source, plan.abstract_state.params, plan.new_parameter)
-    )
-    return plan.state_around(params).params
+    return warm_start.first_state(plan, dataclasses.replace(start, source=source)).params
 
 
 def _reopen(start: warm_start.WarmStart, fingerprint: str | None) -> StoredModel:
-    name, template = str(start.config.model.init_from), start.config.tokenizer.chat_template
-
-    def grown(stored: StoredModel) -> StoredModel:
-        return with_template(stored, template, is_frozen=False)
-
+    name, as_source = str(start.config.model.init_from), partial(warm_start.as_source, config=start.config)
     try:
-        if pinned := find_pinned(name, lambda stored: teacher_fingerprint(grown(stored)) == fingerprint):
-            return grown(pinned)
+        if pinned := find_pinned(name, lambda stored: teacher_fingerprint(as_source(stored)) == fingerprint):
+            return as_source(pinned)
         source = warm_start.source_of(start)
     except InputError as error:
         raise InputError(f"{name} is this run's reference, and must be restored there to go on. {error}") from error

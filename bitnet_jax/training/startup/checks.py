@@ -4,7 +4,6 @@ import logging
 import math
 
 import jax
-from jax.sharding import Mesh
 
 from bitnet_jax.config import Config
 from bitnet_jax.config.branches import parent_and_step
@@ -15,7 +14,6 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.kernels import thread_count
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system import inspection
-from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import describe_devices
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.schedules import steps_until_ternary, warmup_steps
@@ -40,7 +38,7 @@ def count_steps(config: Config, corpus: Corpus, data_start: int = 0) -> int:
         for name, stream in streams.items():
             if len(stream) and train.objective != "grpo":
                 require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
-    corpus.warn_of_long_records(config.model.context)
+    corpus.report_long_records(config.model.context)
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
     steps = train.steps or data_start + math.ceil(samples / config.rows_per_step)
     if steps >= 2**31:
@@ -52,21 +50,16 @@ def count_steps(config: Config, corpus: Corpus, data_start: int = 0) -> int:
     return steps
 
 
-def require_memory(needed: int, mesh: Mesh, what: str) -> None:
-    """A host grants more memory than it has, and then the kernel kills the process with no message."""
-    limit = inspection.memory_limit(mesh.local_devices[0], sharing=len(mesh.local_devices))
-    if limit is not None and needed > limit:
-        raise MemoryError(f"{what} {format_bytes(needed)} on each device, and a device has {format_bytes(limit)}")
-
-
 def announce(plan: TrainingPlan, corpus: Corpus, first_step: int, data_start: int = 0) -> None:
     config, steps = plan.config, plan.total_steps
     tokens_per_step = config.train.batch_size * config.model.context
-    held_out = sum(len(stream) for stream in corpus.validation.values())
+    trained, scored, held_out = corpus.token_counts(config.model.context).values()
     kind = f"in adapters of rank {config.lora.rank}" if config.lora.rank else f"{config.model.weights} weights"
     log.info(
         f"Model: {plan.parameter_count:,} parameters, {kind}, vocabulary "
-        f"{plan.vocab_size:,}. Data: {corpus.train_tokens:,} training and {held_out:,} validation tokens."
+        f"{plan.vocab_size:,}. Data: {trained:,} training and {held_out:,} validation tokens."
+        + f" The loss covers {scored:,} of the training tokens."
+        * (0 < scored < trained)
     )
     start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
     epochs = (steps - data_start) * config.rows_per_step / corpus.samples_per_epoch(config.model.context)

@@ -21,6 +21,7 @@ from bitnet_jax.training import exports
 from bitnet_jax.training.distributed import hosts
 from bitnet_jax.training.plan import TrainingPlan, with_records
 from bitnet_jax.training.startup import branching, checks, warm_start
+from bitnet_jax.training.startup.context import fit_context
 from bitnet_jax.training.step import TrainState
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
@@ -42,7 +43,7 @@ def plan_run(
     exports.check(config, start.tokenizer)
     teacher = None if resumed else hosts.on_every_host(partial(open_teacher, config, saved.teacher if saved else None))
     sketch = TrainingPlan(config, start.vocab_size or planned_vocab_size(config.tokenizer), 1, mesh, compute)
-    checks.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
+    inspection.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
 
     # A run keeps its own tokenizer: another SentencePiece release might train a different one.
     own = resumed.read_tokenizer() if resumed and config.tokenizer == resumed.read_config().tokenizer else None
@@ -52,6 +53,7 @@ def plan_run(
             if hosts.is_primary():
                 prepare_corpus()
     corpus = hosts.on_every_host(prepare_corpus)
+    config, corpus = fit_context(start, corpus, mesh, teacher)
     if corpus.has_records:  # A kernel that takes no mask may have been chosen.
         compute = choose_for_run(with_records(config, True), mesh, kept)
     exports.check(config, corpus.tokenizer)
@@ -80,7 +82,7 @@ def plan_run(
     if teacher:
         check_vocabulary(teacher, corpus.tokenizer, vocab_size)
     plan = TrainingPlan(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id, teacher, corpus.has_records)
-    return plan, corpus, record
+    return dataclasses.replace(plan, untrained_end=corpus.conventions.untrained_end), corpus, record
 
 
 def read_shared_record(folder: RunFolder) -> RunRecord:
@@ -97,9 +99,4 @@ def _check_same_data(ours: dict[str, Any], primary: dict[str, Any]) -> None:
 def first_state(plan: TrainingPlan, start: warm_start.WarmStart) -> TrainState:
     if plan.config.run.branch_from:
         raise InputError("Only training and ablations can use run.branch_from. Remove it.")
-    if plan.config.model.init_from is None or plan.config.lora.rank:
-        return plan.new_state()
-    params = hosts.on_every_host(
-        partial(warm_start.first_params, start, plan.abstract_state.params, plan.new_parameter)
-    )
-    return plan.state_around(params)
+    return plan.new_state() if plan.config.model.init_from is None else warm_start.first_state(plan, start)

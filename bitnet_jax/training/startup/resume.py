@@ -17,7 +17,7 @@ from bitnet_jax.training.schedules import make_schedule
 log = logging.getLogger(__name__)
 
 # The data section is absent: it is compared by the tokens that it yields, so a corpus may move.
-_FIXED = (*LEARNING_KEYS, "run.branch_from")
+_FIXED = (*LEARNING_KEYS, "run.branch_from", "data.long_records")
 _FREE = (*COMPUTE_KEYS, "tokenizer.path")
 _PER_LAUNCH = ("run.dir", "run.take_over", "distributed.")
 
@@ -101,7 +101,7 @@ def take_up(folder: RunFolder, config: Config, record: RunRecord) -> tuple[dict[
         log.info("The run in %s has already finished. Raise train.steps to extend it.", folder.root)
         checked_lines(folder.metrics, progress.step, progress.metrics_rows, progress.metrics_crc32)
         return {}, ended
-    if not progress.step:
+    if not (progress.step or progress.metrics_rows):
         log.warning("The run has no checkpoint, so it starts over.")
     elif progress.best_step not in (None, progress.step):
         _check_best(shelf, progress)

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from bitnet_jax.config import Config, TokenizerConfig, checked, flatten
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
+from bitnet_jax.config.tuning import FITTED_KEYS, tuning_defaults
 from bitnet_jax.data import Tokenizer
 from bitnet_jax.data.rendering import Conventions
 from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
@@ -21,12 +23,18 @@ from bitnet_jax.formats import StoredModel, open_model
 from bitnet_jax.formats.details import conventions_from_json, conventions_to_json
 from bitnet_jax.formats.latent_floats import LATENT_PREFIX
 from bitnet_jax.formats.opening import find_base
-from bitnet_jax.lora.identity import check_base, refuse_adapters
+from bitnet_jax.lora.adapters import continued
+from bitnet_jax.lora.identity import check_base
+from bitnet_jax.lora.merging import merged, merged_into_latent
 from bitnet_jax.model import Tree
+from bitnet_jax.model.sizes import projection_weights
 from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
+from bitnet_jax.training.distributed import hosts
+from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import branching
+from bitnet_jax.training.step import TrainState
 from bitnet_jax.weights.continuing import first_weights, inherited_quantization, shares_learned
 from bitnet_jax.weights.growing import with_template
 from bitnet_jax.weights.stored import BaseIdentity, MissingTensorError
@@ -38,6 +46,14 @@ _FIXED_FOR_LORA = ("weights", *QUANTIZATION_SETTINGS, "rope_scaling")
 _CHANGEABLE = (*_FIXED_FOR_LORA, "window", "document_mask", "context")
 # Each may leave this value for the other, which only adds weights.
 _ONE_WAY = {"sub_norms": False, "qk_norm": False, "tie_head": True}
+_BECOMES_FLOAT = (
+    "Ternary weights can't hold the adapters of model.init_from, so this run trains a float model. To keep the ternary "
+    "base and train the adapters further, set lora.rank."
+)
+_STAYS_TERNARY = (
+    "The adapters of model.init_from are added to the latent weights, and rounding loses most of what they learned. "
+    "To keep it, set lora.rank, or leave model.weights unset."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +68,8 @@ class WarmStart:
     base: BaseIdentity | None = None
     """What a LoRA run that resumes was trained on."""
     source_context: int | None = None
+    unset: frozenset[str] = frozenset()
+    """Those of FITTED_KEYS that are still to be fitted to the records."""
 
     @property
     def text_conventions(self) -> Conventions | None:
@@ -63,17 +81,21 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     if config.run.branch_from:
         config, run = branching.inherit(config, resumed)
         return _taken_from(run, config)
-    if (origin := config.model.init_from) is None:
-        return WarmStart(config)
     given = given_settings(config)
+    unset = frozenset(() if resumed else FITTED_KEYS) - given.keys()
+    if (origin := config.model.init_from) is None:
+        return WarmStart(config, unset=unset)
     if resumed is not None:
         inherited = {key: value for key, value in flatten(resumed.read_config()).items() if key not in given}
         return _taken_from(resumed, _with(config, inherited))
     source = _open(origin, is_base=bool(config.lora.rank))
-    if config.train.convert:
+    if config.train.convert and not source.adapters:
         source = source.as_floats or source
-    source = with_template(source, config.tokenizer.chat_template, is_frozen=bool(config.lora.rank))
+    if source.adapters and source.config.weights == "ternary" and not config.lora.rank:
+        log.warning(_STAYS_TERNARY if _stays_ternary(config) else _BECOMES_FLOAT)
+    source = as_source(source, config)
     settings, conflicts = _model_settings(config, given, source)
+    conflicts += _adapter_conflicts(config, source)
     tokenizer, tokenizer_settings, tokenizer_conflicts = _tokenizer(config, given, source)
     if conflicts := conflicts + tokenizer_conflicts:
         raise InputError(
@@ -83,8 +105,44 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         )
     resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
     _announce(resolved, source)
+    # A float model that is made ternary has much to learn again, so it keeps pretraining's settings.
+    if (source.config.weights, resolved.model.weights, config.train.objective) != ("float", "ternary", "next_token"):
+        resolved = _with_tuning_defaults(resolved, given)
     conventions = conventions_to_json(source.conventions)
-    return WarmStart(resolved, tokenizer, source.vocab_size, conventions, source, source_context=source.longest_context)
+    return WarmStart(resolved, tokenizer, source.vocab_size, conventions, source, None, source.longest_context, unset)
+
+
+def as_source(stored: StoredModel, config: Config) -> StoredModel:
+    """As a run starts from it: with the run's template, and unless that run is LoRA, with any adapters merged."""
+    if stored.adapters and not config.lora.rank:
+        stored = merged_into_latent(stored) if _stays_ternary(config) else merged(stored, all_floats=True)
+    if stored.conventions.untrained_end is not None and not config.lora.rank:  # This run trains the embedding.
+        stored = dataclasses.replace(stored, conventions=dataclasses.replace(stored.conventions, untrained_end=None))
+    return with_template(stored, config.tokenizer.chat_template, is_frozen=bool(config.lora.rank))
+
+
+def _stays_ternary(config: Config) -> bool:
+    return given_settings(config).get("model.weights") == "ternary"
+
+
+def _with_tuning_defaults(config: Config, given: dict[str, Any]) -> Config:
+    chosen = tuning_defaults(config, given, projection_weights(config.model))
+    shown = ("optimizer.lr", "optimizer.adamw_lr", "optimizer.schedule", "optimizer.weight_decay")
+    if settings := " ".join(f"{key}={chosen[key]}" for key in shown if chosen.get(key) is not None):
+        job = f"{config.train.objective} on {'LoRA' if config.lora.rank else 'the whole model'}"
+        log.info(f"Chosen for {job} with {config.optimizer.name}, at this model's size: {settings}.")
+    return _with(config, chosen)
+
+
+def _adapter_conflicts(config: Config, source: StoredModel) -> list[str]:
+    if source.adapters is None:
+        return []
+    ours, theirs = config.lora, source.adapters.lora
+    conflicts = [f"lora.rank: {ours.rank} in the config, below the source's {theirs.rank}"]
+    conflicts *= (ours.rank or 0) < (theirs.rank or 0)
+    return conflicts + [
+        f"lora.targets: the source adapts {name} too" for name in theirs.targets if name not in ours.targets
+    ]
 
 
 def _taken_from(run: RunFolder, config: Config) -> WarmStart:
@@ -99,7 +157,8 @@ def _taken_from(run: RunFolder, config: Config) -> WarmStart:
 def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> StoredModel:
     try:
         source = (find_base(model, identity) if identity else None) or open_model(model)
-        check_base(source) if is_base else refuse_adapters(source)
+        if is_base:
+            check_base(source)
         return source
     except InputError as error:
         raise InputError(f"model.init_from: {error}") from error
@@ -110,9 +169,8 @@ def _with(config: Config, settings: dict[str, Any]) -> Config:
         own = {key.removeprefix(f"{name}."): value for key, value in settings.items() if key.startswith(f"{name}.")}
         return dataclasses.replace(getattr(config, name), **own)
 
-    return checked(
-        dataclasses.replace(config, model=section("model"), tokenizer=section("tokenizer"), implied=frozenset())
-    )
+    sections = {name: section(name) for name in ("model", "tokenizer", "optimizer")}
+    return checked(dataclasses.replace(config, **sections, implied=frozenset()))
 
 
 def _model_settings(config: Config, given: dict[str, Any], source: StoredModel) -> tuple[dict[str, Any], list[str]]:
@@ -167,6 +225,7 @@ def _settings_of(tokenizer: Tokenizer, origin: str | None) -> TokenizerConfig:
 
 def _announce(config: Config, source: StoredModel) -> None:
     weights = "frozen base" if config.lora.rank else "first weights"
+    weights += " with its adapters" * bool(source.adapters)
     log.info("The shape, the tokenizer and the %s come from %s.", weights, source.origin)
     for name in (*_ONE_WAY, *_CHANGEABLE):
         if (old := getattr(source.config, name)) != (new := getattr(config.model, name)):
@@ -175,6 +234,17 @@ def _announce(config: Config, source: StoredModel) -> None:
         log.info("Its embedding and head are ternary, and train as floats. LoRA would leave them as they are.")
     if config.model.weights == source.config.weights == "float" and not config.lora.rank:
         log.info("Its weights are floats, and stay so. To make them ternary, set model.weights=ternary.")
+
+
+def first_state(plan: TrainingPlan, start: WarmStart) -> TrainState:
+    if not plan.config.lora.rank:
+        abstract = plan.abstract_state.params
+        return plan.state_around(hosts.on_every_host(partial(first_params, start, abstract, plan.new_parameter)))
+    state, trained = plan.new_state(), source_of(start).adapters
+    if trained is None:
+        return state
+    params = continued(state.params, plan.config.lora, trained.params, trained.lora)
+    return state._replace(params=jax.device_put(params, plan.state_shardings.params))
 
 
 def first_params(start: WarmStart, abstract: Tree, fresh: Callable[[tuple[str, ...]], jax.Array]) -> Tree:

@@ -1,0 +1,99 @@
+"""`inspect`: what a model is, and which programs can run it."""
+
+from pathlib import Path
+from typing import Any
+
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.data.chat_templates import BUILT_IN
+from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.errors import InputError
+from bitnet_jax.formats import ollama
+from bitnet_jax.formats.architectures import architecture_of
+from bitnet_jax.formats.exporting.limits import check_exportable
+from bitnet_jax.formats.gguf.container import read_gguf
+from bitnet_jax.formats.gguf.types import BEYOND_OLLAMA
+from bitnet_jax.formats.latent_floats import LATENT_PREFIX
+from bitnet_jax.lora.adapters import as_pairs
+from bitnet_jax.model.sizes import packed_bytes, parameter_count, projection_bits, projection_weights
+from bitnet_jax.quant.grid import TERNARY, grid_of
+from bitnet_jax.weights.stored import StoredModel
+
+_PROGRAMS = {
+    "transformers": ("hf", None),
+    "llama.cpp": ("gguf", None),
+    "Ollama": ("ollama", None),
+    "bitnet.cpp": ("gguf", "I2_S"),
+}
+"""The format and the ternary type that each takes."""
+
+
+def inspect_model(model: StoredModel) -> dict[str, Any]:
+    config, conventions = model.config, model.conventions
+    renderer, path = Renderer(model.tokenizer, conventions), Path(model.origin.removeprefix(LATENT_PREFIX)).expanduser()
+    types = sorted({tensor.type for tensor in read_gguf(path)[1].values()}) if path.is_file() else None
+    files = filter(Path.is_file, (path, *path.rglob("*")))
+    return {
+        "model": model.origin,
+        "checkpoint": model.checkpoint,
+        "architecture": architecture_of(config),
+        **{name: getattr(config, name) for name in ("layers", "width", "ffn", "heads")},
+        "kv_heads": config.kv_head_count,
+        "head_dim": int(config.head_dim),
+        "activation": config.activation,
+        "context": config.context,
+        "vocab_size": model.vocab_size,
+        "tokenizer": model.tokenizer.kind,
+        "parameters": parameter_count(config, model.vocab_size),
+        "weights": config.weights,
+        "quantization": _quantization(config) if config.weights == "ternary" else None,
+        "bits_per_weight": projection_bits(config) / projection_weights(config),
+        "packed_bytes": packed_bytes(config, model.vocab_size),
+        "disk_bytes": sum(file.stat().st_size for file in files) if path.exists() else None,
+        "gguf_types": types,
+        "adapters": _adapters(model),
+        "chat_template": conventions.chat_template,
+        "stop_tokens": [renderer.spell([token]) for token in sorted({model.tokenizer.eos_id, *conventions.stop_ids})],
+        "sampling": dict(conventions.sampling),
+        "runs_in": {program: _verdict(model, program, types) for program in _PROGRAMS},
+    }
+
+
+def template_name(template: str) -> str:
+    own = f"its own, of {len(template):,} characters (--json prints it)"
+    return next((name for name, text in BUILT_IN.items() if template.endswith(text)), own)
+
+
+def _quantization(config: ModelConfig) -> dict[str, Any]:
+    unit = f"{config.scale_group} inputs" if config.scale_group else "output" if config.per_channel else "matrix"
+    floats = {name: [*value] for name in ("float_layers", "float_projections") if (value := getattr(config, name))}
+    return {"codes": [*grid_of(config)], "scale_per": unit, "activation_bits": config.activation_bits, **floats}
+
+
+def _adapters(model: StoredModel) -> dict[str, Any] | None:
+    if model.adapters is None:
+        return None
+    lora, params, base = model.adapters
+    count = sum(a.size + b.size for a, b in as_pairs(params).values())
+    return {"rank": lora.rank, "targets": [*lora.targets], "parameters": count, "base": base.origin}
+
+
+def _verdict(model: StoredModel, program: str, gguf_types: list[str] | None) -> str:
+    """Yes, with how to get the model there, or no, with the first reason."""
+    config, (format, ternary_type) = model.config, _PROGRAMS[program]
+    if ternary_type and not (config.weights == "ternary" and grid_of(config).within(TERNARY)):
+        return "no: it runs only ternary weights."
+    try:
+        check_exportable(config, model.tokenizer, format, ternary_type)
+        if format == "ollama" and model.conventions.chat_template:
+            ollama.frame_of(Renderer(model.tokenizer, model.conventions))
+    except InputError as error:
+        return f"no: {str(error).splitlines()[:2][-1].strip()}"
+    if program == "llama.cpp" and gguf_types and not {"I2_S", "PQ2_0"} & {*gguf_types}:
+        return "yes, as it is" + " (Q2_0 needs a recent build)" * ("Q2_0" in gguf_types)
+    options = f" --ternary-type {ternary_type}" * bool(ternary_type) + " --merge" * bool(
+        model.adapters and format != "ollama"
+    )
+    lacking = format == "ollama" and {*BEYOND_OLLAMA} & {*(gguf_types or ())}
+    return f"yes, after export --format {format}{options}" + (
+        f" (it lacks this file's {min(lacking)})" if lacking else ""
+    )

@@ -1,0 +1,65 @@
+"""An unset `model.context` grows to hold the records, as far as the model and the device's memory allow."""
+
+import dataclasses
+import logging
+
+from jax.sharding import Mesh
+
+from bitnet_jax.config import Config, override
+from bitnet_jax.data import Corpus
+from bitnet_jax.data.preference_rows import with_preference_rows
+from bitnet_jax.ops.choosing import choose_for_run
+from bitnet_jax.system import inspection
+from bitnet_jax.training.distributed import hosts
+from bitnet_jax.training.plan import TrainingPlan, with_records
+from bitnet_jax.training.runner import step_bytes
+from bitnet_jax.training.startup.warm_start import WarmStart
+from bitnet_jax.weights.stored import StoredModel
+
+log = logging.getLogger(__name__)
+
+LONGEST_FROM_SCRATCH = 4096
+CONTEXT_MULTIPLE = 128
+"""Every attention back end takes it."""
+MEMORY_SHARE = 0.7
+"""Of a device, for the step. Evaluating and saving need the rest."""
+
+
+def fit_context(
+    start: WarmStart, corpus: Corpus, mesh: Mesh, teacher: StoredModel | None = None
+) -> tuple[Config, Corpus]:
+    config = start.config
+    if "model.context" not in start.unset or config.data.long_records == "drop":
+        return config, corpus
+    longest = start.source_context or LONGEST_FROM_SCRATCH
+    longest = min(longest, teacher.longest_context) if teacher else longest
+    context = min(corpus.needed_context + -corpus.needed_context % CONTEXT_MULTIPLE, longest)
+    if corpus.needed_context > config.model.context < context:
+        config = _within_memory(start, corpus, mesh, teacher, context)
+    answer_tokens = config.grpo.max_new_tokens - (corpus.needed_context - config.model.context)
+    is_shortened = config.model.context // 4 <= answer_tokens < config.grpo.max_new_tokens
+    if config.train.objective == "grpo" and "grpo.max_new_tokens" in start.unset and is_shortened:
+        log.info(f"grpo.max_new_tokens is {answer_tokens}: the longest prompt leaves no more of the context.")
+        config = override(config, [f"grpo.max_new_tokens={answer_tokens}"])
+        corpus = with_preference_rows(corpus, config)
+    return config, corpus
+
+
+def _within_memory(start: WarmStart, corpus: Corpus, mesh: Mesh, teacher: StoredModel | None, context: int) -> Config:
+    """The config with `context`, which is halved until the compiled step fits."""
+    limit = hosts.from_primary(lambda: inspection.memory_limit(mesh.local_devices[0], len(mesh.local_devices)))
+    vocab_size, before = start.vocab_size or corpus.tokenizer.vocab_size, start.config.model.context
+    while context > before:
+        config = dataclasses.replace(start.config, model=dataclasses.replace(start.config.model, context=context))
+        compute = choose_for_run(with_records(config, True), mesh)
+        plan = TrainingPlan(
+            config, vocab_size, config.train.steps or 1, mesh, compute, teacher=teacher, has_records=True
+        )
+        if limit is None or (step_bytes(plan) or limit) <= MEMORY_SHARE * limit:
+            log.info(
+                f"model.context grows from {before:,} to {context:,}, as a record needs {corpus.needed_context:,}."
+            )
+            return config
+        log.info(f"A model.context of {context:,} doesn't fit in memory. A larger train.accumulate would make room.")
+        context = context // 2 // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE
+    return start.config
