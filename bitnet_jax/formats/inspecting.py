@@ -11,7 +11,6 @@ from bitnet_jax.formats import ollama
 from bitnet_jax.formats.architectures import architecture_of
 from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.formats.gguf.container import read_gguf
-from bitnet_jax.formats.gguf.types import BEYOND_OLLAMA
 from bitnet_jax.formats.latent_floats import LATENT_PREFIX
 from bitnet_jax.lora.adapters import as_pairs
 from bitnet_jax.model.sizes import packed_bytes, parameter_count, projection_bits, projection_weights
@@ -93,7 +92,7 @@ def _verdict(model: StoredModel, program: str, gguf_types: list[str] | None) -> 
     options = f" --ternary-type {ternary_type}" * bool(ternary_type) + " --merge" * bool(
         model.adapters and format != "ollama"
     )
-    lacking = format == "ollama" and {*BEYOND_OLLAMA} & {*(gguf_types or ())}
+    lacking = format == "ollama" and {*ollama.lacking_types(config)} & {*(gguf_types or ())}
     return f"yes, after export --format {format}{options}" + (
         f" (it lacks this file's {min(lacking)})" if lacking else ""
     )

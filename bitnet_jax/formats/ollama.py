@@ -4,8 +4,11 @@ import json
 import re
 from typing import NamedTuple
 
+from bitnet_jax.config import ModelConfig
 from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.architectures import architecture_of
+from bitnet_jax.formats.gguf.types import TQ_TYPES
 from bitnet_jax.formats.sampling import OPTIONS
 from bitnet_jax.weights.stored import StoredModel
 
@@ -28,6 +31,15 @@ class Frame(NamedTuple):
         after = {"system": self.after_system, "user": self.before_answer, "assistant": self.after_answer}
         first = self.before_system if roles[0] == "system" else self.opening
         return [first, *(after[role] for role in roles[:-1]), self.generation_prompt]
+
+
+def has_own_engine(config: ModelConfig) -> bool:
+    """Before 0.30, Ollama runs Qwen3 without llama.cpp: with no adapters or ternary types, and Qwen's tokenizer."""
+    return architecture_of(config) == "qwen3"
+
+
+def lacking_types(config: ModelConfig) -> tuple[str, ...]:
+    return ("Q2_0", "PQ2_0", "I2_S", *TQ_TYPES * has_own_engine(config))
 
 
 def modelfile(model: StoredModel, has_adapter: bool) -> str:

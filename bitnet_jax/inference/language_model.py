@@ -148,19 +148,6 @@ class LanguageModel:
         [completion] = self.complete([self._valid_ids(ids)], max_new_tokens, temperature, **options)
         return completion.ids[:-1] if completion.finish_reason == "end" else completion.ids
 
-    def pieces(
-        self,
-        rows: list[list[int]],
-        max_new_tokens: int,
-        temperature: float | None,
-        stop: Sequence[str] = (),
-        **options: Any,
-    ) -> Iterator[tuple[int, str]]:
-        """(row, text) for rows of ids, as the text is written."""
-        for row, _, piece in self.write(rows, (), max_new_tokens, temperature, stop=stop, **options):
-            if piece:
-                yield row, piece
-
     def evaluate(self, paths: Sequence[str | os.PathLike[str]], reading: DataConfig | None = None) -> Score:
         """Score files, read as the model's training data was unless `reading` says otherwise."""
         return evaluation.evaluate(self, paths, reading)

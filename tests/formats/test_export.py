@@ -176,3 +176,15 @@ def test_a_newer_format_version_is_refused(tmp_path):
     for path in (folder, file):
         with pytest.raises(InputError, match="format version 4"):
             open_model(path)
+
+
+def test_an_ollama_folder_has_only_types_that_ollama_loads(tmp_path):
+    def types(**settings):
+        folder = export(random_model(width=256, ffn=256, layers=1, **settings), "ollama", tmp_path / "folder")
+        return {tensor.tensor_type.name for tensor in gguf.GGUFReader(folder / "model.gguf").tensors} - {"F16", "F32"}
+
+    assert (types(), types(scale_group=64), types(sub_norms=False, qk_norm=True)) == ({"TQ2_0"}, {"Q4_0"}, {"Q4_0"})
+    with pytest.raises(InputError, match="Ollama doesn't load Q2_0"):
+        export(random_model(), "ollama", tmp_path / "other", ternary_type="Q2_0")
+    with pytest.raises(InputError, match="as Qwen's tokenizer does"):
+        export(random_model(bpe(), sub_norms=False, qk_norm=True), "ollama", tmp_path / "other")

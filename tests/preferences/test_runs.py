@@ -115,3 +115,11 @@ def test_a_reward_that_fails_loses_no_step(tuning):
     unbroken = bitnet_jax.train(tuning("grpo", name="unbroken"))
     assert bitnet_jax.train(config).weights_sha256 == unbroken.weights_sha256
     assert "Validation reward" in (unbroken.run_dir / "report.html").read_text()
+
+
+def test_a_collapsed_model_is_never_the_best_however_low_its_loss(tuning, caplog):
+    """The loss falls while the chosen answers become unlikely too, as long as the rejected ones fall faster."""
+    result = bitnet_jax.train(tuning("dpo", "train.steps=40", "optimizer.lr=0.03", "dpo.beta=0.02"))
+    before, after = values(result, "val_chosen_nll")
+    assert result.val_loss < math.log(2) and after > 1.1 * before
+    assert result.best_step == 0 and before == pytest.approx(values(result, "val_reference_chosen_nll")[-1])

@@ -21,7 +21,7 @@ from bitnet_jax.formats.exporting.comparing import ROUNDING, first_difference
 from bitnet_jax.formats.exporting.destination import checked_destination, writing_export
 from bitnet_jax.formats.exporting.limits import GGUF_FORMATS, check_exportable
 from bitnet_jax.formats.gguf.adapter import write_gguf_adapter
-from bitnet_jax.formats.gguf.types import BEYOND_OLLAMA, TERNARY_TYPES
+from bitnet_jax.formats.gguf.types import TERNARY_TYPES
 from bitnet_jax.formats.gguf.writer import write_gguf_model
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.hf.peft import with_peft_adapters, write_peft
@@ -70,8 +70,6 @@ def export(
         _gguf_option("ternary", ternary_type, TERNARY_TYPES, format),
         _gguf_option("embedding", embedding_type, tuple(ROUNDING), format),
     )
-    if format == "ollama" and types.ternary in BEYOND_OLLAMA:
-        raise InputError(f"Ollama doesn't load {types.ternary}. Leave out the ternary type, or export as gguf.")
     path = checked_destination(output, is_folder=format not in FILE_FORMATS)
     with explain_out_of_memory("Export the model on a machine with more."):
         source = _source(model, checkpoint, base, path)
@@ -80,6 +78,9 @@ def export(
             _export_adapters(source, path)
             return path
         _check_types(source.config, types)
+        if format == "ollama" and source.adapters and not merge and ollama.has_own_engine(source.config):
+            log.info("Before 0.30, Ollama loads no adapters for Qwen3, so they are merged.")
+            merge = True
         source = _merged_for(source, format) if merge else source
         if merge and source.config.weights == "float" and types.ternary not in (None, "I2_S"):
             log.warning("The ternary type has no effect, as merging leaves no projection ternary.")
@@ -173,7 +174,9 @@ def _write_ollama(source: StoredModel, folder: Path, title: str, types: GgufType
     instructions = ollama.modelfile(source, has_adapter=bool(source.adapters))
     folder.mkdir(parents=True)
     (folder / ollama.MODELFILE).write_bytes(instructions.encode())
-    _write_gguf(base_of(source), folder / ollama.MODEL_FILE, title, types, BEYOND_OLLAMA)
+    lacking = ollama.lacking_types(source.config)
+    types = types._replace(ternary=types.ternary or next(kind for kind in ("TQ2_0", "Q4_0") if kind not in lacking))
+    _write_gguf(base_of(source), folder / ollama.MODEL_FILE, title, types, lacking)
     if source.adapters:
         write_gguf_adapter(source, folder / ollama.ADAPTER_FILE, title)
     write_export_file(folder, describe(source), sorted(file.name for file in folder.iterdir()))

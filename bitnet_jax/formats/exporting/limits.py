@@ -8,6 +8,7 @@ from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
 from bitnet_jax.formats.gguf.types import TYPES, type_for_codes
 from bitnet_jax.formats.hf.config import fits_bitlinear
+from bitnet_jax.formats.ollama import has_own_engine, lacking_types
 from bitnet_jax.formats.vocabulary import tokenizer_json
 from bitnet_jax.model.quantizing import quantized_names
 from bitnet_jax.model.tensors import projection_shapes
@@ -15,6 +16,10 @@ from bitnet_jax.quant import Quantizer
 from bitnet_jax.quant.grid import TERNARY, grid_of
 
 GGUF_FORMATS = ("gguf", "gguf-adapter", "ollama")
+_NEEDS_QWENS_TOKENIZER = (
+    "Before 0.30, Ollama splits any Qwen3 model's text as Qwen's tokenizer does. Train with that tokenizer, with "
+    "tokenizer.kind=byte or with model.qk_norm=false. For a later Ollama, export as gguf."
+)
 
 
 def check_exportable(
@@ -59,9 +64,15 @@ def check_exportable(
         )
     if tokenizer is not None:
         try:
-            vocabulary_keys(tokenizer, tokenizer.vocab_size) if is_gguf else tokenizer_json(tokenizer)
+            keys = vocabulary_keys(tokenizer, tokenizer.vocab_size) if is_gguf else tokenizer_json(tokenizer)
+            if format == "ollama" and has_own_engine(config) and tokenizer.kind != "byte" and keys["pre"] != "qwen2":
+                reasons.append(_NEEDS_QWENS_TOKENIZER)
         except InputError as error:
             reasons.append(str(error))
+    elif format == "ollama" and has_own_engine(config):
+        reasons.append(_NEEDS_QWENS_TOKENIZER)
+    if format == "ollama" and ternary_type in lacking_types(config):
+        reasons.append(f"Ollama doesn't load {ternary_type} in this architecture. Leave out the ternary type.")
     if reasons:
         raise InputError(f"This model can't be exported as {format}:" + "".join(f"\n  {reason}" for reason in reasons))
 

@@ -29,7 +29,6 @@ UNREADABLE_TYPES = {38: "TL1", 41: "Q1_0", 143: "PTQ1_0"}
 TQ_TYPES, Q2_TYPES = ("TQ1_0", "TQ2_0"), ("Q2_0", "PQ2_0")
 TERNARY_TYPES = (*TQ_TYPES, "Q2_0", "I2_S", "Q4_0")
 """Those that a ternary model can be exported in."""
-BEYOND_OLLAMA = ("Q2_0", "I2_S")
 CODE_TYPES = {**dict.fromkeys((*TERNARY_TYPES, "F16"), TERNARY), "Q4_0": FOUR_BITS, "Q8_0": EIGHT_BITS}
 """The codes that each type is written with."""
 _FILE_TYPES = {"Q2_0": 41, "I2_S": 40}

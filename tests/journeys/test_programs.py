@@ -1,0 +1,90 @@
+"""A tune in the programs where people run it: llama.cpp and Ollama. With -s, it prints what they answer."""
+
+import dataclasses
+
+import pytest
+
+from bitnet_jax.config import TokenizerConfig
+from bitnet_jax.data.chat_templates import BUILT_IN
+from bitnet_jax.data.rendering import Renderer, conventions_of
+from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.formats import export, open_model
+from tests.chat import folders
+from tests.chat.styles import chat
+from tests.formats.models import random_model
+from tests.journeys import journey
+from tests.journeys.journey import NEW, OLD
+from tests.journeys.ollama_server import Ollama
+
+pytestmark = pytest.mark.peer
+
+ARCHITECTURES = {
+    "bitnet": "model.width=256 model.kv_heads=2",  # Wide enough for TQ2_0.
+    "llama": "model.sub_norms=false model.kv_heads=2",
+    "qwen3": "model.sub_norms=false model.qk_norm=true tokenizer.kind=byte model.context=256",
+}
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    with Ollama(tmp_path_factory.mktemp("ollama")).serving() as server:
+        yield server
+
+
+def right_in_llama_cpp(path, which, adapter=None):
+    import llama_cpp
+
+    adapter = adapter and str(adapter)
+    model = llama_cpp.Llama(str(path), lora_path=adapter, n_ctx=256, n_threads=1, n_threads_batch=1, verbose=False)
+    replies = (model.create_chat_completion(chat(fact.test_question), max_tokens=32, temperature=0) for fact in which)
+    return sum(
+        reply["choices"][0]["message"]["content"] == fact.answer for reply, fact in zip(replies, which, strict=True)
+    )
+
+
+def right_in_ollama(ollama, folder, which):
+    ollama.create(name := f"{folder.parent.name[-12:].strip('_')}-{folder.name}", folder)
+    return sum(ollama.chat(name, chat(fact.test_question))["message"]["content"] == fact.answer for fact in which)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_lora_keeps_its_answers_merged_and_as_an_adapter(architecture, ollama, tmp_path):
+    base = journey.pretrain(tmp_path / "base", ARCHITECTURES[architecture]).run_dir
+    tuned = journey.tune_on_chats(tmp_path / "chat", base).run_dir
+    lora = journey.teach_new_facts(tmp_path / "lora", tuned).run_dir
+    plain = export(
+        tuned, "gguf", tmp_path / "bare/model.gguf", ternary_type="Q4_0" if architecture == "qwen3" else None
+    )
+    right = {
+        "the run": len(journey.known(lora, NEW)),
+        "llama.cpp, merged": right_in_llama_cpp(export(lora, "gguf", tmp_path / "merged.gguf", merge=True), NEW),
+        "llama.cpp, adapter": right_in_llama_cpp(plain, NEW, export(lora, "gguf-adapter", tmp_path / "adapter.gguf")),
+        "Ollama, merged": right_in_ollama(ollama, export(lora, "ollama", tmp_path / "merged", merge=True), NEW),
+        "Ollama, as exported": right_in_ollama(ollama, export(lora, "ollama", tmp_path / "apart"), NEW),
+    }
+    print(f"\n{architecture}, right of 24: {right}")
+    assert right["the run"] >= 22 and all(abs(count - right["the run"]) <= 1 for count in right.values())
+    assert (tmp_path / "apart/adapter.gguf").exists() == (architecture != "qwen3")
+    assert right_in_llama_cpp(plain, NEW) <= 2
+
+    (plain.parent / "Modelfile").write_text("FROM ./model.gguf\n")
+    assert right_in_ollama(ollama, plain.parent, OLD[:20]) >= len(journey.known(tuned, OLD[:20])) - 1 >= 17
+
+
+@pytest.mark.parametrize("style", ["plain", "llama2", "llama3", "qwen3", "quotes"])
+def test_ollama_renders_the_prompt_that_training_had(style, ollama, tmp_path):
+    tokenizer = fixed_tokenizer(TokenizerConfig("pretrained", path=getattr(folders, style, folders.llama3)(tmp_path)))
+    conventions = conventions_of(tokenizer)
+    templates = {"plain": BUILT_IN["plain"], "quotes": BUILT_IN["plain"].replace(":\\n", ' """ }} {{ \\\\ \\n')}
+    conventions = dataclasses.replace(conventions, chat_template=templates.get(style, conventions.chat_template))
+    folder = export(
+        dataclasses.replace(random_model(tokenizer), conventions=conventions), "ollama", tmp_path / "folder"
+    )
+    ollama.create(style, folder)
+    renderer = Renderer(tokenizer, open_model(folder / "model.gguf").conventions)
+    bos = "" if conventions.bos_id is None else renderer.spell([conventions.bos_id])
+    for messages in (chat("a"), [{"role": "system", "content": "b"}, *chat("c", "d", "e")]):
+        rendered = ollama.chat(style, messages, _debug_render_only=True, truncate=False)["_debug_info"][
+            "rendered_template"
+        ]
+        assert bos + rendered == renderer.render(messages, add_generation_prompt=True).text
