@@ -8,6 +8,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 if os.environ["JAX_PLATFORMS"] == "cpu":  # Most of the tests' time is XLA's, optimizing programs that run once.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores, and a kernel's idle threads spin.
+        os.environ.setdefault("BITNET_JAX_THREADS", "1")
 else:  # A GPU rounds float32 operands unless told not to, and several workers share its memory.
     os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -33,12 +35,16 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
-    """One token and compilation cache for all the tests and workers."""
+    """One cache of tokens, verdicts and compiled programs for all the tests and workers, in a run or outside one."""
+    from bitnet_jax.system import compile_cache
+
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BITNET_JAX_CACHE", str(folder))
-        yield folder
+        patch.setattr(compile_cache, "MIN_COMPILE_SECONDS", 0)
+        with compile_cache.caching_compiles():
+            yield folder
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +88,16 @@ def finished_run(text_file, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("finished") / "run"
     return bitnet_jax.train(bitnet_jax.load_config("quickstart", tiny_overrides(text_file, folder)))
+
+
+@pytest.fixture
+def own_compile_cache():
+    """Turns the shared cache off, for a test of how a run keeps compiled programs."""
+    import jax
+
+    from bitnet_jax.system import compile_cache
+
+    shared = jax.config.jax_compilation_cache_dir
+    compile_cache._configure(None, 1)
+    yield
+    compile_cache._configure(shared, 0)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -114,3 +115,9 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def as_both(path):
+    """Overrides that train on a file, and validate on a copy of it."""
+    copy = shutil.copy(path, path.with_stem(f"{path.stem}-copy"))
+    return f"data.train={path}", f"data.validation={copy}", "data.validation_fraction=0"

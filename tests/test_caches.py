@@ -131,7 +131,7 @@ def test_an_unclear_request_removes_nothing(root, capsys, arguments, message):
 
 @pytest.mark.core
 @pytest.mark.parametrize("share", [0, 0.5])
-def test_a_cut_compile_entry_is_written_again(tmp_path, monkeypatch, share):
+def test_a_cut_compile_entry_is_written_again(tmp_path, monkeypatch, own_compile_cache, share):
     def compile_afresh():
         with compile_cache.caching_compiles():
             jax.jit(lambda x: x * 3 + 1).lower(jax.ShapeDtypeStruct((7,), jnp.float32)).compile()
@@ -149,7 +149,7 @@ def test_a_cut_compile_entry_is_written_again(tmp_path, monkeypatch, share):
     assert entry.stat().st_size > 0.9 * written.st_size
 
 
-def test_the_compile_cache_is_in_use_while_jax_may_write_to_it(tmp_path, monkeypatch, capsys):
+def test_the_compile_cache_is_in_use_while_jax_may_write_to_it(tmp_path, monkeypatch, own_compile_cache, capsys):
     monkeypatch.setenv("BITNET_JAX_CACHE", str(tmp_path))
     with compile_cache.caching_compiles():
         assert [entry["state"] for entry in report(capsys, "prune", "--all")["entries"]] == ["in use"]

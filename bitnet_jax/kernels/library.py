@@ -5,6 +5,7 @@ import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -37,6 +38,12 @@ def _path(variant: str) -> str | None:
 def available_variants() -> list[str]:
     """Those that were built and that this CPU runs, fastest first."""
     return [variant for variant, needs in VARIANTS.items() if needs <= cpu_flags() and _path(variant)]
+
+
+def build_stamps() -> list[tuple[str, int, int]]:
+    """They change whenever a build does."""
+    statuses = {path: Path(path).stat() for path in filter(None, map(_path, VARIANTS))}
+    return [(path, status.st_size, status.st_mtime_ns) for path, status in statuses.items()]
 
 
 def chosen_variant() -> str | None:

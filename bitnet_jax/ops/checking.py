@@ -14,6 +14,7 @@ import numpy as np
 
 from bitnet_jax.errors import first_line
 from bitnet_jax.ops.interface import Positions
+from bitnet_jax.ops.verdicts import remembered
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +52,13 @@ def difference(first: Function, second: Function, *probe: Any, gradients: int = 
     # Compiled by hand, as a jitted call would become part of the program that is being traced.
     with jax.default_matmul_precision("highest"):
         both = jax.jit(lambda *arguments: [_results(function, gradients, *arguments) for function in (first, second)])
-        quickly: Any = {"xla_backend_optimization_level": 0}
-        compiled = both.lower(*probe).compile(quickly)
+        lowered = both.lower(*probe)
+    return remembered(lowered.as_text(), probe, partial(_measure, lowered, probe))
+
+
+def _measure(lowered: jax.stages.Lowered, probe: Any) -> float:
+    quickly: Any = {"xla_backend_optimization_level": 0}
+    compiled = lowered.compile(quickly)
     with jax.ensure_compile_time_eval():
         found, expected = jax.device_get(compiled(*probe))
     gaps = [0.0]

@@ -27,6 +27,7 @@ _KINDS = {
     "tokens": rf"{_TOKENS}/[0-9a-f]{{32}}",
     "digests": rf"{_TOKENS}/digests",
     "compiled": r"xla-[0-9a-f]{12}",
+    "verdicts": r"verdicts-v\d+",
     "layers": r"layers-[0-9a-f]{16}",
     "leftover": rf"({_TOKENS}/)?\.pruned-[0-9a-f]{{32}}",
 }
@@ -94,6 +95,8 @@ def _purpose(kind: str, path: Path) -> str:
             return "text that it doesn't name"
     if kind == "compiled":
         return f"{len(list(path.glob('*-cache')))} programs for one kind of CPU"
+    if kind == "verdicts":
+        return "the results of checking the kernels against the Python"
     if kind == "layers":
         return f"{len(list(path.glob('layer-*.bin')))} layers of a streamed base"
     return "the checksums of large sources" if kind == "digests" else "what an interrupted prune left"

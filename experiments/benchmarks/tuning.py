@@ -85,7 +85,7 @@ def smollm2_job(name: str, folder: Path) -> Job:
         }
 
     data = (facts.chats(new), facts.held_out_chats(new)) if name.startswith("chat") else (records[16:], held_out)
-    sizes = ["train.steps=40", "train.batch_size=4", "model.context=128"]
+    sizes = ["train.steps=30", "train.batch_size=4", "model.context=128"]
     if name.startswith("grpo"):
         sizes = [
             "train.steps=20",

@@ -24,7 +24,7 @@ SAMPLING = {"temperature": 0.6, "top_p": 0.9, "top_k": 3, "repetition_penalty": 
 @pytest.fixture(scope="module")
 def model(text_file, tmp_path_factory):
     """Each word of its text is one token."""
-    settings = "tokenizer.kind=bpe tokenizer.vocab_size=400 train.steps=80 optimizer.lr=0.01 eval.every=0"
+    settings = "tokenizer.kind=bpe tokenizer.vocab_size=400 train.steps=400 train.log_every=100 optimizer.lr=0.01 eval.every=0"
     overrides = [*tiny_overrides(text_file, tmp_path_factory.mktemp("words") / "run"), *settings.split()]
     run = bitnet_jax.train(bitnet_jax.load_config("quickstart", [*overrides, "checkpoint.every_steps=0"])).run_dir
     return bitnet_jax.load(run, precision="float32")
@@ -43,8 +43,10 @@ def test_a_prompt_that_ends_inside_a_word_or_in_a_space_goes_on_as_the_text_does
 
 
 def test_a_prompt_that_ends_with_a_whole_token_goes_on_as_its_ids_do(model):
+    text = "a dog sees fish.\na"
+    assert model._healer.endings(model.tokenizer.encode(text))
     [of_text], [of_ids] = (
-        model.complete([each], 8, seed=1) for each in ("a dog sees", model.tokenizer.encode("a dog sees"))
+        model.complete([each], 8, seed=1) for each in (text, model.tokenizer.encode(text))
     )
     assert of_text == of_ids
 
@@ -55,7 +57,7 @@ def test_an_ending_is_drawn_by_its_probability(model):
     odds = {token: np.exp(logprobs[token]) for token, spelling in enumerate(spellings) if spelling.startswith(b" ")}
     completions = [*model.complete(["a dog "] * 1000, 1, seed=0, logprobs=True)]
     counts = collections.Counter(each.ids[0] for each in completions)
-    for token in sorted(odds, key=odds.get)[-3:]:
+    for [token] in map(model.tokenizer.encode, (" sees", " likes", " finds")):
         assert counts[token] / 1000 == pytest.approx(odds[token] / sum(odds.values()), abs=0.05)
         healed = next(each for each in completions if each.ids == [token])
         assert (healed.text.encode(), *healed.logprobs) == (

@@ -184,7 +184,7 @@ def test_rows_carry_flops_and_memory_and_a_range_of_steps_is_profiled(tiny, monk
 
 
 @pytest.mark.slow
-def test_compiled_steps_are_cached_unless_that_is_turned_off(tiny, tmp_path, monkeypatch):
+def test_compiled_steps_are_cached_unless_that_is_turned_off(tiny, tmp_path, monkeypatch, own_compile_cache):
     monkeypatch.setenv("BITNET_JAX_CACHE", str(tmp_path / "cache"))
     bitnet_jax.train(tiny("run.compile_cache=false", "run.seed=71", name="uncached"))
     assert not list(tmp_path.glob("cache/xla-*"))

@@ -2,7 +2,7 @@ import pytest
 
 import bitnet_jax
 from tests.chat.styles import chat, write_jsonl
-from tests.support import sample_text, tiny_overrides
+from tests.support import as_both, sample_text, tiny_overrides
 
 USUAL = """mesh.data=1 train.steps=4 train.batch_size=4 train.log_every=2 train.precision=float32
     train.statistics_every=0 run.sample_tokens=0 eval.every=0"""
@@ -13,7 +13,7 @@ def tune(finished_run, held_out, tmp_path):
     """Makes the config of a short tune of the tiny run, with the quick start as its preset."""
 
     def make(*overrides, name="tune"):
-        data = f"data.train={held_out} data.validation={held_out} data.validation_fraction=0"
+        data = " ".join(as_both(held_out))
         settings = f"{USUAL} {data} model.init_from={finished_run.run_dir} run.dir={tmp_path / name}"
         return bitnet_jax.load_config("quickstart", [*settings.split(), *overrides])
 
@@ -25,8 +25,8 @@ def adapted(finished_run, tmp_path_factory):
     """A LoRA run on the tiny one, and the text that it was tuned on."""
     folder = tmp_path_factory.mktemp("adapted")
     (text := folder / "text.txt").write_text(sample_text(seed=2, lines=30).upper())
-    settings = f"""{USUAL} model.init_from={finished_run.run_dir} data.train={text} data.validation={text}
-        data.validation_fraction=0 lora.rank=2 lora.alpha=3 train.steps=12 optimizer.lr=0.03 run.dir={folder}/run"""
+    settings = f"""{USUAL} model.init_from={finished_run.run_dir} {" ".join(as_both(text))}
+        lora.rank=2 lora.alpha=3 train.steps=12 optimizer.lr=0.03 run.dir={folder}/run"""
     return bitnet_jax.train(bitnet_jax.load_config("quickstart", settings.split())), text
 
 

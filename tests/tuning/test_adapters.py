@@ -12,7 +12,7 @@ from bitnet_jax.formats import export, open_model
 from bitnet_jax.inference import Chat
 from bitnet_jax.lora.adapters import as_pairs
 from tests.chat.styles import write_jsonl
-from tests.support import read_rows, train_until
+from tests.support import as_both, read_rows, train_until
 
 
 def first_loss(result):
@@ -22,7 +22,7 @@ def first_loss(result):
 @pytest.fixture
 def further(tune, adapted):
     run, text = adapted
-    start = f"model.init_from={run.run_dir}", f"data.train={text}", f"data.validation={text}"
+    start = f"model.init_from={run.run_dir}", *as_both(text)
     return lambda *overrides, **options: tune(*start, *overrides, **options)
 
 
@@ -89,7 +89,7 @@ def test_a_teacher_has_its_adapters(further, adapted, finished_run):
 @pytest.mark.slow
 def test_lora_learns_to_stop_on_a_base_that_never_wrote_the_end_of_a_turn(tune, chatml_base, tmp_path):
     base, chats = chatml_base
-    settings = f"model.init_from={base}", "lora.rank=8", f"data.train={chats}", f"data.validation={chats}"
+    settings = f"model.init_from={base}", "lora.rank=8", *as_both(chats)
     whole = bitnet_jax.train(tune(*settings, "train.steps=60", name="whole"))
     for path in (whole.run_dir, export(whole.run_dir, "gguf", tmp_path / "merged.gguf", merge=True)):
         model = bitnet_jax.load(path, precision="float32")

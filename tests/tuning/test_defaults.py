@@ -17,7 +17,7 @@ from bitnet_jax.training.method import Method
 from bitnet_jax.training.startup.warm_start import resolve
 from tests.support import read_rows, train_until, untimed_rows
 
-OBJECTIVES = {"next_token": [], "dpo": [], "grpo": ["grpo.reward=exact_answer"]}
+OBJECTIVES = {"next_token": [], "dpo": [], "grpo": ["grpo.reward=exact_answer", "grpo.samples=2"]}
 NAMES = LoraConfig().targets
 SMALL = "random:width=256,layers=2,heads=4,ffn=512"
 

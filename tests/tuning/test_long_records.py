@@ -12,7 +12,7 @@ from bitnet_jax.config import dump_config
 from bitnet_jax.data.long_records import pieces_of
 from bitnet_jax.training.startup import context
 from tests.chat.styles import write_jsonl
-from tests.support import read_rows, train_until
+from tests.support import as_both, read_rows, train_until
 
 SOURCE = "random:width=32,layers=1,heads=2,ffn=32,context={}"
 RESPONSES = "data.prompt_key=prompt"
@@ -95,7 +95,7 @@ def test_grpos_unset_answer_length_takes_the_room_that_is_left(prepared):
 
 def test_validation_and_eval_score_every_response_token(tune, tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", ({"prompt": "the " * n, "text": "cat " * (9 - n)} for n in range(1, 9)))
-    settings = f"data.train={file}", f"data.validation={file}", RESPONSES
+    settings = *as_both(file), RESPONSES
     result = bitnet_jax.train(tune(*settings))
     score = bitnet_jax.load(result.run_dir, "last", "float32").evaluate(file)
     assert read_rows(result.run_dir)[-1]["val_tokens"] == score.tokens == 4 * 36 + 8

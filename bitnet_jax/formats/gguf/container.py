@@ -125,7 +125,7 @@ def write_gguf(
     """A lone int is written as uint32, one in a list as int32, and a float as float32."""
     with contextlib.closing(_Writer(path, architecture)) as writer:
         for key, value in metadata.items():
-            if value != []:  # The package refuses an empty list, whose type it can't tell.
+            if not isinstance(value, list) or value:  # The package refuses an empty list, whose type it can't tell.
                 writer.add_key_value(key, value, _VALUE_TYPES.get(type(value)) or ValueType.get_type(value))
         for name, layout in layouts.items():
             kind: Any = TYPES[layout.type].number
