@@ -7,16 +7,19 @@ PYTHON ?= $(shell for name in python3.13 python3.12 python3.11 python3; do \
 SOURCES := pyproject.toml setup.py bitnet_jax/data/tokenizers/merge.c $(wildcard bitnet_jax/kernels/csrc/*)
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: quickstart test test-slow test-gpu compile-gpu lint
+.PHONY: quickstart test test-slow test-release test-gpu compile-gpu lint
 
 quickstart: $(VENV)/.installed
 	$(BIN)/python -m experiments.run --config quickstart
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m "not (slow or peer or tpu)"
+	$(PYTEST) -m "not (slow or release or peer or tpu)"
 
 test-slow: $(VENV)/.installed-dev
-	$(PYTEST) -m "slow and not (peer or tpu)"
+	$(PYTEST) -m "slow and not (release or peer or tpu)"
+
+test-release: $(VENV)/.installed-dev
+	.ci/release
 
 # Install JAX's CUDA plug-in first: .venv/bin/pip install "jax[cuda12]"
 test-gpu: $(VENV)/.installed-dev

@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import signal
+from pathlib import Path
 
 # Before JAX loads. Tests run on the CPU unless the environment asks for something else.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -40,6 +41,7 @@ def cache_folder(tmp_path_factory):
 
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    folder = Path(os.environ.get("BITNET_JAX_TEST_CACHE") or folder)  # For several calls of pytest to share.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BITNET_JAX_CACHE", str(folder))
         patch.setattr(compile_cache, "MIN_COMPILE_SECONDS", 0)

@@ -1,6 +1,8 @@
 """What several test files share."""
 
+import itertools
 import json
+import operator
 import os
 import random
 import shutil
@@ -121,3 +123,29 @@ def as_both(path):
     """Overrides that train on a file, and validate on a copy of it."""
     copy = shutil.copy(path, path.with_stem(f"{path.stem}-copy"))
     return f"data.train={path}", f"data.validation={copy}", "data.validation_fraction=0"
+
+
+def in_pairs(**axes):
+    """A cross product. CI takes cases that cover every pair of values, and the release tier takes the rest."""
+    covered, cases = set(), []
+    products = [*itertools.product(*(range(len(values)) for values in axes.values()))]
+
+    def pairs(case):
+        return {*itertools.combinations(enumerate(case), 2)}
+
+    while new := pairs(best := max(products, key=lambda case: len(pairs(case) - covered))) - covered:
+        covered |= new
+        cases.append(best)
+    values = [*axes.values()]
+    return pytest.mark.parametrize(
+        [*axes],
+        [
+            pytest.param(*map(operator.getitem, values, case), marks=[] if case in cases else pytest.mark.release)
+            for case in products
+        ],
+        ids=str,
+    )
+
+
+def some_for_release(values, *which):
+    return [pytest.param(value, marks=[pytest.mark.release] * (value in which)) for value in values]

@@ -80,7 +80,7 @@ def test_the_install_takes_a_path_or_a_git_url(name, source, url, monkeypatch):
     assert Requirement(commands[0][-1]).url == url
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_colab_notebook_saves_on_an_interrupt_then_resumes_samples_and_exports(text_file, tmp_path):
     run = tmp_path / "my drive" / "run"
     overrides = [*tiny_overrides(text_file, run)[:-1], "checkpoint.every_steps=0", "eval.every=0"]
@@ -111,7 +111,7 @@ def test_the_colab_notebook_saves_on_an_interrupt_then_resumes_samples_and_expor
     assert "already finished" in printed(notebook.cells[-2])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_ablation_notebook_compares_its_arms(text_file, tmp_path):
     overrides = [*tiny_overrides(text_file, tmp_path / "arms"), "seeds=[0,1]", "train.steps=4"]
     notebook, cells = open_notebook("ablation", OVERRIDES=overrides)
@@ -122,7 +122,7 @@ def test_the_ablation_notebook_compares_its_arms(text_file, tmp_path):
     assert len(Page(frame["srcdoc"]).lines("Training loss")) == 6
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_chat_notebook_pretrains_tunes_evaluates_and_exports(text_file, tmp_path):
     small = ["train.steps=2", "train.batch_size=4", "model.context=256", "optimizer.name=adamw"]
     pretraining = [*tiny_overrides(text_file, "")[:-1], "model.layers=1", *small]

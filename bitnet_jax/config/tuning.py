@@ -24,8 +24,8 @@ class _Rates(NamedTuple):
 # AdamW's peak learning rates at the reference size.
 _RATES = {
     "next_token": _Rates(whole=3e-3, lora=1e-2),
-    "dpo": _Rates(whole=5e-5, lora=2e-4),
-    "grpo": _Rates(whole=1e-4, lora=5e-4),
+    "dpo": _Rates(whole=1e-4, lora=1e-3),
+    "grpo": _Rates(whole=2e-4, lora=1e-3),
 }
 _ADAM_UPDATE_RMS = 0.2
 

@@ -14,16 +14,10 @@ from bitnet_jax.formats.gguf.container import read_gguf
 from bitnet_jax.formats.latent_floats import LATENT_PREFIX
 from bitnet_jax.lora.adapters import as_pairs
 from bitnet_jax.model.sizes import packed_bytes, parameter_count, projection_bits, projection_weights
-from bitnet_jax.quant.grid import TERNARY, grid_of
+from bitnet_jax.quant.grid import grid_of
 from bitnet_jax.weights.stored import StoredModel
 
-_PROGRAMS = {
-    "transformers": ("hf", None),
-    "llama.cpp": ("gguf", None),
-    "Ollama": ("ollama", None),
-    "bitnet.cpp": ("gguf", "I2_S"),
-}
-"""The format and the ternary type that each takes."""
+_FORMATS = {"transformers": "hf", "llama.cpp": "gguf", "Ollama": "ollama"}
 
 
 def inspect_model(model: StoredModel) -> dict[str, Any]:
@@ -53,7 +47,7 @@ def inspect_model(model: StoredModel) -> dict[str, Any]:
         "chat_template": conventions.chat_template,
         "stop_tokens": [renderer.spell([token]) for token in sorted({model.tokenizer.eos_id, *conventions.stop_ids})],
         "sampling": dict(conventions.sampling),
-        "runs_in": {program: _verdict(model, program, types) for program in _PROGRAMS},
+        "runs_in": {program: _verdict(model, program, types) for program in _FORMATS},
     }
 
 
@@ -78,21 +72,16 @@ def _adapters(model: StoredModel) -> dict[str, Any] | None:
 
 def _verdict(model: StoredModel, program: str, gguf_types: list[str] | None) -> str:
     """Yes, with how to get the model there, or no, with the first reason."""
-    config, (format, ternary_type) = model.config, _PROGRAMS[program]
-    if ternary_type and not (config.weights == "ternary" and grid_of(config).within(TERNARY)):
-        return "no: it runs only ternary weights."
+    config, format = model.config, _FORMATS[program]
     try:
-        check_exportable(config, model.tokenizer, format, ternary_type)
+        check_exportable(config, model.tokenizer, format)
         if format == "ollama" and model.conventions.chat_template:
             ollama.frame_of(Renderer(model.tokenizer, model.conventions))
     except InputError as error:
         return f"no: {str(error).splitlines()[:2][-1].strip()}"
-    if program == "llama.cpp" and gguf_types and not {"I2_S", "PQ2_0"} & {*gguf_types}:
-        return "yes, as it is" + " (Q2_0 needs a recent build)" * ("Q2_0" in gguf_types)
-    options = f" --ternary-type {ternary_type}" * bool(ternary_type) + " --merge" * bool(
-        model.adapters and format != "ollama"
-    )
-    lacking = format == "ollama" and {*ollama.lacking_types(config)} & {*(gguf_types or ())}
-    return f"yes, after export --format {format}{options}" + (
-        f" (it lacks this file's {min(lacking)})" if lacking else ""
-    )
+    types = {*(gguf_types or ())}
+    if format == "gguf" and types and not types & {"I2_S", "PQ2_0"}:
+        return "yes, as it is" + " (Q2_0 needs a recent build)" * ("Q2_0" in types)
+    verdict = f"yes, after export --format {format}" + " --merge" * bool(model.adapters and format != "ollama")
+    lacking = types & {*ollama.lacking_types(config)} if format == "ollama" else None
+    return f"{verdict} (it lacks this file's {min(lacking)})" if lacking else verdict

@@ -1,6 +1,7 @@
 """Choosing, loading and calling a build of the kernels. There is one build for each instruction set."""
 
 import ctypes
+import hashlib
 import importlib.util
 import os
 from collections.abc import Mapping, Sequence
@@ -40,10 +41,8 @@ def available_variants() -> list[str]:
     return [variant for variant, needs in VARIANTS.items() if needs <= cpu_flags() and _path(variant)]
 
 
-def build_stamps() -> list[tuple[str, int, int]]:
-    """They change whenever a build does."""
-    statuses = {path: Path(path).stat() for path in filter(None, map(_path, VARIANTS))}
-    return [(path, status.st_size, status.st_mtime_ns) for path, status in statuses.items()]
+def build_checksums() -> list[str]:
+    return [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in filter(None, map(_path, VARIANTS))]
 
 
 def chosen_variant() -> str | None:

@@ -46,4 +46,4 @@ def _machine() -> str:
     """All else that a result depends on."""
     device = jax.local_devices()[0]
     versions = jaxlib.__version__, device.client.platform_version, os.environ.get("XLA_FLAGS")
-    return ascii((versions, device_name(device), sorted(cpu_flags()), library.build_stamps()))
+    return ascii((versions, device_name(device), sorted(cpu_flags()), library.build_checksums()))

@@ -24,7 +24,7 @@ SAMPLING = {"temperature": 0.6, "top_p": 0.9, "top_k": 3, "repetition_penalty": 
 @pytest.fixture(scope="module")
 def model(text_file, tmp_path_factory):
     """Each word of its text is one token."""
-    settings = "tokenizer.kind=bpe tokenizer.vocab_size=400 train.steps=400 train.log_every=100 optimizer.lr=0.01 eval.every=0"
+    settings = "tokenizer.kind=bpe tokenizer.vocab_size=400 train.steps=400 optimizer.lr=0.01 eval.every=0"
     overrides = [*tiny_overrides(text_file, tmp_path_factory.mktemp("words") / "run"), *settings.split()]
     run = bitnet_jax.train(bitnet_jax.load_config("quickstart", [*overrides, "checkpoint.every_steps=0"])).run_dir
     return bitnet_jax.load(run, precision="float32")
@@ -45,9 +45,7 @@ def test_a_prompt_that_ends_inside_a_word_or_in_a_space_goes_on_as_the_text_does
 def test_a_prompt_that_ends_with_a_whole_token_goes_on_as_its_ids_do(model):
     text = "a dog sees fish.\na"
     assert model._healer.endings(model.tokenizer.encode(text))
-    [of_text], [of_ids] = (
-        model.complete([each], 8, seed=1) for each in (text, model.tokenizer.encode(text))
-    )
+    [of_text], [of_ids] = (model.complete([each], 8, seed=1) for each in (text, model.tokenizer.encode(text)))
     assert of_text == of_ids
 
 

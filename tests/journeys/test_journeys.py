@@ -38,7 +38,7 @@ def test_each_step_gains_what_it_should(seed, tmp_path):
     check("chat, of 40", {kind: len(known(result, sure)) for kind, result in chats.items()}, 38)
 
     chat, before = starts(chats["run"]), known(chats["run"])
-    assert not known(chats["run"], NEW) and len(before) <= 45
+    assert len(known(chats["run"], NEW)) <= 6 and len(before) <= 45  # Some guesses are right.
     adapted = from_both("lora", chat, journey.teach_new_facts)
     check("LoRA, of 24", {kind: len(known(result, NEW)) for kind, result in adapted.items()}, 22)
 

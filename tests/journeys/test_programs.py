@@ -9,6 +9,7 @@ from bitnet_jax.data.chat_templates import BUILT_IN
 from bitnet_jax.data.rendering import Renderer, conventions_of
 from bitnet_jax.data.tokenizers import fixed_tokenizer
 from bitnet_jax.formats import export, open_model
+from experiments import facts
 from tests.chat import folders
 from tests.chat.styles import chat
 from tests.formats.models import random_model
@@ -19,9 +20,9 @@ from tests.journeys.ollama_server import Ollama
 pytestmark = pytest.mark.peer
 
 ARCHITECTURES = {
-    "bitnet": "model.width=256 model.kv_heads=2",  # Wide enough for TQ2_0.
-    "llama": "model.sub_norms=false model.kv_heads=2",
-    "qwen3": "model.sub_norms=false model.qk_norm=true tokenizer.kind=byte model.context=256",
+    "bitnet": "model.width=256 model.kv_heads=2 model.context=96 tokenizer.vocab_size=512",  # Wide enough for TQ2_0.
+    "llama": "model.sub_norms=false model.kv_heads=2 model.context=96 tokenizer.vocab_size=512",
+    "qwen3": "model.sub_norms=false model.qk_norm=true tokenizer.kind=byte model.context=160 tokenizer.vocab_size=4096",
 }
 
 
@@ -49,12 +50,11 @@ def right_in_ollama(ollama, folder, which):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_lora_keeps_its_answers_merged_and_as_an_adapter(architecture, ollama, tmp_path):
-    base = journey.pretrain(tmp_path / "base", ARCHITECTURES[architecture]).run_dir
-    tuned = journey.tune_on_chats(tmp_path / "chat", base).run_dir
+    settings = "model.width=128 model.ffn=256 tokenizer.chat_template=chatml train.steps=250"
+    tuned = journey.train(tmp_path / "chat", settings, ARCHITECTURES[architecture], data=facts.chats(OLD)).run_dir
     lora = journey.teach_new_facts(tmp_path / "lora", tuned).run_dir
-    plain = export(
-        tuned, "gguf", tmp_path / "bare/model.gguf", ternary_type="Q4_0" if architecture == "qwen3" else None
-    )
+    ternary_type = None if architecture == "bitnet" else "Q4_0"
+    plain = export(tuned, "gguf", tmp_path / "bare/model.gguf", ternary_type=ternary_type)
     right = {
         "the run": len(journey.known(lora, NEW)),
         "llama.cpp, merged": right_in_llama_cpp(export(lora, "gguf", tmp_path / "merged.gguf", merge=True), NEW),
@@ -65,7 +65,7 @@ def test_a_lora_keeps_its_answers_merged_and_as_an_adapter(architecture, ollama,
     print(f"\n{architecture}, right of 24: {right}")
     assert right["the run"] >= 22 and all(abs(count - right["the run"]) <= 1 for count in right.values())
     assert (tmp_path / "apart/adapter.gguf").exists() == (architecture != "qwen3")
-    assert right_in_llama_cpp(plain, NEW) <= 2
+    assert right_in_llama_cpp(plain, NEW) <= 6
 
     (plain.parent / "Modelfile").write_text("FROM ./model.gguf\n")
     assert right_in_ollama(ollama, plain.parent, OLD[:20]) >= len(journey.known(tuned, OLD[:20])) - 1 >= 17

@@ -17,7 +17,7 @@ from tests.kernels import test_inference_kernels as inference
 from tests.kernels import test_training_kernels as training
 from tests.model import test_attention
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 DTYPES = {"int8": 2, "int32": 4, "uint32": 8, "float16": 10, "float32": 11, "bfloat16": 16}
 NEON = Compute(attention="native", kernels="neon")

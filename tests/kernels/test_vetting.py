@@ -7,6 +7,7 @@ import pytest
 from bitnet_jax import InputError
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.kernels import available_variants, library
+from bitnet_jax.ops import checking
 from bitnet_jax.ops.choosing import Setting, choose_compute, choose_for_inference
 from bitnet_jax.ops.cpu import attention, linear, passes, vetting
 from tests.support import kernel_variants
@@ -66,3 +67,16 @@ def test_xla_takes_over_if_jax_refuses_the_kernels_version(monkeypatch, caplog):
     monkeypatch.setattr(library, "_target", lambda variant, _: register(variant, "other"))
     assert chosen() is None and choose_for_inference(ModelConfig(), "auto", jax.devices()[0]).kernels is None
     assert f"JAX {jax.__version__} refuses them" in caplog.text
+
+
+def test_a_verdict_is_kept_on_disk_until_the_program_the_probe_or_the_file_changes(tmp_path, monkeypatch):
+    def gap(factor, seed=0):
+        return checking.difference(lambda x: x * factor, lambda x: x, checking.draw(2, 3, seed=seed))
+
+    measured, measure = [], checking._measure
+    monkeypatch.setenv("BITNET_JAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(checking, "_measure", lambda *arguments: (measured.append(1), measure(*arguments))[1])
+    assert gap(2) == gap(2) == pytest.approx(1) and len(measured) == 1
+    [file] = tmp_path.glob("verdicts-*/*")
+    file.write_text(file.read_text().replace("1.0", "0.0"))
+    assert [gap(2), gap(3), gap(2, seed=1)] == pytest.approx([1, 2, 1]) and len(measured) == 4

@@ -19,6 +19,7 @@ from bitnet_jax import Config, InputError
 from bitnet_jax.config import LoraConfig, TrainConfig
 from bitnet_jax.formats.exporting import target
 from bitnet_jax.formats.exporting.limits import check_exportable
+from bitnet_jax.kernels import available_variants
 from bitnet_jax.model import Attention, BitLinear, Compute, FeedForward, RMSNorm, Transformer, block, routes
 from bitnet_jax.ops import checking, reference
 from bitnet_jax.quant import Dense, matmul, quantizers
@@ -29,7 +30,6 @@ from tests import reference as numpy_model
 from tests.inference.test_language_model import random_model
 from tests.model.test_transformer import IDS, NATIVE, SHAPE, VOCAB, lively_params
 from tests.reference import relative_error
-from tests.support import kernel_variants
 
 pytestmark = pytest.mark.edits
 
@@ -133,25 +133,32 @@ def test_muons_kernel_gives_way(monkeypatch, warnings):
     assert "bitnet_orthogonalize" not in str(traced_step(NATIVE, "muon")) and "Muon" in warnings[0]
 
 
+COMPUTES = {
+    **{variant: dataclasses.replace(NATIVE, kernels=variant, backward="int8") for variant in available_variants()},
+    "fused": FUSED,
+    "triton": dataclasses.replace(FUSED, kernels="triton"),
+}
+SHAPES = {
+    "plain": {},
+    "rare": {"activation": "relu2", "sub_norms": False, "activation_bits": 4},
+    "2B": {"width": 2560, "heads": 20, "kv_heads": 5, "ffn": 6912},
+    "70B": {"width": 8192, "heads": 64, "kv_heads": 8, "ffn": 28672, "activation": "relu2"},
+}
+
+
+def tier_of(compute, shape):
+    """CI has each back end at the plain shape, and each shape on the default back end of a CPU and of a GPU."""
+    is_default = compute in (available_variants()[0], "fused")
+    return [pytest.mark.release, pytest.mark.slow, pytest.mark.core][is_default + (shape == "plain")]
+
+
 @pytest.mark.parametrize(
-    "compute",
+    ("compute", "changes"),
     [
-        *kernel_variants(lambda variant: dataclasses.replace(NATIVE, kernels=variant, backward="int8")),
-        pytest.param(FUSED, id="fused", marks=pytest.mark.core),
-        pytest.param(dataclasses.replace(FUSED, kernels="triton"), id="triton", marks=pytest.mark.slow),
+        pytest.param(COMPUTES[compute], SHAPES[shape], id=f"{shape}-{compute}", marks=tier_of(compute, shape))
+        for compute in COMPUTES
+        for shape in SHAPES
     ],
-)
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        pytest.param({"activation": "relu2", "sub_norms": False, "activation_bits": 4}, marks=pytest.mark.slow),
-        pytest.param({"width": 2560, "heads": 20, "kv_heads": 5, "ffn": 6912}, marks=pytest.mark.slow),
-        pytest.param(
-            {"width": 8192, "heads": 64, "kv_heads": 8, "ffn": 28672, "activation": "relu2"}, marks=pytest.mark.slow
-        ),
-    ],
-    ids=["plain", "rare", "2B", "70B"],
 )
 def test_unedited_code_keeps_every_kernel(warnings, compute, changes):
     traced_step(compute, **changes)

@@ -98,7 +98,7 @@ def test_data_that_changes_between_rounds_leaves_no_verdict(settings, tmp_path):
     assert problem == "The row hashes of round1-ordinary-batch1 differ from those of round0-ordinary-batch1."
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_streaming_preset_from_the_command_line(settings, tmp_path, capsys):
     small = f"model.init_from={BASE}", f"streaming.folders=[{tmp_path}/a,{tmp_path}/b]", "data.validation_fraction=0.1"
     command = ["--config", "probe_streaming", *settings, *small, "streaming.simulated_mb_per_second=5", "micro_batch=1"]

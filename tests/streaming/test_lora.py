@@ -58,9 +58,9 @@ def losses(run_dir):
     "streaming",
     [
         "tier=host buffers=1",
-        "tier=disk buffers=2",
+        pytest.param("tier=disk buffers=2", marks=pytest.mark.release),
         "tier=disk folders=[{0}/a,{0}/b]",
-        pytest.param("tier=host buffers=5", marks=pytest.mark.slow),
+        pytest.param("tier=host buffers=5", marks=pytest.mark.release),
         pytest.param("tier=disk buffers=1 io=buffered verify=always", marks=pytest.mark.slow),
     ],
 )

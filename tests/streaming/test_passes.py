@@ -24,6 +24,7 @@ from tests import reference
 from tests.formats.models import norm_sizes, random_model, weights_of
 from tests.reference import relative_error
 from tests.streaming.adapted import LORA, one_device, random_adapters
+from tests.support import in_pairs
 
 NATIVE = Compute(matmul="native", attention="native", kernels=chosen_variant())
 PATHS = {"native": NATIVE, "native, int8 backward": dataclasses.replace(NATIVE, backward="int8"), "XLA": Compute()}
@@ -50,11 +51,10 @@ def results(stored, path, **streaming):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("path", ["native, int8 backward", "XLA"])
-@pytest.mark.parametrize("buffers", [1, 2, 3, 12])
-@pytest.mark.parametrize(("tier", "drives"), [("host", 0), ("disk", 1), ("disk", 2), ("disk", 3)])
+@in_pairs(path=["native, int8 backward", "XLA"], buffers=[1, 2, 3, 12], drives=[0, 1, 2, 3])
 @pytest.mark.slow
-def test_every_tier_gives_the_resident_models_logits_and_gradients(tmp_path, path, buffers, tier, drives):
+def test_every_tier_gives_the_resident_models_logits_and_gradients(tmp_path, path, buffers, drives):
+    tier = "disk" if drives else "host"
     stored, folders = random_model(layers=5, ffn=72), tuple(str(tmp_path / str(drive)) for drive in range(drives))
     expected = results(stored, path)
     assert all(np.abs(layer).max() > 0 for stacked in jax.tree.leaves(expected[0][0][1]) for layer in stacked)

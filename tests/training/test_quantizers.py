@@ -29,7 +29,7 @@ from tests.formats.models import weights_of
 from tests.inference.test_language_model import random_model
 from tests.model.test_transformer import IDS, NATIVE, SHAPE, VOCAB, lively_params, logits
 from tests.reference import relative_error
-from tests.support import ROOT, interrupt_at, read_rows, untimed_rows
+from tests.support import ROOT, interrupt_at, read_rows, some_for_release, untimed_rows
 
 [EXAMPLE] = re.findall(r"```python\n(# mine.py\n.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.DOTALL)
 BATCH = Batch.of(IDS[None, None, :4], np.ones((1, 1, 4)), 0)
@@ -72,7 +72,7 @@ def test_every_shipped_quantizer_has_a_run_and_a_line_in_the_manual():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", some_for_release(RUNS, "binary", "four_bit", "eight_bit", "four_levels", "cooling"))
 def test_a_run_resumes_exactly_and_loads_as_it_was_validated(documented_quantizer, tiny, held_out, tmp_path, name):
     settings = [f"model.quantizer={name}", f"data.validation={held_out}", "eval.every=0", "checkpoint.every_steps=0"]
     # The statistics take a compile of their own.
