@@ -21,18 +21,18 @@ class _Rates(NamedTuple):
     lora: float
 
 
-# AdamW's peak learning rates at the reference size.
+# AdamW's peak learning rates at the reference size. A ternary weight moves only when its code flips, and needs more.
 _RATES = {
-    "next_token": _Rates(whole=3e-3, lora=1e-2),
-    "dpo": _Rates(whole=1e-4, lora=1e-3),
-    "grpo": _Rates(whole=2e-4, lora=1e-3),
+    "next_token": {"ternary": _Rates(whole=3e-3, lora=1e-2), "float": _Rates(whole=1e-3, lora=1e-2)},
+    "dpo": {"ternary": _Rates(whole=1e-4, lora=6e-4), "float": _Rates(whole=1.5e-5, lora=2e-4)},
+    "grpo": {"ternary": _Rates(whole=2e-4, lora=1e-3), "float": _Rates(whole=1e-4, lora=5e-4)},
 }
 _ADAM_UPDATE_RMS = 0.2
 
 
 def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: int) -> dict[str, Any]:
     """A value for each of TUNING_KEYS that isn't `given`."""
-    rates, rank = _RATES[config.train.objective], config.lora.rank
+    rates, rank = _RATES[config.train.objective][config.model.weights], config.lora.rank
     lr = (rates.lora if rank else rates.whole) * min(math.sqrt(REFERENCE_WEIGHTS / projection_weights), 1)
     settings = {key: getattr(OptimizerConfig, key.removeprefix("optimizer.")) for key in TUNING_KEYS} | {
         "optimizer.lr": _rounded(lr),

@@ -84,8 +84,8 @@ def prepare(
     if has_template and Renderer(corpus.tokenizer, corpus.conventions).asks_within_a_token():
         log.warning(
             "The chat template's prompt ends in white space that an answer's first word tokenizes differently, so a "
-            "chat starts from a token that training never has there. To avoid that, set tokenizer.chat_template to a "
-            "copy whose generation prompt leaves that white space out."
+            "chat in another program starts from a token that training never has there. To avoid that, set "
+            "tokenizer.chat_template to a copy whose generation prompt leaves that white space out."
         )
     _warn_of_weak_validation(corpus, plan)
     return corpus.with_record_streams(lambda each: dataclasses.replace(each, drops_long=data.long_records == "drop"))

@@ -165,7 +165,7 @@ def test_records_of_alpacas_lengths_fill_the_rows(context):
 
 def test_each_epoch_has_every_record_that_fits_with_new_neighbours(prepare, tmp_path):
     records = [{"messages": chat(*pair)} for pair in [*pairs(150), ("long" * 50, "no")]]
-    corpus = prepare(write_jsonl(tmp_path / "a.jsonl", records))
+    corpus = prepare(write_jsonl(tmp_path / "a.jsonl", records), long_records="drop")
     first, second = ([*trained_on(corpus, 128, epoch * corpus.samples_per_epoch(128))] for epoch in (0, 1))
     assert sorted(first) == sorted(second) == sorted(in_chatml(*pair) for pair in pairs(150))
     assert len(set(itertools.pairwise(first)) & set(itertools.pairwise(second))) < 40
@@ -175,9 +175,11 @@ def test_each_epoch_has_every_record_that_fits_with_new_neighbours(prepare, tmp_
     np.testing.assert_array_equal(training_rows(corpus, 128, 4, seed=3, rows=[3, 1])[1000], whole[[3, 1]])
 
 
-def test_records_are_cut_only_if_none_fits(prepare, tmp_path, caplog):
-    corpus = prepare(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a" * 30, "0123456789")}]))
-    corpus.warn_of_long_records(8)
+def test_dropped_records_are_cut_only_if_none_fits(prepare, tmp_path, caplog):
+    corpus = prepare(
+        write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a" * 30, "0123456789")}]), long_records="drop"
+    )
+    corpus.report_long_records(8)
     batches = data.evaluation_batches(corpus.train["all"], context=8, batch_size=2)
     assert sorted(np.concatenate([ids[:, 1:][mask] for ids, mask in batches])) == [*b"0123456789", 258]
     assert "They are cut" in caplog.text

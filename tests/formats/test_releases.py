@@ -347,7 +347,7 @@ def test_as_a_source_a_teacher_and_a_base(tiny, tmp_path, monkeypatch, prefix):
     monkeypatch.chdir(tmp_path)
     shared = f"model.init_from={prefix}m", "tokenizer.kind=pretrained", "train.steps=2", "train.log_every=1"
     student = bitnet_jax.train(tiny(*shared, f"distill.teacher={prefix}m", "distill.weight=1"))
-    assert read_rows(student.run_dir)[0]["loss"] < 1e-3  # It starts as its teacher.
+    assert read_rows(student.run_dir)[1]["loss"] < 1e-3  # It starts as its teacher.
     tuned = bitnet_jax.train(tiny(*shared, "lora.rank=2", name="tuned"))
     monkeypatch.chdir(student.run_dir)
     assert open_model(tuned.run_dir).adapters.base.origin == f"{prefix}{tmp_path / 'm'}"

@@ -112,17 +112,17 @@ def test_a_ternary_type_is_refused_for_another_grid(tmp_path):
         export(random_model(quantizer="two_bit"), "gguf", tmp_path / "m.gguf", ternary_type="TQ1_0")
 
 
-def test_merging_rounds_to_each_groups_own_grid():
+def test_merging_widens_only_the_projections_that_the_adapters_change():
     model = random_model(quantizer="two_bit", scale_group=16, float_projections=("key",))
     params = random_adapters(model.config)
+    params["blocks"]["down"]["b"]["kernel"] *= 0
     result = merged(dataclasses.replace(model, adapters=Adapters(LORA, params, None)))
     for name in ("up", "key"):
         a, b = (params["blocks"][name][side]["kernel"][1] for side in "ab")
-        expected = weights_of(base := model.projection(1, name)) + 1.5 * a @ b
-        if base.ternary:
-            scale = np.repeat(base.ternary.scale, 16, axis=0)
-            expected = np.clip(np.rint(expected / scale), -2, 1) * scale
+        expected = weights_of(model.projection(1, name)) + 1.5 * a @ b
         np.testing.assert_allclose(weights_of(result.projection(1, name)), expected, atol=1e-6)
+    assert result.config.is_float(1, "up") and not result.config.is_float(1, "down")
+    np.testing.assert_array_equal(*(each.projection(1, "down").ternary.codes for each in (result, model)))
 
 
 def test_a_bases_fingerprints_tell_its_scales_apart_and_float_layers_are_refused():

@@ -10,8 +10,9 @@ def on_two_threads():
     """Other tests give the kernels one thread for each worker."""
 
     def use(threads):
-        for variant in available_variants():
-            library.load(variant).bitnet_set_threads(ctypes.c_long(threads))
+        for build in builds:
+            build.bitnet_set_threads(ctypes.c_long(threads))
 
+    builds = [*map(library.load, available_variants())]
     yield use(max(library.thread_count(), 2))
     use(library.thread_count())

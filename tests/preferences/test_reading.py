@@ -127,7 +127,7 @@ def test_what_the_model_is_given(configure, record, settings, expected):
 @pytest.mark.parametrize("container", ["jsonl", "csv", "parquet"])
 def test_an_epoch_has_each_prompt_that_leaves_room_once_with_all_its_fields(configure, container, caplog):
     records = [{"question": "q" * size, "answer": "é" * 99 + str(size)} for size in range(1, 20)]
-    config = configure(records, f"{GRPO} model.context=16 train.epochs=2", f"data.{container}")
+    config = configure(records, f"{GRPO} model.context=16 train.epochs=2 data.long_records=drop", f"data.{container}")
     corpus = prepare_for(config)
     assert count_steps(config, corpus) == 13 and "6 of 19 prompts" in caplog.text and "context=22" in caplog.text
     samples = training_samples(corpus, 16, seed=0)

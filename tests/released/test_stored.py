@@ -60,20 +60,23 @@ def test_an_interrupted_run_goes_on_as_the_release_did(same_as_released, name):
 @pytest.mark.parametrize("name", programs.RUNS[:2])
 def test_a_config_file_still_means_what_its_run_recorded(stored, name):
     written = bitnet_jax.load_config(f"configs/{name}.yaml", [f"run.dir={name}"])
-    assert flatten(written) | {"data.holdout": "legacy", "data.packing": "legacy"} == flatten(
-        bitnet_jax.load_config(f"{name}/config.yaml")
-    )
+    assert flatten(written) | {
+        "data.holdout": "legacy",
+        "data.packing": "legacy",
+        "data.long_records": "drop",
+    } == flatten(bitnet_jax.load_config(f"{name}/config.yaml"))
 
 
 def test_a_run_from_before_whole_records_keeps_its_packing_whatever_its_users_config_says(stored):
-    """Version 2 wrote every key of today's `data` but one."""
+    """Version 2 wrote every key of today's `data` but two."""
     written = bitnet_jax.load_config("configs/adamw.yaml", ["run.dir=adamw"])
-    without_key = dump_config(written).replace("  packing: whole\n", "")
+    without_key = dump_config(written).replace("  packing: whole\n  long_records: keep\n", "")
     assert "packing" not in without_key and parse_config(without_key, "today's").data.packing == "whole"
     second = parse_config(re.sub(r"format_version: \d+", "format_version: 2", without_key), "version 2")
     first = bitnet_jax.load_config("adamw/config.yaml")
     for saved, holdout in ((second, "spread"), (first, "legacy")):
-        assert as_begun(written, saved).data == dataclasses.replace(written.data, holdout=holdout, packing="legacy")
+        kept = dataclasses.replace(written.data, holdout=holdout, packing="legacy", long_records="drop")
+        assert as_begun(written, saved).data == kept
 
 
 def test_an_ablation_from_before_whole_records_keeps_its_packing(stored, monkeypatch):

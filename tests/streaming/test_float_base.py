@@ -86,7 +86,7 @@ def test_a_run_resumes_on_another_tier_exports_and_merges_without_loss(tiny, tmp
 
     command = ["export", str(result.run_dir), "--format", "hf", "--output", str(tmp_path / "merged")]
     assert cli.run(command) == 2 and cli.run([*command, "--merge"]) == 0
-    assert "lossy" not in capsys.readouterr().err and open_model(tmp_path / "merged").adapters is None
+    assert "can't hold" not in capsys.readouterr().err and open_model(tmp_path / "merged").adapters is None
     adapted, exported, merged, plain = (
         bitnet_jax.load(model, precision="float32").logits([5, 6, 7])
         for model in (result.run_dir, result.run_dir / "exports/peft", tmp_path / "merged", base)

@@ -27,7 +27,7 @@ def records(tmp_path_factory):
 @pytest.fixture(scope="module")
 def configure(records):
     def make(base, folder, *overrides):
-        settings = """lora.rank=4 model.context=16 data.prompt_key=q data.text_key=a train.steps=12 train.batch_size=4
+        settings = """lora.rank=4 model.context=16 data.prompt_key=q data.text_key=a train.steps=12 train.batch_size=16
             train.accumulate=2 train.log_every=1 eval.every=6 mesh.data=1 run.sample_tokens=0 optimizer.name=adamw"""
         paths = [f"model.init_from={base}", f"data.train={records}", f"run.dir={folder}"]
         return bitnet_jax.load_config("quickstart", [*settings.split(), *paths, *overrides])
@@ -69,8 +69,8 @@ def test_fifty_streamed_steps_are_the_resident_ones(configure, trained, tuned, t
     settings = [f"streaming.{setting}".format(tmp_path) for setting in streaming.split()]
     result = bitnet_jax.train(configure(trained, tmp_path / "run", "train.steps=50", *settings))
     assert losses(result.run_dir) == losses(tuned.run_dir) and result.weights_sha256 == tuned.weights_sha256
-    first = read_rows(result.run_dir)[0]
-    assert first["weight_bytes_read"] > 0 == read_rows(tuned.run_dir)[0]["weight_bytes_read"]
+    first = read_rows(result.run_dir)[1]
+    assert first["weight_bytes_read"] > 0 == read_rows(tuned.run_dir)[1]["weight_bytes_read"]
     assert 0 < first["weight_wait_time_ms"] < first["step_time_ms"]
 
 
@@ -95,7 +95,8 @@ def test_batches_of_nothing_but_prompts_do_not_lower_the_logged_loss(configure, 
     path.write_text("".join(json.dumps({"q": f"{n} " * 80, "a": "yes", "none": ""}) + "\n" for n in range(60)))
     with pytest.raises(InputError, match="only prompts"):
         bitnet_jax.train(configure(BASE, run, f"data.train={path}", "data.text_key=none"))
-    result = bitnet_jax.train(configure(BASE, run, f"data.train={path}", "train.log_every=12", "optimizer.lr=1e-9"))
+    settings = "train.log_every=12", "optimizer.lr=1e-9", "data.long_records=drop"  # It cuts them anywhere.
+    result = bitnet_jax.train(configure(BASE, run, f"data.train={path}", *settings))
     assert "nothing but prompts" in capsys.readouterr().err
     assert [row["loss"] for row in read_rows(run) if "loss" in row] == pytest.approx([result.val_loss], rel=0.05)
 
@@ -150,18 +151,15 @@ def test_a_wrong_base_is_refused_and_a_moved_one_is_not(configure, tmp_path):
     assert bitnet_jax.train(configure(tmp_path / "moved", run, "train.steps=14")).step == 14
 
 
-def test_adapters_are_never_merged_or_dropped_in_silence(tuned, tiny, tmp_path, capsys):
+def test_adapters_are_never_merged_or_dropped_in_silence(tuned, tmp_path, capsys):
     command = ["export", str(tuned.run_dir), "--format", "hf", "--output", str(tmp_path / "hf")]
-    assert cli.run(command) == 2 and "lossy" in capsys.readouterr().err and not (tmp_path / "hf").exists()
-    assert cli.run([*command, "--merge"]) == 0 and "Merging is lossy" in capsys.readouterr().err
+    assert cli.run(command) == 2 and "--merge" in capsys.readouterr().err and not (tmp_path / "hf").exists()
+    assert cli.run([*command, "--merge"]) == 0 and "as 32-bit floats" in capsys.readouterr().err
     source = open_model(tuned.run_dir)
     a, b = (source.adapters.params["blocks"]["up"][side]["kernel"][1] for side in "ab")
     codes, scale = source.projection(1, "up").ternary
-    found = open_model(tmp_path / "hf").projection(1, "up").ternary.codes
-    assert (found != codes).any() and (found == np.clip(np.rint(codes + 2 * a @ b / scale), -1, 1)).all()
-    for key in ("model.init_from", "distill.teacher"):
-        with pytest.raises(InputError, match="has LoRA adapters"):
-            bitnet_jax.train(tiny(f"{key}={tuned.run_dir}"))
+    found = open_model(tmp_path / "hf").projection(1, "up").latent
+    np.testing.assert_allclose(found, codes * scale + 2 * a @ b, atol=1e-6)
 
 
 def test_the_peft_layout_and_what_its_reader_refuses(tuned, tmp_path):
@@ -184,7 +182,7 @@ def test_data_parallel_adapters_follow_one_devices(configure, tmp_path, precisio
     one = bitnet_jax.train(configure(BASE, tmp_path / "1", *common, "train.precision=float32"))
     two = bitnet_jax.train(configure(BASE, tmp_path / "2", *common, f"train.precision={precision}", "mesh.data=2"))
     for key, bound in (("loss", 1e-3), ("grad_norm", 2e-2)):
-        assert read_rows(two.run_dir)[0][key] == pytest.approx(read_rows(one.run_dir)[0][key], rel=bound)
+        assert read_rows(two.run_dir)[1][key] == pytest.approx(read_rows(one.run_dir)[1][key], rel=bound)
     assert two.val_loss == pytest.approx(one.val_loss, rel=2e-3)
 
 
