@@ -2,17 +2,13 @@
 
 import itertools
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bitnet_jax.cli.arguments import add_config, add_json
 from bitnet_jax.cli.output import print_report
-from bitnet_jax.config import Config, load_config
+from bitnet_jax.config import load_config
 from bitnet_jax.config.upgrading import as_begun
 from bitnet_jax.errors import InputError, showable
-
-if TYPE_CHECKING:
-    from bitnet_jax.data import Corpus
-    from bitnet_jax.training.startup.warm_start import WarmStart
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,11 +33,17 @@ def run(arguments: Namespace) -> int:
     if "://" not in config.run.dir and (folder := RunFolder(Location.of(config.run.dir))).has_progress():
         config = as_begun(config, folder.read_config())
     if config.model.init_from or config.run.branch_from:
-        start = _resolve(config)
+        from bitnet_jax.training.startup.warm_start import resolve
+
+        start = resolve(config)
         config, tokenizer, conventions = start.config, start.tokenizer, start.text_conventions
     corpus = prepare_for(config, tokenizer, conventions)
     if corpus.needed_context > config.model.context:
-        config, corpus = _with_fitted_context(start or _resolve(config), corpus)
+        from bitnet_jax.training.startup.context import fit_context
+        from bitnet_jax.training.startup.warm_start import resolve
+
+        # The run may be for another machine, so this one's memory sets no limit.
+        config, corpus = fit_context(start or resolve(config), corpus, None, None)
     corpus.report_long_records(config.model.context)
     report = corpus.summary() | corpus.packing_summary(config.model.context)
     shown = first_rows(corpus, config, arguments.show) if arguments.show else {}
@@ -49,25 +51,6 @@ def run(arguments: Namespace) -> int:
     if shown and not arguments.json:
         _print_rows(shown, config.model.context)
     return 0
-
-
-def _resolve(config: Config) -> "WarmStart":
-    from bitnet_jax.training.startup.warm_start import resolve
-
-    return resolve(config)
-
-
-def _with_fitted_context(start: "WarmStart", corpus: "Corpus") -> "tuple[Config, Corpus]":
-    """As a run on this machine would fit it."""
-    from bitnet_jax.system.devices import find_devices
-    from bitnet_jax.training.distributed.sharding import make_mesh
-    from bitnet_jax.training.startup.context import fit_context
-    from bitnet_jax.training.teacher import open_teacher
-
-    if "model.context" not in start.unset:
-        return start.config, corpus
-    mesh = make_mesh(start.config, find_devices(start.config.run.device))
-    return fit_context(start, corpus, mesh, open_teacher(start.config))
 
 
 def _print_rows(shown: dict[str, list[dict[str, Any]]], context: int) -> None:

@@ -24,16 +24,21 @@ class _Rates(NamedTuple):
 # AdamW's peak learning rates at the reference size. A ternary weight moves only when its code flips, and needs more.
 _RATES = {
     "next_token": {"ternary": _Rates(whole=3e-3, lora=1e-2), "float": _Rates(whole=1e-3, lora=1e-2)},
-    "dpo": {"ternary": _Rates(whole=1e-4, lora=6e-4), "float": _Rates(whole=1.5e-5, lora=2e-4)},
+    "dpo": {"ternary": _Rates(whole=4e-5, lora=2e-4), "float": _Rates(whole=1.5e-5, lora=2e-4)},
     "grpo": {"ternary": _Rates(whole=2e-4, lora=1e-3), "float": _Rates(whole=1e-4, lora=5e-4)},
 }
-_ADAM_UPDATE_RMS = 0.2
+_ADAM_UPDATE_RMS = {"next_token": 0.2, "dpo": 0.5, "grpo": 0.2}
+"""Over its learning rate. DPO's gradient keeps its direction from step to step."""
+_DPO_STEPS = 200
+"""DPO has no minimum, and Adam goes on at full speed as its gradient vanishes. So a longer run takes smaller steps."""
 
 
 def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: int) -> dict[str, Any]:
     """A value for each of TUNING_KEYS that isn't `given`."""
     rates, rank = _RATES[config.train.objective][config.model.weights], config.lora.rank
     lr = (rates.lora if rank else rates.whole) * min(math.sqrt(REFERENCE_WEIGHTS / projection_weights), 1)
+    if config.train.objective == "dpo" and config.train.steps:
+        lr *= min(max(_DPO_STEPS / config.train.steps, 0.1), 1)
     settings = {key: getattr(OptimizerConfig, key.removeprefix("optimizer.")) for key in TUNING_KEYS} | {
         "optimizer.lr": _rounded(lr),
         "optimizer.schedule": "wsd" if given.get("optimizer.decay_fraction") else "linear",
@@ -41,7 +46,8 @@ def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: i
     }
     if config.optimizer.name in ("muon", "normuon") and "optimizer.lr" not in given:
         # Muon's update has an RMS of 1 / sqrt(a matrix's inputs). This learning rate makes its steps AdamW's size.
-        settings["optimizer.lr"] = _rounded(lr * _ADAM_UPDATE_RMS * math.sqrt(rank or config.model.width))
+        update_rms = lr * _ADAM_UPDATE_RMS[config.train.objective]
+        settings["optimizer.lr"] = _rounded(update_rms * math.sqrt(rank or config.model.width))
         settings["optimizer.adamw_lr"] = None if rank else _rounded(lr)
     return {key: value for key, value in settings.items() if key not in given}
 

@@ -79,12 +79,19 @@ class RunFolder:
             self.read_record()
 
     def has_progress(self) -> bool:
-        """False for a run that failed before it produced anything, which may start again with any config."""
+        """False for a run that failed before it produced anything, which may start again with any config.
+
+        A tune's step 0 doesn't count: the first step may be the one that runs out of memory.
+        """
         if not self.is_run():
             return False
-        return bool(self.checkpoints.names() or (self.metrics.exists() and self.metrics.read()))
+        if set(self.checkpoints.names()) - {"0", "0.partial"}:
+            return True
+        rows = self.metrics.read().splitlines() if self.metrics.exists() else []
+        return any(not row.startswith(b'{"step": 0,') for row in rows)
 
     def start(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
+        self.checkpoints.remove()  # At most the step 0 of a start with other settings.
         # run.json comes first: if the process dies after it, the folder is still recognized as a run's.
         self.update(record, config)
         (self.root / "tokenizer").remove()

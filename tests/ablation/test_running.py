@@ -143,7 +143,7 @@ def test_the_packed_size_counts_the_real_parameters(tiny, overrides):
     assert parameter_count(config, 300) == sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_each_kind_of_ending_in_parallel_processes(command, tmp_path):
     arms = {
         "own": {"optimizer.name": "plain"},

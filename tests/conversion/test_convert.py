@@ -145,7 +145,7 @@ def test_an_input_a_thousand_times_the_others_does_no_harm(float_run, converted,
     assert divergence(source, bitnet_jax.load(result.path)) < 2 * divergence(source, bitnet_jax.load(converted.path))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_sub_norms_an_untied_head_and_a_scale_for_each_output(text_file, tmp_path):
     source = bitnet_jax.export(random_model(weights="float", tie_head=False, layers=1), "hf", tmp_path / "float")
     result = bitnet_jax.convert(source, [text_file], tmp_path / "model", scale_group=0, **QUICK)

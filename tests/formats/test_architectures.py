@@ -162,7 +162,7 @@ def test_a_model_tuned_on_short_rows_exports_its_sources_context(tiny, tmp_path,
     assert json.loads((folder / "config.json").read_text())["max_position_embeddings"] == 4096
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_float_qwen3_converts(tmp_path, text_file):
     source = export(random_model(weights="float", rope_scaling=YARN, **QWEN3), "hf", tmp_path / "m")
     result = bitnet_jax.convert(source, text_file, tmp_path / "ternary", tokens=1024, steps=8)

@@ -104,7 +104,7 @@ def test_an_impossible_export_is_refused_before_training(tiny, tmp_path):
     assert not (tmp_path / "run" / "run.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_two_processes_start_from_a_model_and_export_into_a_bucket(text_file, tmp_path):
     source = export(random_model(), "hf", tmp_path / "m")
     overrides = [*tiny_overrides(text_file, "gs://bucket/run"), f"model.init_from={source}", "run.export=[hf,gguf]"]

@@ -7,6 +7,7 @@ import pytest
 import bitnet_jax
 from tests.journeys import journey
 from tests.journeys.journey import DIETS, HEDGED, NEW, known
+from tests.support import some_for_release
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +16,7 @@ def starts(result):
     return {"run": result.run_dir, "gguf": bitnet_jax.export(result.run_dir, "gguf", f"{result.run_dir}.gguf")}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", some_for_release(range(3), 1, 2))
 def test_each_step_gains_what_it_should(seed, tmp_path):
     seeded = f"run.seed={seed}"
 

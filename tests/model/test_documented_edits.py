@@ -73,6 +73,7 @@ def test_a_norm(run_edited, tmp_path, held_out):
     assert unedited != pytest.approx(found["loaded"][0], rel=1e-3)
 
 
+@pytest.mark.release
 def test_a_new_parameter(run_edited, tmp_path):
     found, log = run_edited(PARAMETER)
     assert "Running the Python" not in log and "The source has no value_norm" in log
@@ -81,6 +82,7 @@ def test_a_new_parameter(run_edited, tmp_path):
         bitnet_jax.load(tmp_path / "run")
 
 
+@pytest.mark.release
 def test_a_new_loss(run_edited, tmp_path):
     found, log = run_edited(LOSS)
     assert "Running the Python" not in log and "refusal" not in found

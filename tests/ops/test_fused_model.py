@@ -27,10 +27,8 @@ only_on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
         pytest.param("model.weights=float model.remat=full", marks=pytest.mark.slow),
         pytest.param("model.activation_bits=null model.per_channel=true train.accumulate=2", marks=pytest.mark.slow),
         *(
-            pytest.param(
-                mesh, marks=[pytest.mark.slow, pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")]
-            )
-            for mesh in ("mesh.data=4", "mesh.data=2 mesh.fsdp=2")
+            pytest.param(mesh, marks=[tier, pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")])
+            for mesh, tier in (("mesh.data=4", pytest.mark.release), ("mesh.data=2 mesh.fsdp=2", pytest.mark.slow))
         ),
     ],
 )

@@ -9,7 +9,7 @@ from bitnet_jax import InputError
 from bitnet_jax.cli import run as run_command
 from bitnet_jax.config import dump_config
 from bitnet_jax.training.preferences import dpo, grpo
-from tests.support import read_rows, train_until, untimed_rows
+from tests.support import read_rows, some_for_release, train_until, untimed_rows
 
 pytestmark = pytest.mark.slow
 
@@ -20,21 +20,28 @@ def values(result, key):
     return [row[key] for row in read_rows(result.run_dir) if key in row]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", some_for_release(range(3), 1, 2))
 def test_dpo_raises_the_held_out_accuracy(tuning, seed):
     result = bitnet_jax.train(tuning("dpo", "train.steps=60", f"run.seed={seed}"))
     assert values(result, "val_accuracy")[-1] > 0.9 and result.val_loss < 0.8 * math.log(2)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", some_for_release(range(3), 1, 2))
 def test_grpo_raises_the_held_out_reward(tuning, seed):
     result = bitnet_jax.train(tuning("grpo", "train.steps=60", f"run.seed={seed}"))
     before, after = values(result, "val_reward")
     assert after > before + 0.25 and result.val_loss == -after
 
 
-@pytest.mark.parametrize("adapters", [(), LORA], ids=["whole", "lora"])
-@pytest.mark.parametrize("objective", [["dpo"], ["grpo", "grpo.kl=0.1"]], ids=["dpo", "grpo"])
+@pytest.mark.parametrize(
+    ("objective", "adapters"),
+    [
+        pytest.param(["dpo"], (), id="dpo"),
+        pytest.param(["dpo"], LORA, id="dpo-lora", marks=pytest.mark.release),
+        pytest.param(["grpo", "grpo.kl=0.1"], (), id="grpo", marks=pytest.mark.release),
+        pytest.param(["grpo", "grpo.kl=0.1"], LORA, id="grpo-lora"),
+    ],
+)
 def test_a_resume_and_a_branch_end_on_the_same_weights(tuning, objective, adapters, monkeypatch):
     settings = *objective, *adapters, "checkpoint.keep_steps=[6]", *["train.accumulate=2"] * (objective == ["dpo"])
     whole = bitnet_jax.train(tuning(*settings, name="whole"))

@@ -57,7 +57,7 @@ def test_a_void_is_kept_and_run_again(settings, tmp_path):
     assert len({row for step in steps for row in step["row_sha256"]}) == 6 and steps[0]["start"] < steps[1]["start"]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_second_void_stops_the_sequence_for_good(settings, tmp_path):
     verdict, order = probe(settings, on_start=lambda name, process: process.kill())
     assert order == ["build", "round0-batch1", "round0-batch1"]
@@ -69,7 +69,7 @@ def test_a_second_void_stops_the_sequence_for_good(settings, tmp_path):
     assert snapshot(tmp_path / "probe") == before
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_arm_that_runs_out_of_memory_is_a_result(settings, tmp_path):
     (tmp_path / "text.txt").write_text(sample_text(seed=0) * 2000, encoding="utf-8")
     dense = "model.context=1024", "model.heads=16", "model.attention=dense"
@@ -88,7 +88,7 @@ def test_an_arm_that_passes_its_time_cap_is_a_result(settings):
     assert verdict["recommendation"] == ["ordinary: even batch 1 doesn't fit (passed its time cap)."]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_data_that_changes_between_rounds_leaves_no_verdict(settings, tmp_path):
     def change(name, _):
         if name == "round1-ordinary-batch1":
@@ -114,7 +114,7 @@ def test_the_streaming_preset_from_the_command_line(settings, tmp_path, capsys):
         assert len(result["floor_seconds"]) == floors and result["steps"][1]["weight_bytes_read"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_damaged_layer_is_an_error_and_not_a_void(settings, tmp_path):
     def damage(name, _):
         layer = next(tmp_path.glob("a/*/layer-0001.bin"))

@@ -185,7 +185,7 @@ def test_a_missing_login_is_named_before_anything_is_written(tiny, tmp_path, mon
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_killed_run_continues_both_series(text_file, tmp_path, monkeypatch):
     # Otherwise both processes would share an earlier test's W&B service, in which the killed run stays open.
     monkeypatch.delenv("WANDB_SERVICE", raising=False)

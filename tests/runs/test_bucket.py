@@ -33,7 +33,7 @@ def test_a_run_lives_in_a_bucket(finished_run, text_file, tmp_path):
     assert untimed_rows(tmp_path) == untimed_rows(finished_run.run_dir)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_hosts_share_one_token_cache_in_a_bucket(finished_run, text_file, tmp_path):
     def host(index):
         joining = f"distributed.coordinator=127.0.0.1:{port} distributed.processes=2 distributed.process_id={index}"

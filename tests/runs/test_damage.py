@@ -17,7 +17,7 @@ from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.data import prepare
 from bitnet_jax.formats import open_model
 from bitnet_jax.model.tensors import block_tensors
-from tests.support import read_summary, sample_text, tiny_overrides, train_until, untimed_rows
+from tests.support import read_summary, sample_text, some_for_release, tiny_overrides, train_until, untimed_rows
 
 SEED = 0
 
@@ -105,7 +105,7 @@ def one_of_each_kind(folder, rng):
 @pytest.mark.parametrize(
     "place",
     [
-        *("cache", "stopped", "finished", "layers", "adapters/exports/peft"),
+        *some_for_release(("cache", "stopped", "finished", "layers", "adapters/exports/peft"), "cache", "stopped"),
         *("finished/exports/hf", "finished/exports/hf-latent", "finished/exports/model.gguf"),
     ],
 )

@@ -27,7 +27,7 @@ def records(tmp_path_factory):
 @pytest.fixture(scope="module")
 def configure(records):
     def make(base, folder, *overrides):
-        settings = """lora.rank=4 model.context=16 data.prompt_key=q data.text_key=a train.steps=12 train.batch_size=16
+        settings = """lora.rank=4 model.context=64 data.prompt_key=q data.text_key=a train.steps=12 train.batch_size=4
             train.accumulate=2 train.log_every=1 eval.every=6 mesh.data=1 run.sample_tokens=0 optimizer.name=adamw"""
         paths = [f"model.init_from={base}", f"data.train={records}", f"run.dir={folder}"]
         return bitnet_jax.load_config("quickstart", [*settings.split(), *paths, *overrides])

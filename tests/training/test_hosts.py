@@ -93,7 +93,7 @@ def launch_hosts(text_file, tmp_path):
         process.communicate()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_export_may_outlast_the_exit_barrier_and_its_failure_reaches_every_host(launch_hosts, tmp_path):
     for process in launch_hosts("exports._export", "time.sleep(8); raise InputError('No room.')", 4):
         assert "No room." in finish(process, 2)

@@ -72,7 +72,9 @@ def test_every_shipped_quantizer_has_a_run_and_a_line_in_the_manual():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some_for_release(RUNS, "binary", "four_bit", "eight_bit", "four_levels", "cooling"))
+@pytest.mark.parametrize(
+    "name", some_for_release(RUNS, "binary", "four_bit", "eight_bit", "four_levels", "cooling", "median", "grid_pull")
+)
 def test_a_run_resumes_exactly_and_loads_as_it_was_validated(documented_quantizer, tiny, held_out, tmp_path, name):
     settings = [f"model.quantizer={name}", f"data.validation={held_out}", "eval.every=0", "checkpoint.every_steps=0"]
     # The statistics take a compile of their own.

@@ -39,7 +39,7 @@ def test_each_mesh_follows_the_one_device_curve(finished_run, tiny, mesh):
 
 
 @pytest.mark.parametrize("mesh", MESHES[1:3], ids=" ".join)
-@pytest.mark.slow
+@pytest.mark.release
 def test_without_rounding_cascades_the_curves_agree_tightly(tiny, mesh):
     one, four = (bitnet_jax.train(tiny("model.weights=float", *m, name=str(len(m)))) for m in ([], mesh))
     np.testing.assert_allclose(losses(four.run_dir), losses(one.run_dir), rtol=2e-6)
@@ -101,7 +101,7 @@ def test_two_processes_train_resume_and_hand_over_to_one(tiny, text_file, tmp_pa
     np.testing.assert_allclose(losses(tmp_path / "broken")[-26], losses(tmp_path / "whole")[-26], rtol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_signal_to_one_process_stops_both(text_file, tmp_path):
     pair = launch_pair([*tiny_overrides(text_file, tmp_path / "run"), "train.steps=1000000", "eval.every=0"])
     wait_until(lambda: has_rows(tmp_path / "run", 5), *pair)

@@ -157,7 +157,7 @@ def test_the_rate_warms_up_and_follows_a_cosine():
 
 
 @pytest.mark.parametrize("name", presets())
-@pytest.mark.slow
+@pytest.mark.release
 def test_every_preset_traces_one_step(name):
     start = warm_start.resolve(load_config(name, ["mesh.data=1", "mesh.fsdp=1"]))
     assert start.config.model.weights == ("float" if name.endswith("_float") else "ternary")

@@ -1,9 +1,7 @@
 """The optimizer's settings follow the job, and a tune is measured against its start."""
 
 import dataclasses
-import os
 import re
-import signal
 
 import numpy as np
 import pytest
@@ -91,18 +89,19 @@ def test_a_tune_that_makes_its_model_worse_leaves_the_start_as_its_best(tune, fi
     assert first["step"] == 0 and first["val_loss"] == pytest.approx(source.evaluate(held_out).loss, rel=1e-3)
 
 
-@pytest.mark.parametrize("moment", ["during the evaluation", "after it"])
-def test_a_tune_that_stops_at_step_0_resumes_exactly(tune, moment, monkeypatch):
-    def stopping(self, params, should_stop, validate=Method.validate):
-        row = validate(self, params, should_stop)
-        os.kill(os.getpid(), signal.SIGINT)
-        return None if should_stop() and moment == "during the evaluation" else row
+@pytest.mark.parametrize(("last_step", "at_first"), [(0, "train.batch_size=2"), (2, "train.batch_size=4")])
+def test_a_tune_that_fails_early_may_start_anew_or_resumes_from_step_0(tune, last_step, at_first, monkeypatch):
+    def failing(self, item, params, step):
+        if step > 2 * last_step:
+            raise LookupError
+        return item, {}
 
-    whole = bitnet_jax.train(tune(name="whole"))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Method, "validate", stopping)
-        bitnet_jax.train(tune())
-    resumed = bitnet_jax.train(tune())
+    whole = bitnet_jax.train(tune("train.steps=6", name="whole"))
+    with monkeypatch.context() as patch, pytest.raises(LookupError):
+        patch.setattr(Method, "batch", failing)
+        bitnet_jax.train(tune("train.steps=6", at_first))
+    assert [path.name for path in whole.run_dir.with_name("tune").glob("checkpoints/*")] == ["0"]
+    resumed = bitnet_jax.train(tune("train.steps=6"))
     assert resumed.weights_sha256 == whole.weights_sha256
     assert untimed_rows(resumed.run_dir) == untimed_rows(whole.run_dir)
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,7 +11,11 @@ from bitnet_jax import InputError, load_config
 from bitnet_jax.cli import run as run_command
 from bitnet_jax.config import dump_config
 from bitnet_jax.data.long_records import pieces_of
-from bitnet_jax.training.startup import context
+from bitnet_jax.system import inspection
+from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.training.runner import step_bytes
+from bitnet_jax.training.startup.planning import plan_run
+from bitnet_jax.training.startup.warm_start import resolve
 from tests.chat.styles import write_jsonl
 from tests.support import as_both, read_rows, train_until
 
@@ -70,10 +75,15 @@ def test_an_unset_context_grows_as_far_as_the_model_allows(prepared, longest, ov
     assert report["scored_train_tokens"] == (11 if "data.long_records=drop" in overrides else 312)
 
 
-def test_it_grows_only_as_far_as_memory_allows(prepared, monkeypatch):
-    monkeypatch.setattr(context.inspection, "memory_limit", lambda *_: 1000)
-    monkeypatch.setattr(context, "step_bytes", lambda plan: plan.config.model.context)
-    assert prepared([{"prompt": "a", "text": "b" * 2000}], 4096, RESPONSES)["context"] == 512
+def test_it_grows_only_as_far_as_memory_allows(tune, tmp_path, monkeypatch):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "text": "b" * 1000}])
+    start = resolve(tune(f"model.init_from={SOURCE.format(4096)}", *as_both(file), RESPONSES))
+    mesh = make_mesh(start.config, jax.devices())
+    plan, *_ = plan_run(start, mesh)
+    assert plan.config.model.context == 1024
+    limit = step_bytes(plan)
+    monkeypatch.setattr(inspection, "memory_limit", lambda *_, **__: limit)
+    assert plan_run(start, mesh)[0].config.model.context == 512
 
 
 def test_dpo_is_refused_if_over_a_tenth_of_the_pairs_are_too_long(prepared):

@@ -26,16 +26,23 @@ MEMORY_SHARE = 0.7
 
 
 def fit_context(
-    start: WarmStart, corpus: Corpus, mesh: Mesh, teacher: StoredModel | None = None
+    start: WarmStart, corpus: Corpus, mesh: Mesh | None, teacher: StoredModel | None
 ) -> tuple[Config, Corpus]:
+    """Without a `mesh`, memory sets no limit."""
     config = start.config
     if "model.context" not in start.unset or config.data.long_records == "drop":
         return config, corpus
     longest = start.source_context or LONGEST_FROM_SCRATCH
     longest = min(longest, teacher.longest_context) if teacher else longest
     context = min(corpus.needed_context + -corpus.needed_context % CONTEXT_MULTIPLE, longest)
-    if corpus.needed_context > config.model.context < context:
-        config = _within_memory(start, corpus, mesh, teacher, context)
+    while corpus.needed_context > config.model.context < context:
+        grown = dataclasses.replace(config, model=dataclasses.replace(config.model, context=context))
+        if mesh is None or _fits(grown, start.vocab_size or corpus.tokenizer.vocab_size, mesh, teacher):
+            log.info(f"model.context grows to {context:,}, as the longest record needs {corpus.needed_context:,}.")
+            config = grown
+        else:
+            log.info(f"A model.context of {context:,} doesn't fit in memory. A larger train.accumulate makes room.")
+            context = context // 2 // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE
     answer_tokens = config.grpo.max_new_tokens - (corpus.needed_context - config.model.context)
     is_shortened = config.model.context // 4 <= answer_tokens < config.grpo.max_new_tokens
     if config.train.objective == "grpo" and "grpo.max_new_tokens" in start.unset and is_shortened:
@@ -45,21 +52,8 @@ def fit_context(
     return config, corpus
 
 
-def _within_memory(start: WarmStart, corpus: Corpus, mesh: Mesh, teacher: StoredModel | None, context: int) -> Config:
-    """The config with `context`, which is halved until the compiled step fits."""
+def _fits(config: Config, vocab_size: int, mesh: Mesh, teacher: StoredModel | None) -> bool:
     limit = hosts.from_primary(lambda: inspection.memory_limit(mesh.local_devices[0], len(mesh.local_devices)))
-    vocab_size, before = start.vocab_size or corpus.tokenizer.vocab_size, start.config.model.context
-    while context > before:
-        config = dataclasses.replace(start.config, model=dataclasses.replace(start.config.model, context=context))
-        compute = choose_for_run(with_records(config, True), mesh)
-        plan = TrainingPlan(
-            config, vocab_size, config.train.steps or 1, mesh, compute, teacher=teacher, has_records=True
-        )
-        if limit is None or (step_bytes(plan) or limit) <= MEMORY_SHARE * limit:
-            log.info(
-                f"model.context grows from {before:,} to {context:,}, as a record needs {corpus.needed_context:,}."
-            )
-            return config
-        log.info(f"A model.context of {context:,} doesn't fit in memory. A larger train.accumulate would make room.")
-        context = context // 2 // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE
-    return start.config
+    compute = choose_for_run(with_records(config, True), mesh)
+    plan = TrainingPlan(config, vocab_size, config.train.steps or 1, mesh, compute, teacher=teacher, has_records=True)
+    return limit is None or (step_bytes(plan) or limit) <= MEMORY_SHARE * limit
