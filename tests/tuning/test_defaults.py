@@ -26,7 +26,7 @@ def optimizer_of(preset, *overrides, source=SMALL):
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_pretraining_presets_settings_never_reach_a_tune(objective, caplog):
-    job = f"train.objective={objective}", *OBJECTIVES[objective], "optimizer.name=muon"
+    job = f"train.objective={objective}", *OBJECTIVES[objective], "optimizer.name=muon", "train.steps=100"
     plain = (
         "train.float_steps=0",
         "train.ramp_steps=0",
