@@ -62,9 +62,10 @@ def latent_weights(projection: Projection) -> np.ndarray:
         return effective_weights(projection)
     codes = by_scale(codes_IO, scale.shape)
     rng, is_zero = np.random.default_rng(zlib.crc32(np.ascontiguousarray(codes_IO).data)), codes == 0
-    # In units of the scale: a zero lies anywhere between the thresholds, and the others in a half-normal tail beyond.
+    # In units of the scale: a zero lies anywhere between the thresholds, and the others in a tail beyond.
+    # An exponential tail puts as many weights near a threshold as training does.
     inside = (2 * rng.random(codes.shape, np.float32) - 1) * np.float32(0.5 - _SPREAD_MARGIN) * is_zero
-    tail = (abs(rng.standard_normal(codes.shape, np.float32)) + np.float32(_SPREAD_MARGIN)) * ~is_zero
+    tail = (rng.standard_exponential(codes.shape, np.float32) + np.float32(_SPREAD_MARGIN)) * ~is_zero
 
     def total(values: np.ndarray) -> np.ndarray:
         return values.sum(axis=1, keepdims=True, dtype=np.float64)

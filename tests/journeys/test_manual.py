@@ -30,7 +30,7 @@ class Page:
         (self._folder / name).write_text(self.block("yaml", containing))
 
     def python(self, *arguments):
-        env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT), "XLA_FLAGS": ""}
         done = subprocess.run([sys.executable, *arguments], cwd=self._folder, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout

@@ -123,6 +123,6 @@ def test_a_packed_model_starts_as_itself_and_flips_codes_as_its_run_does(tune, f
         [each.projection(1, name).ternary.scale for name in NAMES]
         for each in (open_model(runs[1], 0), open_model(packed))
     ]
-    np.testing.assert_allclose(*scales, rtol=1e-6)
+    np.testing.assert_allclose(*scales, rtol=1e-5)  # A float32 mean, as in an export's own check.
     of_run, of_packed = ((codes(run, 4) != codes(packed)).sum() for run in runs)
     assert of_run > 30 and 0.7 < of_packed / of_run < 1.4
