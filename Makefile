@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
 PYTHON ?= $(shell for name in python3.13 python3.12 python3.11 python3; do \
 	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
-SOURCES := pyproject.toml setup.py bitnet_jax/data/tokenizers/merge.c $(wildcard bitnet_jax/kernels/csrc/*)
+SOURCES := pyproject.toml setup.py bitnet_jax/data/tokenizers/merge.c $(wildcard bitnet_jax/backends/kernels/csrc/*)
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: quickstart test test-slow test-release test-gpu compile-gpu lint

@@ -9,7 +9,7 @@ from pathlib import Path
 from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("bitnet_jax/kernels/csrc")
+SOURCES = Path("bitnet_jax/backends/kernels/csrc")
 FLAGS = "-std=c++17 -O3 -g0 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fvisibility=hidden -pthread"
 AVX2 = "-mavx2 -mfma"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni"
@@ -40,7 +40,7 @@ def kernel_libraries() -> list[Extension]:
     variants = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {}) | {"portable": ""}
     return [
         Extension(
-            f"bitnet_jax.kernels._{name}",
+            f"bitnet_jax.backends.kernels._{name}",
             sources=[str(SOURCES / "library.cc")],
             depends=[str(path) for path in sorted(SOURCES.glob("*.h"))],
             extra_compile_args=[*FLAGS.split(), *flags.split(), "-Wno-uninitialized", "-Wno-psabi"],

@@ -1,6 +1,6 @@
-"""Train ternary (BitNet b1.58) language models in JAX.
+"""Train ternary (BitNet b1.58) language models in JAX. docs/api.md lists the public names.
 
-The names below load on first use, so importing the package is quick and starts no JAX back end.
+They load on first use, so importing the package is quick and starts no JAX back end.
 """
 
 import importlib
@@ -13,60 +13,42 @@ TYPE_CHECKING = False  # Not typing's: a command can't handle Ctrl-C until this 
 if TYPE_CHECKING:
     from typing import Any
 
-    from bitnet_jax.ablation import AblationResult, ablate
+    from bitnet_jax.ablation.results import AblationResult
+    from bitnet_jax.ablation.running import ablate
     from bitnet_jax.config import Config, load_config
-    from bitnet_jax.conversion import ConversionResult, convert
-    from bitnet_jax.formats import export
-    from bitnet_jax.inference import LanguageModel, load
-    from bitnet_jax.quant.interface import register_quantizer
+    from bitnet_jax.conversion.converting import ConversionResult, convert
+    from bitnet_jax.core.objectives import Objective, PairObjective, register_objective
+    from bitnet_jax.core.quant import register_quantizer
+    from bitnet_jax.formats.exporting.export import export
+    from bitnet_jax.inference.language_model import LanguageModel
+    from bitnet_jax.inference.loading import load
     from bitnet_jax.reporting.live import LivePlot
     from bitnet_jax.reporting.report import write_report
     from bitnet_jax.training.monitoring.result import RunResult
     from bitnet_jax.training.optimizers import register_optimizer
-    from bitnet_jax.training.preferences.rewards import register_reward
+    from bitnet_jax.training.rewards import register_reward
     from bitnet_jax.training.run import train
 
-__all__ = [
-    "AblationResult",
-    "BitnetError",
-    "Config",
-    "ConversionResult",
-    "InputError",
-    "LanguageModel",
-    "LivePlot",
-    "OutOfMemoryError",
-    "RunResult",
-    "StorageError",
-    "ablate",
-    "convert",
-    "export",
-    "load",
-    "load_config",
-    "register_optimizer",
-    "register_quantizer",
-    "register_reward",
-    "train",
-    "write_report",
-]
-
-_HOMES = {
-    "Config": "config",
-    "load_config": "config",
-    "AblationResult": "ablation",
-    "ablate": "ablation",
-    "ConversionResult": "conversion",
-    "convert": "conversion",
-    "LivePlot": "reporting.live",
-    "write_report": "reporting.report",
-    "LanguageModel": "inference",
-    "export": "formats",
-    "load": "inference",
-    "RunResult": "training.monitoring.result",
-    "train": "training.run",
-    "register_optimizer": "training.optimizers",
-    "register_quantizer": "quant.interface",
-    "register_reward": "training.preferences.rewards",
+_NAMES = {
+    "ablation.results": "AblationResult",
+    "ablation.running": "ablate",
+    "config": "Config load_config",
+    "conversion.converting": "ConversionResult convert",
+    "core.objectives": "Objective PairObjective register_objective",
+    "core.quant": "register_quantizer",
+    "formats.exporting.export": "export",
+    "inference.language_model": "LanguageModel",
+    "inference.loading": "load",
+    "reporting.live": "LivePlot",
+    "reporting.report": "write_report",
+    "training.rewards": "register_reward",
+    "training.monitoring.result": "RunResult",
+    "training.optimizers": "register_optimizer",
+    "training.run": "train",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+__all__ = ["BitnetError", "InputError", "OutOfMemoryError", "StorageError", *_HOMES]
 
 
 @stopping_on_signals()
@@ -77,6 +59,6 @@ def _load(module: str) -> "Any":
 def __getattr__(name: str) -> "Any":
     if name in _HOMES:
         return getattr(_load(_HOMES[name]), name)
-    if name in ("config", "data", "model", "quant"):
+    if name in ("config", "formats", "inference", "model", "quant"):
         return _load(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -58,10 +58,6 @@ class InputError(BitnetError, ValueError):
     exit_status = 2
 
 
-class UnknownOptionError(InputError, TypeError):
-    """A function was given a keyword that it doesn't take."""
-
-
 class OutOfMemoryError(BitnetError):
     """The device or the host ran out of memory."""
 
@@ -121,7 +117,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = module if module.startswith("backports.") else module.partition(".")[0]
         raise InputError(
             f"{purpose} needs the package {package}. Run: pip install {package}, or {install_command(extra)}"
         ) from error

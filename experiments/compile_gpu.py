@@ -14,20 +14,20 @@ import jax
 import numpy as np
 
 from bitnet_jax import load_config
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import Compute, choose_for_inference
+from bitnet_jax.backends.packed import Dense
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.inference.cached_rows import MIN_SLOTS
 from bitnet_jax.inference.decoder import LONGEST_BURST, Burst, Chunk, Decoder
 from bitnet_jax.inference.sampling import Sampler
-from bitnet_jax.lora.streaming.layout import Layout
-from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.ops.choosing import choose_for_inference
-from bitnet_jax.quant import Dense
-from bitnet_jax.system import inspection
+from bitnet_jax.lora.streaming.layout import LayerLayout
 from bitnet_jax.system.console import console_logging
+from bitnet_jax.system.devices import program_bytes
 from bitnet_jax.training.lora_runner import compile_passes
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import warm_start
-from bitnet_jax.weights.variables import outer_variables, with_blocks
+from bitnet_jax.weights.stored import outer_params
 from experiments.benchmarks.train import SHAPES
 
 # The name, compute capability, cores, shared memory in KiB (for a block, and in all), and memory in GB.
@@ -71,12 +71,12 @@ def plan_step(name: str, device: Any, overrides: list[str]) -> TrainingPlan:
 
 def trace_decoding(device: Any, compute: Compute, config: ModelConfig = DECODED, vocab_size: int = 128_256) -> Any:
     """One burst of tokens for one row."""
-    decoder = Decoder(Transformer(config, vocab_size, compute), "bfloat16", vocab_size, on_cpu=False)
+    decoder = Decoder(attach(config, vocab_size, compute), "bfloat16", vocab_size, on_cpu=False)
     like: Any = jax.ShapeDtypeStruct
     table = Dense(like((vocab_size, config.width), np.int8), like((vocab_size,), np.float32))
-    outer = outer_variables(config, vocab_size, lambda tensor: like(tensor.shape, np.float32), lambda _: table)
+    outer = outer_params(config, vocab_size, lambda tensor: like(tensor.shape, np.float32), lambda _: table)
     arguments = (
-        with_blocks(outer, [Layout(config).shapes] * config.layers),
+        {"params": outer | {"blocks": (LayerLayout(config).shapes,) * config.layers}},
         Chunk(*np.ones((2, 1, 1), np.int32), *np.ones((2, 1), np.int32)),
         Sampler.of(),
         Burst.of(np.zeros((LONGEST_BURST, 1), np.float32)),
@@ -96,23 +96,23 @@ def kernels_in_loop(program: str) -> int:
 def examine(name: str, overrides: list[str]) -> dict[str, Any]:
     device = absent_device(STEPS[name][0] if name in STEPS else "H100")
     if name == "decoding":
-        compute = choose_for_inference(DECODED, "auto", device)
+        compute = choose_for_inference("auto", device)
         compiled = trace_decoding(device, compute).lower().compile()
         temporary = compiled.memory_analysis().temp_size_in_bytes
-        return vars(compute) | {
-            "gib": inspection.step_bytes(compiled) / 2**30,
+        return compute.summary | {
+            "gib": program_bytes(compiled) / 2**30,
             "temporary_mib": temporary / 2**20,
             "kernels_per_token": kernels_in_loop(compiled.as_text()),
         }
     plan = plan_step(name, device, overrides)
     if plan.config.lora.rank:
-        return vars(plan.compute) | {"gib": compile_passes(plan).step_bytes / 2**30}
+        return plan.compute.summary | {"gib": compile_passes(plan).step_bytes / 2**30}
     compiled, model = plan.compile_step(), plan.config.model
     # What lies outside the fusions is written to memory.
     text = (compiled.as_text() or "").partition("\nENTRY ")[2]
     tokens = f"({plan.micro_batch_size * model.context}|{plan.micro_batch_size},{model.context})"
-    return vars(plan.compute) | {
-        "gib": inspection.step_bytes(compiled) / 2**30,
+    return plan.compute.summary | {
+        "gib": program_bytes(compiled) / 2**30,
         "cudnn_calls": text.count("__cudnn$fmha"),
         "32_bit_ffn_arrays": len(re.findall(rf"[fs]32\[{tokens},({model.ffn}|{2 * model.ffn})\]", text)),
     }

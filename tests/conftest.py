@@ -50,11 +50,11 @@ def cache_folder(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_kernel_gives_way(request, monkeypatch):
+def no_kernel_falls_back(request, monkeypatch):
     """Or a test of a kernel would compare the reference with itself."""
     if not request.node.get_closest_marker("edits"):
         monkeypatch.setattr(
-            logging.getLogger("bitnet_jax.ops.checking"), "warning", lambda text, *x: pytest.fail(text % x)
+            logging.getLogger("bitnet_jax.backends.checking"), "warning", lambda text, *x: pytest.fail(text % x)
         )
 
 

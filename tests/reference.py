@@ -50,7 +50,7 @@ def logits(params, config, ids, linear=bit_linear, rope=rope):
     for index in range(config.layers):
         w = {name: np.asarray(*layer.values(), np.float64)[index] for name, layer in params["blocks"].items()}
         h = rms_norm(x, w["attention_norm"])
-        q, k, v = (linear(h, w[name]).reshape(len(ids), -1, config.head_dim) for name in ("query", "key", "value"))
+        q, k, v = (linear(h, w[name]).reshape(len(ids), -1, config.head_size) for name in ("query", "key", "value"))
         joined = attention(rope(q, config.rope_base), rope(k, config.rope_base), v, config.window).reshape(x.shape)
         x = x + linear(rms_norm(joined, w["attention_sub_norm"]), w["output"])
         h = rms_norm(x, w["ffn_norm"])

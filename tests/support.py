@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import bitnet_jax
-from bitnet_jax.kernels import available_variants
+from bitnet_jax.backends.kernels.library import available_variants
 
 ROOT = Path(__file__).resolve().parents[1]
 TIMING_KEYS = ("time", "wait", "per_second", "memory", "mfu")

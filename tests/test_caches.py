@@ -12,7 +12,7 @@ import pytest
 from bitnet_jax import cli
 from bitnet_jax.data.storage import write_record
 from bitnet_jax.system import cache_entries, compile_cache
-from bitnet_jax.system.locks import InUse, file_lock
+from bitnet_jax.system.files import InUse, file_lock
 
 OLD_TOKENS, NEW_TOKENS = f"tokens-v1/{'a' * 32}", f"tokens-v1/{'b' * 32}"
 DAYS = {NEW_TOKENS: 1, f"xla-{'c' * 12}": 5, f"layers-{'d' * 16}": 20, "tokens-v1/digests": 30, OLD_TOKENS: 40}

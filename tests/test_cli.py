@@ -77,8 +77,8 @@ def test_doctor_runs_a_real_step(capsys):
     assert {"float32", "bfloat16", "float16", "int8"} <= report["matmul_gops"].keys()
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(("width", "fits"), [(32, True), (131072, False)])
-@pytest.mark.slow
 def test_doctor_sizes_a_config_without_allocating(finished_run, text_file, tmp_path, capsys, width, fits):
     overrides = [*tiny_overrides(text_file, tmp_path / "run"), f"model.width={width}"]
     assert cli.run(["doctor", "--config", "quickstart", *overrides, "--json"]) == 0
@@ -107,6 +107,6 @@ def test_wrong_input_exits_2_with_a_short_message(capsys, arguments, message):
 def test_doctors_advice_fits(tiny, monkeypatch):
     settings = "model.context=128", "train.batch_size=8"
     needed = doctor.examine_config(tiny(*settings, "train.accumulate=4"))["bytes_per_device"]
-    monkeypatch.setattr(doctor.inspection, "memory_limit", lambda *_, **__: needed)
+    monkeypatch.setattr(doctor, "memory_limit", lambda *_, **__: needed)
     report = doctor.examine_config(tiny(*settings))
     assert (report["fits"], report["advice"]) == (False, "It fits with train.accumulate=4.")

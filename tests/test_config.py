@@ -5,6 +5,7 @@ import pytest
 
 from bitnet_jax import Config, InputError, load_config
 from bitnet_jax.config import checked, dump_config, flatten, parse_config, presets
+from bitnet_jax.config.schema import RULES
 from tests.support import ROOT
 
 pytestmark = pytest.mark.core
@@ -103,3 +104,20 @@ def test_the_manual_lists_every_key_and_preset():
     quoted = set(re.findall(r"`([\w.]+)", manual))
     quoted |= {f"data.{name}" for name in re.findall(r"^\| `(\w+)`", (ROOT / "docs/data.md").read_text(), re.M)}
     assert {*flatten(Config()), *presets()} - quoted == set()
+
+
+def test_the_manual_lists_every_key():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/config.md").read_text("utf-8"), re.MULTILINE)
+    assert set(re.findall(r"`(\w+\.\w+)`", " ".join(rows))) == set(RULES)
+
+
+def test_the_manuals_links_lead_somewhere():
+    pages = {page.resolve(): page.read_text("utf-8") for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+    anchors = {
+        (page, re.sub(r"[^\w -]", "", title).lower().replace(" ", "-"))
+        for page, text in pages.items()
+        for title in ("", *re.findall(r"^#+ (.*)", text, re.MULTILINE))
+    }
+    for page, text in pages.items():
+        for name, anchor in re.findall(r"\]\(([\w./]+\.md|(?=#))#?([\w-]*)\)", text):
+            assert ((page.parent / name).resolve() if name else page, anchor) in anchors, (page.name, name, anchor)

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 import experiments.ablate
 from bitnet_jax.data.chat_templates import BUILT_IN
-from bitnet_jax.formats import open_model
+from bitnet_jax.formats.opening import open_model
 from tests.reporting.made_up import Page
 from tests.support import has_rows, read_rows, read_summary, tiny_overrides, wait_until
 

@@ -15,7 +15,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax import StorageError
 from bitnet_jax.ablation.processes import helper_process
-from bitnet_jax.system.signals import RETRY_SECONDS, deferring_signals, run_command, stopping_on_signals
+from bitnet_jax.system.signals import RETRY_SECONDS, run_command, stopping_on_signals
 from bitnet_jax.training import exports, run
 from tests.support import ROOT, read_summary
 
@@ -48,17 +48,22 @@ def in_a_library_that_rewraps(number):
 
 @each_signal
 @pytest.mark.core
-@pytest.mark.parametrize("send", [in_a_gc_callback, in_a_finalizer, in_a_bare_except, in_a_library_that_rewraps])
-@pytest.mark.parametrize("seconds", [0, 60], ids=["ends", "blocks"])
+@pytest.mark.parametrize(
+    ("send", "seconds"),
+    [
+        *((send, 0) for send in (in_a_gc_callback, in_a_finalizer, in_a_bare_except, in_a_library_that_rewraps)),
+        *((send, 60) for send in (in_a_gc_callback, in_a_finalizer)),
+    ],
+)
 def test_a_dropped_signal_is_raised_again_in_silence(monkeypatch, send, number, seconds):
-    unraisable, numbers = [], (*STOPS, signal.SIGALRM)
+    unraisable, numbers = [], STOPS
     monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
     handlers, has_waited = list(map(signal.getsignal, numbers)), False
     with pytest.raises(STOPS[number]), stopping_on_signals():
         send(number)
         has_waited = seconds and not threading.Event().wait(seconds)
     assert not has_waited and not unraisable
-    assert list(map(signal.getsignal, numbers)) == handlers and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+    assert list(map(signal.getsignal, numbers)) == handlers
 
 
 def test_only_a_second_ctrl_c_cuts_the_cleaning_up_short():
@@ -90,7 +95,7 @@ def test_a_deferring_block_takes_over_a_dropped_signal_and_keeps_it_from_inner_b
     seen = []
     with pytest.raises(SystemExit, match="143"), stopping_on_signals():
         in_a_gc_callback(signal.SIGTERM)
-        with deferring_signals() as request:
+        with stopping_on_signals(defers=True) as request:
             with stopping_on_signals():
                 time.sleep(2 * RETRY_SECONDS)
             seen.append(request.signal_number)

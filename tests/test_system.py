@@ -9,11 +9,11 @@ from huggingface_hub import errors
 
 from bitnet_jax import InputError, StorageError
 from bitnet_jax.config import TokenizerConfig
-from bitnet_jax.data.tokenizers import fixed_tokenizer
-from bitnet_jax.formats import export, open_model
-from bitnet_jax.system.files import explain_write_errors, replacing
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
+from bitnet_jax.system.files import explain_write_errors, file_lock, replacing
 from bitnet_jax.system.hub import hub_file
-from bitnet_jax.system.locks import file_lock
 from bitnet_jax.system.storage import Location
 from tests.formats.models import bpe, random_model
 

@@ -4,6 +4,7 @@ As a program, it reads the trials from the file that it is given, and replaces t
 """
 
 import dataclasses
+import logging
 import pickle
 import sys
 from collections.abc import Sequence
@@ -12,33 +13,34 @@ from typing import Any
 
 from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial, naming_arm
+from bitnet_jax.backends.choosing import choose_for_run
+from bitnet_jax.backends.grid import packed_bytes
+from bitnet_jax.backends.placement import make_mesh
+from bitnet_jax.backends.tensors import parameter_count
 from bitnet_jax.config import Config
-from bitnet_jax.data import Corpus, check_sources, training_batches
+from bitnet_jax.config.schema import RULES
+from bitnet_jax.core.objectives import OBJECTIVES
+from bitnet_jax.core.quant import QUANTIZERS
+from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.pipeline import training_rows
 from bitnet_jax.data.preparation import prepare_for
-from bitnet_jax.errors import BitnetError, InputError, exit_status_of
-from bitnet_jax.model.sizes import packed_bytes, parameter_count
-from bitnet_jax.ops.choosing import choose_for_run
-from bitnet_jax.quant.interface import QUANTIZERS
-from bitnet_jax.reporting.trackers import check_trackers
+from bitnet_jax.data.sources import check_sources
+from bitnet_jax.errors import BitnetError, InputError, exit_status_of, warn_once
+from bitnet_jax.reporting.trackers.feeding import check_trackers
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import find_devices
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training import exports
-from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.training.code import Code, code_of, edits_since
 from bitnet_jax.training.monitoring.rates import training_flops
-from bitnet_jax.training.optimizers import OPTIMIZERS
-from bitnet_jax.training.preferences.choosing import check_method
-from bitnet_jax.training.schedules import make_schedule
+from bitnet_jax.training.objectives import objective_of
+from bitnet_jax.training.optimizers import OPTIMIZERS, make_schedule
 from bitnet_jax.training.startup import checks, resume, warm_start
 from bitnet_jax.training.startup.context import fit_context
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
 
-# What may differ in a run that is resumed. Training allows more, such as a new length, but that would be another arm.
-_HARMLESS = (
-    *("run.", "checkpoint.", "mesh.", "streaming.", "data.", "tokenizer.path"),
-    *("train.log_every", "train.statistics_every", "train.data_wait_warning_ms", "train.accumulate", "model.remat"),
-)
+log = logging.getLogger(__name__)
 
 
 def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
@@ -53,7 +55,7 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
             check_trackers(config)
             OPTIMIZERS.named(config.optimizer.name)
             QUANTIZERS.named(config.model.quantizer)
-            check_method(config)
+            OBJECTIVES.named(config.train.objective)
     corpora: dict[Any, Corpus] = {}
     facts = {}
     for arm, own in arms.items():
@@ -70,7 +72,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     key: Any = config.data, config.tokenizer, start.tokenizer and start.tokenizer.fingerprint, str(start.conventions)
     key = *key, config.train.objective, config.grpo.max_new_tokens, config.grpo.reward
     if key not in corpora:
-        corpora[key] = prepare_for(config, start.tokenizer, start.text_conventions)
+        corpora[key] = prepare_for(config, objective_of(config).data, start.tokenizer, start.text_conventions)
     teacher = open_teacher(config)
     config, corpus = fit_context(start, corpora[key], mesh, teacher)
     checks.require_validation(corpus, "An ablation")
@@ -80,9 +82,10 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     exports.check(config, corpus.tokenizer)
     steps = checks.count_steps(config, corpus)
     make_schedule(config.optimizer, steps)
-    training_batches(corpus, context=config.model.context, batch_size=config.train.batch_size, seed=0).close()
+    training_rows(corpus, config.model.context, config.train.batch_size, seed=0)
+    code = code_of(config)
     for trial in trials:
-        _check_folder(dataclasses.replace(config, run=trial.config().run), corpus)
+        _check_folder(dataclasses.replace(config, run=trial.config().run), corpus, code)
     return ArmFacts(
         packed_bytes(config.model, vocab_size),
         corpus.tokenizer.fingerprint,
@@ -93,6 +96,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
         steps,
         bool(config.model.init_from or config.distill.teacher),
         f"{config.train.objective} {config.dpo.beta} {config.grpo.reward}",
+        code,
     )
 
 
@@ -103,19 +107,24 @@ def _resolve(trials: list[Trial]) -> warm_start.WarmStart:
     return warm_start.resolve(config, folders[0] if have_begun else None)
 
 
-def _check_folder(config: Config, corpus: Corpus) -> None:
+def _check_folder(config: Config, corpus: Corpus, code: Code) -> None:
     folder = RunFolder(Location.of(config.run.dir))
     folder.refuse_foreign_content()
     if not folder.has_progress():
         return
     changes = resume.changed_settings(folder.read_config(), config)
-    differences = [
-        change for key, change in changes.items() if not key.startswith(_HARMLESS) or key == "run.branch_from"
-    ]
+    # Training allows more, such as a new length, but that would be another arm.
+    differences = [change for key, change in changes.items() if RULES[key].change != "free" and key != "tokenizer.path"]
     record = folder.read_record()
     if (record.data, record.tokenizer) != (corpus.fingerprint, corpus.tokenizer.fingerprint):
         differences += [change for key, change in changes.items() if key.startswith(("data.", "tokenizer.path"))]
         differences.append("the tokens of its text differ")
+    if edits := edits_since([each for each in record.code if each["release"] == code["release"]], code):
+        differences.append(f"the code has changed: {edits}")
+    elif not record.code or edits_since(record.code, code):
+        warn_once(
+            log, "Another release of bitnet_jax or Python trained some runs, so an edit since then can't be seen."
+        )
     if differences:
         raise InputError(
             f"{folder.root} was trained differently:"

@@ -4,9 +4,10 @@ import dataclasses
 import hashlib
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 from bitnet_jax.ablation.plan import Trial
-from bitnet_jax.config.upgrading import comparable_text
+from bitnet_jax.config.loading import comparable_text
 from bitnet_jax.errors import InputError
 from bitnet_jax.reporting.history import read_rows
 from bitnet_jax.runs.folder import RunFolder
@@ -34,6 +35,7 @@ class ArmFacts:
     """It has a source or a teacher, whose work its FLOPs leave out."""
     measure: str = ""
     """The settings that give `val_loss` its meaning."""
+    code: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,18 @@ def read_outcome(trial: Trial, folder: Location) -> Outcome:
         tokens_per_second=statistics.median(speeds[1:] or speeds) if speeds else None,
         shared_machine=note.shared_machine,
     )
+
+
+def without_other_code(outcome: Outcome, code: dict[str, Any] | None) -> Outcome:
+    """A run that started after an edit, while the ablation was under way, doesn't count."""
+    if code and outcome.status in SCORED:
+        history = RunFolder(Location(outcome.run_dir)).read_record().code
+        if any(each["release"] == code["release"] and each != code for each in history):
+            message = (
+                "The code was edited while the ablation ran. Undo the edit and delete this run, or set another dir."
+            )
+            return Outcome(outcome.arm, outcome.seed, "failed", outcome.run_dir, outcome.step, message=message)
+    return outcome
 
 
 def _note_file(folder: Location) -> Location:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bitnet_jax.ablation.arms import folder_name, grid_arms, named_arms, read_settings
-from bitnet_jax.ablation.series import Sized, cross, infer_series
+from bitnet_jax.ablation.scaling import Sized, cross, infer_series
 from bitnet_jax.config import Config, load_config, presets
 from bitnet_jax.config.fields import build, is_null, nearest, setting
 from bitnet_jax.config.loading import pop_format_version

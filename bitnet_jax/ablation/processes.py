@@ -15,7 +15,7 @@ from typing import Any
 from bitnet_jax.ablation.outcomes import ArmFacts
 from bitnet_jax.ablation.plan import Trial
 from bitnet_jax.errors import BitnetError, OutOfMemoryError
-from bitnet_jax.system.signals import deferring_signals, stopping_on_signals
+from bitnet_jax.system.signals import stopping_on_signals
 from bitnet_jax.system.storage import Location, reporting_write_errors
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def helper_process(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """A child with nothing to save, killed at the block's end. The terminal's Ctrl-C stops it only by way of that."""
     with ExitStack() as running:
-        with stopping_on_signals(), deferring_signals():
+        with stopping_on_signals(), stopping_on_signals(defers=True):
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # The child inherits it.
             try:
                 process = running.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, **options))

@@ -9,23 +9,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from bitnet_jax.ablation import processes
-from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, read_outcome, write_note
+from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, read_outcome, without_other_code, write_note
 from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, load_ablation
 from bitnet_jax.ablation.results import AblationResult, compare
 from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
-from bitnet_jax.config.upgrading import first_release_overrides, untuned_overrides
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
+from bitnet_jax.migrations.configs import ablation_marks, ablation_overrides
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
 from bitnet_jax.system.console import console_logging
-from bitnet_jax.system.signals import deferring_signals, stopping_on_signals
+from bitnet_jax.system.signals import stopping_on_signals
 from bitnet_jax.system.storage import Location, refuse_foreign_folder
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 _MARKER = "ablation.json"
-_LEGACY_MARKS = ("legacy_split", "legacy_packing", "legacy_tuning")
 
 
 @stopping_on_signals()
@@ -38,12 +37,11 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
         ablation = load_ablation(source, overrides)
         with _claim(ablation.root, ablation.trials[0].config().run):
             marker = ablation.root / _MARKER
-            begun = marker.read_json(FORMAT_VERSION) if marker.exists() else None
-            legacy = {key: begun is not None and begun.get(key, True) for key in _LEGACY_MARKS}
-            ablation = _as_begun(ablation, legacy) if any(legacy.values()) else ablation
+            marks = ablation_marks(marker.read_json(FORMAT_VERSION) if marker.exists() else None)
+            ablation = _as_begun(ablation, marks)
             log.info("Checking %d arm(s).", len(ablation.arms))
             facts = _check(ablation)
-            marker.write_json({"name": ablation.name, **legacy}, FORMAT_VERSION)
+            marker.write_json({"name": ablation.name, **marks}, FORMAT_VERSION)
             pending = [
                 each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED
             ]
@@ -52,7 +50,7 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
                 (_train_in_process if ablation.options.in_process else _train_in_children)(ablation, pending)
             finally:
                 outcomes = [read_outcome(each, ablation.folder(each)) for each in ablation.trials]
-                result = compare(ablation, facts, outcomes)
+                result = compare(ablation, facts, [without_other_code(each, facts[each.arm].code) for each in outcomes])
                 write_results(result)
             return result
 
@@ -70,13 +68,10 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
         yield
 
 
-def _as_begun(ablation: Ablation, legacy: dict[str, bool]) -> Ablation:
-    """An earlier release began it, and the runs that are still to come need the same text, batches and presets."""
-    overrides_of = first_release_overrides if legacy["legacy_split"] else untuned_overrides
-    packing = ["data.packing=legacy"] * legacy["legacy_packing"]
-    kept = {each: [*overrides_of(each.config()), *packing] for each in ablation.trials}
-    shown = dict.fromkeys(text for overrides in kept.values() for text in overrides)
-    log.info(f"Keeping what this ablation began with: {' '.join(shown)}.")
+def _as_begun(ablation: Ablation, marks: dict[str, bool]) -> Ablation:
+    kept = {each: ablation_overrides(marks, each.config()) for each in ablation.trials}
+    if shown := dict.fromkeys(text for overrides in kept.values() for text in overrides):
+        log.info(f"Keeping what this ablation began with: {' '.join(shown)}.")
     trials = (dataclasses.replace(each, overrides=(*own, *each.overrides)) for each, own in kept.items())
     return dataclasses.replace(ablation, trials=tuple(trials))
 
@@ -115,7 +110,10 @@ def _train_in_children(ablation: Ablation, pending: list[Trial]) -> None:
             while waiting and len(children) < at_once:
                 trial = waiting.popleft()
                 write_note(trial, ablation.folder(trial), at_once > 1)
-                with stopping_on_signals(), deferring_signals():  # Or a child could be left running, unlisted.
+                with (
+                    stopping_on_signals(),
+                    stopping_on_signals(defers=True),
+                ):  # Or a child could be left running, unlisted.
                     children.append(processes.Child(trial, ablation.folder(trial)))
                 log.info("[%d/%d] %s: %s", len(pending) - len(waiting), len(pending), trial, children[-1].log_file)
             time.sleep(POLL_SECONDS)

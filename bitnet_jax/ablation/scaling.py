@@ -1,14 +1,135 @@
 """Each series' loss against its compute and against its size, with the power laws that the points support."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from bitnet_jax.ablation.noise import CONFIDENCE, Spread
-from bitnet_jax.ablation.power_law import NoFitError, PowerLaw, fit_power_law
+import numpy as np
+
+from bitnet_jax.ablation.arms import read_settings
+from bitnet_jax.ablation.noise import CONFIDENCE, Spread, student_quantile
+from bitnet_jax.config import Config, flatten
+from bitnet_jax.config.studies import Settings
+from bitnet_jax.errors import InputError
 from bitnet_jax.reporting.axes import rounded
+from bitnet_jax.runs.parent import parent_and_step
 
 COSTS = {"flops": "training FLOPs", "packed_bytes": "packed bytes"}
+SIZE_KEYS = tuple(f"model.{name}" for name in ("width", "layers", "heads", "kv_heads", "head_dim", "ffn"))
+LENGTH_KEYS = ("train.steps", "train.epochs")
+# A larger arm often needs other values of these, and learns the same with them.
+_INCIDENTAL = (
+    "run.sample",
+    "run.export",
+    "checkpoint.",
+    "mesh.",
+    "eval.every",
+    "train.log_every",
+    "train.accumulate",
+    "model.remat",
+)
+FEWEST_COSTS = 3
+LEAST_SPAN = 2.0
+LARGEST_MISS = 0.15
+"""As a share of the law's fall over all the points."""
+
+
+class NoFitError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class PowerLaw:
+    """It describes costs from `low` to `high`. A loss has a floor, which this form lacks, so don't extrapolate it."""
+
+    coefficient: float
+    exponent: float
+    exponent_margin: float
+    """Half the width of Student's confidence interval."""
+    low: float
+    high: float
+    center: float
+    """The costs' geometric mean, where the law is known best."""
+    center_margin: float
+    """Of the logarithm of the loss there."""
+
+    def loss(self, cost: float) -> float:
+        return self.coefficient * cost**self.exponent
+
+    def margin(self, cost: float) -> float:
+        return self.loss(cost) * math.hypot(self.center_margin, self.exponent_margin * math.log(cost / self.center))
+
+
+def fit_power_law(costs: Sequence[float], losses: Sequence[float]) -> PowerLaw:
+    """Least squares on the logarithms. Give each arm's mean: more seeds say nothing more about the curve's shape."""
+    if (distinct := len(set(costs))) < FEWEST_COSTS:
+        raise NoFitError(
+            f"it takes {FEWEST_COSTS} different costs, and there {'is' if distinct == 1 else 'are'} {distinct}"
+        )
+    if max(costs) < LEAST_SPAN * min(costs):
+        raise NoFitError(f"the costs span less than a factor of {LEAST_SPAN:g}")
+    if min(losses) <= 0:
+        raise NoFitError("a loss is zero")
+    x, y = np.log(np.asarray(costs, float)), np.log(losses)
+    exponent, intercept = np.polyfit(x, y, 1)
+    misses, freedom = y - (intercept + exponent * x), len(x) - 2
+    center_margin = student_quantile(freedom) * math.sqrt(np.square(misses).sum() / freedom / len(x))
+    exponent_margin = center_margin / x.std()
+    if exponent >= 0 or not np.ptp(y):
+        raise NoFitError("the loss doesn't fall")
+    if exponent + exponent_margin >= 0:
+        raise NoFitError(f"the exponent, {exponent:.3f} ± {exponent_margin:.3f}, can't be told from zero")
+    if (miss := np.abs(misses).max() / (-exponent * np.ptp(x))) > LARGEST_MISS:
+        raise NoFitError(f"the points aren't on a line: one misses it by {miss:.0%} of its whole fall")
+    values = math.exp(intercept), exponent, exponent_margin, min(costs), max(costs), math.exp(x.mean()), center_margin
+    return PowerLaw(*map(float, values))
+
+
+@dataclass(frozen=True)
+class Sized:
+    """An arm that crossing made: one of the file's arms, at one of its `sizes`."""
+
+    series: str
+    size: str
+
+    def __str__(self) -> str:
+        return f"{self.series} at {self.size}"
+
+
+def cross(arms: dict[str, Settings], sizes: Any) -> dict[Sized, Settings]:
+    """Size by size, so that those compared with each other are neighbours."""
+    if not isinstance(sizes, Mapping) or not sizes or any(not str(name).strip() for name in sizes):
+        raise InputError("sizes must give each size's name and its settings, such as `small: {model.width: 64}`.")
+    crossed = {}
+    for size, values in sizes.items():
+        settings = read_settings(values, f"The size {size}")
+        for arm, own in arms.items():
+            if both := sorted(own.keys() & settings.keys()):
+                raise InputError(
+                    f"The arm {arm} and the size {size} both set {both[0]}. Keep one. To tune it for each pair, write "
+                    f"the pairs out as arms, with `size_keys: [{both[0]}]` in place of `sizes`."
+                )
+            crossed[Sized(arm, str(size))] = settings | own
+    if len(set(map(str, crossed))) < len(arms) * len(sizes):
+        raise InputError("Two pairs of an arm and a size get the same name. Rename an arm or a size.")
+    return crossed
+
+
+def infer_series(arms: dict[str, Settings], configs: dict[str, Config], size_keys: Iterable[str]) -> dict[str, str]:
+    """Each arm's series, named by the settings that set it apart."""
+    # Branches of one run differ in their length alone.
+    parents = {arm: parent_and_step(config.run.branch_from or "")[0] for arm, config in configs.items()}
+    values = {arm: flatten(config) | {"run.branch_from": parents[arm]} for arm, config in configs.items()}
+    scaled = {*SIZE_KEYS, *LENGTH_KEYS, *size_keys}
+    keys = [
+        key
+        for key in dict.fromkeys(key for settings in arms.values() for key in settings)
+        if key not in scaled
+        and not key.startswith(_INCIDENTAL)
+        and len({repr(own[key]) for own in values.values()}) > 1
+    ]
+    return {arm: " ".join(f"{key}={own[key]}" for key in keys) or "all arms" for arm, own in values.items()}
 
 
 @dataclass(frozen=True)

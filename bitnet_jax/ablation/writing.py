@@ -9,10 +9,10 @@ from typing import Any
 from bitnet_jax.ablation.outcomes import Outcome
 from bitnet_jax.ablation.results import UNITS, AblationResult, ArmResult
 from bitnet_jax.ablation.scaling import COSTS, Fit
+from bitnet_jax.reporting.history import read_run
 from bitnet_jax.reporting.markup import html_table
 from bitnet_jax.reporting.page import render
 from bitnet_jax.reporting.panels import grid
-from bitnet_jax.reporting.recorded import read_run
 from bitnet_jax.reporting.report import REPORT_FILE
 from bitnet_jax.reporting.scatter import Mark, Scatter, log_log_chart
 from bitnet_jax.reporting.style import distinct_colour

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from bitnet_jax.system.signals import die_of_stray_signals, run_command
 
+__all__ = ["main", "run"]
+
 # After a failure or a signal, JAX's exit would wait minutes for hosts that may be waiting for this one.
 WAIT_FOR_HOSTS_SECONDS = 10
 

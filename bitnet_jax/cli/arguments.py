@@ -1,17 +1,19 @@
-"""The arguments that several commands share."""
+"""What the commands share: their arguments, and how they print a result."""
 
+import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import Config, DataConfig, override, presets
 from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.config.fields import unescape
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import InputError, showable
+from bitnet_jax.system.console import format_bytes
 
 if TYPE_CHECKING:
-    from bitnet_jax.inference import LanguageModel
+    from bitnet_jax.inference.language_model import LanguageModel
 
 _READING = [f"data.{key}" for key in (*READING_KEYS, "packing", "skip_bad_records", "max_record_bytes", "cache_dir")]
 
@@ -47,7 +49,7 @@ def add_loading(parser: ArgumentParser) -> None:
 @contextmanager
 def load_model(arguments: Namespace, other: str | None = None) -> Iterator["LanguageModel"]:
     """MODEL, or an `other` in the same precision. What it compiles is kept for the next command."""
-    from bitnet_jax.inference import load
+    from bitnet_jax.inference.loading import load
     from bitnet_jax.system.compile_cache import caching_compiles
 
     options = {name: getattr(arguments, name) for name in ("precision", "kv_cache", "head")}
@@ -90,3 +92,31 @@ def add_sampling(parser: ArgumentParser, max_new_tokens: int, temperature: float
 def sampling_options(arguments: Namespace) -> dict[str, Any]:
     names = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
     return {name: getattr(arguments, name) for name in names} | {"stop": [*map(unescape, arguments.stop)]}
+
+
+def print_stream(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+
+
+def print_report(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    width = max(map(len, report))
+    for key, value in report.items():
+        is_size = isinstance(value, int) and key.endswith(("bytes_per_device", "limit_bytes"))
+        print(showable(f"{key.replace('_', ' '):<{width}}  {format_bytes(value) if is_size else _readable(value)}"))
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key.replace('_', ' ')} {_readable(item)}" for key, item in value.items())
+    if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+        return f"[{', '.join(map(_readable, value))}]"
+    if value is None or isinstance(value, bool):
+        return {None: "unknown", True: "yes", False: "no"}[value]
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -4,8 +4,7 @@ import logging
 import sys
 from argparse import ArgumentParser, Namespace
 
-from bitnet_jax.cli.arguments import add_loading, add_sampling, load_model, sampling_options
-from bitnet_jax.cli.output import print_stream
+from bitnet_jax.cli.arguments import add_loading, add_sampling, load_model, print_stream, sampling_options
 
 log = logging.getLogger(__name__)
 

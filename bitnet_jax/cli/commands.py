@@ -38,7 +38,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
-    # argparse takes only one stretch of positionals, but overrides may stand on both sides of a flag.
+    # argparse takes only one run of positionals, but overrides may stand on both sides of a flag.
     arguments, rest = parser.parse_known_args(argv)
     collected = getattr(arguments, "overrides", getattr(arguments, "files", None))
     if rest and (collected is None or any(word.startswith("-") for word in rest)):

@@ -3,8 +3,7 @@
 import dataclasses
 from argparse import ArgumentParser, Namespace
 
-from bitnet_jax.cli.arguments import add_json, add_reading, reading_of
-from bitnet_jax.cli.output import print_report
+from bitnet_jax.cli.arguments import add_json, add_reading, print_report, reading_of
 from bitnet_jax.config import DataConfig
 from bitnet_jax.config.conversion import USUAL_CONTEXT, USUAL_GROUP, ConversionSettings
 from bitnet_jax.errors import exit_status_of
@@ -36,7 +35,7 @@ def run(arguments: Namespace) -> int:
 
 def _convert(arguments: Namespace) -> int:
     reading = reading_of(arguments, DataConfig())
-    from bitnet_jax.conversion import convert
+    from bitnet_jax.conversion.converting import convert
 
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     result = convert(

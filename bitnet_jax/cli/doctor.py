@@ -2,8 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from bitnet_jax.cli.arguments import add_config, add_json
-from bitnet_jax.cli.output import print_report
+from bitnet_jax.cli.arguments import add_config, add_json, print_report
 from bitnet_jax.config import load_config
 from bitnet_jax.errors import InputError
 

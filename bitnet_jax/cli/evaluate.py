@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bitnet_jax.cli.arguments import add_json, add_loading, add_reading, load_model, reading_of
-from bitnet_jax.cli.output import print_report
+from bitnet_jax.cli.arguments import add_json, add_loading, add_reading, load_model, print_report, reading_of
 from bitnet_jax.config import DataConfig
 from bitnet_jax.errors import InputError, showable
 from bitnet_jax.system.files import explain_write_errors
 
 if TYPE_CHECKING:
-    from bitnet_jax.inference import LanguageModel
+    from bitnet_jax.inference.language_model import LanguageModel
 
 _FOR_TASKS = ("include_path", "limit", "num_fewshot", "apply_chat_template", "samples")
 

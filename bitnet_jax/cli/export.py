@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from bitnet_jax.formats import export
+    from bitnet_jax.formats.exporting.export import export
 
     options = {name: getattr(arguments, name) for name in ("ternary_type", "embedding_type", "base", "merge")}
     print(export(arguments.model, arguments.format, arguments.output, arguments.checkpoint, **options))

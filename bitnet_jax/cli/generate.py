@@ -4,13 +4,20 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from bitnet_jax.cli.arguments import add_loading, add_reading, add_sampling, load_model, reading_of, sampling_options
-from bitnet_jax.cli.output import print_stream
+from bitnet_jax.cli.arguments import (
+    add_loading,
+    add_reading,
+    add_sampling,
+    load_model,
+    print_stream,
+    reading_of,
+    sampling_options,
+)
 from bitnet_jax.config import DataConfig
 from bitnet_jax.errors import InputError
 
 if TYPE_CHECKING:
-    from bitnet_jax.inference import LanguageModel
+    from bitnet_jax.inference.language_model import LanguageModel
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -2,8 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from bitnet_jax.cli.arguments import add_json, add_model
-from bitnet_jax.cli.output import print_report
+from bitnet_jax.cli.arguments import add_json, add_model, print_report
 from bitnet_jax.system.console import format_bytes
 
 
@@ -13,8 +12,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from bitnet_jax.formats import open_model
     from bitnet_jax.formats.inspecting import inspect_model, template_name
+    from bitnet_jax.formats.opening import open_model
 
     report = inspect_model(open_model(arguments.model, arguments.checkpoint, arguments.base))
     if not arguments.json:

@@ -4,10 +4,9 @@ import itertools
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from bitnet_jax.cli.arguments import add_config, add_json
-from bitnet_jax.cli.output import print_report
+from bitnet_jax.cli.arguments import add_config, add_json, print_report
 from bitnet_jax.config import load_config
-from bitnet_jax.config.upgrading import as_begun
+from bitnet_jax.config.loading import as_begun
 from bitnet_jax.errors import InputError, showable
 
 
@@ -19,9 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from bitnet_jax.data import check_sources
     from bitnet_jax.data.preparation import prepare_for
-    from bitnet_jax.data.showing import first_rows
+    from bitnet_jax.data.sources import check_sources
     from bitnet_jax.runs.folder import RunFolder
     from bitnet_jax.system.storage import Location
 
@@ -32,12 +30,15 @@ def run(arguments: Namespace) -> int:
     # Only a local run is looked at, so that preparing needs no access to a run's bucket.
     if "://" not in config.run.dir and (folder := RunFolder(Location.of(config.run.dir))).has_progress():
         config = as_begun(config, folder.read_config())
-    if config.model.init_from or config.run.branch_from:
+    form = "text"
+    if config.model.init_from or config.run.branch_from or config.train.objective != "next_token":  # These load JAX.
+        from bitnet_jax.training.objectives import objective_of
         from bitnet_jax.training.startup.warm_start import resolve
 
         start = resolve(config)
         config, tokenizer, conventions = start.config, start.tokenizer, start.text_conventions
-    corpus = prepare_for(config, tokenizer, conventions)
+        form = objective_of(config).data
+    corpus = prepare_for(config, form, tokenizer, conventions)
     if corpus.needed_context > config.model.context:
         from bitnet_jax.training.startup.context import fit_context
         from bitnet_jax.training.startup.warm_start import resolve
@@ -46,7 +47,11 @@ def run(arguments: Namespace) -> int:
         config, corpus = fit_context(start or resolve(config), corpus, None, None)
     corpus.report_long_records(config.model.context)
     report = corpus.summary() | corpus.packing_summary(config.model.context)
-    shown = first_rows(corpus, config, arguments.show) if arguments.show else {}
+    shown = {}
+    if arguments.show:
+        from bitnet_jax.data.showing import first_rows
+
+        shown = first_rows(corpus, config, arguments.show)
     print_report(report | shown if arguments.json else report, arguments.json)
     if shown and not arguments.json:
         _print_rows(shown, config.model.context)

@@ -2,14 +2,15 @@
 
 from bitnet_jax.config.data import DataConfig, SourceConfig, TokenizerConfig
 from bitnet_jax.config.loading import checked, dump_config, flatten, load_config, override, parse_config, presets
-from bitnet_jax.config.preferences import DpoConfig, GrpoConfig
 from bitnet_jax.config.rope import RopeScaling
 from bitnet_jax.config.schema import (
     CheckpointConfig,
     Config,
     DistillConfig,
     DistributedConfig,
+    DpoConfig,
     EvalConfig,
+    GrpoConfig,
     LoraConfig,
     MeshConfig,
     ModelConfig,
@@ -18,31 +19,3 @@ from bitnet_jax.config.schema import (
     StreamingConfig,
     TrainConfig,
 )
-
-__all__ = [
-    "CheckpointConfig",
-    "Config",
-    "DataConfig",
-    "DistillConfig",
-    "DistributedConfig",
-    "DpoConfig",
-    "EvalConfig",
-    "GrpoConfig",
-    "LoraConfig",
-    "MeshConfig",
-    "ModelConfig",
-    "OptimizerConfig",
-    "RopeScaling",
-    "RunConfig",
-    "SourceConfig",
-    "StreamingConfig",
-    "TokenizerConfig",
-    "TrainConfig",
-    "checked",
-    "dump_config",
-    "flatten",
-    "load_config",
-    "override",
-    "parse_config",
-    "presets",
-]

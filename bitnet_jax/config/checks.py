@@ -1,13 +1,12 @@
 """Refusing settings that are each valid, but contradict one another or would have no effect."""
 
 import math
-from typing import Any
 
-from bitnet_jax.config.data import DataConfig, check_data
-from bitnet_jax.config.preferences import DpoConfig, GrpoConfig
+from bitnet_jax.config.data import check_data
 from bitnet_jax.config.rope import check_rope_scaling
 from bitnet_jax.config.schema import (
     ADAPTER_FORMATS,
+    INT32,
     QUANTIZATION_SETTINGS,
     Config,
     DistillConfig,
@@ -21,6 +20,10 @@ from bitnet_jax.errors import InputError
 
 
 def check_config(config: Config) -> None:
+    if (tokens := config.train.batch_size * config.model.context) > INT32:
+        raise InputError(
+            f"train.batch_size times model.context is {tokens:,} tokens a step, and the most is {INT32:,}. Lower one."
+        )
     if config.model.init_from == "":
         raise InputError("model.init_from is empty. Name a model, or remove it.")
     if config.run.branch_from == "":
@@ -59,18 +62,17 @@ def _check_learning(config: Config) -> None:
         check_model(config.model)
     _check_recipe(config)
     _check_adapters(config)
-    _check_objective(config)
 
 
 def check_model(model: ModelConfig) -> None:
-    if not model.is_head_dim_set and (model.width % model.heads or model.head_dim % 2):
+    if model.head_dim is None and (model.width % model.heads or model.head_size % 2):
         fitting = [str(heads) for heads in range(1, min(model.width, 128) + 1) if model.width % (2 * heads) == 0]
         raise InputError(
             f"model.heads ({model.heads}) must divide model.width ({model.width}) into heads of even size. "
             + (f"Use one of {', '.join(fitting)}." if fitting else "Use an even width.")
         )
-    if model.head_dim % 2:
-        raise InputError(f"model.head_dim must be even, as RoPE turns pairs of values, not {model.head_dim}.")
+    if model.head_size % 2:
+        raise InputError(f"model.head_dim must be even, as RoPE turns pairs of values, not {model.head_size}.")
     if model.rope_scaling:
         check_rope_scaling(model.rope_scaling)
     if model.heads % model.kv_head_count:
@@ -129,8 +131,6 @@ def _check_recipe(config: Config) -> None:
         "streaming.buffers": (streaming.buffers and streaming.tier == "resident", "streaming.tier=host or disk"),
         "eval.task_limit": (config.eval.task_limit and not config.eval.tasks, "eval.tasks"),
         "eval.task_chat": (config.eval.task_chat and not config.eval.tasks, "eval.tasks"),
-        "The dpo section": (config.dpo != DpoConfig() and config.train.objective != "dpo", "train.objective=dpo"),
-        "The grpo section": (config.grpo != GrpoConfig() and config.train.objective != "grpo", "train.objective=grpo"),
         **{
             f"run.export={format}": (format in config.run.export and not config.lora.rank, "lora.rank")
             for format in ADAPTER_FORMATS
@@ -178,36 +178,6 @@ def _check_adapters(config: Config) -> None:
         raise InputError(
             "A LoRA run exports only its adapters. Set run.export=peft, gguf-adapter or ollama, and merge with "
             "`bitnet-jax export`."
-        )
-
-
-def _check_objective(config: Config) -> None:
-    train, data, grpo = config.train, config.data, config.grpo
-    if train.objective == "next_token":
-        return
-    if not config.model.init_from:
-        raise InputError(f"train.objective={train.objective} tunes a trained model. Name a MODEL in model.init_from.")
-    sources: list[Any] = [data, *(each for each in (*data.train, *data.validation) if not isinstance(each, str))]
-    unsuited = {
-        "distill.teacher": config.distill.teacher,
-        "train.float_steps": train.float_steps,
-        "train.ramp_steps": train.ramp_steps,
-        "train.convert": train.convert,
-        "model.dropout": config.model.dropout,
-        "data.packing=legacy": data.packing == "legacy",
-        "data.text_key beside data.prompt_key": any(
-            (each.prompt_key or data.prompt_key) and (each.text_key or data.text_key) != DataConfig.text_key
-            for each in sources
-        ),
-        "streaming.tier": train.objective == "grpo" and config.streaming.tier != "resident",
-    }
-    for key in filter(unsuited.get, unsuited):
-        raise InputError(f"{key} doesn't work with train.objective={train.objective}. Restore its default.")
-    if train.objective == "grpo" and not grpo.reward:
-        raise InputError("GRPO needs grpo.reward: exact_answer, or a function with @bitnet_jax.register_reward.")
-    if train.objective == "grpo" and train.batch_size % grpo.samples:
-        raise InputError(
-            f"grpo.samples ({grpo.samples}) must divide train.batch_size ({train.batch_size}), which counts answers."
         )
 
 

@@ -55,12 +55,12 @@ class DataConfig:
     keep_line_ends: bool = False
     skip_bad_records: bool = False
     max_record_bytes: int = setting(64 << 20, at_least=1)
-    max_tokens: int | None = setting(None, at_least=1)
+    max_tokens: int | None = setting(None, at_least=1, at_most=1e300)
     cache_dir: str | None = None
     prompt_key: str | None = setting(None, escapes=True)
     holdout: HoldoutRule = "spread"
     packing: Packing = "whole"
-    long_records: Literal["keep", "drop"] = "keep"
+    long_records: Literal["keep", "drop"] = setting("keep", change="start")
 
     @property
     def is_cache_shared(self) -> bool:

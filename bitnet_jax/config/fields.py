@@ -27,9 +27,31 @@ class Unquoted(str):
     """A YAML scalar as it was typed. The setting's type decides what it means, so `3e-4` and `off` aren't misread."""
 
 
-def setting(default: T, *, escapes: bool = False, **bounds: float) -> T:
-    """A field with bounds (`at_least`, `above`, `at_most`, `below`). `escapes` reads an unquoted \\n or \\t as such."""
-    return dataclasses.field(default=default, metadata={"bounds": bounds, "escapes": escapes})
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What a field says of itself. The defaults suit a new key that changes the model."""
+
+    change: Literal["never", "branch", "start", "resume", "free", "launch"] | None = None
+    """Who may change it. A resume keeps the first three, and a branch inherits the first two, but may change "branch".
+    "resume" changes a run's result, "free" doesn't, and "launch" isn't even reported. None follows its section."""
+    inherit: Literal["default", "fixed", "fixed_for_lora", "adds_weights", "no"] = "default"
+    """Whether `model.init_from` gives its value, and whether the user may then set another."""
+    export: Literal["refused", "stored", "ignored"] = "refused"
+    """An export is refused unless it has its default, or stores it, or is right without it."""
+    ternary: bool = False
+    """Only a quantized model has a use for it."""
+    escapes: bool = False
+    """An unquoted \\n or \\t is read as such."""
+
+
+def setting(default: T, **options: Any) -> T:
+    """A field with bounds (`at_least`, `above`, `at_most`, `below`), and any of `Rules`."""
+    bounds = {name: options.pop(name) for name in _BOUNDS if name in options}
+    return dataclasses.field(default=default, metadata={"bounds": bounds, "rules": Rules(**options)})
+
+
+def rules_of(cls: Any) -> dict[str, Rules]:
+    return {field.name: field.metadata.get("rules", Rules()) for field in dataclasses.fields(cls)}
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -63,12 +85,12 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         if name not in fields:
             raise InputError(f"Unknown config key {key}. {nearest(key, (prefix + known for known in fields))}")
         metadata = fields[name].metadata
-        if metadata.get("escapes") and isinstance(value, Unquoted):
+        if metadata.get("rules", Rules()).escapes and isinstance(value, Unquoted):
             value = Unquoted(unescape(value))
         converted[name] = result = convert(value, hints[name], key)
         for bound, limit in metadata.get("bounds", {}).items():
             if result is not None and not _BOUNDS[bound](result, limit):
-                raise InputError(f"{key} must be {bound.replace('_', ' ')} {limit}, not {result}.")
+                raise InputError(f"{key} must be {bound.replace('_', ' ')} {limit:,}, not {result:.10g}.")
     for name, field in fields.items():
         if name not in converted and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"{prefix}{name} is missing. Add it.")
@@ -88,7 +110,9 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         items = value if isinstance(value, list | tuple) else [] if is_null(value) else [value]
         return tuple(convert(item, options[0], f"{key}[{index}]") for index, item in enumerate(items))
     if origin is Literal:
-        return _choice(value, options, key)
+        if value not in options:
+            raise InputError(f"{key} must be one of {', '.join(options)}, not {brief(value)}.")
+        return str(value)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         if not isinstance(value, Mapping):
             raise InputError(f"{key} must hold keys and values, not {brief(value)}.")
@@ -100,16 +124,6 @@ def convert(value: Any, hint: Any, key: str) -> Any:
             f"{key} must be {_TYPE_NAMES[hint]}, not {'empty' if is_null(value) else brief(value)}.{advice}"
         )
     return result
-
-
-def _choice(value: Any, options: tuple[str, ...], key: str) -> str:
-    if value in options:
-        return str(value)
-    # A choice such as model.remat also reads as a switch.
-    switch = _scalar(value, bool)
-    if switch is not None and {"none", "full"} <= set(options):
-        return "full" if switch else "none"
-    raise InputError(f"{key} must be one of {', '.join(options)}, not {brief(value)}.")
 
 
 def _scalar(value: Any, kind: type) -> Any:

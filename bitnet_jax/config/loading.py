@@ -1,6 +1,8 @@
 """From a file or preset, its `extends` chain and overrides to a checked Config, and back to YAML."""
 
 import dataclasses
+import json
+import logging
 import os
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,46 +11,30 @@ from typing import Any
 
 import yaml
 
-from bitnet_jax.config.branches import LEARNING_KEYS
 from bitnet_jax.config.checks import check_config
 from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
-from bitnet_jax.config.limits import check_limits
-from bitnet_jax.config.revisions import FIRST_PRESETS
-from bitnet_jax.config.schema import QUANTIZATION_SETTINGS, Config
-from bitnet_jax.config.tuning import FITTED_KEYS, TUNING_KEYS
+from bitnet_jax.config.schema import FITTED_KEYS, INHERITED_KEYS, RULES, SECTIONS, TUNING_KEYS, Config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
+from bitnet_jax.migrations import configs as migrations
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 4
 
-_SECTIONS: dict[str, Any] = {
-    name: cls for name, cls in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(cls)
-}
 _KEY_TYPES = {
-    f"{section}.{name}": hint for section, cls in _SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
+    f"{section}.{name}": hint for section, cls in SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
 }
 _EXCLUSIVE_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
-_DATA_OF_VERSION = {
-    "1": {"long_records": "drop", "packing": "legacy", "holdout": "legacy"},
-    "2": {"long_records": "drop", "packing": "legacy"},
-    "3": {"long_records": "drop"},
-}
-_ONLY_FOR_TERNARY = {"train.convert", *(f"model.{name}" for name in QUANTIZATION_SETTINGS)}
-
-Assignment = tuple[str, Any]
 
 
-class _Implied(typing.NamedTuple):
-    """A value that the user didn't choose."""
-
+class Assignment(typing.NamedTuple):
+    key: str
     value: Any
-
-
-class _Earlier(typing.NamedTuple):
-    """Follows a preset's value, and gives the one that release 0.1.0 had."""
-
-    text: str
+    is_chosen: bool = True
+    """By the user."""
+    preset: str | None = None
 
 
 class _Dumper(yaml.SafeDumper):
@@ -60,7 +46,7 @@ class _Dumper(yaml.SafeDumper):
 def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file or a preset by name, then apply `key=value` overrides in order."""
     path = _locate(os.fspath(source), Path())
-    return _assemble([("run.dir", f"runs/{path.stem}"), *_read_chain(path, ()), *_parse_overrides(overrides)])
+    return _assemble([Assignment("run.dir", f"runs/{path.stem}"), *_read_chain(path, ()), *_parse_overrides(overrides)])
 
 
 def override(config: Config, overrides: Iterable[str]) -> Config:
@@ -91,7 +77,7 @@ def checked(config: Config) -> Config:
 
 def flatten(config: Config) -> dict[str, Any]:
     """Every setting by its dotted key."""
-    sections = {section: dataclasses.asdict(getattr(config, section)) for section in _SECTIONS}
+    sections = {section: dataclasses.asdict(getattr(config, section)) for section in SECTIONS}
     return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
 
 
@@ -103,7 +89,7 @@ def given_settings(config: Config) -> dict[str, Any]:
 
 def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str, object]]:
     if config.run.branch_from:
-        keys = {key for key in _KEY_TYPES if key.startswith(LEARNING_KEYS)} - {*chosen}
+        keys = {key for key in _KEY_TYPES if key in INHERITED_KEYS or key.startswith("model.")} - {*chosen}
     else:
         replaceable = ("model.", "tokenizer.", *TUNING_KEYS, *FITTED_KEYS)
         keys = {key for key in _KEY_TYPES if key.startswith(replaceable)} - {*chosen, "model.init_from"}
@@ -112,8 +98,29 @@ def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str
 
 def _assignments_of(config: Config) -> list[Assignment]:
     given, settings = given_settings(config), flatten(config)
-    earlier = [(key, _Earlier(text)) for key, value, text in config.revised if settings[key] == value]
-    return [*((key, value if key in given else _Implied(value)) for key, value in settings.items()), *earlier]
+    preset_of = {key: preset for key, value, preset in config.from_presets if settings[key] == value}
+    return [Assignment(key, value, key in given, preset_of.get(key)) for key, value in settings.items()]
+
+
+def as_begun(config: Config, saved: Config) -> Config:
+    """A run keeps the values that were chosen for it, whatever today's defaults and presets say."""
+    now, then = flatten(config), flatten(saved)
+    chosen = [*TUNING_KEYS * bool(config.model.init_from), *FITTED_KEYS] * (not config.run.branch_from)
+    kept = given_settings(saved).keys() - given_settings(config).keys()
+    overrides = [text for text in migrations.begun_with(config, saved) if _differs(text, now, then)]
+    overrides += [f"{key}={json.dumps(then[key])}" for key in chosen if key in kept]
+    if changes := [text for text in overrides if _differs(text, now, then)]:
+        log.info(f"Keeping what this began with: {' '.join(changes)}.")
+    return override(config, overrides) if overrides else config
+
+
+def _differs(override: str, now: dict[str, Any], then: dict[str, Any]) -> bool:
+    return now[key := override.partition("=")[0]] != then[key]
+
+
+def comparable_text(config: Config) -> str:
+    """A text that stays the same when configs gain keys."""
+    return migrations.without_later_defaults(dump_config(config), dump_config(Config()))
 
 
 def presets(subfolder: str = "") -> dict[str, Path]:
@@ -149,11 +156,9 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> Iterator[Assignment]:
         yield from _read_chain(_locate(parent, path.parent), (*children, path.resolve()))
     own = _assignments(content, str(path))
     # `model.init_from` may replace a preset's values, unless the preset itself sets it.
-    is_preset = path.resolve() in presets().values()
-    is_implied = is_preset and "model.init_from" not in dict(own)
-    yield from ((key, _Implied(value) if is_implied else value) for key, value in own)
-    if is_preset:
-        yield from ((key, _Earlier(text)) for key, text in FIRST_PRESETS.get(path.stem, {}).items())
+    preset = path.stem if path.resolve() in presets().values() else None
+    is_chosen = not preset or any(each.key == "model.init_from" for each in own)
+    yield from (each._replace(is_chosen=is_chosen, preset=preset) for each in own)
 
 
 def _without_version(content: Any, origin: str) -> dict[str, Any]:
@@ -163,16 +168,13 @@ def _without_version(content: Any, origin: str) -> dict[str, Any]:
         raise InputError(f"{origin} must hold sections such as `model:`, each with its keys indented below it.")
     version = str(content.get("format_version"))
     pop_format_version(content, FORMAT_VERSION, origin)
-    # A run writes every key, so one that it lacks came later. A file written by hand gets today's default.
-    if isinstance(data := content.get("data"), dict) and "max_record_bytes" in data:
-        content["data"] = _DATA_OF_VERSION.get(version, {}) | data
-    return content
+    return migrations.upgrade_config(content, version)
 
 
 def _assignments(content: Mapping[str, Any], origin: str) -> list[Assignment]:
     found: dict[str, Any] = {}
     for name, value in content.items():
-        if name not in _SECTIONS:
+        if name not in SECTIONS:
             pairs = [(name, value)]
         elif isinstance(value, Mapping) or is_null(value):
             pairs = [(f"{name}.{key}", item) for key, item in ({} if is_null(value) else value).items()]
@@ -184,7 +186,7 @@ def _assignments(content: Mapping[str, Any], origin: str) -> list[Assignment]:
             if key in found:
                 raise InputError(f"{origin}: duplicate key {key}. Keep one.")
             found[key] = item
-    return list(found.items())
+    return [Assignment(*item) for item in found.items()]
 
 
 def _nearest_key(key: str) -> str:
@@ -192,9 +194,9 @@ def _nearest_key(key: str) -> str:
     elsewhere = [known for known in _KEY_TYPES if known.endswith(f".{name}")]
     if elsewhere:
         return f"Did you mean {' or '.join(elsewhere)}?"
-    if section in _SECTIONS:
+    if section in SECTIONS:
         return nearest(key, (known for known in _KEY_TYPES if known.startswith(f"{section}.")))
-    return nearest(key, _KEY_TYPES) if section else nearest(key, [*_SECTIONS, "extends"])
+    return nearest(key, _KEY_TYPES) if section else nearest(key, [*SECTIONS, "extends"])
 
 
 def _parse_overrides(overrides: Iterable[str]) -> list[Assignment]:
@@ -208,30 +210,21 @@ def _parse_override(override: str) -> list[Assignment]:
 
 
 def _assemble(assignments: Iterable[Assignment]) -> Config:
-    values: dict[str, Any] = {}
-    is_chosen: dict[str, bool] = {}
-    earlier: dict[str, str] = {}
-    for key, value in assignments:
-        if isinstance(value, _Earlier):
-            earlier[key] = value.text
-            continue
-        earlier.pop(key, None)
-        is_chosen[key] = not isinstance(value, _Implied)
-        values[key] = value = value if is_chosen[key] else value.value
-        if key in _EXCLUSIVE_KEYS and not is_null(value):
-            values[_EXCLUSIVE_KEYS[key]] = None
-    if values.get("model.weights") == "float":  # One override still gives a preset's float twin.
-        for key in _ONLY_FOR_TERNARY & earlier.keys():
-            del values[key], is_chosen[key], earlier[key]
+    last: dict[str, Assignment] = {}
+    for each in assignments:
+        last[each.key] = each
+        if (other := _EXCLUSIVE_KEYS.get(each.key)) and not is_null(each.value):
+            last[other] = Assignment(other, None)
+    if "model.weights" in last and last["model.weights"].value == "float":  # One override gives a preset's float twin.
+        last = {key: each for key, each in last.items() if not (each.preset and RULES[key].ternary)}
     sections: dict[str, dict[str, Any]] = {}
-    for key, value in values.items():
+    for key, each in last.items():
         section, name = key.split(".")
-        sections.setdefault(section, {})[name] = value
-    config = build(Config, sections)
-    implied = _implied_pairs(config, filter(is_chosen.get, is_chosen))
-    revised = tuple((key, flatten(config)[key], text) for key, text in earlier.items())
-    config = dataclasses.replace(config, implied=implied, revised=revised)
-    check_limits(flatten(config))
+        sections.setdefault(section, {})[name] = each.value
+    settings = flatten(config := build(Config, sections))
+    implied = _implied_pairs(config, [key for key, each in last.items() if each.is_chosen])
+    from_presets = tuple((key, settings[key], each.preset) for key, each in last.items() if each.preset)
+    config = dataclasses.replace(config, implied=implied, from_presets=from_presets)
     # The tokenizer's settings are checked once the source of `model.init_from` has filled in the rest of them.
     awaits_source = config.model.init_from and config.implied
     check_config(dataclasses.replace(config, tokenizer=TokenizerConfig()) if awaits_source else config)

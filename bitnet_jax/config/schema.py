@@ -1,12 +1,12 @@
 """Every setting, with its type, default and range. docs/config.md says what each one does."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import partial
+from typing import Any, Literal, get_args
 
 from bitnet_jax.config.data import DataConfig, TokenizerConfig
-from bitnet_jax.config.fields import build, setting
-from bitnet_jax.config.preferences import DpoConfig, GrpoConfig, ObjectiveName
+from bitnet_jax.config.fields import build, rules_of, setting
 from bitnet_jax.config.rope import RopeScaling
 
 ExportFormat = Literal["hf", "hf-latent", "gguf", "peft", "gguf-adapter", "ollama"]
@@ -14,99 +14,78 @@ EXPORT_FORMATS = get_args(ExportFormat)
 ADAPTER_FORMATS = ("peft", "gguf-adapter")
 FILE_FORMATS = {"gguf": "model.gguf", "gguf-adapter": "adapter.gguf"}
 """With their names in a run's folder. The others are folders."""
-QUANTIZER_SETTINGS = ("quantizer", "quantizer_options", "per_channel", "scale_group")
-QUANTIZATION_SETTINGS = (*QUANTIZER_SETTINGS, "activation_bits", "float_layers", "float_projections")
-"""The fields of ModelConfig that only a quantized model has a use for."""
-_FIRST_RELEASE_FIELDS = 23
+INT32, FLOAT32 = 2**31 - 1, 3.4e38
+"""The ceilings of numbers that reach a device or size an array."""
 
-if TYPE_CHECKING:
-    HeadSize = Any
-else:
-    HeadSize = int | None
-
-
-class _WidthOverHeads(int):
-    """A `head_dim` that was left unset. It reads as a number, yet follows a new width in `dataclasses.replace`."""
-
-    def __deepcopy__(self, _: object) -> None:
-        """So `dataclasses.asdict`, and with it a saved config, leaves it unset too."""
+_shape: Any = partial(setting, inherit="fixed", export="stored")
+_quantization: Any = partial(setting, inherit="fixed_for_lora", export="stored", ternary=True)
+_compute: Any = partial(setting, change="resume", inherit="no", export="ignored")
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str = "runs/default"
-    seed: int = setting(0, at_least=0, below=2**31)
+    dir: str = setting("runs/default", change="launch")
+    seed: int = setting(0, at_least=0, at_most=INT32, change="branch")
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     lock: Literal["auto", "lease"] = "auto"
-    take_over: bool = False
+    take_over: bool = setting(False, change="launch")
     compile_cache: bool = True
     sample_prompt: str = setting("", escapes=True)
-    sample_tokens: int = setting(120, at_least=0)
+    sample_tokens: int = setting(120, at_least=0, at_most=INT32)
     profile_steps: tuple[int, ...] = ()
     export: tuple[ExportFormat, ...] = ()
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    branch_from: str | None = None
+    branch_from: str | None = setting(None, change="start")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    width: int = setting(256, at_least=2)
-    layers: int = setting(4, at_least=1)
-    heads: int = setting(4, at_least=1)
-    kv_heads: int | None = setting(None, at_least=1)
-    ffn: int = setting(768, at_least=1)
-    context: int = setting(256, at_least=2)
-    activation: Literal["silu", "relu2"] = "silu"
-    weights: Literal["ternary", "float"] = "ternary"
-    quantizer: str = "absmean"
-    per_channel: bool = False
-    activation_bits: int | None = setting(8, at_least=2, at_most=8)
-    tie_head: bool = True
-    dropout: float = setting(0.0, at_least=0, below=1)
-    sub_norms: bool = True
-    window: int | None = setting(None, at_least=1)
-    document_mask: bool = False
-    matmul: Literal["auto", "native", "fused", "int8", "fake", "float"] = "auto"
-    backward: Literal["auto", "float", "int8"] = "auto"
-    attention: Literal["auto", "native", "cudnn", "splash", "blockwise", "dense"] = "auto"
-    remat: Literal["none", "full", "matmuls"] = "none"
-    rope_base: float = setting(10_000.0, above=1)
-    norm_eps: float = setting(1e-5, above=0)
-    init_from: str | None = None
-    # New fields go below, each with a default under which the model is what it was without it.
-    scale_group: int | None = setting(None, at_least=2)
-    quantizer_options: tuple[str, ...] = ()
-    float_layers: tuple[int, ...] = ()
-    float_projections: tuple[str, ...] = ()
-    head_dim: HeadSize = setting(None, at_least=2)
-    qk_norm: bool = False
-    rope_scaling: RopeScaling | None = None
+    width: int = _shape(256, at_least=2, at_most=INT32)
+    layers: int = _shape(4, at_least=1, at_most=2**14)
+    heads: int = _shape(4, at_least=1, at_most=INT32)
+    kv_heads: int | None = _shape(None, at_least=1, at_most=INT32)
+    ffn: int = _shape(768, at_least=1, at_most=INT32)
+    context: int = setting(256, at_least=2, at_most=INT32, export="stored")
+    activation: Literal["silu", "relu2"] = _shape("silu")
+    weights: Literal["ternary", "float"] = _shape("ternary", inherit="fixed_for_lora")
+    quantizer: str = _quantization("absmean", export="ignored")
+    per_channel: bool = _quantization(False)
+    activation_bits: int | None = _quantization(8, at_least=2, at_most=8)
+    tie_head: bool = _shape(True, inherit="adds_weights")
+    dropout: float = setting(0.0, at_least=0, below=1, inherit="no", export="ignored")
+    sub_norms: bool = _shape(True, inherit="adds_weights")
+    window: int | None = setting(None, at_least=1, at_most=INT32, export="ignored")  # It must cover the context.
+    document_mask: bool = setting(False, export="stored")
+    matmul: Literal["auto", "native", "fused", "int8", "fake", "float"] = _compute("auto")
+    backward: Literal["auto", "float", "int8"] = _compute("auto")
+    attention: Literal["auto", "native", "cudnn", "splash", "blockwise", "dense"] = _compute("auto")
+    remat: Literal["none", "full", "matmuls"] = _compute("none", change="free")
+    rope_base: float = _shape(10_000.0, above=1)
+    norm_eps: float = _shape(1e-5, above=0)
+    init_from: str | None = setting(None, inherit="no", export="ignored")
+    scale_group: int | None = _quantization(None, at_least=2)
+    quantizer_options: tuple[str, ...] = _quantization((), export="ignored")
+    float_layers: tuple[int, ...] = _quantization(())
+    float_projections: tuple[str, ...] = _quantization(())
+    head_dim: int | None = _shape(None, at_least=2, at_most=2**16)
+    qk_norm: bool = _shape(False, inherit="adds_weights")
+    rope_scaling: RopeScaling | None = _shape(None, inherit="fixed_for_lora")
+    # In every section, add a field last, with a default that changes nothing.
 
     def __post_init__(self) -> None:
-        if self.head_dim is None or isinstance(self.head_dim, _WidthOverHeads):
-            object.__setattr__(self, "head_dim", _WidthOverHeads(self.width // (self.heads or 1)))
         if isinstance(self.rope_scaling, Mapping):
             object.__setattr__(self, "rope_scaling", build(RopeScaling, self.rope_scaling, "model.rope_scaling."))
 
-    def __deepcopy__(self, _: object) -> "ModelConfig":
-        return self
-
-    def __repr__(self) -> str:
-        """Stored stamps hash this, so it names a field from after release 0.1.0 only if that is set."""
-        shown = {each.name: getattr(self, each.name) for each in fields(self)[:_FIRST_RELEASE_FIELDS]}
-        return f"ModelConfig({', '.join(f'{name}={value!r}' for name, value in (shown | self.later_settings).items())})"
-
     @property
-    def later_settings(self) -> dict[str, Any]:
-        """The fields from after release 0.1.0 that aren't at their defaults."""
-        later = {each.name for each in fields(self)[_FIRST_RELEASE_FIELDS:]}
-        return {name: value for name, value in self.changed_settings.items() if name in later}
+    def resolved(self) -> dict[str, Any]:
+        """The fields, with the sizes that an unset one stands for."""
+        return vars(self) | {"kv_heads": self.kv_head_count, "head_dim": self.head_size}
 
     @property
     def changed_settings(self) -> dict[str, Any]:
         """The fields that aren't at their defaults, as values that JSON can hold."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)} | {
-            "head_dim": None if self.heads_fill_width else self.head_dim,
+        values = vars(self) | {
+            "head_dim": None if self.heads_fill_width else self.head_size,
             "rope_scaling": self.rope_scaling and self.rope_scaling.settings,
         }
         return {name: value for name, value in values.items() if value != getattr(ModelConfig, name)}
@@ -117,54 +96,68 @@ class ModelConfig:
         return self.weights == "float" or is_chosen or projection in self.float_projections
 
     @property
-    def attention_width(self) -> int:
-        """Of all the query heads together."""
-        return self.heads * self.head_dim
-
-    @property
-    def heads_fill_width(self) -> bool:
-        return self.attention_width == self.width
-
-    @property
-    def is_head_dim_set(self) -> bool:
-        return not isinstance(self.head_dim, _WidthOverHeads)
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
 
     @property
     def kv_head_count(self) -> int:
         return self.kv_heads or self.heads
 
+    @property
+    def attention_width(self) -> int:
+        """Of all the query heads together."""
+        return self.heads * self.head_size
+
+    @property
+    def heads_fill_width(self) -> bool:
+        return self.attention_width == self.width
+
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int | None = setting(1000, at_least=1, below=2**31)
-    epochs: float | None = setting(None, above=0)
-    batch_size: int = setting(16, at_least=1)
-    accumulate: int = setting(1, at_least=1)
+    steps: int | None = setting(1000, at_least=1, at_most=INT32)
+    epochs: float | None = setting(None, above=0, at_most=INT32)
+    # The host gathers a whole batch before the device can say that it doesn't fit.
+    batch_size: int = setting(16, at_least=1, at_most=2**24, change="never")
+    accumulate: int = setting(1, at_least=1, change="free")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    log_every: int = setting(10, at_least=1)
-    data_wait_warning_ms: float = setting(1000.0, above=0)
+    log_every: int = setting(10, at_least=1, change="free")
+    data_wait_warning_ms: float = setting(1000.0, above=0, change="free")
     max_bad_steps: int = setting(25, at_least=1)
     deterministic: bool = True
-    float_steps: int = setting(0, at_least=0)
-    ramp_steps: int = setting(0, at_least=0)
-    statistics_every: int = setting(100, at_least=0)
-    convert: bool = False
-    objective: ObjectiveName = "next_token"
+    float_steps: int = setting(0, at_least=0, change="branch")
+    ramp_steps: int = setting(0, at_least=0, change="branch")
+    statistics_every: int = setting(100, at_least=0, change="free")
+    convert: bool = setting(False, change="never", ternary=True)
+    objective: str = setting("next_token", change="never")
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: str = "adamw"
-    lr: float = setting(3e-3, above=0)
-    warmup_steps: int | None = setting(None, at_least=0)
+    name: str = setting("adamw", change="never")
+    lr: float = setting(3e-3, above=0, at_most=FLOAT32)
+    warmup_steps: int | None = setting(None, at_least=0, at_most=INT32)
     schedule: Literal["cosine", "linear", "constant", "wsd", "two_stage"] = "cosine"
     decay_fraction: float | None = setting(None, above=0, at_most=1)
-    adamw_lr: float | None = setting(None, above=0)
+    adamw_lr: float | None = setting(None, above=0, at_most=FLOAT32)
     final_lr_fraction: float = setting(0.02, at_least=0, at_most=1)
-    weight_decay: float = setting(0.1, at_least=0)
-    clip: float | None = setting(1.0, at_least=0)
+    weight_decay: float = setting(0.1, at_least=0, at_most=FLOAT32)
+    clip: float | None = setting(1.0, at_least=0, at_most=FLOAT32)
     beta1: float = setting(0.9, at_least=0, below=1)
     beta2: float = setting(0.95, at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class DpoConfig:
+    beta: float = setting(0.1, above=0)
+
+
+@dataclass(frozen=True)
+class GrpoConfig:
+    reward: str | None = None
+    samples: int = setting(8, at_least=2, change="never")
+    max_new_tokens: int = setting(128, at_least=1, change="never")
+    kl: float = setting(0.0, at_least=0)
 
 
 @dataclass(frozen=True)
@@ -176,8 +169,8 @@ class DistillConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: int | None = setting(None, at_least=1)
-    alpha: float | None = setting(None, above=0)
+    rank: int | None = setting(None, at_least=1, at_most=INT32)
+    alpha: float | None = setting(None, above=0, at_most=FLOAT32)
     targets: tuple[str, ...] = ("query", "key", "value", "output", "gate", "up", "down")
 
     @property
@@ -237,34 +230,61 @@ class MeshConfig:
 class DistributedConfig:
     mode: Literal["auto", "on", "off"] = "auto"
     coordinator: str | None = None
-    processes: int | None = setting(None, at_least=1)
+    processes: int | None = setting(None, at_least=1, at_most=INT32)
     process_id: int | None = setting(None, at_least=0)
 
 
 @dataclass(frozen=True)
 class Config:
-    run: RunConfig = RunConfig()
-    model: ModelConfig = ModelConfig()
-    tokenizer: TokenizerConfig = TokenizerConfig()
-    data: DataConfig = DataConfig()
-    train: TrainConfig = TrainConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    distill: DistillConfig = DistillConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    mesh: MeshConfig = MeshConfig()
-    distributed: DistributedConfig = DistributedConfig()
+    run: RunConfig = setting(RunConfig(), change="free")
+    model: ModelConfig = setting(ModelConfig(), change="never")
+    tokenizer: TokenizerConfig = setting(TokenizerConfig(), change="never")
+    data: DataConfig = setting(DataConfig(), change="free")  # It is compared by its tokens, so a corpus may move.
+    train: TrainConfig = setting(TrainConfig(), change="resume")
+    optimizer: OptimizerConfig = setting(OptimizerConfig(), change="branch")
+    distill: DistillConfig = setting(DistillConfig(), change="branch")
+    eval: EvalConfig = setting(EvalConfig(), change="resume")
+    checkpoint: CheckpointConfig = setting(CheckpointConfig(), change="free")
+    mesh: MeshConfig = setting(MeshConfig(), change="free")
+    distributed: DistributedConfig = setting(DistributedConfig(), change="launch")
+    lora: LoraConfig = setting(LoraConfig(), change="never")
+    streaming: StreamingConfig = setting(StreamingConfig(), change="free")
+    dpo: DpoConfig = setting(DpoConfig(), change="branch")
+    grpo: GrpoConfig = setting(GrpoConfig(), change="branch")
     implied: frozenset[tuple[str, object]] | None = field(default=None, compare=False, repr=False)
     """Not a setting: the (key, value) pairs that only a default or a preset chose, and that `model.init_from` or the
     records may replace. A branch has those of all that it inherits. None stands for the defaults."""
-    lora: LoraConfig = LoraConfig()
-    streaming: StreamingConfig = StreamingConfig()
-    revised: tuple[tuple[str, object, str], ...] = field(default=(), compare=False, repr=False)
-    """Not a setting: (key, value, its value in release 0.1.0) for what a preset chose, and has changed since."""
-    dpo: DpoConfig = DpoConfig()
-    grpo: GrpoConfig = GrpoConfig()
+    from_presets: tuple[tuple[str, object, str], ...] = field(default=(), compare=False, repr=False)
+    """Not a setting: (key, value, preset) for each value that a preset chose."""
 
     @property
-    def rows_per_step(self) -> int:
-        """How many of the data's rows a step takes. GRPO makes several sequences of each."""
-        return self.train.batch_size // (self.grpo.samples if self.train.objective == "grpo" else 1)
+    def steps_until_ternary(self) -> int:
+        return self.train.float_steps + self.train.ramp_steps if self.model.weights == "ternary" else 0
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Config":
+        """By dotted key, and unchecked."""
+        config = self
+        for key, value in settings.items():
+            section, name = key.split(".")
+            config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
+        return config
+
+
+SECTIONS: dict[str, Any] = {each.name: each.type for each in fields(Config) if is_dataclass(each.type)}
+RULES = {
+    f"{section}.{name}": replace(rules, change=rules.change or rules_of(Config)[section].change)
+    for section, cls in SECTIONS.items()
+    for name, rules in rules_of(cls).items()
+}
+MODEL_RULES = {name: RULES[f"model.{name}"] for name in rules_of(ModelConfig)}
+QUANTIZATION_SETTINGS = tuple(name for name, rules in MODEL_RULES.items() if rules.ternary)
+COMPUTE_SETTINGS = tuple(name for name, rules in MODEL_RULES.items() if rules.change in ("resume", "free"))
+INHERITED_KEYS = tuple(key for key, rules in RULES.items() if rules.change in ("never", "branch"))
+"""With the data and the length, these decide what a run learns. A branch takes them from its parent."""
+TUNING_KEYS = tuple(
+    f"optimizer.{name}"
+    for name in ("lr", "adamw_lr", "schedule", "warmup_steps", "decay_fraction", "final_lr_fraction", "weight_decay")
+)
+"""A tune takes these from the user or from its objective, and never from a pretraining preset."""
+FITTED_KEYS = ("model.context", "grpo.max_new_tokens")
+"""Unless the user sets these, they are fitted to the records."""

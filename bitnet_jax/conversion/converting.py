@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bitnet_jax.backends.packed import WORD_INPUTS
 from bitnet_jax.config import DataConfig, ModelConfig, TokenizerConfig
 from bitnet_jax.config.conversion import USUAL_GROUP, ConversionSettings
 from bitnet_jax.config.fields import build
-from bitnet_jax.conversion.calibration import draw_calibration
-from bitnet_jax.conversion.walking import converted, ternary_config
-from bitnet_jax.data import check_sources, prepare
+from bitnet_jax.conversion.layerwise import converted, draw_calibration, ternary_config
+from bitnet_jax.data.preparation import prepare
+from bitnet_jax.data.sources import check_sources
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats import export, open_model
 from bitnet_jax.formats.exporting.destination import checked_destination
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.exporting.limits import check_exportable
-from bitnet_jax.quant.packing import WORD_INPUTS
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory

@@ -55,8 +55,8 @@ def fit_block(
 @partial(jax.jit, static_argnums=0)
 def _targets(runner: BlockRunner, floats: BlockWeights, hidden: Hidden) -> list[jax.Array]:
     """For each stage, the residual stream that it should leave, or else the input that it should have had."""
-    traffic = runner.listen(floats, hidden)
-    return [(traffic.after if stage.producer else traffic.inputs)[stage.names[0]] for stage in STAGES]
+    seen = runner.activations(floats, hidden)
+    return [(seen.after if stage.producer else seen.inputs)[stage.names[0]] for stage in STAGES]
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
@@ -68,11 +68,11 @@ def _add_products(
     target: jax.Array,
     sums: tuple[jax.Array, ...],
 ) -> tuple[jax.Array, jax.Array]:
-    traffic = runner.listen(weights, hidden)
-    x = traffic.inputs[stage.names[0]]
+    seen = runner.activations(weights, hidden)
+    x = seen.inputs[stage.names[0]]
     if stage.producer:  # The next norm divides by the stream's size, so a token's error counts relative to that.
         share = jax.lax.rsqrt(jnp.square(target).mean(-1, keepdims=True) + runner.config.norm_eps)
-        x, target = x * share, (target - traffic.before[stage.names[0]]) * share
+        x, target = x * share, (target - seen.before[stage.names[0]]) * share
     x_TI, target_TD = (each.reshape(-1, each.shape[-1]) for each in (x, target))
     return sums[0] + x_TI.T @ x_TI, sums[1] + x_TI.T @ target_TD
 
@@ -92,7 +92,7 @@ def _fit_stage(
         assert stage.producer
         source = matrices[stage.producer]
         # Several heads may read the same value, and then need the same factor.
-        shape = (config.kv_head_count, -1, config.head_dim) if stage.producer == "value" else (1, 1, -1)
+        shape = (config.kv_head_count, -1, config.head_size) if stage.producer == "value" else (1, 1, -1)
         shared = jnp.exp(jnp.log(factor_I).reshape(shape).mean(1, keepdims=True))
         factor_I = jnp.broadcast_to(shared, factor_I.reshape(shape).shape).reshape(-1)
         matrices[stage.producer] = source._replace(scale_GO=source.scale_GO / shared.reshape(-1))
@@ -107,7 +107,7 @@ def _fit_stage(
 
 @jax.jit
 def _least_squares(gram_II: jax.Array, cross_IO: jax.Array, float_IO: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """With a pull toward the float weights, which decides wherever the text says little. Also returns the curvature."""
+    """Ridge regression toward the float weights, for inputs that the text barely excites. Also returns the Hessian."""
     energy_I = jnp.diag(gram_II)
     pull_I = _RIDGE * (energy_I + jnp.median(energy_I)) / 2 + 1e-6 * energy_I.mean() + 1e-12
     gram_II += jnp.diag(pull_I)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.quant.quantizers import MIN_SCALE
+from bitnet_jax.core.quant import MIN_SCALE
 
 _ROWS_AT_ONCE = 32
 _WIDENINGS = (1.0, 1.15, 1.3)
-"""Passing errors on makes the later weights larger, so a scale above the plain best one often wins."""
+"""GPTQ's error feedback makes the later weights larger, so a scale above the plain best one often wins."""
 _REFINEMENTS = 3
 
 
@@ -76,7 +76,7 @@ def _first_scales(w_IO: jax.Array, energy_I: jax.Array, group: int) -> jax.Array
 
 
 def _sweep(w_IO: jax.Array, scale_IO: jax.Array, shares_II: jax.Array, error_IO: jax.Array) -> jax.Array:
-    """Round one input's weights after another, each first taking on its `shares` of the others' errors."""
+    """GPTQ's loop: each input's weights take on their `shares` of the earlier errors, and are then rounded."""
     size = math.gcd(len(w_IO), _ROWS_AT_ONCE)
 
     def round_rows(error_IO: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:

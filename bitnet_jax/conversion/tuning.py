@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, Hidden
-from bitnet_jax.conversion.ends import Ends
+from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, Hidden, OuterWeights
 from bitnet_jax.conversion.rounding import Rounded
 
 _CODE_RATE = 0.02
@@ -23,7 +22,7 @@ _HEAD_TOKENS = 256
 
 _ADAM = optax.scale_by_adam(0.9, 0.99, eps=1e-12)
 
-# (the runner, the student's output, the teacher's, the student's ends, the teacher's) -> a number
+# (the runner, the student's output, the teacher's, the student's outer, the teacher's) -> a number
 Loss = Callable[[BlockRunner, Hidden, Hidden, Any, Any], jax.Array]
 
 
@@ -36,15 +35,17 @@ def tune_block(
 def tune_last_block(
     runner: BlockRunner,
     weights: BlockWeights,
-    ends: Ends,
+    outer: OuterWeights,
     inputs: Sequence[Hidden],
     targets: Sequence[Hidden],
     steps: int,
 ) -> tuple[BlockWeights, jax.Array]:
     """Toward the float model's predictions, which also tunes the final norm. Returns that norm's gain too."""
     rows = max(_HEAD_TOKENS // inputs[0].x_BTD.shape[1], 1)
-    pairs = jax.tree.map(lambda x: x[:rows, :_HEAD_TOKENS], [*zip(inputs, targets, strict=True)][:steps])
-    weights, tuned = _tune(runner, _divergence, weights, ends, pairs, steps)
+    pairs = jax.tree.map(
+        lambda x: x[:rows, :_HEAD_TOKENS] if np.ndim(x) else x, [*zip(inputs, targets, strict=True)][:steps]
+    )
+    weights, tuned = _tune(runner, _divergence, weights, outer, pairs, steps)
     return weights, tuned.gain_D
 
 
@@ -63,11 +64,11 @@ def _error(_: BlockRunner, ours: Hidden, theirs: Hidden, *__: Any) -> jax.Array:
     return _token_errors(ours, theirs).mean()
 
 
-def _divergence(runner: BlockRunner, ours: Hidden, theirs: Hidden, our_ends: Ends, their_ends: Ends) -> jax.Array:
-    found, wanted = (
-        jax.nn.log_softmax(runner.compute.ops.logits(ends.finish(runner, hidden.x_BTD), ends.head_VD))
-        for hidden, ends in ((ours, our_ends), (theirs, their_ends))
-    )
+def _divergence(
+    runner: BlockRunner, ours: Hidden, theirs: Hidden, our_outer: OuterWeights, their_outer: OuterWeights
+) -> jax.Array:
+    features = runner.features(our_outer, ours), runner.features(their_outer, theirs)
+    found, wanted = (jax.nn.log_softmax(head.logits(hidden_BTD)) for hidden_BTD, head in features)
     return (jnp.exp(wanted) * (wanted - found)).sum(-1).mean()
 
 
@@ -75,17 +76,17 @@ def _tune(
     runner: BlockRunner,
     loss: Loss,
     weights: BlockWeights,
-    ends: Any,
+    outer: Any,
     pairs: Sequence[tuple[Hidden, Hidden]],
     steps: int,
 ) -> tuple[BlockWeights, Any]:
-    changes = jax.tree.map(jnp.zeros_like, (weights, ends and ends.gain_D))
+    changes = jax.tree.map(jnp.zeros_like, (weights, outer and outer.gain_D))
     moments = _ADAM.init(changes)
     for step in range(steps):
         rate = min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
-        changes, moments = _step(runner, loss, weights, ends, changes, moments, pairs[step % len(pairs)], rate)
+        changes, moments = _step(runner, loss, weights, outer, changes, moments, pairs[step % len(pairs)], rate)
         jax.block_until_ready(changes)  # Or Ctrl-C would have to wait for all the steps.
-    return _changed(weights, ends, changes)
+    return _changed(weights, outer, changes)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=(4, 5))
@@ -93,22 +94,22 @@ def _step(
     runner: BlockRunner,
     loss: Loss,
     weights: BlockWeights,
-    ends: Any,
+    outer: Any,
     changes: Any,
     moments: Any,
     pair: Any,
     rate: float,
 ) -> tuple[Any, Any]:
     def loss_of(changes: Any) -> jax.Array:
-        our_weights, our_ends = _changed(weights, ends, changes)
-        return loss(runner, runner.run(our_weights, pair[0], with_gradients=True), pair[1], our_ends, ends)
+        our_weights, our_outer = _changed(weights, outer, changes)
+        return loss(runner, runner.run(our_weights, pair[0], with_gradients=True), pair[1], our_outer, outer)
 
     directions, moments = _ADAM.update(jax.grad(loss_of)(changes), moments)
     return optax.tree.add_scale(changes, -rate, directions), moments
 
 
-def _changed(weights: BlockWeights, ends: Any, changes: Any) -> tuple[BlockWeights, Any]:
-    """Adam moves each of the `changes` by about 1 a step, and the rates turn that into the weights' own units."""
+def _changed(weights: BlockWeights, outer: Any, changes: Any) -> tuple[BlockWeights, Any]:
+    """Adam moves each of the `changes` by about 1 a step. The learning rates turn that into the weights' units."""
 
     def scaled(values: jax.Array, change: jax.Array) -> jax.Array:
         return values * jnp.exp(_SCALE_RATE * change)
@@ -118,5 +119,5 @@ def _changed(weights: BlockWeights, ends: Any, changes: Any) -> tuple[BlockWeigh
 
     block, final_gain = changes
     matrices = {name: moved(matrix, block.matrices[name]) for name, matrix in weights.matrices.items()}
-    tuned_ends = ends and ends._replace(gain_D=scaled(ends.gain_D, final_gain))
-    return BlockWeights(jax.tree.map(scaled, weights.gains, block.gains), matrices), tuned_ends
+    tuned_outer = outer and outer._replace(gain_D=scaled(outer.gain_D, final_gain))
+    return BlockWeights(jax.tree.map(scaled, weights.gains, block.gains), matrices), tuned_outer

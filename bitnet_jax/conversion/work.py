@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.errors import InputError
-from bitnet_jax.system.files import TEMPORARY_SUFFIX, explain_write_errors, remove, replacing
-from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.files import TEMPORARY_SUFFIX, explain_write_errors, file_lock, remove, replacing
 from bitnet_jax.system.storage import Location, refuse_foreign_folder
 
 FORMAT_VERSION = 1

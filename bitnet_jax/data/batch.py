@@ -1,55 +1,25 @@
-"""What a step is given."""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""Rows of ids as the Batch that a step is given. Unlike the rest of this folder, it loads JAX."""
 
 import numpy as np
 
-
-class Batch(NamedTuple):
-    """Each field is [..., context + 1], in NumPy or on the devices. A row's first token is only read."""
-
-    tokens: Any
-    loss_weights: Any
-    """How much predicting this token counts: 0 for a prompt or padding."""
-    document_starts: Any
-    """The position in the row of the token that opens this token's record or document, or 0."""
-    advantages: Any = None
-    """In GRPO, how much better this answer is than its group. In DPO, 1 for chosen and -1 for rejected."""
-    reference_nats: Any = None
-    """In DPO and GRPO, the reference model's loss."""
-
-    @staticmethod
-    def of(tokens: np.ndarray, loss_weights: np.ndarray, eos_id: int) -> "Batch":
-        return Batch(tokens, loss_weights.astype(np.float32), find_document_starts(tokens, eos_id))
-
-    def map(self, change: Callable[..., Any]) -> "Batch":
-        return Batch(*(None if field is None else change(field) for field in self))
-
-    @property
-    def inputs(self) -> tuple[Any, Any]:
-        """The tokens that the model reads, and their documents' starts."""
-        return self.tokens[..., :-1], self.document_starts[..., :-1]
-
-    @property
-    def targets(self) -> tuple[Any, Any]:
-        """The tokens that it predicts, and their weights."""
-        return self.tokens[..., 1:], self.loss_weights[..., 1:]
-
-    def with_target(self, old: int | None, new: int) -> "Batch":
-        """One token replaced by another. Only its `targets` are meant to be used."""
-        return self if old is None else self._replace(tokens=self.tokens + (self.tokens == old) * (new - old))
-
-    @property
-    def total_weight(self) -> Any:
-        """What the summed loss is divided by. At least 1, as a batch may be all prompt."""
-        return self.targets[1].sum().clip(1)
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.data.flags import OPENS_SEQUENCE, split_flags
 
 
-def find_document_starts(tokens: np.ndarray, eos_id: int) -> np.ndarray:
-    return starts_of(tokens == eos_id)
+def as_batch(rows: np.ndarray, opening_id: int | None) -> Batch:
+    """From rows with `flags`. Those of records say where each starts. In plain text, `opening_id` starts a document."""
+    tokens, scored = split_flags(rows)
+    opens = rows & OPENS_SEQUENCE > 0
+    if opening_id is not None:
+        opens |= (tokens == opening_id) & ~opens[..., :1]
+    return Batch(tokens, scored.astype(np.float32), starts_of(opens))
 
 
 def starts_of(opens: np.ndarray) -> np.ndarray:
     """For each place, the latest one at which `opens` is true, or 0."""
     return np.maximum.accumulate(np.where(opens, np.arange(opens.shape[-1], dtype=np.int32), 0), axis=-1)
+
+
+def with_target(batch: Batch, old: int | None, new: int) -> Batch:
+    """One token replaced by another. Only its `targets` are meant to be used."""
+    return batch if old is None else batch._replace(tokens=batch.tokens + (batch.tokens == old) * (new - old))

@@ -4,22 +4,27 @@ import contextlib
 import dataclasses
 import logging
 import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data import storage
 from bitnet_jax.data.encoding import encode_spans
 from bitnet_jax.data.entry import MANIFEST, find_corpus, ids_name, learned_tokenizer
-from bitnet_jax.data.framed import Form
+from bitnet_jax.data.framed import Form, plain_texts
 from bitnet_jax.data.holdout import Holdout, hold_out
 from bitnet_jax.data.overlap import validation_overlap
 from bitnet_jax.data.plan import BYTES_PER_SUBWORD, CorpusPlan
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.prompts import without_marks
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.streams import TokenStream
-from bitnet_jax.data.tokenizer_training import learn_bpe, learn_characters
-from bitnet_jax.data.tokenizers import Tokenizer, planned_vocab_size
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.bpe import train_bpe
+from bitnet_jax.data.tokenizers.loading import planned_vocab_size
+from bitnet_jax.data.tokenizers.simple import collect_characters
 from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.files import remove
@@ -32,6 +37,7 @@ _NOT_STORED = ("folder", "keep_alive", "drops_long")
 _SAMPLE_BYTES = 4 << 20
 # Generous, so that the room that ids need is never overstated.
 _MOST_BYTES_PER_TOKEN = {"byte": 1, "char": 3}
+_EXCERPT_BYTES = 2048
 
 
 def build(entry: Path, work: Path, plan: CorpusPlan, tokenizer: Tokenizer | None) -> Tokenizer:
@@ -163,3 +169,42 @@ def _encode_training(
 def _describe(stream: TokenStream) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(stream) if field.name not in _NOT_STORED)
     return {name: value for name in names if (value := getattr(stream, name)) is not None}
+
+
+def learn_bpe(config: TokenizerConfig, holdouts: Sequence[Holdout], weights: Sequence[float] | None) -> Tokenizer:
+    """Train on excerpts from all over the training text, each source getting its share of the sample."""
+    shares = weights or [holdout.extent for holdout in holdouts]
+    sample = [
+        excerpt
+        for holdout, share in zip(holdouts, shares, strict=True)
+        for excerpt in _excerpts(holdout, config.sample_bytes * share / sum(shares))
+    ]
+    log.info(f"Training a BPE vocabulary of {config.vocab_size:,} on {sum(map(len, sample)):,} characters.")
+    return train_bpe(sample, config.vocab_size)
+
+
+def learn_characters(texts: Sequence[tuple[Spool, int]]) -> Tokenizer:
+    """Every character in the given number of bytes of each spool. Held-out text is included, so it can be scored."""
+    return collect_characters(
+        "".join(_texts(spool, spool.boundary(start), spool.boundary(min(start + (1 << 20), extent))))
+        for spool, extent in texts
+        for start in range(0, extent, 1 << 20)
+    )
+
+
+def _excerpts(holdout: Holdout, budget: float) -> Iterator[str]:
+    """About `budget` bytes of the training text, evenly spread."""
+    rate = budget / (holdout.extent * (1 - holdout.fraction))
+    credit = 0.0
+    for start, stop, *_ in holdout.training_spans(holdout.extent):
+        for offset in range(start, stop, _EXCERPT_BYTES):
+            size = min(_EXCERPT_BYTES, stop - offset)
+            credit += rate * size
+            if credit > 0:
+                credit -= size
+                yield from _texts(holdout.spool, offset, offset + size)
+
+
+def _texts(spool: Spool, start: int, stop: int) -> list[str]:
+    texts = plain_texts(spool.read(start, stop))
+    return [*map(without_marks, texts)] if spool.source.options.marks_prompts else texts

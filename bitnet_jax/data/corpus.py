@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.data.records import RecordRows, RecordStream
-from bitnet_jax.data.rendering import Conventions
+from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.data.streams import TokenStream
-from bitnet_jax.data.tokenizers import Tokenizer
+from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.system.storage import Location
 
 

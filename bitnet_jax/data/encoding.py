@@ -17,13 +17,13 @@ from bitnet_jax.data.framed import is_framed
 from bitnet_jax.data.holdout import Span
 from bitnet_jax.data.prompts import encode_with_prompts
 from bitnet_jax.data.records import RecordStream, encode_records
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.data.streams import StreamWriter, TokenStream
 from bitnet_jax.data.tokenizers.base import Tokenizer, Utf8Passage
 from bitnet_jax.system.console import showing_progress
-from bitnet_jax.system.cpu import usable_cores
+from bitnet_jax.system.host import usable_cores
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,11 @@ from bitnet_jax.data.overlap import validation_overlap
 from bitnet_jax.data.plan import CorpusPlan
 from bitnet_jax.data.records import RecordStream
 from bitnet_jax.data.streams import TokenStream
-from bitnet_jax.data.tokenizers import Tokenizer, tokenizer_from_files
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.console import showing_progress
-from bitnet_jax.system.locks import InUse
+from bitnet_jax.system.files import InUse
 from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)

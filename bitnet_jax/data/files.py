@@ -8,11 +8,12 @@ import logging
 import os
 import re
 import stat
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from bitnet_jax.data import builtin, remote
+from bitnet_jax.data import remote
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.files import explain_read_errors
 
@@ -28,6 +29,15 @@ _FORMATS = {
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
 _ABOUT_A_DATA_SET = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json", re.IGNORECASE)
+BUILTIN = "builtin:"
+# Installed packages, tests, generated tables, and parts that distributions often leave out.
+_LEFT_OUT = {
+    *("site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__", "__phello__"),
+    *("encodings", "entities.py", "_opcode_metadata.py", "stringprep.py", "locale.py", "token.py", "this.py"),
+    *("idlelib", "tkinter", "turtledemo", "turtle.py", "lib2to3", "distutils", "ensurepip", "venv", "sitecustomize.py"),
+    *("_pydecimal.py", "_pydatetime.py", "_pyio.py", "_pyrepl", "xml", "xmlrpc", "unittest", "multiprocessing"),
+    *("asyncio", "email", "ctypes", "msilib"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +78,8 @@ class InputFile:
 
 
 def expand(pattern: str) -> list[InputFile]:
-    if pattern.startswith(builtin.PREFIX):
-        return [_local_file(path) for path in builtin.builtin_paths(pattern)]
+    if pattern.startswith(BUILTIN):
+        return [_local_file(path) for path in builtin_paths(pattern)]
     pattern = pattern.removeprefix("file://")
     with explain_read_errors(pattern):
         files = _remote_files(pattern) if remote.is_url(pattern) else _local_files(pattern)
@@ -138,3 +148,31 @@ def _without_descriptions(files: list[InputFile]) -> list[InputFile]:
     left_out = ", ".join(sorted({file.name for file in set(files) - set(described)}))
     log.info(f"Leaving out the data set's {left_out}.")
     return described
+
+
+def builtin_paths(name: str) -> list[Path]:
+    if name != f"{BUILTIN}python":
+        raise InputError(f"There is no source {name}. The only built-in one is {BUILTIN}python.")
+    paths = _source_files(Path(sysconfig.get_path("stdlib")))
+    if not paths:
+        raise InputError(f"This Python comes without its source, so {name} is empty. Set data.train to a text file.")
+    return paths
+
+
+def _source_files(folder: Path) -> list[Path]:
+    found = []
+    for path in sorted(folder.iterdir()):
+        if path.name in _LEFT_OUT or path.name.startswith(("_sysconfig", "config-", ".")):
+            continue
+        if path.is_dir():
+            found += _source_files(path)
+        elif path.suffix == ".py" and _is_utf8(path.read_bytes()):
+            found.append(path)
+    return found
+
+
+def _is_utf8(content: bytes) -> bool:
+    try:
+        return bool(content.decode())
+    except UnicodeDecodeError:
+        return False

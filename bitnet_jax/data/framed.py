@@ -61,5 +61,5 @@ def prompt_of(content: bytes) -> bytes:
 
 
 def plain_texts(content: bytes) -> list[str]:
-    """What a tokenizer may learn from a stretch of a spool, whose edges may cut a character. No token spans two."""
+    """What a tokenizer may learn from a span of a spool, whose edges may cut a character. No token spans two."""
     return [part.decode(errors="ignore") for part in _NOT_TEXT.split(content) if part]

@@ -136,7 +136,7 @@ def _is_divided(entries: np.ndarray, shortest: float) -> np.ndarray:
 def _bucket(spool: Spool, entries: np.ndarray) -> np.ndarray:
     """By content, so that the copies of a document all fall on the same side. For DPO and GRPO, by the prompt's."""
     checksums = entries["checksum"]
-    if spool.source.options.objective != "next_token":
+    if spool.source.options.form != "text":
         prompts = (prompt_of(spool.read(start, stop)) for start, stop, *_ in entries.tolist())
         checksums = np.array([*map(zlib.crc32, prompts)], np.uint32)
     return (checksums * np.uint32(0x9E3779B1)) >> 16

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bitnet_jax.data.batch import Batch, starts_of
 from bitnet_jax.data.corpus import Corpus, row_count, whole_ratio
-from bitnet_jax.data.flags import OPENS_SEQUENCE, PROMPT_FLAG, split_flags
+from bitnet_jax.data.flags import PROMPT_FLAG
 from bitnet_jax.data.records import RecordRows, RecordStream
 from bitnet_jax.data.streams import TokenStream
 from bitnet_jax.errors import InputError
@@ -44,7 +43,7 @@ def training_rows(corpus: Corpus, context: int, batch_size: int, seed: int, rows
             f"train.batch_size={batch_size} sequences of model.context={context} need {context * batch_size + 1:,}. "
             "Add text, or lower one of the two."
         )
-    own_rows, mixed = _checked_rows(rows, batch_size), training_samples(corpus, context, seed)
+    own_rows, mixed = range(batch_size) if rows is None else rows, training_samples(corpus, context, seed)
     own = grain.MapDataset.select_from_datasets([mixed], _HostRows(own_rows, batch_size))
     return own.batch(len(own_rows), batch_fn=np.stack)
 
@@ -65,50 +64,8 @@ def padded_batches(rows: Iterator[np.ndarray], context: int, batch_size: int) ->
         yield batch
 
 
-def as_batch(rows: np.ndarray, opening_id: int | None) -> Batch:
-    """From rows with `flags`. Those of records say where each starts. In plain text, `opening_id` starts a document."""
-    tokens, scored = split_flags(rows)
-    opens = rows & OPENS_SEQUENCE > 0
-    if opening_id is not None:
-        opens |= (tokens == opening_id) & ~opens[..., :1]
-    return Batch(tokens, scored.astype(np.float32), starts_of(opens))
-
-
-def training_batches(
-    corpus: Corpus,
-    *,
-    context: int,
-    batch_size: int,
-    seed: int,
-    start_step: int = 0,
-    rows: Sequence[int] | None = None,
-) -> Generator[np.ndarray, None, None]:
-    """`training_rows` from `start_step` on, without end. The only flag is that of tokens which aren't scored."""
-    steps = training_rows(corpus, context, batch_size, seed, rows).map(
-        lambda rows: split_flags(rows)[0] | rows & PROMPT_FLAG
-    )
-    return (steps[step] for step in itertools.count(start_step))
-
-
-def evaluation_batches(
-    stream: TokenStream, *, context: int, batch_size: int, rows: Sequence[int] | None = None
-) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
-    """`evaluation_rows` as int32 tokens [rows, context + 1], and a mask [rows, context] of the scored targets."""
-    own_rows = _checked_rows(rows, batch_size)
-    for batch in padded_batches(evaluation_rows(stream, context), context, batch_size):
-        tokens, scored = split_flags(batch[own_rows])
-        yield tokens, scored[:, 1:]
-
-
 def _with_bos_unscored(tokens: np.ndarray, stream: TokenStream) -> np.ndarray:
     return tokens if stream.bos_id is None else np.where(tokens == stream.bos_id, tokens | PROMPT_FLAG, tokens)
-
-
-def _checked_rows(rows: Sequence[int] | None, batch_size: int) -> list[int]:
-    own_rows = [int(row) for row in (range(batch_size) if rows is None else rows)]
-    if not all(0 <= row < batch_size for row in own_rows):
-        raise ValueError(f"rows must lie in range({batch_size}), not {own_rows}")
-    return own_rows
 
 
 def _shuffled_windows(stream: TokenStream, context: int, seed: int) -> Any:

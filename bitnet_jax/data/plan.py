@@ -1,27 +1,40 @@
-"""What a corpus is to be made of: its sources, how much of each, and how text is held out."""
+"""What a corpus is to be made of, and the cache key that follows from that."""
 
 import dataclasses
 import functools
+import hashlib
+import logging
 import math
+import time
+import uuid
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from bitnet_jax.config import DataConfig, TokenizerConfig
 from bitnet_jax.config.data import HoldoutRule
 from bitnet_jax.data.chat_templates import BUILT_IN
-from bitnet_jax.data.identity import source_identity
+from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.reading.fields import spelled_tokens
-from bitnet_jax.data.rendering import Conventions, Renderer, conventions_of
+from bitnet_jax.data.rendering.conventions import Conventions, conventions_of
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import Source, resolve_sources
-from bitnet_jax.data.storage import key_of
-from bitnet_jax.data.tokenizers import Tokenizer, with_chat_template
+from bitnet_jax.data.storage import key_of, read_record, write_record
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.loading import with_chat_template
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
+from bitnet_jax.migrations.records import STORED_FORMS
+from bitnet_jax.system.console import showing_progress
 
 # How much text to read at first for each token of data.max_tokens. More is read if that proves too little.
 _BYTES_PER_TOKEN = {"byte": 1, "char": 1}
 BYTES_PER_SUBWORD = 5
 TEMPLATE_DATE = datetime(2024, 7, 26)
 """For templates that write today's date. With the real one, a run would have other tokens on another day."""
+log = logging.getLogger(__name__)
+ALWAYS_HASHED_BYTES = 256 << 20
+# A file this fresh could be written to again without a change in its time stamps.
+SETTLING_SECONDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +52,12 @@ class CorpusPlan:
     given_conventions: Conventions | None = None
 
     @staticmethod
-    def of(
-        data: DataConfig, tokenizer: TokenizerConfig, objective: str = "next_token", reward: str | None = None
-    ) -> "CorpusPlan":
-        def for_objective(source: Source) -> Source:
-            options = dataclasses.replace(source.options, objective=objective, needs_answer=reward == "exact_answer")
+    def of(data: DataConfig, tokenizer: TokenizerConfig, form: str = "text", reward: str | None = None) -> "CorpusPlan":
+        def in_form(source: Source) -> Source:
+            options = dataclasses.replace(source.options, form=form, needs_answer=reward == "exact_answer")
             return dataclasses.replace(source, options=options)
 
-        train, validation = ([*map(for_objective, own)] for own in resolve_sources(data))
+        train, validation = ([*map(in_form, own)] for own in resolve_sources(data))
         fraction = 0.0 if validation else data.validation_fraction
         shares = [source.weight or 1.0 for source in train]
         limits = [data.max_tokens and max(int(data.max_tokens * share / sum(shares)), 2) for share in shares]
@@ -118,10 +129,59 @@ class CorpusPlan:
             # That release would have skipped a conversation here, where otherwise it stopped at one.
             may_differ = options.skip_bad_records or any(file.is_among_text for file in tables)
             is_framed = options.prompt_key or spelled_tokens(options, renderer)
-            if options.objective != "next_token":  # Whether there is a template decides how a prompt is read.
+            if options.form != "text":  # Whether there is a template decides how a prompt is read.
                 has_template = renderer.conventions.chat_template is not None
-                framing["objective"] = options.objective, options.needs_answer, has_template
+                framing["objective"] = STORED_FORMS[options.form], options.needs_answer, has_template
             if tables and (may_differ or is_framed or conventions.chat_template != BUILT_IN["plain"]):
                 ends = sorted(renderer.stop_tokens | {renderer.template.turn_end or renderer.tokenizer.eos_token})
                 framing["records"] = conventions.chat_template, conventions.template_variables, ends
         return framing
+
+
+def source_identity(source: Source, root: Path, *, is_partial_read: bool) -> list[Any]:
+    """Changes whenever the documents would. `is_partial_read` means that only the files' start is needed."""
+    kinds = key_of([(file.format, file.is_named) for file in source.files])
+    options = dataclasses.asdict(source.options)
+    for name in ("packing", "form", "needs_answer"):  # `CorpusPlan` adds them, where they make a difference.
+        del options[name]
+    if not source.options.prompt_key:  # Stored caches without prompts have keys that lack this option.
+        del options["prompt_key"]
+    return [options, kinds, _content_key(source, root, is_partial_read)]
+
+
+def _content_key(source: Source, root: Path, is_partial_read: bool) -> str:
+    files = source.files
+    if sum(file.size or 0 for file in files if file.is_local) <= ALWAYS_HASHED_BYTES:
+        return _hash_files(files, is_partial_read)
+    if is_partial_read:
+        newest = max(file.changed_at for file in files)
+        time.sleep(min(max(newest + SETTLING_SECONDS - time.time(), 0), SETTLING_SECONDS))
+        return key_of([(file.path, file.stamp or uuid.uuid4().hex) for file in files])
+    memo = root / "digests" / f"{key_of([(file.path, file.stamp) for file in files])}.json"
+    if known := read_record(memo):
+        return str(known["key"])
+    settled = all(file.stamp and file.changed_at < time.time() - SETTLING_SECONDS for file in files)
+    key = _hash_files(files, is_partial_read)
+    if settled:
+        write_record(memo, {"key": key})
+    return key
+
+
+def _hash_files(files: tuple[InputFile, ...], is_partial_read: bool) -> str:
+    digests, done = [], 0
+    with showing_progress("Checking", sum(file.size or 0 for file in files)) as report:
+        for file in files:
+            if not file.is_local and file.stamp:
+                digests.append(key_of(file.path, file.stamp))
+            elif not file.is_local and is_partial_read:
+                log.warning(f"The server can't tell whether {file.path} has changed, so it is read again each time.")
+                digests.append(uuid.uuid4().hex)
+            else:
+                digest = hashlib.sha256()
+                with file.open() as handle:
+                    while block := handle.read(1 << 20):
+                        digest.update(block)
+                        done += len(block)
+                        report(done)
+                digests.append(digest.hexdigest())
+    return key_of(digests)

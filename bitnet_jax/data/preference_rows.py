@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitnet_jax.config import Config
 from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.flags import FIELD_BYTE
 from bitnet_jax.data.records import RecordRows, RecordStream
@@ -78,12 +77,10 @@ class PromptStream(RecordStream):
         return lengths
 
 
-def with_preference_rows(corpus: Corpus, config: Config) -> Corpus:
+def with_preference_rows(corpus: Corpus, form: str, answer_tokens: int) -> Corpus:
     def converted(stream: RecordStream) -> RecordStream:
         fields = {field.name: getattr(stream, field.name) for field in dataclasses.fields(RecordStream)}
-        if config.train.objective == "dpo":
-            return PairStream(**fields)
-        return PromptStream(**fields, answer_tokens=config.grpo.max_new_tokens)
+        return PairStream(**fields) if form == "pairs" else PromptStream(**fields, answer_tokens=answer_tokens)
 
     return corpus.with_record_streams(converted)
 

@@ -18,11 +18,13 @@ from bitnet_jax.data.entry import find_corpus, upload
 from bitnet_jax.data.holdout import MANY_DOCUMENTS, hold_out
 from bitnet_jax.data.plan import TEMPLATE_DATE, CorpusPlan
 from bitnet_jax.data.preference_rows import with_preference_rows
-from bitnet_jax.data.rendering import Conventions, Renderer
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.streams import TokenStream
-from bitnet_jax.data.tokenizers import Tokenizer, fixed_tokenizer
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
 from bitnet_jax.errors import StorageError
 from bitnet_jax.system.files import explain_write_errors, remove
 from bitnet_jax.system.storage import Location
@@ -32,17 +34,10 @@ log = logging.getLogger(__name__)
 MUCH_OVERLAP = 0.2
 
 
-def prepare_for(config: Config, tokenizer: Tokenizer | None = None, conventions: Conventions | None = None) -> Corpus:
-    """`prepare`, with the records read as `train.objective` needs them."""
-    corpus = prepare(
-        config.data,
-        config.tokenizer,
-        tokenizer,
-        conventions,
-        objective=config.train.objective,
-        reward=config.grpo.reward,
-    )
-    return corpus if config.train.objective == "next_token" else with_preference_rows(corpus, config)
+def prepare_for(config: Config, form: str, tokenizer: Tokenizer | None, conventions: Conventions | None) -> Corpus:
+    """`prepare`, with the records in the objective's form of data."""
+    corpus = prepare(config.data, config.tokenizer, tokenizer, conventions, form=form, reward=config.grpo.reward)
+    return corpus if form == "text" else with_preference_rows(corpus, form, config.grpo.max_new_tokens)
 
 
 def prepare(
@@ -51,7 +46,7 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     conventions: Conventions | None = None,
     *,
-    objective: str = "next_token",
+    form: str = "text",
     reward: str | None = None,
 ) -> Corpus:
     """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe.
@@ -59,7 +54,7 @@ def prepare(
     `conventions` are those of the model that is to be tuned. By default they are the tokenizer's.
     """
     check_data(tokenizer_config, data)
-    plan = CorpusPlan.of(data, tokenizer_config, objective, reward)
+    plan = CorpusPlan.of(data, tokenizer_config, form, reward)
     _warn_of_unused_settings(data, tokenizer_config)
     tokenizer = tokenizer or fixed_tokenizer(tokenizer_config)
     plan = dataclasses.replace(plan, given_tokenizer=tokenizer, given_conventions=conventions)

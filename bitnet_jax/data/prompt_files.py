@@ -11,7 +11,8 @@ from pathlib import Path
 
 from bitnet_jax.config import DataConfig
 from bitnet_jax.data.files import InputFile
-from bitnet_jax.data.reading import ReadOptions, Tally, read_documents
+from bitnet_jax.data.reading.documents import read_documents
+from bitnet_jax.data.reading.options import ReadOptions, Tally
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.errors import InputError
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import Config
-from bitnet_jax.data.batch import Batch
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.data.batch import as_batch
 from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.flags import FIELD_BYTE, OPENS_SEQUENCE, PROMPT_FLAG
-from bitnet_jax.data.pipeline import as_batch, evaluation_rows, training_samples
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.pipeline import evaluation_rows, training_samples
+from bitnet_jax.data.rendering.renderer import Renderer
 
 
 def first_rows(corpus: Corpus, config: Config, count: int) -> dict[str, list[dict[str, Any]]]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from bitnet_jax.config import DataConfig
 from bitnet_jax.config.data import SourceConfig
 from bitnet_jax.data.files import InputFile, expand
-from bitnet_jax.data.reading import ReadOptions
+from bitnet_jax.data.reading.options import ReadOptions
 from bitnet_jax.errors import InputError
 
 log = logging.getLogger(__name__)

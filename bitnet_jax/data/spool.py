@@ -16,8 +16,9 @@ import numpy as np
 
 from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.framed import Form, is_framed
-from bitnet_jax.data.reading import Tally, read_documents
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.reading.documents import read_documents
+from bitnet_jax.data.reading.options import Tally
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
 from bitnet_jax.errors import InputError

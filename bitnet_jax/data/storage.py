@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import DataConfig
-from bitnet_jax.system.files import cache_folder, remove, replacing
-from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.files import cache_folder, file_lock, remove, replacing
 from bitnet_jax.system.storage import Location, json_checksum
 
 CACHE_VERSION = 1

@@ -1,14 +1,16 @@
 """Token ids on disk, as an uncompressed Zarr array that TensorStore writes. Every read is checked."""
 
+import array
 import contextlib
 import functools
+import hashlib
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bitnet_jax.data.checksums import BLOCK_TOKENS, Digest, block_checksums, decode_checksums, encode_checksums
 from bitnet_jax.errors import StorageError, TokenReadError
 from bitnet_jax.system.console import showing_progress
 from bitnet_jax.system.files import remove
@@ -18,6 +20,50 @@ CHUNK_TOKENS = 1 << 19
 CHECKED_AT_ONCE_TOKENS = 1 << 25
 """A stream up to this long is checked whole when it is opened, so that damage is mended before a run starts."""
 _UNBOUNDED = 1 << 50
+FORMAT_VERSION = 1
+BLOCK_TOKENS = 4096
+
+
+def block_checksums(ids: np.ndarray) -> list[int]:
+    return [zlib.crc32(ids[start : start + BLOCK_TOKENS].data) for start in range(0, len(ids), BLOCK_TOKENS)]
+
+
+class Digest:
+    """Takes a stream's ids in order, in the type that they are stored in."""
+
+    def __init__(self) -> None:
+        self._whole, self._blocks, self._tokens = hashlib.sha256(), array.array("I"), 0
+
+    def update(self, ids: np.ndarray) -> None:
+        self._whole.update(ids.astype("<u4", copy=False).data)
+        if rest := -self._tokens % BLOCK_TOKENS:
+            self._blocks[-1] = zlib.crc32(ids[:rest].data, self._blocks[-1])
+        self._blocks.extend(block_checksums(ids[rest:]))
+        self._tokens += len(ids)
+
+    @property
+    def sha256(self) -> str:
+        return self._whole.hexdigest()
+
+    @property
+    def checksums(self) -> np.ndarray:
+        return np.array(self._blocks, "<u4")
+
+
+def encode_checksums(checksums: np.ndarray, description: str) -> bytes:
+    """A first one covers the others, the format's version and the `description` of their stream."""
+    return _seal(checksums, description).to_bytes(4, "little") + checksums.tobytes()
+
+
+def decode_checksums(content: bytes, description: str) -> np.ndarray:
+    stored = np.frombuffer(content, "<u4")
+    if not stored.size or stored[0] != _seal(stored[1:], description):
+        raise ValueError("The checksums are damaged, or are another stream's.")
+    return stored[1:]
+
+
+def _seal(checksums: np.ndarray, description: str) -> int:
+    return zlib.crc32(checksums.data, zlib.crc32(f"{FORMAT_VERSION} {description}".encode()))
 
 
 @dataclass(frozen=True)

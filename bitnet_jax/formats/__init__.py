@@ -1,7 +1,5 @@
 """Models in and out: run folders, transformers' folders and GGUF files."""
 
-from bitnet_jax.formats.exporting.export import export
-from bitnet_jax.formats.opening import open_model
-from bitnet_jax.weights.stored import StoredModel
+from bitnet_jax.weights.stored import Projection, StoredModel
 
-__all__ = ["StoredModel", "export", "open_model"]
+__all__ = ["Projection", "StoredModel"]

@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.tensor_files import damaged, json_bytes, opened, read_json
+from bitnet_jax.formats.tensor_files import Tensor, damaged, json_bytes, opened, read_json
 from bitnet_jax.system.storage import json_checksum
 
 log = logging.getLogger(__name__)
 
 EXPORT_FILE = "bitnet_export.json"
+SEAL_KEY = "bitnet_jax.sha256"
+BLANK_SEAL = "0" * 3 * 64
+"""Room for three hashes: of the header, of the tensors' names and types, and of their content."""
 
 
 def sha256_of(path: Path, start: int = 0) -> str | None:
@@ -59,3 +62,34 @@ def check_export(folder: Path, weights: str) -> None:
 
 def warn_of_change(what: str) -> None:
     log.warning("%s changed after the export. If that wasn't your edit, download or export the model again.", what)
+
+
+def seal(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Fill in the blank seal of a file that has just been written."""
+    header, key = _header(path, tensors), SEAL_KEY.encode()
+    with path.open("rb+") as file:
+        file.seek(header.index(BLANK_SEAL.encode(), header.rindex(key)))
+        file.write("".join(_hashes(path, header, tensors)).encode())
+
+
+def check_seal(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """llama.cpp's tools copy the seal when they edit the header or requantize, and such a file is no damaged one."""
+    if not (tensors and isinstance(stored := metadata.get(SEAL_KEY), str)):
+        return
+    found = _hashes(path, _header(path, tensors).replace(stored.encode(), BLANK_SEAL.encode()), tensors)
+    same_header, same_types, same_content = (each in stored for each in found)
+    if same_types and not same_content:
+        raise damaged(path, "its tensors don't match their checksum")
+    if not (same_header and same_types):
+        warn_of_change(f"The {'metadata' if same_types else 'tensors'} of {path}")
+
+
+def _header(path: Path, tensors: Mapping[str, Tensor]) -> bytes:
+    with opened(path) as file:
+        header: bytes = file.read(min(tensor.offset for tensor in tensors.values()))
+    return header
+
+
+def _hashes(path: Path, header: bytes, tensors: Mapping[str, Tensor]) -> list[str]:
+    types = " ".join(f"{name} {tensor.type}" for name, tensor in tensors.items()).encode()
+    return [*(hashlib.sha256(each).hexdigest() for each in (header, types)), sha256_of(path, len(header)) or ""]

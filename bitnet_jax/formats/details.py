@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from bitnet_jax.backends.grid import FOUR_BITS, TERNARY, Grid, grid_of
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.config.fields import build
+from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.errors import check_format_version
 from bitnet_jax.formats.tensor_files import damaged
-from bitnet_jax.quant.grid import FOUR_BITS, TERNARY, Grid, grid_of
-from bitnet_jax.weights.stored import Conventions, StoredModel
+from bitnet_jax.migrations.records import upgrade_export_details
+from bitnet_jax.weights.stored import StoredModel
 
 FORMAT_VERSION = 4
 """2 added "quantization", 3 its "activation_bits", and 4 the conventions below. A model is written in the first version
@@ -42,7 +44,7 @@ def describe(model: StoredModel) -> dict[str, Any]:
         "document_mask": model.config.document_mask,
         # Exports get published, so nothing that names a path is among these.
         "reading": {key: getattr(model.reading, key) for key in READING_KEYS},
-        "packing": model.reading.packing,  # Apart, as release 0.1.0 refuses a reading option that it doesn't know.
+        "packing": model.reading.packing,
         "conventions": conventions,
     }
 
@@ -58,7 +60,7 @@ def _quantization(config: ModelConfig) -> dict[str, Any]:
 def read_details(content: Mapping[str, Any], origin: str) -> ExportDetails:
     check_format_version(content.get("format_version"), FORMAT_VERSION, origin)
     try:
-        reading = build(DataConfig, content["reading"] | {"packing": content.get("packing", "legacy")})
+        reading = build(DataConfig, content["reading"] | {"packing": upgrade_export_details(content)["packing"]})
         conventions = conventions_from_json(content["conventions"])
         typed = build(ModelConfig, content.get("quantization", {}), f"{origin}: ")
         quantization = {name: getattr(typed, name) for name in _QUANTIZATION} if "quantization" in content else {}

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from bitnet_jax.backends.packed import PANEL_OUTPUTS, WORD_INPUTS, Packed, pack, words_shape
+from bitnet_jax.backends.tensors import block_tensors, outer_tensors, projection_shapes
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.fields import Unquoted, build, convert, nearest
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
-from bitnet_jax.model.tensors import block_tensors, outer_tensors, projection_shapes
-from bitnet_jax.quant import Packed, pack
-from bitnet_jax.quant.packing import PANEL_OUTPUTS, WORD_INPUTS, words_shape
 from bitnet_jax.weights.latent import from_codes
 from bitnet_jax.weights.stored import Projection, StoredModel
 
@@ -28,6 +27,8 @@ def open_generated(origin: str) -> StoredModel:
     tokenizer = ByteTokenizer()
     config, vocab_size, seed, table_group = _parse(origin, tokenizer.vocab_size)
     shapes = projection_shapes(config)
+    if any(len(shape) > 2 for shape in shapes.values()):
+        raise InputError(f"{origin} can't draw the experts of the edited model. Train one for a step instead.")
     sizes = {
         each.name: each.shape for each in block_tensors(config, "float") + outer_tensors(config, vocab_size, "float")
     }

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bitnet_jax.backends.packed import WORD_INPUTS
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.formats.tensor_files import Tensor
-from bitnet_jax.quant.packing import WORD_INPUTS
 from bitnet_jax.weights.latent import by_scale
 from bitnet_jax.weights.stored import StoredModel, row_ranges
 

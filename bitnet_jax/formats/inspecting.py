@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+from bitnet_jax.backends.grid import grid_of, packed_bytes, projection_bits
+from bitnet_jax.backends.tensors import parameter_count, projection_weights
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.data.chat_templates import BUILT_IN
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import ollama
-from bitnet_jax.formats.architectures import architecture_of
 from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.formats.gguf.container import read_gguf
-from bitnet_jax.formats.latent_floats import LATENT_PREFIX
+from bitnet_jax.formats.names import architecture_of
+from bitnet_jax.formats.opening import LATENT_PREFIX
 from bitnet_jax.lora.adapters import as_pairs
-from bitnet_jax.model.sizes import packed_bytes, parameter_count, projection_bits, projection_weights
-from bitnet_jax.quant.grid import grid_of
 from bitnet_jax.weights.stored import StoredModel
 
 _FORMATS = {"transformers": "hf", "llama.cpp": "gguf", "Ollama": "ollama"}
@@ -31,7 +31,7 @@ def inspect_model(model: StoredModel) -> dict[str, Any]:
         "architecture": architecture_of(config),
         **{name: getattr(config, name) for name in ("layers", "width", "ffn", "heads")},
         "kv_heads": config.kv_head_count,
-        "head_dim": int(config.head_dim),
+        "head_dim": config.head_size,
         "activation": config.activation,
         "context": config.context,
         "vocab_size": model.vocab_size,

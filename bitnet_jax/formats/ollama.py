@@ -5,10 +5,10 @@ import re
 from typing import NamedTuple
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.architectures import architecture_of
-from bitnet_jax.formats.gguf.types import TQ_TYPES
+from bitnet_jax.formats.gguf.container import TQ_TYPES
+from bitnet_jax.formats.names import architecture_of
 from bitnet_jax.formats.sampling import OPTIONS
 from bitnet_jax.weights.stored import StoredModel
 

@@ -1,25 +1,30 @@
 """From a MODEL argument to the reader for its format."""
 
+import dataclasses
+import hashlib
 import logging
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import generated
 from bitnet_jax.formats.gguf.reader import open_gguf
 from bitnet_jax.formats.hf import peft
 from bitnet_jax.formats.hf.hub import HUB_NAME, download
 from bitnet_jax.formats.hf.reader import CONFIG_FILE, open_transformers
-from bitnet_jax.formats.latent_floats import LATENT_PREFIX, as_latent, warn_if_latent
 from bitnet_jax.formats.run_folder import open_adapted_run, open_run
+from bitnet_jax.formats.tensor_files import read_json
 from bitnet_jax.lora.identity import check_base, check_same_base, identity_of, read_base
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system.forks import refuse_forked_child
 from bitnet_jax.system.storage import Location
-from bitnet_jax.weights.stored import BaseIdentity, StoredModel
+from bitnet_jax.weights.latent import effective_weights, from_latent
+from bitnet_jax.weights.stored import BaseIdentity, Projection, StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +32,8 @@ Name = str | os.PathLike[str]
 
 _CHOICES = "Name the folder of a run, a transformers folder, a GGUF file, or a Hugging Face model as OWNER/MODEL."
 _NAME_THE_BASE = "Name the base with --base, or base= in Python."
+LATENT_PREFIX = "latent:"
+_FALCON_E = re.compile(r"\b(falcon-e|prequantized)\b", re.IGNORECASE)
 
 
 def open_model(model: Name, checkpoint: str | int = "best", base: Name | None = None) -> StoredModel:
@@ -146,3 +153,34 @@ def _open_base(trained_on: BaseIdentity, name: str, adapters: str) -> tuple[Stor
     identity = identity_of(stored, trained_on.fingerprints) if is_untouched else read_base(stored)
     check_same_base(trained_on, identity, _NAME_THE_BASE)
     return stored, identity
+
+
+def as_latent(floats: StoredModel, name: str) -> StoredModel:
+    """Quantized as BitNet b1.58 is. `name` is the model's, without the prefix."""
+    if floats.config.weights != "float":
+        raise InputError(f"{name} already loads as ternary. Leave out {LATENT_PREFIX}")
+
+    def projection(layer: int, which: str) -> Projection:
+        return from_latent(effective_weights(floats.projection(layer, which)), Quantizer())
+
+    path = Path(name).expanduser()
+    return dataclasses.replace(
+        floats,
+        origin=LATENT_PREFIX + (str(path.resolve()) if path.exists() else name),  # Adapters find their base by it.
+        config=dataclasses.replace(floats.config, weights="ternary"),
+        projection=projection,
+        stamp=hashlib.sha256(f"{LATENT_PREFIX}{floats.stamp}".encode()).hexdigest(),
+    )
+
+
+def warn_if_latent(stored: StoredModel, path: Path, name: str) -> None:
+    if stored.config.weights != "float":
+        return
+    content = read_json(path / CONFIG_FILE) if path.is_dir() else {}
+    if content.get("is_bitnet_config") or _FALCON_E.search(f"{name} {content.get('_name_or_path')}"):
+        log.warning(
+            "%s seems to hold latent weights, as Falcon-E's revision prequantized does. As a float model, those write "
+            "gibberish. To make them ternary, name it %s.",
+            name,
+            LATENT_PREFIX + name,
+        )

@@ -10,19 +10,20 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from bitnet_jax.backends.tensors import init_params
 from bitnet_jax.config import Config, DataConfig, ModelConfig, flatten
 from bitnet_jax.config.data import READING_KEYS
-from bitnet_jax.data import Tokenizer
-from bitnet_jax.errors import InputError, StorageError
+from bitnet_jax.config.schema import COMPUTE_SETTINGS
+from bitnet_jax.core.model import Transformer, Tree, entries
+from bitnet_jax.core.quant import Quantizer
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import conventions_from_json
 from bitnet_jax.lora.adapters import init_adapters
-from bitnet_jax.model import Transformer, Tree, init_params
-from bitnet_jax.model.layers import LEARNED
-from bitnet_jax.quant import Quantizer
+from bitnet_jax.migrations.configs import stamped_text
 from bitnet_jax.runs.checkpoints import restore, saved_names
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
-from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.latent import from_latent
 from bitnet_jax.weights.stored import Adapters, BaseIdentity, MissingTensorError, Projection, StoredModel
 
@@ -33,26 +34,15 @@ def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
     """`checkpoint` is "best", "last", or a step that the run has kept."""
     config, tokenizer, record = _unedited_config(folder), folder.read_tokenizer(), folder.read_record()
     model = Transformer(config.model, record.vocab_size or tokenizer.vocab_size)
-    shelf = CheckpointFolder(folder.checkpoints)
-    step = _find_step(shelf, checkpoint)
-    stored = from_params(
-        str(folder.root), config, _restore_params(folder, step, partial(init_params, model)), tokenizer
-    )
-    stamp = hashlib.sha256(ascii((stored.config, shelf.checksums(step))).encode()).hexdigest()
+    checkpoints = CheckpointFolder(folder.checkpoints)
+    step = _find_step(checkpoints, checkpoint)
+    params = _restore_params(folder, step, partial(init_params, model))
+    stored = from_params(str(folder.root), config, record.data_form, params, tokenizer)
+    stamp = hashlib.sha256(stamped_text(stored.config, checkpoints.checksums(step)).encode()).hexdigest()
     conventions = conventions_from_json(record.conventions or {})
     return dataclasses.replace(
         stored, conventions=conventions, stamp=stamp, checkpoint=step, source_context=record.source_context
     )
-
-
-def pin(stored: StoredModel, role: str) -> None:
-    """If it is a run's checkpoint, keep it from being pruned when that run goes on."""
-    if stored.checkpoint is None:
-        return
-    try:
-        CheckpointFolder(RunFolder(Location(stored.origin)).checkpoints).pin(stored.checkpoint, f"It is {role}.")
-    except StorageError:
-        log.warning("%s can't be written to, so extending it may delete %s. Export it first.", stored.origin, role)
 
 
 def open_adapted_run(
@@ -61,14 +51,19 @@ def open_adapted_run(
     config = _unedited_config(folder)
     step = _find_step(CheckpointFolder(folder.checkpoints), checkpoint)
     params = _restore_params(folder, step, partial(init_adapters, config.model, config.lora))
-    conventions = conventions_from_json(folder.read_record().conventions or {})
-    adapted = with_adapters(base, config, Adapters(config.lora, params, identity), folder.read_tokenizer())
+    record, adapters = folder.read_record(), Adapters(config.lora, params, identity)
+    conventions = conventions_from_json(record.conventions or {})
+    adapted = with_adapters(base, config, record.data_form, adapters, folder.read_tokenizer())
     return dataclasses.replace(adapted, origin=str(folder.root), conventions=conventions, checkpoint=step)
 
 
-def with_adapters(base: StoredModel, config: Config, adapters: Adapters, tokenizer: Tokenizer) -> StoredModel:
+def with_adapters(
+    base: StoredModel, config: Config, form: str, adapters: Adapters, tokenizer: Tokenizer
+) -> StoredModel:
     model, base = _as_stored(config.model), dataclasses.replace(base, source_context=base.longest_context)
-    return dataclasses.replace(base, config=model, tokenizer=tokenizer, reading=_reading(config), adapters=adapters)
+    return dataclasses.replace(
+        base, config=model, tokenizer=tokenizer, reading=_reading(config, form), adapters=adapters
+    )
 
 
 def _unedited_config(folder: RunFolder) -> Config:
@@ -90,7 +85,7 @@ def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tr
     checkpoint = CheckpointFolder(folder.checkpoints).folder(step)
     wanted, saved = flatten_dict(jax.eval_shape(init, jax.random.key(0)), sep="."), saved_names(checkpoint, "weights")
     shapes = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in wanted.items() if name in saved}
-    if any(f".{LEARNED}." in name for name in set(wanted) ^ set(saved)):
+    if any(".quantizer." in name for name in set(wanted) ^ set(saved)):
         raise InputError(f"The quantizer has other parameters than {folder.root} was trained with. Undo its edit.")
     params = restore(checkpoint, weights=shapes)["weights"]
     if any(params[name].shape != leaf.shape for name, leaf in shapes.items()):
@@ -98,18 +93,16 @@ def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tr
     return unflatten_dict(params, sep=".")
 
 
-def _reading(config: Config) -> DataConfig:
-    """For DPO and GRPO `text_key` names the prompt, which `eval` mustn't take for the text to score."""
-    if config.train.objective == "next_token":
-        return config.data
-    return dataclasses.replace(config.data, text_key=DataConfig.text_key)
+def _reading(config: Config, form: str) -> DataConfig:
+    """In pairs and prompts `text_key` names the prompt, which `eval` mustn't take for the text to score."""
+    return config.data if form == "text" else dataclasses.replace(config.data, text_key=DataConfig.text_key)
 
 
 def _as_stored(model: ModelConfig) -> ModelConfig:
-    return dataclasses.replace(model, matmul="auto", backward="auto", attention="auto", remat="none", init_from=None)
+    return dataclasses.replace(model, **{name: getattr(ModelConfig, name) for name in (*COMPUTE_SETTINGS, "init_from")})
 
 
-def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer) -> StoredModel:
+def from_params(origin: str, config: Config, form: str, params: Tree, tokenizer: Tokenizer) -> StoredModel:
     by_name = {name.removesuffix("/gain"): array for name, array in flatten_dict(params, sep="/").items()}
 
     def gain(layer: int | None, name: str) -> np.ndarray:
@@ -121,7 +114,7 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
         latent_IO = gain(layer, f"{name}/kernel")
         if model.is_float(layer, name):
             return Projection(latent_IO, None)
-        learned = jax.tree.map(lambda stacked: stacked[layer], params["blocks"][name].get(LEARNED, {}))
+        learned = jax.tree.map(lambda stacked: stacked[layer], entries(params["blocks"], name).get("quantizer", {}))
         return from_latent(latent_IO, Quantizer.of(model), learned)
 
     model = _as_stored(config.model)
@@ -133,25 +126,25 @@ def from_params(origin: str, config: Config, params: Tree, tokenizer: Tokenizer)
         lambda name, rows: gain(None, name)[rows],
         gain,
         projection,
-        reading=_reading(config),
+        reading=_reading(config, form),
     )
 
 
-def _find_step(shelf: CheckpointFolder, checkpoint: str | int) -> int:
+def _find_step(checkpoints: CheckpointFolder, checkpoint: str | int) -> int:
     """Never changes the folder, which a live run may be using."""
-    steps = shelf.steps()
+    steps = checkpoints.steps()
     if not steps:
         raise InputError(
-            f"{shelf.root} holds no checkpoint. Let the run go on until it has saved one, or restore them."
+            f"{checkpoints.root} holds no checkpoint. Let the run go on until it saves one, or restore them."
         )
     if checkpoint == "last":
-        return _newest_intact(shelf, steps, verify_weights=True)
+        return _newest_intact(checkpoints, steps, verify_weights=True)
     if checkpoint == "best":
-        progress = shelf.progress(_newest_intact(shelf, steps, verify_weights=False))
+        progress = checkpoints.progress(_newest_intact(checkpoints, steps, verify_weights=False))
         if progress["best_step"] is None:
             if not progress["evaluated_step"]:  # Otherwise it has no validation text, and never has a best one.
                 log.warning("The run has not been evaluated yet, so its last checkpoint stands in for the best.")
-            return _find_step(shelf, "last")
+            return _find_step(checkpoints, "last")
         checkpoint = progress["best_step"]
         if checkpoint == 0 < progress["step"]:
             log.warning(
@@ -161,19 +154,19 @@ def _find_step(shelf: CheckpointFolder, checkpoint: str | int) -> int:
     elif not str(checkpoint).isdecimal() or int(checkpoint) not in steps:
         raise InputError(f"checkpoint must be best, last or one of the steps {sorted(steps)}, not {checkpoint!r}.")
     try:
-        shelf.verify(int(checkpoint), "weights/")
+        checkpoints.verify(int(checkpoint), "weights/")
     except DamagedCheckpointError as damage:
         raise InputError(
-            f"{shelf.folder(int(checkpoint))} is damaged ({damage}). Ask for another: last, or one of {sorted(steps)}."
+            f"{checkpoints.folder(int(checkpoint))} is damaged ({damage}). Ask for last, or one of {sorted(steps)}."
         ) from None
     return int(checkpoint)
 
 
-def _newest_intact(shelf: CheckpointFolder, steps: list[int], verify_weights: bool) -> int:
+def _newest_intact(checkpoints: CheckpointFolder, steps: list[int], verify_weights: bool) -> int:
     for step in steps:
         try:
-            shelf.verify(step, "weights/") if verify_weights else shelf.progress(step)
+            checkpoints.verify(step, "weights/") if verify_weights else checkpoints.progress(step)
             return step
         except DamagedCheckpointError as damage:
             log.warning("Checkpoint %d is damaged (%s), so it is passed over.", step, damage)
-    raise InputError(f"Every checkpoint in {shelf.root} is damaged. Restore the folder from a copy.")
+    raise InputError(f"Every checkpoint in {checkpoints.root} is damaged. Restore the folder from a copy.")

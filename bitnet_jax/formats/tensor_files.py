@@ -1,7 +1,8 @@
-"""Tensors in a file, read and written a piece at a time. No mmap: its pages would count as resident memory."""
+"""A file's tensors, read and written in chunks, and the sizes that it states. No mmap: its pages count as resident."""
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +13,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.checks import check_model
+from bitnet_jax.config.fields import build
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.errors import InputError
+from bitnet_jax.migrations.configs import stamped_text
 from bitnet_jax.system.files import explain_read_errors
 
 PLAIN_TYPES: dict[str, np.dtype] = {
@@ -26,9 +33,10 @@ PLAIN_TYPES: dict[str, np.dtype] = {
 
 Chunks = Iterable[tuple[str, np.ndarray]]
 """Tensors by name, each in one or more consecutive pieces."""
+MAX_SIZE = 1 << 22
 
 
-class Layout(NamedTuple):
+class TypeAndShape(NamedTuple):
     type: str
     shape: tuple[int, ...]
 
@@ -82,9 +90,9 @@ def stamp_of(path: Path) -> tuple[int, int]:
 
 
 def stamp_of_model(config: object, tensors: Mapping[str, Tensor]) -> str:
-    """Changes when the files or the repr of `config` do. Layer stores and LoRA runs record it."""
+    """Changes when the files or `config` do. Layer stores and LoRA runs record it."""
     files = sorted({(str(tensor.path.resolve()), tensor.stamp) for tensor in tensors.values()})
-    return hashlib.sha256(ascii((config, files)).encode()).hexdigest()
+    return hashlib.sha256(stamped_text(config, files).encode()).hexdigest()
 
 
 @contextlib.contextmanager
@@ -128,3 +136,45 @@ def check_inventory(origin: str, found: Mapping[str, Tensor], expected: Mapping[
 
 def as_bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def checked_size(origin: str, key: str, size: int) -> int:
+    """The tensors to expect are found by tracing the model, and a wild size would crash there."""
+    if not 1 <= size <= MAX_SIZE:
+        raise InputError(f"{origin} has an invalid {key}: no model has one of {size:,}. Correct it.")
+    return size
+
+
+def model_config(
+    origin: str, values: Mapping[str, Any], keys: Mapping[str, str], tensor_count: int, **known: Any
+) -> ModelConfig:
+    """`keys` gives, for each of our settings, its name in `values`."""
+    for ours, theirs in keys.items():
+        if theirs not in values:
+            raise InputError(f"{origin} doesn't state {theirs}. Get a complete copy.")
+        try:
+            build(ModelConfig, {ours: values[theirs]})
+        except InputError as error:
+            raise InputError(f"{origin} has an invalid {theirs}: {error} Correct it.") from error
+    settings = {ours: values[theirs] for ours, theirs in keys.items()} | known
+    config = build(ModelConfig, settings)
+    if config.heads_fill_width and config.head_size % 2 == 0:
+        config = build(ModelConfig, settings | {"head_dim": None})
+    try:
+        check_model(config)
+    except InputError as error:
+        raise InputError(f"{origin} has sizes that don't fit together: {error}") from error
+    for ours in ("width", "ffn", "heads", "head_dim"):
+        checked_size(origin, keys[ours], config.resolved[ours])
+    if config.layers > tensor_count:
+        raise InputError(f"{origin} states {config.layers} layers and has {tensor_count} tensors. Get a complete copy.")
+    return config
+
+
+def check_vocabulary(origin: str, rows: int, tokenizer: Tokenizer, conventions: Conventions) -> None:
+    used = itertools.chain([tokenizer.vocab_size - 1, conventions.bos_id or 0], conventions.special_tokens.values())
+    if (largest := max(used)) >= rows:
+        raise InputError(
+            f"{origin} is inconsistent: its tokenizer has ids up to {largest:,}, and its embedding only {rows:,} rows. "
+            "Use the tokenizer that came with these weights."
+        )

@@ -7,11 +7,9 @@ from typing import Any
 from gguf import TokenType
 from sentencepiece import sentencepiece_model_pb2
 
-from bitnet_jax.data import Tokenizer
-from bitnet_jax.data.tokenizers import PretrainedTokenizer
-from bitnet_jax.data.tokenizers.base import END_OF_TEXT
+from bitnet_jax.data.tokenizers.base import END_OF_TEXT, Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK
-from bitnet_jax.data.tokenizers.pretrained import JSON_FILE, byte_alphabet, plain_layout
+from bitnet_jax.data.tokenizers.pretrained import JSON_FILE, PretrainedTokenizer, byte_alphabet, plain_layout
 from bitnet_jax.errors import InputError
 
 Json = dict[str, Any]

@@ -4,25 +4,26 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.data.batch import find_document_starts
+from bitnet_jax.backends import routes
+from bitnet_jax.backends.tensors import attention_windows
+from bitnet_jax.core.model import Tree
+from bitnet_jax.data.batch import starts_of
 from bitnet_jax.inference.decoder import UNWRITTEN, Burst, Chunk, Decoder, Written
 from bitnet_jax.inference.sampling import Sampler
-from bitnet_jax.model import Tree, routes
 
 # Each shape compiles once, whatever the lengths of the prompts.
 SHORT_CHUNK, LONG_CHUNK, ACCELERATOR_CHUNK = 16, 128, 512
 SIDE_BY_SIDE_CHUNK = 8
-"""What is left of several rows is read together, this many tokens of each at a time."""
+"""The rests of several prompts are prefilled together, in chunks of this many tokens."""
 MIN_SLOTS = 512
 CPU_BURST_BYTES = 5 << 30
 """The weights times the rows and steps of a burst: a quarter of a second on two cores, so that text seems to flow."""
 CPU_ROWS, ACCELERATOR_ROWS, MAX_CACHE_BYTES = 16, 64, 1 << 30
 
 
-class Stretch(NamedTuple):
+class HiddenStates(NamedTuple):
     """The last hidden states of a row's tokens from `start` on."""
 
     row: int
@@ -39,7 +40,7 @@ def rows_that_fit(decoder: Decoder, wanted: int, longest: int) -> int:
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
-    """How many tokens the two begin with alike."""
+    """The length of the common prefix."""
     most = min(len(first), len(second))
     return most if first[:most] == second[:most] else next(at for at in range(most) if first[at] != second[at])
 
@@ -50,12 +51,12 @@ def _long_chunk(decoder: Decoder) -> int:
 
 def _slots(decoder: Decoder, longest: int) -> int:
     config = decoder.config
-    within_window = (config.window or config.context) + _long_chunk(decoder) - 1
+    within_window = max(window or config.context for window in attention_windows(config)) + _long_chunk(decoder) - 1
     return min(config.context, within_window, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
 
 
 class CachedRows:
-    """In each call, an empty row is one that sits this call out. What the cache holds of a row isn't read again."""
+    """A call skips its empty rows, and doesn't prefill again what a row's KV cache holds."""
 
     def __init__(self, decoder: Decoder, variables: Tree, batch: int, longest: int) -> None:
         """`longest` is the most tokens that a row will hold."""
@@ -64,7 +65,7 @@ class CachedRows:
         self.batch, self.slots = batch, _slots(decoder, longest)
         self._weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(variables))
         # Placed like the caches that a call returns, or the second call would compile again.
-        place = jax.tree.leaves(variables["quantized"]["embedding"])[0].sharding
+        place = jax.tree.leaves(variables["params"]["embedding"])[0].sharding
         self._caches = jax.jit(type(decoder).empty_caches, static_argnums=(0, 1, 2), out_shardings=place)(
             decoder, batch, self.slots
         )
@@ -73,24 +74,17 @@ class CachedRows:
     def has_room(self, tokens: int) -> bool:
         return _slots(self._decoder, tokens) <= self.slots
 
-    def next_logits(self, rows: Sequence[list[int]]) -> np.ndarray:
-        """[B, vocab] after each row's last token."""
-        last_BD = np.zeros((len(rows), self._decoder.config.width), jnp.dtype(self._decoder.compute.precision))
-        for stretch in self.read(rows, [len(row) - 1 for row in rows]):
-            last_BD[stretch.row] = stretch.hidden_TD[-1]
-        return np.asarray(self._decoder.logits(self._variables, last_BD))
-
     def logits_from(self, rows: Sequence[list[int]], wanted_from: Sequence[int]) -> dict[int, np.ndarray]:
         """For each row that isn't empty, [T, vocab] from the wanted position on. T is at most SHORT_CHUNK."""
-        stretches: dict[int, list[np.ndarray]] = {}
-        for stretch in self.read(rows, wanted_from):
-            stretches.setdefault(stretch.row, []).append(stretch.hidden_TD)
+        by_row: dict[int, list[np.ndarray]] = {}
+        for states in self.read(rows, wanted_from):
+            by_row.setdefault(states.row, []).append(states.hidden_TD)
 
         def logits(hidden_TD: np.ndarray) -> np.ndarray:
             padded_TD = np.pad(hidden_TD, [(0, SHORT_CHUNK - len(hidden_TD)), (0, 0)])
             return np.asarray(self._decoder.logits(self._variables, padded_TD))[: len(hidden_TD)]
 
-        return {row: logits(np.concatenate(own)) for row, own in stretches.items()}
+        return {row: logits(np.concatenate(own)) for row, own in by_row.items()}
 
     def write(
         self, rows: Sequence[list[int]], sampler: Sampler, burst: Burst, with_logprobs: bool = False
@@ -126,14 +120,14 @@ class CachedRows:
             self._held[index] = rows[index] + results[index].tokens[:-1]
         return results
 
-    def read(self, rows: Sequence[list[int]], wanted_from: Sequence[int] | None = None) -> Iterator[Stretch]:
+    def read(self, rows: Sequence[list[int]], wanted_from: Sequence[int] | None = None) -> Iterator[HiddenStates]:
         """Bring the cache up to `rows`, yielding each row's hidden states from the position that is wanted."""
         wanted_from, long_chunk, starts = wanted_from or [0] * len(rows), _long_chunk(self._decoder), {}
         side_by_side = min(self.batch, long_chunk // SIDE_BY_SIDE_CHUNK or 1)
         # A few short chunks cost less than a long one's padding, but one row alone wouldn't keep an accelerator busy.
         short_enough = 4 * SHORT_CHUNK if self._decoder.on_cpu or self.batch > 1 else 1
 
-        def advance(starts: dict[int, int], batch: int, length: int) -> Iterator[Stretch]:
+        def advance(starts: dict[int, int], batch: int, length: int) -> Iterator[HiddenStates]:
             chunk = self._chunk(rows, starts, batch, length)
             for index in starts:
                 self._held[index] = []  # Stays so if Ctrl-C interrupts the call.
@@ -144,7 +138,7 @@ class CachedRows:
                 index = int(place if chunk.cache_row_B is None else chunk.cache_row_B[place])
                 if (skipped := max(wanted_from[index] - starts[index], 0)) < chunk.count_B[place]:
                     own_TD = np.asarray(hidden_BTD)[place, skipped : chunk.count_B[place]]
-                    yield Stretch(index, starts[index] + skipped, own_TD)
+                    yield HiddenStates(index, starts[index] + skipped, own_TD)
 
         for index, row in enumerate(rows):
             start = self._reuse(index, row[: wanted_from[index]]) if row else 0
@@ -170,7 +164,7 @@ class CachedRows:
         return own
 
     def _shared(self, held: list[int], tokens: list[int]) -> int:
-        # A ring that has gone round has overwritten what an earlier position would see.
+        # A ring buffer that has wrapped has overwritten the keys that an earlier position needs.
         shared = shared_length(held, tokens)
         return shared if len(held) <= self.slots or shared == len(held) else 0
 
@@ -184,5 +178,5 @@ class CachedRows:
             start_B[place], count_B[place], cache_row_B[place] = start, len(tokens), index
             if self._decoder.config.document_mask:
                 ids = np.array(rows[index][: start + length], np.int32)
-                document_start_BT[place, : len(tokens)] = find_document_starts(ids, self._decoder.model.eos_id)[start:]
+                document_start_BT[place, : len(tokens)] = starts_of(ids == self._decoder.model.eos_id)[start:]
         return Chunk(tokens_BT, document_start_BT, start_B, count_B, None if batch == self.batch else cache_row_B)

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from bitnet_jax.data.rendering import Conversation, Renderer
+from bitnet_jax.data.rendering.messages import Conversation
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.inference.sampling import count_of
-from bitnet_jax.inference.text_stream import stop_strings
+from bitnet_jax.inference.writing import stop_strings
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
-"""The compiled part of inference: reading tokens into the caches, scoring them, and writing new ones."""
+"""The compiled part of inference: prefill, scoring and decode."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.backends.attach import Accelerated
+from bitnet_jax.backends.choosing import Compute
+from bitnet_jax.backends.routes import empty_caches
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.core.model import Positions, Tree, locate
 from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
-from bitnet_jax.model import Compute, KVCache, Transformer, Tree
-from bitnet_jax.model.positions import locate
-from bitnet_jax.ops.interface import Positions
 
 LONGEST_BURST = 16
 UNWRITTEN = -2
@@ -31,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 class Burst(NamedTuple):
-    """The steps between two visits to the host. An accelerator takes all N; a CPU stops where it is told to."""
+    """The decode steps between two host syncs. An accelerator takes all N; a CPU stops where it is told to."""
 
     draws_NB: Any
     steps: Any
@@ -47,15 +48,15 @@ class Burst(NamedTuple):
 class Written(NamedTuple):
     tokens: Any
     logprobs: Any = None
-    """The model's own, whatever the sampler made of them."""
+    """The model's log-probabilities, before temperature and truncation."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    model: Transformer
+    model: Accelerated
     cache_dtype: str
     writable_tokens: int
-    """The tokenizer's. The embedding may have more rows."""
+    """The tokenizer's vocabulary size. The embedding may have more rows."""
     on_cpu: bool = True
 
     @property
@@ -66,8 +67,8 @@ class Decoder:
     def compute(self) -> Compute:
         return self.model.compute
 
-    def empty_caches(self, batch: int, slots: int) -> tuple[KVCache, ...]:
-        return tuple(KVCache.empty(self.config, batch, slots, self.cache_dtype) for _ in range(self.config.layers))
+    def empty_caches(self, batch: int, slots: int) -> tuple[Any, ...]:
+        return empty_caches(self.config, batch, slots, self.cache_dtype)
 
     @partial(jax.jit, static_argnums=0, donate_argnames="caches")
     def read(self, variables: Tree, chunk: Chunk, caches: Any) -> Any:
@@ -156,18 +157,19 @@ class Decoder:
     @partial(jax.jit, static_argnums=0)
     def logits(self, variables: Tree, hidden: jax.Array) -> jax.Array:
         with self._exact_floats():
-            return self.compute.ops.logits(hidden, self.model.apply(variables, method="head_table"))
+            return self.model.bind(variables).head().logits(hidden)
 
     @partial(jax.jit, static_argnums=0)
     def losses(self, variables: Tree, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
-        head_VD = self.model.apply(variables, method="head_table")
         with self._exact_floats():
-            return self.compute.ops.cross_entropy(hidden_BTD, head_VD, targets_BT, jnp.ones(targets_BT.shape))[1]
+            return (
+                self.model.bind(variables).head().cross_entropy(hidden_BTD, targets_BT, jnp.ones(targets_BT.shape))[1]
+            )
 
     def _positions(self, chunk: Chunk) -> Positions:
         index_BT = chunk.start_B[:, None] + jnp.arange(chunk.tokens_BT.shape[1])
-        positions = locate(self.config, index_BT, chunk.document_start_BT, chunk.count_B)
-        return replace(positions, cache_row_B=chunk.cache_row_B)
+        positions = locate(self.config, chunk.document_start_BT, index_BT)
+        return positions.replace(count_B=chunk.count_B, cache_row_B=chunk.cache_row_B)
 
     def _exact_floats(self) -> Any:
         """Accelerators round float32 operands unless told not to."""

@@ -11,18 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
-from bitnet_jax.data import Tokenizer, TokenStream, encode_files
-from bitnet_jax.data.batch import Batch
+from bitnet_jax.core.model import Tree
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.data.batch import with_target
 from bitnet_jax.data.corpus import row_count
+from bitnet_jax.data.preparation import encode_files
 from bitnet_jax.data.prompts import require_scored_text
 from bitnet_jax.data.records import RecordStream
-from bitnet_jax.data.rendering import Conventions
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.likelihoods import LOGITS_AT_ONCE
 from bitnet_jax.inference.scoring import Score, score_text
-from bitnet_jax.model import Tree
 from bitnet_jax.system.console import showing_progress
 from bitnet_jax.system.forks import refuse_forked_child
 
@@ -59,14 +62,14 @@ class Comparison(NamedTuple):
 
 
 def evaluate(model: Model, paths: Paths, reading: DataConfig | None) -> Score:
-    def token_losses(batch: Batch) -> np.ndarray:
-        targets_BT, nats_BT = _targets(model, batch), np.zeros(batch.targets[0].shape)
+    def token_nll(batch: Batch) -> np.ndarray:
+        targets_BT, nll_BT = _targets(model, batch), np.zeros(batch.targets[0].shape)
         for row, own, hidden_TD in _hidden_states(model, batch):
             found_1T = model.decoder.losses(model.weights, padded(hidden_TD)[None], padded(targets_BT[row, own])[None])
-            nats_BT[row, own] = np.asarray(found_1T)[0, : len(hidden_TD)]
-        return nats_BT
+            nll_BT[row, own] = np.asarray(found_1T)[0, : len(hidden_TD)]
+        return nll_BT
 
-    return _score(model, model.decoder.config, paths, reading, token_losses)
+    return _score(model, model.decoder.config, paths, reading, token_nll)
 
 
 def compare(model: Model, other: Model, paths: Paths, reading: DataConfig | None) -> Comparison:
@@ -77,7 +80,7 @@ def compare(model: Model, other: Model, paths: Paths, reading: DataConfig | None
         )
     other_score, sums, byte_lengths = Score(), np.zeros(2), model.tokenizer.byte_lengths()
 
-    def token_losses(batch: Batch) -> np.ndarray:
+    def token_nll(batch: Batch) -> np.ndarray:
         nonlocal other_score, sums
         is_scored_BT = batch.targets[1] > 0
         sides = [(each, _scored_states(each, batch), _targets(each, batch)[is_scored_BT]) for each in (model, other)]
@@ -89,12 +92,12 @@ def compare(model: Model, other: Model, paths: Paths, reading: DataConfig | None
         ours_T, theirs_T, *agreement = np.concatenate(found, axis=1)
         other_score += Score.of(theirs_T, byte_lengths[batch.targets[0][is_scored_BT]])
         sums += np.sum(agreement, axis=1)
-        nats_BT = np.zeros(is_scored_BT.shape)
-        nats_BT[is_scored_BT] = ours_T
-        return nats_BT
+        nll_BT = np.zeros(is_scored_BT.shape)
+        nll_BT[is_scored_BT] = ours_T
+        return nll_BT
 
     shorter = min(model.decoder.config, other.decoder.config, key=lambda config: config.context)
-    score = _score(model, shorter, paths, reading, token_losses)
+    score = _score(model, shorter, paths, reading, token_nll)
     return Comparison(score, other_score, *(sums / score.tokens).tolist())
 
 
@@ -114,7 +117,7 @@ def _score(
     config: ModelConfig,
     paths: Paths,
     reading: DataConfig | None,
-    token_losses: Callable[[Batch], np.ndarray],
+    token_nll: Callable[[Batch], np.ndarray],
 ) -> Score:
     refuse_forked_child()
     stream, context = _encode(model, paths, reading), config.context
@@ -127,7 +130,7 @@ def _score(
 
     def with_reports(batches: Iterator[Batch]) -> Iterator[np.ndarray]:
         for number, batch in enumerate(batches, 1):
-            yield token_losses(batch)
+            yield token_nll(batch)
             report(min(number * batch_size, rows))
 
     with showing_progress("Scoring", rows, "rows") as report:
@@ -142,7 +145,7 @@ def _encode(model: Model, paths: Paths, reading: DataConfig | None) -> TokenStre
 
 
 def _targets(model: Model, batch: Batch) -> np.ndarray:
-    return batch.with_target(model.conventions.untrained_end, model.tokenizer.eos_id).targets[0]
+    return with_target(batch, model.conventions.untrained_end, model.tokenizer.eos_id).targets[0]
 
 
 def _hidden_states(model: Model, batch: Batch) -> Iterator[tuple[int, slice, np.ndarray]]:

@@ -54,7 +54,7 @@ class HarnessModel(TemplateLM):
         text = self.model.renderer.render(chat_history, add_generation_prompt=add_generation_prompt).text
         if add_generation_prompt:
             return text
-        begun = chat_history[-1]["content"]  # The model is to go on with it.
+        begun = chat_history[-1]["content"]  # The model continues this message.
         begun = begun if begun in text else begun.strip()
         return text[: text.rindex(begun) + len(begun)]
 

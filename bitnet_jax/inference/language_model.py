@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from bitnet_jax.backends.choosing import Compute
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.fields import brief, nearest
-from bitnet_jax.data import Tokenizer
+from bitnet_jax.core.model import Transformer, Tree
 from bitnet_jax.data.reading.fields import parse_template, spelled_tokens
-from bitnet_jax.data.rendering import Renderer
-from bitnet_jax.errors import InputError, UnknownOptionError
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.rendering.renderer import Renderer
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.errors import InputError
 from bitnet_jax.inference import evaluation
 from bitnet_jax.inference.cached_rows import CachedRows, rows_that_fit, shared_length
 from bitnet_jax.inference.decoder import Decoder
@@ -23,11 +26,8 @@ from bitnet_jax.inference.likelihoods import Ids, Likelihood, score_pairs
 from bitnet_jax.inference.sampling import Sampler, count_of, seeded
 from bitnet_jax.inference.scoring import Score
 from bitnet_jax.inference.streamed import StreamedWeights
-from bitnet_jax.inference.text_stream import stop_strings
-from bitnet_jax.inference.writing import Completion, Writing
-from bitnet_jax.model import Compute, Transformer, Tree
+from bitnet_jax.inference.writing import Completion, Writing, stop_strings
 from bitnet_jax.system.forks import refuse_forked_child
-from bitnet_jax.weights.stored import Conventions
 
 _OPTIONS = ("max_new_tokens", *Sampler._fields, "seed", "stop", "stop_at_eos", "logprobs", "batch_size")
 
@@ -73,7 +73,7 @@ class LanguageModel:
         refuse_forked_child()
         if isinstance(self.weights, StreamedWeights):
             raise InputError("as_flax needs all the layers in memory. Load the model without stream.")
-        return self.decoder.model.clone(compute=Compute(matmul="fake")), self.weights
+        return self.decoder.model.clone(compute=Compute(matmul="fake"), dtype="float32"), self.weights
 
     def reader(self, batch: int, longest: int) -> CachedRows:
         refuse_forked_child()
@@ -144,7 +144,7 @@ class LanguageModel:
         call differs. A sampling option that is None has the model's own default, if there is one.
         """
         if "stop" in options:
-            raise UnknownOptionError("generate_ids has no option stop, which works on text. Use generate.")
+            raise InputError("generate_ids has no option stop, which works on text. Use generate.")
         [completion] = self.complete([self._valid_ids(ids)], max_new_tokens, temperature, **options)
         return completion.ids[:-1] if completion.finish_reason == "end" else completion.ids
 
@@ -175,7 +175,7 @@ class LanguageModel:
     ) -> Iterator[tuple[int, Completion, str]]:
         """After each token: its row's number, that row's completion so far, and the text that it gained."""
         for name in sampling.keys() - set(Sampler._fields):
-            raise UnknownOptionError(f"There is no option {name} for generating. {nearest(name, _OPTIONS)}")
+            raise InputError(f"There is no option {name} for generating. {nearest(name, _OPTIONS)}")
         eos_id, max_new_tokens = self.tokenizer.eos_id, count_of("max_new_tokens", max_new_tokens, 0)
         longest = max(map(len, rows), default=0) + max_new_tokens + 1
         if batch_size is None:

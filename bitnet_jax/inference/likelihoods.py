@@ -1,4 +1,4 @@
-"""How likely continuations are after their contexts. A context that several share is read once."""
+"""How likely continuations are after their contexts. A context that several share is prefilled once."""
 
 import itertools
 import logging
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bitnet_jax.core.model import Tree
 from bitnet_jax.inference.cached_rows import CachedRows, rows_that_fit
 from bitnet_jax.inference.decoder import Decoder
-from bitnet_jax.model import Tree
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +65,12 @@ def _targets(decoder: Decoder, variables: Tree, groups: dict[Ids, list[tuple[int
         return
     longest = max(len(context) + len(each) - 1 for context, members in groups.items() for _, each in members)
     reader = CachedRows(decoder, variables, rows_that_fit(decoder, len(groups), longest), longest)
-    # Contexts that begin alike follow one another, so the cache already holds their beginning.
+    # Sorted, so that the KV cache already holds the prefix that contexts share.
     contexts = sorted(groups)
     for first in range(0, len(contexts), reader.batch):
         batch = contexts[first : first + reader.batch]
-        for stretch in reader.read([*map(list, batch)], [len(context) - 1 for context in batch]):
-            yield from (_Target(number, each[0], stretch.hidden_TD[0]) for number, each in groups[batch[stretch.row]])
+        for states in reader.read([*map(list, batch)], [len(context) - 1 for context in batch]):
+            yield from (_Target(number, each[0], states.hidden_TD[0]) for number, each in groups[batch[states.row]])
         # Rows that are read together should end together, so each context's longest continuation comes first.
         queues = [sorted(groups[context], key=lambda member: -len(member[1])) for context in batch]
         for members in itertools.zip_longest(*queues, fillvalue=(0, ())):

@@ -2,35 +2,35 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.backends import routes
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import choose_for_inference
+from bitnet_jax.backends.grid import Grid
+from bitnet_jax.backends.packed import Dense, Packed, PackedTable, fits_two_bits, narrowed, pack, per_matrix
+from bitnet_jax.backends.tensors import projection_weights
 from bitnet_jax.config import ModelConfig, StreamingConfig
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.core.model import Tree, with_entries
+from bitnet_jax.core.quant import MIN_SCALE, Quantized
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats import StoredModel, open_model
+from bitnet_jax.formats import StoredModel
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.inference.streamed import StreamedDecoder, StreamedWeights
 from bitnet_jax.lora.adapters import adapters_of
 from bitnet_jax.lora.base import open_layers
-from bitnet_jax.model import Transformer, Tree, routes
-from bitnet_jax.model.sizes import projection_weights
-from bitnet_jax.ops.choosing import choose_for_inference
-from bitnet_jax.quant import Dense, Packed, Quantized, pack
-from bitnet_jax.quant.grid import Grid
-from bitnet_jax.quant.packed_table import PackedTable, narrowed
-from bitnet_jax.quant.packing import fits_two_bits
-from bitnet_jax.quant.quantizers import MIN_SCALE
 from bitnet_jax.system.console import format_bytes
-from bitnet_jax.system.devices import Device, explain_out_of_memory
-from bitnet_jax.system.inspection import memory_limit
+from bitnet_jax.system.devices import Device, explain_out_of_memory, memory_limit
 from bitnet_jax.weights.latent import effective_weights
-from bitnet_jax.weights.stored import Projection, row_ranges
-from bitnet_jax.weights.variables import block_variables, outer_variables, packed_table, with_blocks
+from bitnet_jax.weights.stored import Projection, block_params, outer_params, packed_table, row_ranges
 
 STORAGE_TYPES = ("auto", "int8", "bfloat16", "float32")
 
@@ -91,16 +91,18 @@ def pack_model(
         rounded = "int8" if precision == "auto" and config.weights == "ternary" else float_type
         head = "packed" if stored.table_group else rounded
 
+    ready = partial(_ready, config=config, float_type=float_type)
+
     def layer(index: int) -> Tree:
-        variables = block_variables(
+        params = block_params(
             config,
             lambda tensor: stored.gain(index, tensor.name),
-            lambda tensor: _ready(stored.projection(index, tensor.name), config, float_type),
+            lambda tensor: per_matrix(ready, stored.projection(index, tensor.name)),
         )
-        return jax.device_put(variables | adapters_of(stored, index), device)
+        return jax.device_put(with_entries(params, "adapter", adapters_of(stored, index)), device)
 
     # The tables come first: each briefly exists twice, and the layers aren't in memory yet.
-    outer = outer_variables(
+    outer = outer_params(
         config,
         stored.vocab_size,
         lambda tensor: jax.device_put(stored.gain(None, tensor.name), device),
@@ -109,9 +111,9 @@ def pack_model(
     if streaming:
         weights: Tree = _streamed(stored, outer, streaming, device)
     else:
-        weights = with_blocks(outer, [layer(index) for index in range(config.layers)])
-    compute, tokenizer = choose_for_inference(config, precision, device), stored.tokenizer
-    model = Transformer(config, stored.vocab_size, compute, eos_id=_opening_id(stored))
+        weights = {"params": outer | {"blocks": tuple(map(layer, range(config.layers)))}}
+    compute, tokenizer = choose_for_inference(precision, device), stored.tokenizer
+    model = attach(config, stored.vocab_size, compute, eos_id=_opening_id(stored))
     decoder = (StreamedDecoder if streaming else Decoder)(
         model, float_type if kv_cache == "auto" else kv_cache, tokenizer.vocab_size, device.platform == "cpu"
     )
@@ -136,7 +138,7 @@ def _streamed(stored: StoredModel, outer: Tree, streaming: StreamingConfig, devi
 
 
 def _opening_id(stored: StoredModel) -> int:
-    """For `model.document_mask`. No token is -1, with which a chat model keeps its earlier turns in sight."""
+    """For `model.document_mask`. -1 matches no token, so a chat model still attends to earlier turns."""
     if not stored.config.document_mask or stored.reading.packing == "legacy":
         return stored.tokenizer.eos_id
     token = Renderer(stored.tokenizer, stored.conventions).opening_id()

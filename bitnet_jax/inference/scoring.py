@@ -9,32 +9,34 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.data import Tokenizer, TokenStream
-from bitnet_jax.data.batch import Batch
-from bitnet_jax.data.pipeline import as_batch, evaluation_rows, padded_batches
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.data.batch import as_batch
+from bitnet_jax.data.pipeline import evaluation_rows, padded_batches
+from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizers.base import Tokenizer
 
 
 @dataclass(frozen=True)
 class Score:
-    """Sums over a text. `text_nats` and `text_bytes` leave special tokens out."""
+    """Sums over a text. `text_nll` and `text_bytes` leave special tokens out."""
 
-    nats: float = 0.0
+    nll: float = 0.0
     tokens: int = 0
-    text_nats: float = 0.0
+    text_nll: float = 0.0
     text_bytes: int = 0
 
     @staticmethod
-    def of(nats: np.ndarray, sizes: np.ndarray) -> "Score":
-        """From each token's loss, and its length in bytes."""
-        nats = np.asarray(nats, np.float64)
-        return Score(float(nats.sum()), len(nats), float(nats[sizes > 0].sum()), int(sizes.sum()))
+    def of(nll: np.ndarray, sizes: np.ndarray) -> "Score":
+        """From each token's NLL, and its length in bytes."""
+        nll = np.asarray(nll, np.float64)
+        return Score(float(nll.sum()), len(nll), float(nll[sizes > 0].sum()), int(sizes.sum()))
 
     def __add__(self, other: "Score") -> "Score":
         return Score(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     @property
     def loss(self) -> float:
-        return self.nats / self.tokens
+        return self.nll / self.tokens
 
     @property
     def perplexity(self) -> float:
@@ -42,7 +44,7 @@ class Score:
 
     @property
     def bits_per_byte(self) -> float:
-        return self.text_nats / math.log(2) / self.text_bytes
+        return self.text_nll / math.log(2) / self.text_bytes
 
 
 def score_text(
@@ -53,7 +55,7 @@ def score_text(
     losses_of: Callable[[Iterator[Batch]], Iterable[Any]],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Score:
-    """`losses_of` turns a stream of batches into one of their tokens' losses, each [rows, context]."""
+    """`losses_of` turns a stream of batches into a stream of their tokens' NLL, each [rows, context]."""
     windows = padded_batches(evaluation_rows(text, model.context), model.context, batch_size)
     until_stopped = itertools.takewhile(lambda _: not should_stop(), windows)
     opening_id = tokenizer.eos_id if text.bos_id is None else text.bos_id
@@ -63,7 +65,7 @@ def score_text(
     results: Any = itertools.chain(zip(losses_of(batches), again, strict=False), [None])
     byte_lengths, total = tokenizer.byte_lengths(), Score()
     # Each result is read once the next batch has been started, so the device stays busy.
-    for (nats_BT, batch), _ in itertools.pairwise(results):
+    for (nll_BT, batch), _ in itertools.pairwise(results):
         targets_BT, is_scored_BT = batch.targets[0], batch.targets[1] > 0
-        total += Score.of(np.asarray(nats_BT)[is_scored_BT], byte_lengths[targets_BT[is_scored_BT]])
+        total += Score.of(np.asarray(nll_BT)[is_scored_BT], byte_lengths[targets_BT[is_scored_BT]])
     return total

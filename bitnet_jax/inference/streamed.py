@@ -6,20 +6,19 @@ from typing import Any
 
 import jax
 
+from bitnet_jax.core.model import Layer, Positions, Tree, layer_at, with_entries
 from bitnet_jax.inference.decoder import Burst, Chunk, Decoder, Written
 from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.lora.streaming.layout import widened
 from bitnet_jax.lora.streaming.sources import Layers
-from bitnet_jax.model import Tree
-from bitnet_jax.ops.interface import Positions
 
 
 class StreamedWeights(dict[str, Any]):
     """The variables of the model without its blocks, which is all that a compiled function sees."""
 
     def __init__(self, outer: Tree, layers: Layers, adapters: list[Tree]) -> None:
-        """`adapters` has more variables for each layer, which stay in memory."""
-        super().__init__(outer)
+        """Each layer's `adapters` stay in memory."""
+        super().__init__(params=outer)
         self.layers, self.adapters = layers, adapters
 
 
@@ -35,7 +34,10 @@ class StreamedDecoder(Decoder):
         x_BTD, positions = self._embed(variables, chunk)
         with closing(variables.layers.visit(range(self.config.layers))) as visits:
             for index, weights in visits:
-                x_BTD, caches[index] = self._block(weights | variables.adapters[index], x_BTD, positions, caches[index])
+                params = with_entries(weights, "adapter", variables.adapters[index])
+                x_BTD, caches[index] = self._layer(
+                    params, layer_at(self.config, index), x_BTD, positions, caches[index]
+                )
                 jax.block_until_ready((x_BTD, caches[index]))
         return self._finish(variables, x_BTD), caches
 
@@ -49,7 +51,7 @@ class StreamedDecoder(Decoder):
         is_seen_BV: jax.Array | None = None,
         with_logprobs: bool = False,
     ) -> tuple[Written, Any]:
-        """One step only, as it takes far longer than a visit to the host."""
+        """One decode step only, as a step takes far longer than a host sync."""
         hidden_B1D, caches = self.read(variables, last, caches)
         *_, written = self.choose(variables, hidden_B1D, last, sampler, burst.draws_NB[0], is_seen_BV, with_logprobs)
         return jax.tree.map(lambda each: each[None], written), caches
@@ -60,9 +62,9 @@ class StreamedDecoder(Decoder):
         return self.model.apply(variables, chunk.tokens_BT, positions, method="embed"), positions
 
     @partial(jax.jit, static_argnums=0, donate_argnames="cache")
-    def _block(self, weights: Tree, x_BTD: jax.Array, positions: Positions, cache: Any) -> Any:
+    def _layer(self, params: Tree, layer: Layer, x_BTD: jax.Array, positions: Positions, cache: Any) -> Any:
         with self._exact_floats():
-            return self.model.run_block(x_BTD, widened(weights), {}, positions, cache)[:2]
+            return self.model.run_layer(widened(params), layer, x_BTD, positions, cache)[:2]
 
     @partial(jax.jit, static_argnums=0)
     def _finish(self, variables: Tree, x_BTD: jax.Array) -> Any:

@@ -1,21 +1,54 @@
 """Generating for many prompts. A row that finishes makes room for the next prompt, so the batch stays full."""
 
+import codecs
 import logging
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from bitnet_jax.errors import BitnetError
+from bitnet_jax.config.fields import brief
+from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import LONGEST_BURST, Burst
 from bitnet_jax.inference.healing import Healed, Healer
 from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
-from bitnet_jax.inference.text_stream import TextStream
 from bitnet_jax.system.forks import refuse_forked_child
 
 log = logging.getLogger(__name__)
+
+
+def stop_strings(stop: str | Iterable[str] | None) -> list[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else [*stop]
+    if not all(isinstance(string, str) for string in strings):
+        raise InputError(f"stop must be a string or a list of strings, not {brief(stop)}.")
+    if "" in strings:
+        raise InputError("A stop string is empty. Give it some text, or leave it out.")
+    return strings
+
+
+class TextStream:
+    """Holds back a character until it is whole, and any text that may turn out to begin a stop string."""
+
+    def __init__(self, stop: str | Sequence[str] = ()) -> None:
+        self._stop = stop_strings(stop)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token_bytes: bytes, final: bool = False) -> str:
+        """The text that is now certain. A stop string and all that follows it are left out."""
+        if self.stopped:
+            return ""
+        text = self._held + self._decoder.decode(token_bytes, final)
+        if found := [text.index(stop) for stop in self._stop if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
+        certain = len(text) if final else next(doubtful, len(text))
+        self._held = text[certain:]
+        return text[:certain]
 
 
 @dataclass
@@ -113,7 +146,7 @@ class _Row:
         return self.add(healed.token, healed.logprob, healed.covered_bytes)
 
     def next_draws(self) -> list[float]:
-        """Those that a burst leaves unused come first in the next."""
+        """Draws that a burst leaves unused come first in the next burst."""
         self._draws += self._rng.random(LONGEST_BURST - len(self._draws)).tolist()
         return self._draws
 
@@ -123,7 +156,7 @@ class _Row:
         return min(writing.max_new_tokens - written, writing.context + 1 - len(self.window)) if written else 1
 
     def add(self, token: int, logprob: float, prompt_bytes: int = 0) -> str:
-        """When the context is full, the model reads its newer half afresh and goes on."""
+        """When the context is full, its newer half is prefilled again, and decoding goes on."""
         if token == NOT_FINITE:
             raise BitnetError("The model's logits aren't finite. If it ran in float16, load it in float32.")
         writing, completion, window = self._writing, self.completion, [*self.window, token]

@@ -1,25 +1,30 @@
-"""LoRA's trained weights: for each adapted projection, `a` [layers, inputs, rank] and `b` [layers, rank, outputs]."""
+"""LoRA's trained weights: for each adapted projection, `a` [layers, ..., inputs, rank] and `b` [..., rank, outputs]."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
+from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import LoraConfig, ModelConfig
+from bitnet_jax.core.model import Tree
 from bitnet_jax.errors import InputError
-from bitnet_jax.model import Tree
-from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.weights.stored import StoredModel
 
 
 def as_params(pairs: Mapping[str, tuple[Any, Any]]) -> Tree:
     """Each is a "kernel", so that optimizers treat it as they do a projection."""
-    return {"blocks": {name: {"a": {"kernel": a}, "b": {"kernel": b}} for name, (a, b) in pairs.items()}}
+    flat = {f"blocks/{name}/{side}/kernel": pair[side == "b"] for name, pair in pairs.items() for side in "ab"}
+    return unflatten_dict(flat, sep="/")
 
 
 def as_pairs(params: Tree) -> dict[str, tuple[Any, Any]]:
-    return {name: (pair["a"]["kernel"], pair["b"]["kernel"]) for name, pair in params["blocks"].items()}
+    flat = flatten_dict(params["blocks"], sep="/")
+    names = [path.removesuffix("/a/kernel") for path in flat if path.endswith("/a/kernel")]
+    return {name: (flat[f"{name}/a/kernel"], flat[f"{name}/b/kernel"]) for name in names}
 
 
 def init_adapters(model: ModelConfig, lora: LoraConfig, key: jax.Array) -> Tree:
@@ -31,11 +36,12 @@ def init_adapters(model: ModelConfig, lora: LoraConfig, key: jax.Array) -> Tree:
             f"Each of lora.targets must be one of {', '.join(projection_shapes(model))}, not {min(unknown)!r}."
         )
     # One draw, as each takes half a second to compile.
-    rows = sum(inputs for inputs, _ in shapes.values())
+    rows = sum(math.prod(shape[:-1]) for shape in shapes.values())
     drawn_LIR, pairs = jax.random.uniform(key, (model.layers, rows, lora.rank), jnp.float32, -1, 1), {}
-    for name, (inputs, outputs) in shapes.items():
-        a_LIR, drawn_LIR = jnp.split(drawn_LIR, [inputs], axis=1)
-        pairs[name] = a_LIR * inputs**-0.5, jnp.zeros((model.layers, lora.rank, outputs), jnp.float32)
+    for name, (*experts, inputs, outputs) in shapes.items():
+        a_LIR, drawn_LIR = jnp.split(drawn_LIR, [math.prod(experts) * inputs], axis=1)
+        b_LRO = jnp.zeros((model.layers, *experts, lora.rank, outputs), jnp.float32)
+        pairs[name] = a_LIR.reshape(model.layers, *experts, inputs, -1) * inputs**-0.5, b_LRO
     return as_params(pairs)
 
 
@@ -43,9 +49,9 @@ def layer_of(params: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda stacked: stacked[index], params)
 
 
-def adapter_variables(layer: Tree, lora: LoraConfig) -> Tree:
-    """A block's collection "adapters"."""
-    return {name: {"a": a_IR, "b": b_RO * lora.scale} for name, (a_IR, b_RO) in as_pairs(layer).items()}
+def scaled_pairs(layer: Tree, lora: LoraConfig) -> Tree:
+    """What BitLinear reads as its "adapter", by the projection's name."""
+    return {name: (a_IR, b_RO * lora.scale) for name, (a_IR, b_RO) in as_pairs(layer).items()}
 
 
 def continued(fresh: Tree, lora: LoraConfig, trained: Tree, trained_with: LoraConfig) -> Tree:
@@ -53,11 +59,9 @@ def continued(fresh: Tree, lora: LoraConfig, trained: Tree, trained_with: LoraCo
     pairs = as_pairs(fresh)
     for name, (a_LIR, b_LRO) in as_pairs(trained).items():
         rank, rescaled_LRO = trained_with.rank, b_LRO * (trained_with.scale / lora.scale)
-        pairs[name] = pairs[name][0].at[..., :rank].set(a_LIR), pairs[name][1].at[:, :rank].set(rescaled_LRO)
+        pairs[name] = pairs[name][0].at[..., :rank].set(a_LIR), pairs[name][1].at[..., :rank, :].set(rescaled_LRO)
     return as_params(pairs)
 
 
 def adapters_of(stored: StoredModel, layer: int) -> Tree:
-    """What a stored model's adapters, if it has any, add to a layer's variables."""
-    adapters = stored.adapters
-    return {"adapters": adapter_variables(layer_of(adapters.params, layer), adapters.lora)} if adapters else {}
+    return scaled_pairs(layer_of(stored.adapters.params, layer), stored.adapters.lora) if stored.adapters else {}

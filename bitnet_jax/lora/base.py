@@ -9,17 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from bitnet_jax.backends.packed import FrozenTable
+from bitnet_jax.backends.tensors import Tensor
 from bitnet_jax.config import StreamingConfig
+from bitnet_jax.core.model import Tree
 from bitnet_jax.lora.identity import identity_of, read_base
 from bitnet_jax.lora.streaming.disk import DiskReader
-from bitnet_jax.lora.streaming.layout import Layout, page_aligned
+from bitnet_jax.lora.streaming.layout import LayerLayout, page_aligned
 from bitnet_jax.lora.streaming.sources import Layers, ReadAhead, Resident
 from bitnet_jax.lora.streaming.store import open_store
-from bitnet_jax.lora.tables import load_tables
-from bitnet_jax.model import Tree
 from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import Device
-from bitnet_jax.weights.stored import BaseIdentity, StoredModel
+from bitnet_jax.weights.stored import BaseIdentity, StoredModel, outer_params, packed_table, row_ranges
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Base:
     path: dict[str, Any]
     """How the layers really come: their tier, and from a disk the drives and the kind of I/O."""
     first_layer: Callable[[], Tree]
-    layout: Layout | None = None
+    layout: LayerLayout | None = None
 
     def close(self) -> None:
         self.layers.close()
@@ -49,7 +50,7 @@ def open_base(
     stored: StoredModel,
     config: StreamingConfig,
     sharding: jax.sharding.Sharding,
-    check: Callable[[Layout], None] = lambda _: None,
+    check: Callable[[LayerLayout], None] = lambda _: None,
 ) -> Base:
     """`check` sees the layers' size before any of them is held."""
     return dataclasses.replace(open_layers(stored, config, sharding, check), tables=load_tables(stored, sharding))
@@ -59,11 +60,14 @@ def open_layers(
     stored: StoredModel,
     config: StreamingConfig,
     sharding: jax.sharding.Sharding | Device,
-    check: Callable[[Layout], None],
+    check: Callable[[LayerLayout], None],
 ) -> Base:
     """A base without its tables."""
     store = open_store(stored, config.folders) if config.tier == "disk" else None
-    layout, count = Layout(stored.config, store.float_type) if store else Layout.of(stored), stored.config.layers
+    layout, count = (
+        LayerLayout(stored.config, store.float_type) if store else LayerLayout.of(stored),
+        stored.config.layers,
+    )
     check(layout)
     path: dict[str, Any] = {"tier": config.tier}
     held: list[Any] = []
@@ -104,3 +108,30 @@ def describe_path(path: dict[str, Any]) -> str:
         words += f", on {path['file_systems']} file system(s)"
     rate = path["simulated_mb_per_second"]
     return f"{words}, at a simulated {rate:g} MB/s each" if rate else words
+
+
+def load_tables(stored: StoredModel, sharding: jax.sharding.Sharding) -> Tree:
+    """The variables of the model without its blocks. A table is packed, or bfloat16 bits, where that loses nothing."""
+
+    def table(tensor: Tensor) -> Any:
+        name = tensor.name
+        held = packed_table(stored, name) if stored.table_group else FrozenTable(_read_table(stored, name))
+        return jax.block_until_ready(jax.device_put(held, sharding))
+
+    params = outer_params(stored.config, stored.vocab_size, lambda tensor: stored.gain(None, tensor.name), table)
+    return jax.device_put({"params": params}, sharding)
+
+
+def _read_table(stored: StoredModel, name: str) -> np.ndarray:
+    ranges = list(row_ranges(stored.vocab_size))
+
+    def bits(rows: slice) -> np.ndarray:
+        return np.ascontiguousarray(stored.table(name, rows), np.float32).view(np.uint32)
+
+    is_narrow = not any((bits(rows) & 0xFFFF).any() for rows in ranges)
+    dtype = np.dtype(np.uint16 if is_narrow else np.float32)
+    table = page_aligned(stored.vocab_size * stored.config.width * dtype.itemsize).view(dtype)
+    table = table.reshape(stored.vocab_size, -1)
+    for rows in ranges:
+        table[rows] = bits(rows) >> 16 if is_narrow else bits(rows).view(np.float32)
+    return table

@@ -5,23 +5,25 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
+from bitnet_jax.backends.grid import Grid, grid_of
+from bitnet_jax.backends.packed import fits_two_bits, pack, per_matrix
+from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
+from bitnet_jax.core.model import Tree
+from bitnet_jax.core.quant import Quantized
 from bitnet_jax.errors import InputError
-from bitnet_jax.model import Tree
-from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
-from bitnet_jax.quant import Floats, Packed, Quantized, Quantizer, pack
-from bitnet_jax.quant.grid import Grid, grid_of
-from bitnet_jax.quant.packing import fits_two_bits
-from bitnet_jax.weights.stored import BaseIdentity, StoredModel, row_ranges
-from bitnet_jax.weights.variables import block_variables, frozen
+from bitnet_jax.migrations.configs import later_settings
+from bitnet_jax.quantizers import ends_as_absmean
+from bitnet_jax.weights.stored import BaseIdentity, StoredModel, block_params, row_ranges
 
 
 def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = lambda *_: None) -> BaseIdentity:
-    """Read the model once, handing over each layer as a block's variables.
+    """Read the model once, handing over each layer as a block's parameters.
 
     One fingerprint is of the codes, which a packed export shares. A model with latent weights has a second one, of
     those: another machine may round a few of them the other way. A float model has one, of its weights as float32.
@@ -30,10 +32,10 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     settings: list[object] = [config.heads, config.activation, config.activation_bits, config.tie_head]
     settings += [float(np.float32(value)) for value in (config.rope_base, config.norm_eps)]
     # Later settings count only where they are set. The codes already show those of the quantizer.
-    later = config.later_settings
+    later = later_settings(config)
     rounding = {name: later.pop(name) for name in QUANTIZATION_SETTINGS if name in later}
     floats = hashlib.sha256(json.dumps([*settings, *later.items()]).encode())
-    quantizer = "absmean" if Quantizer.of(config).ends_as_absmean else config.quantizer
+    quantizer = "absmean" if ends_as_absmean(config.quantizer) else config.quantizer
     of_latent = hashlib.sha256(f"{quantizer} {config.per_channel}{rounding or ''}".encode())
     digests, grid = {"codes": hashlib.sha256()}, grid_of(config)
     for tensor in outer_tensors(config, stored.vocab_size, "float"):
@@ -42,15 +44,15 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
         for rows in row_ranges(stored.vocab_size):
             floats.update(_bytes(stored.table(tensor.name, rows)))
 
-    def read_packed(index: int, tensor: Tensor) -> Packed | Quantized | Floats:
-        packed: Packed | Quantized | Floats
+    def read_packed(index: int, tensor: Tensor) -> Any:
+        packed: Any
         if config.weights == "float":
-            packed = Floats(np.ascontiguousarray(stored.projection(index, tensor.name).latent, "<f4"))  # type: ignore[arg-type]
+            packed = np.ascontiguousarray(stored.projection(index, tensor.name).latent, "<f4")
         elif stored.packed:
             packed = stored.packed(index, tensor.name)
         else:
             projection = stored.projection(index, tensor.name)
-            packed = _pack(frozen(projection), grid, stored.origin)
+            packed = _pack(projection.frozen, grid, stored.origin)
             if projection.latent is not None:
                 digests.setdefault("latent", of_latent).update(_bytes(projection.latent))
         for array in jax.tree.leaves(packed):
@@ -62,7 +64,7 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
         tensors = sorted(block_tensors(config, "float"), key=lambda tensor: "sub_norm" in tensor.name)
         gains = {tensor: np.asarray(stored.gain(index, tensor.name), np.float32) for tensor in tensors}
         floats.update(b"".join(map(_bytes, gains.values())))
-        return block_variables(config, gains.__getitem__, partial(read_packed, index))
+        return block_params(config, gains.__getitem__, partial(read_packed, index))
 
     for index in range(config.layers):
         take_layer(index, read_layer(index))
@@ -71,13 +73,13 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     )
 
 
-def _pack(weights: Quantized | Floats, grid: Grid, origin: str) -> Packed | Quantized | Floats:
-    """In the form that `Layout` has room for."""
-    if isinstance(weights, Floats) or not fits_two_bits(grid):
+def _pack(weights: Any, grid: Grid, origin: str) -> Any:
+    """In the form that `LayerLayout` has room for."""
+    if not isinstance(weights, Quantized) or not fits_two_bits(grid):
         return weights
     if not fits_two_bits(found := Grid.of(weights.codes)):
         raise InputError(f"{origin} has {found}, where its quantizer gave {grid} on trial weights. Clip its codes.")
-    return pack(weights)
+    return per_matrix(pack, weights)
 
 
 def identity_of(stored: StoredModel, fingerprints: list[str]) -> BaseIdentity:

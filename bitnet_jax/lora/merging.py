@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
+from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.lora.adapters import as_pairs
-from bitnet_jax.model.tensors import projection_shapes
-from bitnet_jax.quant import Quantizer
 from bitnet_jax.weights.latent import effective_weights, from_latent, latent_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 

@@ -7,160 +7,170 @@ run the same programs, so their results are equal bit for bit.
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from bitnet_jax.backends import routes
+from bitnet_jax.backends.attach import Accelerated
 from bitnet_jax.config import LoraConfig
-from bitnet_jax.data.batch import Batch
-from bitnet_jax.lora.adapters import adapter_variables, layer_of
+from bitnet_jax.core.model import Layer, Positions, Tree, layer_at, locate, stack_sown, with_entries
+from bitnet_jax.core.objectives import Batch, Objective
+from bitnet_jax.core.step import SOWN, sown_values
+from bitnet_jax.data.batch import with_target
+from bitnet_jax.lora.adapters import layer_of, scaled_pairs
 from bitnet_jax.lora.base import Base
-from bitnet_jax.lora.residuals import Residuals
 from bitnet_jax.lora.streaming.layout import widened
-from bitnet_jax.model import Transformer, Tree, routes
-from bitnet_jax.model.positions import locate_rows
 
-# (the model, its last hidden states, its head, a micro-batch) -> the loss, summed over the tokens
-Loss = Callable[[Transformer, jax.Array, Any, Batch], jax.Array]
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Residuals:
+    """What `jax.vjp` returned, less the frozen weights: as a program's results, those would be copied."""
+
+    leaves: list[Any]
+    structure: Any = field(metadata={"static": True})
+    weight_places: tuple[int | None, ...] = field(metadata={"static": True})
+
+    @staticmethod
+    def of(pull_back: Any, weights: Tree) -> "Residuals":
+        leaves, structure = jax.tree.flatten(pull_back)
+        places = {id(leaf): place for place, leaf in enumerate(jax.tree.leaves(weights))}
+        own = [None if id(leaf) in places else leaf for leaf in leaves]
+        return Residuals(own, structure, tuple(places.get(id(leaf)) for leaf in leaves))
+
+    def pull_back(self, weights: Tree, gradient: Any) -> Any:
+        frozen, pairs = jax.tree.leaves(weights), zip(self.leaves, self.weight_places, strict=True)
+        return self.structure.unflatten([leaf if place is None else frozen[place] for leaf, place in pairs])(gradient)
 
 
 class LayerwisePasses:
     def __init__(
         self,
-        model: Transformer,
+        model: Accelerated,
         lora: LoraConfig,
-        loss: Loss,
+        objective: Objective,
         jit: Callable[..., Any] = jax.jit,
         untrained_end: int | None = None,
     ) -> None:
         """Where `untrained_end` is the target, the end of text is scored instead."""
         routes.check_layerwise(model.config)
-        self._model, self._lora, self._loss = model, lora, loss
-        self._as_scored = lambda batch: batch.with_target(untrained_end, model.eos_id)
+        routes.check_layerwise_loss(model.config)
+        self._model, self._lora, self._objective, self._untrained_end = model, lora, objective, untrained_end
         self.embed, self.forward, self.head = jit(self._embed), jit(self._forward), jit(self._head)
         self.backward = jit(self._backward, donate_argnums=0)
-        self._begin, self._predict, self.score = jit(self._first_sums), jit(self._prediction), jit(self._token_losses)
+        self._zeros, self._predict, self.score = jit(optax.tree.zeros_like), jit(self._prediction), jit(self._token_nll)
 
     def loss_and_gradients(
-        self,
-        base: Base,
-        adapters: Tree,
-        rows: Sequence[Batch],
-        key: jax.Array | None = None,
-        loss_scale: Any = 1.0,
-        recompute: bool = True,
-    ) -> tuple[jax.Array, Tree]:
-        """The micro-batches' mean loss and the adapters' gradients, both times `loss_scale`. `key` turns dropout on."""
-        grads, token_weight, keys = self._begin(adapters, rows, key, loss_scale)
-        inputs, losses = list(zip(rows, keys, strict=True)), []
+        self, base: Base, adapters: Tree, inputs: Sequence[tuple[Batch, Any]], token_weight: Any, recompute: bool = True
+    ) -> tuple[Any, Tree]:
+        """As `Step.accumulate` returns them, from each micro-batch with its dropout key."""
+        grads, values = self._zeros(adapters), []
         for group in [inputs] if recompute else [[each] for each in inputs]:
             own, grads = self._both_ways(base, adapters, group, token_weight, grads, recompute)
-            losses += own
-        return sum(losses[1:], losses[0]), grads
+            values += own
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *values), grads
 
     def _both_ways(
-        self,
-        base: Base,
-        adapters: Tree,
-        inputs: list[tuple[Batch, Any]],
-        token_weight: Any,
-        grads: Tree,
-        recompute: bool,
-    ) -> tuple[list[jax.Array], Tree]:
-        last, saved = self._model.config.layers - 1, list[Any]()
-        states = [self.embed(base.tables, batch) for batch, _ in inputs]
+        self, base: Base, adapters: Tree, inputs: Sequence[Any], token_weight: Any, grads: Tree, recompute: bool
+    ) -> tuple[list[Any], Tree]:
+        last, saved, sown = self._model.config.layers - 1, list[Any](), [list[Tree]() for _ in inputs]
+        states = [self.embed(base.tables, *each) for each in inputs]
         with closing(base.layers.visit([*range(last), *range(last, -1, -1)])) as visits:
             for visit, (index, weights) in enumerate(visits):
-                forward = partial(self.forward, weights, adapters, index)
+                forward = partial(self.forward, weights, adapters, layer_at(self._model.config, index))
                 if visit <= last:
                     saved.append(list(states))
                     for place, each in enumerate(inputs):
-                        if recompute:
-                            states[place] = forward(*each, states[place])[0]
-                        else:
-                            states[place], saved[-1][place] = forward(*each, states[place])
+                        states[place], own, *kept = forward(*each, states[place])[: 2 if recompute else 3]
+                        saved[-1][place : place + len(kept)] = kept
+                        sown[place].append(own)
                 if visit == last:  # The last layer is at hand for both passes. From here `states` are gradients.
-                    ends = [
-                        self.head(base.tables, b, x, token_weight) for (b, _), x in zip(inputs, states, strict=True)
-                    ]
-                    losses, states = map(list, zip(*ends, strict=True))
+                    ends = zip(inputs, states, sown, strict=True)
+                    results = [self.head(base.tables, *each, x, own, token_weight) for each, x, own in ends]
+                    values, states = map(list, zip(*results, strict=True))
                 if visit >= last:
                     for place, kept in enumerate(saved.pop()):
-                        kept = forward(*inputs[place], kept)[1] if recompute else kept
+                        kept = forward(*inputs[place], kept)[2] if recompute else kept
                         grads, states[place] = jax.block_until_ready(
                             self.backward(grads, weights, index, kept, states[place])
                         )
                 jax.block_until_ready(states)
-        return losses, grads
+        return values, grads
 
     def last_states(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
-        states = [self.embed(base.tables, batch) for batch in rows]
+        states = [self.embed(base.tables, batch, None) for batch in rows]
         with closing(base.layers.visit(range(self._model.config.layers))) as visits:
             for index, weights in visits:
-                through = partial(self._predict, weights, adapters, index)
+                through = partial(self._predict, weights, adapters, layer_at(self._model.config, index))
                 states = jax.block_until_ready([through(b, x) for b, x in zip(rows, states, strict=True)])
         return states
 
-    def token_losses(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
+    def token_nll(self, base: Base, adapters: Tree, rows: Sequence[Batch]) -> list[jax.Array]:
         states = self.last_states(base, adapters, rows)
         return [self.score(base.tables, *each) for each in zip(rows, states, strict=True)]
 
-    def logits(self, base: Base, adapters: Tree, batch: Batch) -> jax.Array:
-        """Of all but the last token. They are held whole, so this is for checks."""
-        [x_BTD] = self.last_states(base, adapters, [batch])
-        return self._model.compute.ops.logits(*self._features(base.tables, x_BTD))
+    def _positions(self, batch: Batch) -> Positions:
+        return locate(self._model.config, batch.inputs[1])
 
-    def _first_sums(self, adapters: Tree, rows: Sequence[Batch], key: Any, loss_scale: Any) -> tuple[Any, ...]:
-        keys = [None] * len(rows) if key is None else list(jax.random.split(key, len(rows)))
-        whole = jax.tree.map(lambda *fields: jnp.stack(fields), *rows)
-        return jax.tree.map(jnp.zeros_like, adapters), jnp.float32(loss_scale) / whole.total_weight, keys
+    def _embed(self, tables: Tree, batch: Batch, key: Any) -> Any:
+        rngs = {} if key is None else {"dropout": key}
+        return self._model.apply(tables, batch.inputs[0], self._positions(batch), method="embed", rngs=rngs)
 
-    def _embed(self, tables: Tree, batch: Batch) -> Any:
-        tokens_BT, document_start_BT = batch.inputs
-        return self._model.apply(tables, tokens_BT, locate_rows(self._model.config, document_start_BT), method="embed")
+    def _layer(self, weights: Tree, layer: Layer, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> Any:
+        """The output with the layer's sown loss, and all that it has sown."""
+        params = with_entries(weights, "adapter", scaled_pairs(own, self._lora))
+        key = None if key is None else jax.random.fold_in(key, layer.index)
+        y_BTD, _, sown = self._model.run_layer(params, layer, x_BTD, self._positions(batch), key=key, mutable=SOWN)
+        return (y_BTD, jnp.float32(sown_values(sown)[0])), sown
 
-    def _block(self, weights: Tree, index: int, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> jax.Array:
-        variables = weights | {"adapters": adapter_variables(own, self._lora)}
-        rngs = {} if key is None else {"dropout": jax.random.fold_in(key, index)}
-        return self._model.run_block(x_BTD, variables, rngs, locate_rows(self._model.config, batch.inputs[1]))[0]
+    def _prediction(self, weights: Tree, adapters: Tree, layer: Layer, batch: Batch, x_BTD: jax.Array) -> jax.Array:
+        return self._layer(widened(weights), layer, batch, None, layer_of(adapters, layer.index), x_BTD)[0][0]
 
-    def _prediction(self, weights: Tree, adapters: Tree, index: int, batch: Batch, x_BTD: jax.Array) -> jax.Array:
-        return self._block(widened(weights), index, batch, None, layer_of(adapters, index), x_BTD)
+    def _forward(self, weights: Tree, adapters: Tree, layer: Layer, batch: Batch, key: Any, x_BTD: jax.Array) -> Any:
+        run = partial(self._layer, weights := widened(weights), layer, batch, key)
+        (y_BTD, _), pull_back, sown = jax.vjp(run, layer_of(adapters, layer.index), x_BTD, has_aux=True)
+        return y_BTD, sown, Residuals.of(pull_back, weights)
 
-    def _forward(
-        self, weights: Tree, adapters: Tree, index: int, batch: Batch, key: Any, x_BTD: jax.Array
-    ) -> tuple[jax.Array, Residuals]:
-        weights = widened(weights)
-        y_BTD, pull_back = jax.vjp(partial(self._block, weights, index, batch, key), layer_of(adapters, index), x_BTD)
-        return y_BTD, Residuals.of(pull_back, weights)
-
-    def _backward(self, grads: Tree, weights: Tree, index: int, kept: Residuals, d_BTD: Any) -> tuple[Tree, jax.Array]:
-        d_own, d_BTD = kept.pull_back(widened(weights), d_BTD)
+    def _backward(self, grads: Tree, weights: Tree, index: int, kept: Residuals, d_outputs: Any) -> tuple[Tree, Any]:
+        d_own, d_BTD = kept.pull_back(widened(weights), d_outputs)
 
         def add(stacked: jax.Array, own: jax.Array) -> jax.Array:
             return self._model.placement.everywhere(
                 jax.lax.dynamic_update_index_in_dim(stacked, stacked[index] + own, index, 0)
             )
 
-        return jax.tree.map(add, grads, d_own), self._model.placement.activations(d_BTD)
+        return jax.tree.map(add, grads, d_own), (self._model.placement.activations(d_BTD), d_outputs[1])
 
-    def _features(self, tables: Tree, x_BTD: jax.Array) -> Any:
-        return self._model.apply(tables, method=lambda model: (model.finish(x_BTD), model.head_table()))
+    def _features(self, tables: Tree, batch: Batch, key: Any, x_BTD: jax.Array) -> Any:
+        def finish(model: Accelerated) -> Any:
+            model.embed(batch.inputs[0], self._positions(batch))  # Only for what it may sow.
+            return model.finish(x_BTD), model.head()
 
-    def _head(self, tables: Tree, batch: Batch, x_BTD: jax.Array, token_weight: Any) -> tuple[jax.Array, jax.Array]:
-        """This micro-batch's share of the loss, and the share's gradient."""
+        return self._model.apply(tables, method=finish, rngs={} if key is None else {"dropout": key}, mutable=SOWN)
 
-        def share(x_BTD: jax.Array) -> jax.Array:
-            hidden_BTD, head_VD = self._features(tables, x_BTD)
-            return self._loss(self._model, hidden_BTD, head_VD, self._as_scored(batch)) * token_weight
+    def _head(self, tables: Tree, batch: Batch, key: Any, x_BTD: jax.Array, by_layer: Any, token_weight: Any) -> Any:
+        """This micro-batch's share of the loss and the metrics, and the gradients for the last layer's two outputs."""
+        weight = batch.targets[1].sum()
+        layers_loss, layers_metrics = sown_values({name: {"blocks": own} for name, own in stack_sown(by_layer).items()})
 
-        loss, d_BTD = jax.value_and_grad(share)(x_BTD)
-        return loss, self._model.placement.activations(d_BTD)
+        def share(x_BTD: jax.Array) -> Any:
+            (hidden_BTD, head), sown = self._features(tables, batch, key, x_BTD)
+            loss, metrics = self._objective.loss(hidden_BTD, head, self._as_scored(batch))
+            outer = sown_values(sown)
+            sums = jax.tree.map(lambda mean: weight * jnp.float32(mean), metrics | outer[1] | layers_metrics)
+            return optax.tree.scale(token_weight, (loss + weight * (outer[0] + layers_loss), sums))
 
-    def _token_losses(self, tables: Tree, batch: Batch, x_BTD: jax.Array) -> jax.Array:
-        model = self._model
-        return model.compute.ops.cross_entropy(
-            *self._features(tables, x_BTD), *self._as_scored(batch).targets, model.placement.batch_shards
-        )[1]
+        values, d_BTD = jax.value_and_grad(share, has_aux=True)(x_BTD)
+        return values, (self._model.placement.activations(d_BTD), weight * token_weight)
+
+    def _token_nll(self, tables: Tree, batch: Batch, x_BTD: jax.Array) -> jax.Array:
+        (hidden_BTD, head), _ = self._features(tables, batch, None, x_BTD)
+        return head.cross_entropy(hidden_BTD, *self._as_scored(batch).targets)[1]
+
+    def _as_scored(self, batch: Batch) -> Batch:
+        return with_target(batch, self._untrained_end, self._model.eos_id)

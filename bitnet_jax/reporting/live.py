@@ -5,9 +5,8 @@ from typing import Any
 
 from bitnet_jax.config import Config
 from bitnet_jax.errors import import_extra
-from bitnet_jax.reporting.history import History, read_rows
+from bitnet_jax.reporting.history import POINTS, History, read_rows
 from bitnet_jax.reporting.panels import grid, single_run_loss_charts
-from bitnet_jax.reporting.recorded import POINTS
 from bitnet_jax.reporting.style import CHART_STYLE
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.metrics_log import Row

@@ -9,9 +9,8 @@ import numpy as np
 
 from bitnet_jax.reporting import panels
 from bitnet_jax.reporting.charts import figure, legend
-from bitnet_jax.reporting.history import number
+from bitnet_jax.reporting.history import RecordedRun, number
 from bitnet_jax.reporting.markup import escape, html_table
-from bitnet_jax.reporting.recorded import RecordedRun
 from bitnet_jax.reporting.style import CHART_STYLE, PAGE_STYLE, distinct_colour, pointing_style
 from bitnet_jax.reporting.ternary import ternary_statistics
 
@@ -29,7 +28,7 @@ def render(title: str, runs: Sequence[RecordedRun], lead: str = "") -> str:
         "Loss": ""
         if _are_rewarded(runs)
         else panels.losses(runs) or '<p class="note">No metrics have been logged yet.</p>',
-        "Preferences and rewards": panels.preferences(runs),
+        "Further metrics": panels.further_metrics(runs),
         "Tasks": panels.tasks(runs),
         "Optimization and speed": panels.optimization(runs),
         "Ternary weights": ternary_statistics(runs),

@@ -1,17 +1,22 @@
 """The charts of losses, optimization and speed, for one run or several."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from bitnet_jax.reporting.charts import Line, legend, line_chart
-from bitnet_jax.reporting.history import Curve
-from bitnet_jax.reporting.recorded import RecordedRun
+from bitnet_jax.reporting.history import Curve, RecordedRun
 from bitnet_jax.reporting.style import distinct_colour
 
 _FIRST, _SECOND = distinct_colour(0), distinct_colour(1)
 _LEAST_POINTS_TO_ZOOM = 3
+_USUAL = re.compile(
+    r"step|loss|learning_rate|grad_norm|loss_scale|skipped_updates|tokens_seen|mfu|peak_memory_bytes|weight_bytes_read"
+    r"|(tokens|model_flops)_per_second|(step_time|data_wait|weight_wait)\w*_ms|(ternary|task)/.*"
+    r"|val_(loss|bits_per_byte|tokens|reference_chosen_nll)(/.*)?"
+)
 
 
 def grid(charts: Iterable[str], wide: bool = False) -> str:
@@ -67,7 +72,8 @@ def tasks(runs: Sequence[RecordedRun]) -> str:
     return grid((line_chart(title, run_lines(runs, key)) for key, title in titles.items()), wide=True)
 
 
-def preferences(runs: Sequence[RecordedRun]) -> str:
+def further_metrics(runs: Sequence[RecordedRun]) -> str:
+    """Whatever an objective returned or a block sowed. One without a title here goes by its key."""
     titles = {
         "val_accuracy": "Validation pairs ranked right",
         "val_chosen_reward": "Chosen answers: beta × log-probability gained",
@@ -78,7 +84,9 @@ def preferences(runs: Sequence[RecordedRun]) -> str:
         "tied_groups": "Groups whose rewards are all equal",
         "answer_tokens": "Tokens in an answer",
         "cut_off": "Answers cut off",
+        "accuracy": "Training pairs ranked right",
     }
+    titles |= {key: key for run in runs for key in run.curves if key not in titles and not _USUAL.fullmatch(key)}
     return grid((line_chart(title, run_lines(runs, key)) for key, title in titles.items()), wide=True)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from bitnet_jax.errors import InputError
+from bitnet_jax.reporting.history import find_runs, read_run, store_sample
 from bitnet_jax.reporting.page import GENERATOR, render
-from bitnet_jax.reporting.recorded import find_runs, read_run, store_sample
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
 

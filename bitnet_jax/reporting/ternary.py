@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from bitnet_jax.reporting.charts import Line, legend, line_chart, stacked_bars
-from bitnet_jax.reporting.history import Curve
+from bitnet_jax.reporting.history import Curve, RecordedRun
 from bitnet_jax.reporting.markup import escape
 from bitnet_jax.reporting.panels import grid, run_lines
-from bitnet_jax.reporting.recorded import RecordedRun
 from bitnet_jax.reporting.style import ramp_colour
 
 _KEY = re.compile(r"ternary/(\w+)/([0-9]+)")

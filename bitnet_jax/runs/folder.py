@@ -1,20 +1,23 @@
 """The run folder: what identifies a run, its config, its tokenizer and its summary."""
 
 import dataclasses
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from bitnet_jax.config import Config, DistributedConfig, dump_config, parse_config
-from bitnet_jax.data import Tokenizer, tokenizer_from_files
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
+from bitnet_jax.migrations.records import lacks_checksum, upgrade_run_record
 from bitnet_jax.runs.lock import LEASE_FILE
 from bitnet_jax.system.files import TEMPORARY_SUFFIX
 from bitnet_jax.system.storage import Location, json_checksum, refuse_foreign_folder
 
 # The version of the folder's layout, summary.json, sample.json and the rows of metrics.jsonl.
 FORMAT_VERSION = 1
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 
 _IGNORED_ENTRIES = {LEASE_FILE, ".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
@@ -34,7 +37,7 @@ class RunRecord:
     base: dict[str, Any] | None = None
     """In a LoRA run, the fields of its `BaseIdentity`."""
     teacher: str | None = None
-    """Its fingerprint. Version 1 lacks this field and those below."""
+    """Its fingerprint."""
     config: str | None = None
     """config.yaml as it was written, so that an edit to that file shows."""
     summary_crc32: int | None = None
@@ -44,6 +47,9 @@ class RunRecord:
     """With run.branch_from, the fields of its `Branch`."""
     reference: str | None = None
     """In DPO or GRPO on a whole model, the fingerprint of model.init_from."""
+    data_form: str = "text"
+    code: Sequence[dict[str, Any]] = ()
+    """The fingerprint of each version of the code that has trained it, oldest first."""
 
     @property
     def first_step(self) -> int:
@@ -113,9 +119,8 @@ class RunFolder:
         file = self.root / "run.json"
         content = file.read_json(RECORD_VERSION)
         with suppress(TypeError):
-            checksum = content.pop("crc32", None)
-            if checksum == json_checksum(content) or (checksum is None and "config" not in content):
-                return RunRecord(**content)
+            if lacks_checksum(content) or content.pop("crc32", None) == json_checksum(content):
+                return RunRecord(**upgrade_run_record(content))
         raise InputError(f"{file} is damaged or not a run's. Restore it from a copy, or use another run.dir.")
 
     def _write_record(self, record: RunRecord) -> None:

@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.errors import BitnetError, InputError
-from bitnet_jax.system.files import explain_write_errors, remove, temporary_beside
-from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.files import explain_write_errors, file_lock, remove, temporary_beside
 from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,11 @@
 """The checkpoint that a branch starts from. Its run is only read, so it may be training or be read-only."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from bitnet_jax.config import RunConfig
-from bitnet_jax.config.branches import parent_and_step
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
@@ -39,6 +39,12 @@ class Parent:
             raise _unusable(self.folder, self.step, damage) from None
 
 
+def parent_and_step(branch_from: str) -> tuple[str, int | None]:
+    """The folder's name may hold an @ too."""
+    match = re.fullmatch(r"(.+)@([0-9]{1,10})", branch_from, re.DOTALL)
+    return (match[1], int(match[2])) if match else (re.sub(r"@(best|last)?$", "", branch_from), None)
+
+
 def open_parent(run: RunConfig) -> Parent:
     assert run.branch_from
     name, step = parent_and_step(run.branch_from)
@@ -52,27 +58,31 @@ def open_parent(run: RunConfig) -> Parent:
             f"run.branch_from: {folder.root} is not a run folder. Only a run has an optimizer's state; to start from "
             "any other model's weights, use model.init_from."
         )
-    shelf = CheckpointFolder(folder.checkpoints)
+    checkpoints = CheckpointFolder(folder.checkpoints)
     if step is None:
-        raise InputError(f"run.branch_from takes RUN@STEP, and {run.branch_from} names no step. {_choices(shelf)}")
-    if step not in shelf.steps():
+        raise InputError(
+            f"run.branch_from takes RUN@STEP, and {run.branch_from} names no step. {_choices(checkpoints)}"
+        )
+    if step not in checkpoints.steps():
         raise _unusable(folder, step)
     try:
-        return Parent(folder, step, shelf.progress(step), json_checksum(shelf.checksums(step)))
+        return Parent(folder, step, checkpoints.progress(step), json_checksum(checkpoints.checksums(step)))
     except DamagedCheckpointError as damage:
         raise _unusable(folder, step, damage) from None
 
 
 def _unusable(folder: RunFolder, step: int, damage: DamagedCheckpointError | None = None) -> InputError:
-    shelf = CheckpointFolder(folder.checkpoints)
-    if damage and step in shelf.steps():  # Otherwise its run has just pruned it.
-        return InputError(f"run.branch_from: {shelf.folder(step)} is damaged ({damage}). {_choices(shelf, step)}")
+    checkpoints = CheckpointFolder(folder.checkpoints)
+    if damage and step in checkpoints.steps():  # Otherwise its run has just pruned it.
+        return InputError(
+            f"run.branch_from: {checkpoints.folder(step)} is damaged ({damage}). {_choices(checkpoints, step)}"
+        )
     return InputError(
-        f"run.branch_from: {folder.root} has no checkpoint at step {step}. {_choices(shelf)} A run keeps only its "
-        f"newest and its best, unless it is given steps before it passes them: checkpoint.keep_steps=[{step}]."
+        f"run.branch_from: {folder.root} has no checkpoint at step {step}. {_choices(checkpoints)} A run keeps only "
+        f"its newest and its best, unless it is given steps before it passes them: checkpoint.keep_steps=[{step}]."
     )
 
 
-def _choices(shelf: CheckpointFolder, but: int | None = None) -> str:
-    steps = sorted(set(shelf.steps()) - {but})
+def _choices(checkpoints: CheckpointFolder, but: int | None = None) -> str:
+    steps = sorted(set(checkpoints.steps()) - {but})
     return f"Its checkpoints are at {', '.join(map(str, steps))}." if steps else "It has none to branch from."

@@ -17,8 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from bitnet_jax.system.files import explain_read_errors, explain_write_errors
-from bitnet_jax.system.locks import IN_USE_FILE, take_lock
+from bitnet_jax.system.files import IN_USE_FILE, explain_read_errors, explain_write_errors, take_lock
 
 State = Literal["idle", "in use", "can't be locked", "not ours", "removed"]
 

@@ -12,9 +12,8 @@ import jax
 from jax._src.compilation_cache import compress_executable, decompress_executable
 from jax.experimental.compilation_cache import compilation_cache
 
-from bitnet_jax.system.cpu import cpu_flags
-from bitnet_jax.system.files import cache_folder
-from bitnet_jax.system.locks import InUse
+from bitnet_jax.system.files import InUse, cache_folder
+from bitnet_jax.system.host import cpu_flags
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """`bitnet-jax doctor`: what this machine does, and whether a config fits it or a TPU slice."""
 
-import dataclasses
 import importlib.util
 import math
 import os
@@ -13,8 +12,16 @@ import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig, override
 from bitnet_jax.errors import InputError, first_line
-from bitnet_jax.system import inspection
-from bitnet_jax.system.devices import Device, describe_devices, find_devices
+from bitnet_jax.system.devices import (
+    Device,
+    all_gathers,
+    bytes_per_device,
+    describe_devices,
+    devices_of,
+    find_devices,
+    memory_limit,
+    program_bytes,
+)
 from bitnet_jax.training import exports
 from bitnet_jax.training.lora_runner import compile_passes
 from bitnet_jax.training.monitoring.rates import matmul_rates
@@ -40,7 +47,7 @@ def examine_machine() -> Report:
     return {
         **_describe(plan),
         "step_loss": float(metrics.loss),
-        "placement": {name: describe_devices(inspection.devices_of(tree)) for name, tree in arrays.items()},
+        "placement": {name: describe_devices(devices_of(tree)) for name, tree in arrays.items()},
         "matmul_gops": matmul_rates(plan.mesh.local_devices[0]),
         "versions": versions(),
     }
@@ -53,14 +60,14 @@ def examine_config(config: Config, topology: str | None = None) -> Report:
     exports.check(start.config, start.tokenizer)
     plan = TrainingPlan.planned(start.config, devices, start.vocab_size)
     state = plan.abstract_state
-    limit = inspection.memory_limit(devices[0], sharing=plan.mesh.size)
+    limit = memory_limit(devices[0], sharing=plan.mesh.size)
     needed, fits, gathers = _measure(plan, limit)
     return {
         **_describe(plan),
         "parameters": plan.parameter_count,
         "vocab_size": plan.vocab_size,
-        "parameter_bytes_per_device": inspection.bytes_per_device(state.params),
-        "optimizer_bytes_per_device": inspection.bytes_per_device(state.optimizer),
+        "parameter_bytes_per_device": bytes_per_device(state.params),
+        "optimizer_bytes_per_device": bytes_per_device(state.optimizer),
         "bytes_per_device": needed,
         "memory_limit_bytes": limit,
         "fits": fits,
@@ -78,7 +85,7 @@ def _measure(plan: TrainingPlan, limit: int | None) -> tuple[int | None, bool | 
             needed = compile_passes(plan).step_bytes
         else:
             compiled = plan.compile_step()
-            needed, gathers = inspection.step_bytes(compiled), Counter(inspection.all_gathers(compiled))
+            needed, gathers = program_bytes(compiled), Counter(all_gathers(compiled))
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):  # The TPU compiler refuses a program that doesn't fit.
             raise
@@ -93,7 +100,7 @@ def _advice(plan: TrainingPlan, limit: int | None) -> str:
     rows = config.train.batch_size // plan.placement.batch_shards
     counts = [count for count in range(2 * config.train.accumulate, rows + 1) if rows % count == 0]
     trials = [f"train.accumulate={count}" for count in counts] + [f"train.accumulate={rows} model.remat=full"]
-    could_fit = inspection.bytes_per_device(plan.abstract_state) < (limit or math.inf)
+    could_fit = bytes_per_device(plan.abstract_state) < (limit or math.inf)
     for trial in trials if could_fit else ():
         changed = TrainingPlan.planned(override(config, trial.split()), list(plan.mesh.devices.flat), plan.vocab_size)
         if _measure(changed, limit)[1]:
@@ -133,5 +140,5 @@ def _describe(plan: TrainingPlan) -> Report:
         "platform": devices[0].platform,
         "devices": describe_devices(devices),
         "mesh": dict(plan.mesh.shape),
-        **dataclasses.asdict(plan.compute),
+        **plan.compute.summary,
     }

@@ -6,16 +6,18 @@ from pathlib import Path
 
 from bitnet_jax.config import Config
 from bitnet_jax.config.schema import FILE_FORMATS
-from bitnet_jax.data import Tokenizer
-from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats import StoredModel, export, open_model
+from bitnet_jax.formats import StoredModel
 from bitnet_jax.formats.exporting.destination import checked_destination
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.exporting.limits import check_exportable
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.lock import Lock
 from bitnet_jax.system.storage import Location
-from bitnet_jax.training.distributed import hosts
+from bitnet_jax.training import hosts
 
 log = logging.getLogger(__name__)
 

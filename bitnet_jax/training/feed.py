@@ -6,7 +6,7 @@ from typing import Any
 import grain
 import jax
 
-from bitnet_jax.data.batch import Batch
+from bitnet_jax.core.objectives import Batch
 
 PREFETCH_DEPTH = 8
 BUCKET_THREADS = 32

@@ -12,24 +12,24 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.data.batch import Batch
+from bitnet_jax.core.model import Tree
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.core.step import StepMetrics, TrainState
 from bitnet_jax.errors import StepInputError
-from bitnet_jax.model import Tree
 from bitnet_jax.runs.checkpoints import CheckpointWriter
 from bitnet_jax.runs.lock import Lock
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.system.inspection import peak_memory
+from bitnet_jax.system.devices import peak_memory
 from bitnet_jax.system.signals import StopRequest
 from bitnet_jax.system.storage import Location
-from bitnet_jax.training.distributed.hosts import Vote
+from bitnet_jax.training.examples.text import TextExamples
 from bitnet_jax.training.feed import Feed
-from bitnet_jax.training.method import Method
+from bitnet_jax.training.hosts import Vote
 from bitnet_jax.training.monitoring.profiling import StepProfiler
 from bitnet_jax.training.monitoring.progress import Interval, Progress, take_training_row
 from bitnet_jax.training.monitoring.rates import peak_flops, training_flops
-from bitnet_jax.training.monitoring.statistics import Statistics, codes_of, measure, statistics_row
-from bitnet_jax.training.schedules import steps_until_ternary
-from bitnet_jax.training.step import StepMetrics, TrainState
+from bitnet_jax.training.monitoring.statistics import Statistics, measure, quantized, statistics_row
+from bitnet_jax.training.objectives import rows_per_step
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _all_finite(tree: Any) -> jax.Array:
 
 @dataclass
 class Loop:
-    method: Method
+    examples: TextExamples
     state: TrainState
     progress: Progress
     feed: Feed
@@ -68,11 +68,13 @@ class Loop:
     _clock: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
-        self.plan, self.corpus, self.runner = self.method.plan, self.method.corpus, self.method.runner
+        self.plan, self.corpus, self.runner = self.examples.plan, self.examples.corpus, self.examples.runner
         self.config, self.total_steps = self.plan.config, self.plan.total_steps
         folder = Location.of(self.config.run.dir) / "profile"
         self._profiler = StepProfiler(self.config.run.profile_steps, folder.url, self.progress.step, self.total_steps)
-        self._waits = self.runner.waits or self.config.train.objective == "grpo"  # It samples from each step's result.
+        self._waits = (
+            self.runner.waits or self.plan.objective.data == "prompts"
+        )  # GRPO samples from each step's weights.
         self._vote = Vote(self.plan.mesh)
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
@@ -93,13 +95,13 @@ class Loop:
         first_step = step = self.progress.step
         if self._has_statistics(self.total_steps):  # Compiled now, so that no step's time includes it.
             model, params = self.plan.model, self.state.params
-            jax.block_until_ready(measure(model, params, codes_of(model, params), self.plan.blank_batch()))
+            jax.block_until_ready(measure(model, params, quantized(model, params), self.plan.blank_batch()))
         self._pause_if_due(step)  # A tune's start, or an evaluation that an interrupt has put off.
         while (status := self._status()) is None:
             self._profiler.before(step + 1, self.state, self.checkpoints.wait)
             item, data_wait = self.feed.take(self._running)
             step += 1
-            batch, values = self.method.batch(item, self.state.params, step)
+            batch, values = self.examples.batch(item, self.state.params, step)
             metrics = self._launch(step, batch)
             self._finish_running_step()
             self._running = metrics, data_wait, values
@@ -117,7 +119,7 @@ class Loop:
 
     def _launch(self, step: int, batch: Batch) -> StepMetrics:
         model = self.plan.model
-        codes = codes_of(model, self.state.params) if self._has_statistics(step) else None
+        codes = quantized(model, self.state.params) if self._has_statistics(step) else None
         self.state, metrics = self.runner.step(self.state, batch)
         if codes is not None:
             self._statistics[step] = measure(model, self.state.params, codes, batch)
@@ -149,7 +151,7 @@ class Loop:
         self.checkpoints.check()
         minutes = self.config.checkpoint.every_minutes
         overdue = bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
-        # The vote names the save that is overdue, since it may arrive just after a newer one.
+        # Votes arrive a step late. Send the last saved step, so that a stale vote causes no second save.
         signal, overdue_after = self._vote(self.stop_request.signal_number, self._saved_step + 1 if overdue else 0)
         self.stop_signal = self.stop_signal or signal
         self._save_due |= overdue_after == self._saved_step + 1
@@ -163,7 +165,7 @@ class Loop:
             return False
         samples, batch = (
             every_epochs * self.corpus.samples_per_epoch(self.config.model.context),
-            self.config.rows_per_step,
+            rows_per_step(self.config),
         )
         return step * batch // samples > (step - 1) * batch // samples
 
@@ -178,7 +180,7 @@ class Loop:
         if evaluate and self._status() is None:
             self._evaluate()
         status = self._status()
-        # Routine saves wait out a bad streak, so that they don't push the last good checkpoint off the shelf.
+        # Routine saves wait out a bad streak, so that they don't get the last good checkpoint pruned.
         routine = self._save_due and (not progress.bad_streak or step in self.config.checkpoint.keep_steps)
         if status != "diverged" and (status or routine or (evaluate and progress.best_step == step)):
             self._save()
@@ -239,17 +241,17 @@ class Loop:
                 self._log({"step": self.progress.step} | tasks)
             self.progress.evaluated_step = self.progress.step
             return
-        if (row := self.method.validate(self.state.params, self._poll)) is None:
+        if (row := self.examples.validate(self.state.params, self._poll)) is None:
             return
         progress = self.progress
         self._log({"step": progress.step} | row | tasks)
         if not math.isfinite(row["val_loss"]):
             self._broken = True
             return
-        has_collapsed = self.method.has_collapsed(row)
+        has_collapsed = self.examples.has_collapsed(row)
         progress.add_evaluation(row["val_loss"], row.get("val_bits_per_byte"), self.config.eval, has_collapsed)
         patience = self.config.eval.patience
-        if progress.step <= steps_until_ternary(self.config):  # The ternary model isn't being trained yet.
+        if progress.step <= self.config.steps_until_ternary:  # The ternary model isn't being trained yet.
             progress.evaluations_without_gain = 0
         if patience and progress.evaluations_without_gain >= patience and progress.step < self.total_steps:
             progress.stopped_early = True

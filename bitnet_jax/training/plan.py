@@ -11,20 +11,28 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
+from bitnet_jax.backends import routes
+from bitnet_jax.backends.attach import Accelerated, attach
+from bitnet_jax.backends.choosing import Compute, choose_for_run, compiler_options
+from bitnet_jax.backends.grid import check_quantization
+from bitnet_jax.backends.placement import BATCH_AXES, Placement, make_mesh
+from bitnet_jax.backends.tensors import init_params
 from bitnet_jax.config import Config
-from bitnet_jax.data import Corpus, planned_vocab_size
-from bitnet_jax.data.batch import Batch
-from bitnet_jax.data.pipeline import as_batch, training_rows
+from bitnet_jax.core.model import Transformer, Tree, with_learned
+from bitnet_jax.core.objectives import Batch, Objective
+from bitnet_jax.core.step import Step, TrainState
+from bitnet_jax.data.batch import as_batch
+from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.pipeline import training_rows
+from bitnet_jax.data.tokenizers.loading import planned_vocab_size
 from bitnet_jax.formats import StoredModel
-from bitnet_jax.model import Compute, Transformer, Tree, routes
-from bitnet_jax.model.quantizing import with_learned
-from bitnet_jax.ops.choosing import choose_for_run, compiler_options
-from bitnet_jax.quant.grid import grid_of
+from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.system.devices import Device
-from bitnet_jax.training.distributed.sharding import BATCH_AXES, MeshPlacement, make_mesh
-from bitnet_jax.training.objective import Teacher
-from bitnet_jax.training.step import TrainState, init_state, train_step
-from bitnet_jax.training.teacher import describe_teacher, load_variables, open_teacher
+from bitnet_jax.training.native_optimizer import NativeOptimizer
+from bitnet_jax.training.objectives import objective_of
+from bitnet_jax.training.optimizers import INITIAL_LOSS_SCALE, LossScale, Optimizer
+from bitnet_jax.training.recipe_step import step_class
+from bitnet_jax.training.teacher import Teacher, describe_teacher, load_teacher, open_teacher
 
 
 def with_records(config: Config, has_records: bool) -> Config:
@@ -49,7 +57,7 @@ class TrainingPlan:
     @staticmethod
     def planned(config: Config, devices: Sequence[Device], vocab_size: int | None = None) -> "TrainingPlan":
         """Without reading the data, so its vocabulary and length are those that the config asks for."""
-        mesh, has_records = make_mesh(config, devices), config.train.objective != "next_token"
+        mesh, has_records = make_mesh(config, devices), objective_of(config).data != "text"
         compute = choose_for_run(with_records(config, has_records), mesh)
         vocab_size = vocab_size or planned_vocab_size(config.tokenizer)
         teacher = open_teacher(config)
@@ -64,39 +72,57 @@ class TrainingPlan:
         )
 
     @cached_property
-    def placement(self) -> MeshPlacement:
-        return MeshPlacement(self.mesh, self.config.model)
+    def placement(self) -> Placement:
+        return Placement(self.mesh, self.config.model)
 
     @cached_property
-    def model(self) -> Transformer:
-        return Transformer(
-            with_records(self.config, self.has_records).model,
-            self.vocab_size,
-            self.compute,
-            self.placement,
-            self.eos_id,
+    def objective(self) -> Objective:
+        return objective_of(self.config)
+
+    @cached_property
+    def model(self) -> Accelerated:
+        config = with_records(self.config, self.has_records).model
+        return attach(config, self.vocab_size, self.compute, self.placement, self.eos_id)
+
+    @cached_property
+    def step(self) -> Step:
+        config, compute, model = self.config, self.compute, self.model
+        optimizer = Optimizer(config.optimizer, self.total_steps, compute.precision)
+        if compute.native:
+            optimizer = NativeOptimizer(
+                **vars(optimizer), variant=compute.native, sixteen_bits=compute.backward == "int8"
+            )
+        is_plain = compute.ternary_path == "fake" and (compute.attention, compute.precision) == ("dense", "float32")
+        core = (
+            Transformer(model.config, self.vocab_size, self.eos_id) if is_plain and self.placement.is_alone else model
         )
+        teacher = self.abstract_teacher and self.abstract_teacher.model
+        return step_class(config)(config, core, self.objective, optimizer, self.total_steps, teacher)
+
+    def _init_state(self) -> TrainState:
+        config, key = self.config, jax.random.key(self.config.run.seed)
+        params = init_adapters(config.model, config.lora, key) if config.lora.rank else init_params(self.model, key)
+        moments = Optimizer(config.optimizer, self.total_steps).make(config.optimizer, jnp.float32(0)).init(params)
+        return TrainState(jnp.int32(0), params, moments, LossScale(jnp.float32(INITIAL_LOSS_SCALE), jnp.int32(0)))
 
     @cached_property
     def abstract_state(self) -> TrainState:
         """The state's shapes, dtypes and shardings."""
         if self.config.model.weights == "ternary":
-            grid_of(self.config.model)  # Refuses a quantizer whose model couldn't be loaded.
-        return self.placement.with_shardings(jax.eval_shape(partial(init_state, self.config, self.model)))
+            check_quantization(self.config.model)
+        return self.placement.with_shardings(jax.eval_shape(self._init_state))
 
     @cached_property
     def abstract_teacher(self) -> Teacher | None:
         if self.teacher is None:
             return None
-        teacher = describe_teacher(self.config, self.teacher, self.model, self.placement)
-        shape = replace(teacher.model.config, document_mask=teacher.model.config.document_mask or self.has_records)
-        return teacher._replace(model=teacher.model.clone(config=shape))
+        return describe_teacher(self.teacher, self.model, self.has_records)
 
     @cached_property
     def abstract_batch(self) -> Batch:
         shape = (self.config.train.accumulate, self.micro_batch_size, self.config.model.context + 1)
         sharding = self.placement.sharding(None, BATCH_AXES)
-        dtypes = [jnp.int32, jnp.float32, jnp.int32] + [jnp.float32] * 2 * (self.config.train.objective != "next_token")
+        dtypes = [jnp.int32, jnp.float32, jnp.int32] + [jnp.float32] * 2 * (self.objective.data != "text")
         return Batch(*(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in dtypes))
 
     @property
@@ -116,7 +142,7 @@ class TrainingPlan:
         """A Grain data set with each step's Batch, on the devices."""
         config, seed = self.config, self.config.run.seed if seed is None else seed
         rows = training_rows(corpus, config.model.context, config.train.batch_size, seed, self.local_rows())
-        # The mask is on for the records' sake, so plain text mustn't offer it anything that wasn't asked for.
+        # Packed records force the mask on. Mark no boundaries in plain text unless `model.document_mask` is set.
         opening_id = None if self.has_records and not config.model.document_mask else corpus.opening_id
         return rows.map(lambda local_rows: self.put(as_batch(local_rows, opening_id)))
 
@@ -124,7 +150,7 @@ class TrainingPlan:
         """From this host's rows of ids, as the cache holds them."""
         batch = as_batch(local_rows, self.eos_id)
         if self.abstract_batch.advantages is not None:
-            batch = batch._replace(advantages=batch.loss_weights, reference_nats=batch.loss_weights)
+            batch = batch._replace(advantages=batch.loss_weights, reference_nll=batch.loss_weights)
         return self.put(batch)
 
     def put(self, rows: Batch) -> Batch:
@@ -143,39 +169,33 @@ class TrainingPlan:
 
     def new_state(self) -> TrainState:
         """Created already sharded: no device ever holds the whole state."""
-        return jax.jit(partial(init_state, self.config, self.model), out_shardings=self.state_shardings)()
+        return jax.jit(self._init_state, out_shardings=self.state_shardings)()
 
     def new_parameter(self, path: tuple[str, ...]) -> jax.Array:
         """One array of `new_state`. The others are never computed."""
         sharding = flatten_dict(self.state_shardings.params)[path]
-        return jax.jit(lambda: flatten_dict(init_state(self.config, self.model).params)[path], out_shardings=sharding)()
+        return jax.jit(lambda: flatten_dict(self._init_state().params)[path], out_shardings=sharding)()
 
     def state_around(self, params: Tree) -> TrainState:
         """A new state with these weights, and the quantizer's parameters if they lack them. No others are computed."""
         if flatten_dict(params).keys() != flatten_dict(self.abstract_state.params).keys():
-            complete = partial(with_learned, config=self.config.model, key=jax.random.key(self.config.run.seed))
+            complete = partial(with_learned, self.config.model, key=jax.random.key(self.config.run.seed))
             jitted = jax.jit(complete, out_shardings=self.state_shardings.params["blocks"], donate_argnums=0)
             params = params | {"blocks": jitted(params["blocks"])}
         shardings = self.state_shardings._replace(params={})
-        rest = jax.jit(lambda: init_state(self.config, self.model)._replace(params={}), out_shardings=shardings)()
+        rest = jax.jit(lambda: self._init_state()._replace(params={}), out_shardings=shardings)()
         return rest._replace(params=params)
 
     @cached_property
     def traced_step(self) -> Any:
         routes.check_training(self.config.model)
-        teacher = self.abstract_teacher
-
-        def step(state: TrainState, batch: Batch, *variables: Tree) -> Any:
-            taught = teacher and teacher._replace(variables=variables[0])
-            return train_step(self.config, self.model, self.total_steps, state, batch, taught)
-
-        step.__name__ = "train_step"
-        jitted = jax.jit(step, out_shardings=(self.state_shardings, self.placement.sharding()), donate_argnums=0)
-        return jitted.trace(self.abstract_state, self.abstract_batch, *([teacher.variables] if teacher else []))
+        shardings, teacher = (self.state_shardings, self.placement.sharding()), self.abstract_teacher
+        jitted = jax.jit(self.step.train_step, out_shardings=shardings, donate_argnums=0)
+        return jitted.trace(self.abstract_state, self.abstract_batch, *([teacher.params] if teacher else []))
 
     def teacher_arguments(self) -> list[Tree]:
         """What the step takes after the state and the batch."""
-        return [load_variables(self.teacher, self.abstract_teacher)] if self.teacher and self.abstract_teacher else []
+        return [load_teacher(self.teacher, self.abstract_teacher)] if self.teacher and self.abstract_teacher else []
 
     def compile_step(self) -> jax.stages.Compiled:
         return self.traced_step.lower().compile(self.compiler_options)

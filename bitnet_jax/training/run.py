@@ -9,18 +9,19 @@ from typing import Any
 
 import jax
 
+from bitnet_jax.backends.placement import make_mesh
 from bitnet_jax.config import Config, checked
-from bitnet_jax.config.upgrading import as_begun
-from bitnet_jax.data import Corpus, check_sources
+from bitnet_jax.config.loading import as_begun
+from bitnet_jax.core.model import Tree
+from bitnet_jax.core.step import TrainState
+from bitnet_jax.data.sources import check_sources
 from bitnet_jax.errors import InputError
 from bitnet_jax.inference.tasks import Tasks
-from bitnet_jax.lora.base import Base
-from bitnet_jax.model import Tree
 from bitnet_jax.reporting.report import REPORT_FILE, report_on_ending
 from bitnet_jax.reporting.terminal import show_progress
-from bitnet_jax.reporting.trackers import Trackers, check_trackers, complete_trackers
+from bitnet_jax.reporting.trackers.feeding import Trackers, check_trackers, complete_trackers
 from bitnet_jax.runs.checkpoints import CheckpointWriter, restore
-from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.lock import Lock, lock_run
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.runs.metrics_log import Row, open_metrics
@@ -28,25 +29,22 @@ from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory, find_devices
 from bitnet_jax.system.forks import refuse_forked_child
-from bitnet_jax.system.signals import deferring_signals, stop_for, stopping_on_signals
+from bitnet_jax.system.signals import stop_for, stopping_on_signals
 from bitnet_jax.system.storage import Location
-from bitnet_jax.training import dependencies, exports
-from bitnet_jax.training.distributed import hosts
-from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.training import dependencies, exports, hosts
+from bitnet_jax.training.examples.pairs import pair_examples
+from bitnet_jax.training.examples.prompts import PromptExamples
+from bitnet_jax.training.examples.text import TextExamples
 from bitnet_jax.training.feed import BUCKET_THREADS, Feed
 from bitnet_jax.training.loop import Loop
 from bitnet_jax.training.monitoring.progress import Progress
 from bitnet_jax.training.monitoring.result import RunResult, summarize
-from bitnet_jax.training.monitoring.task_scores import load_tasks, task_row
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.preferences.choosing import check_method, make_method
 from bitnet_jax.training.runner import make_runner
-from bitnet_jax.training.snapshots import Snapshots
+from bitnet_jax.training.snapshots import Snapshots, load_tasks, task_row
 from bitnet_jax.training.startup import branching, checks, resume, warm_start
-from bitnet_jax.training.startup.converting import converted_state
-from bitnet_jax.training.startup.planning import first_state, plan_run, read_shared_record
+from bitnet_jax.training.startup.planning import converted_state, first_state, plan_run, read_shared_record
 from bitnet_jax.training.startup.turn_end import with_untrained_end
-from bitnet_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +75,6 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
             config = as_begun(config, resumed.read_config())
         start = hosts.on_every_host(partial(warm_start.resolve, config, resumed))
         config = start.config
-        check_method(config)
         mesh = make_mesh(config, devices)
     quiet = not hosts.is_primary()
     with console_logging(quiet), explain_out_of_memory(), ExitStack() as to_the_end, ExitStack() as resources:
@@ -105,7 +102,7 @@ def train(config: Config, on_metrics: Callable[[Row], None] | None = None) -> Ru
             hosts.from_primary(partial(folder.start, record, config, corpus.tokenizer))
         if config.run.branch_from and not progress.step:
             progress = Progress(**hosts.from_primary(partial(branching.take_checkpoint, folder, config, record)))
-        return _run(plan, corpus, start, base, tasks, folder, lock, progress, on_metrics, resources)
+        return _run(Snapshots(plan, corpus, start, base), folder, lock, progress, tasks, on_metrics, resources)
 
 
 def _claim(folder: RunFolder, config: Config, resources: ExitStack) -> Lock:
@@ -130,30 +127,29 @@ def _complete(folder: RunFolder, config: Config, summary: dict[str, Any], lock: 
 
 
 def _run(
-    plan: TrainingPlan,
-    corpus: Corpus,
-    start: warm_start.WarmStart,
-    base: Base | None,
-    tasks: Tasks | None,
+    snapshots: Snapshots,
     folder: RunFolder,
     lock: Lock,
     progress: Progress,
+    tasks: Tasks | None,
     on_metrics: Callable[[Row], None] | None,
     resources: ExitStack,
 ) -> RunResult:
-    config, shelf = plan.config, CheckpointFolder(folder.checkpoints)
+    plan, corpus, start = snapshots.plan, snapshots.corpus, snapshots.start
+    config, checkpoints = plan.config, CheckpointFolder(folder.checkpoints)
     record = hosts.on_every_host(partial(read_shared_record, folder))
     log.info("Run folder: %s", folder.root)
     checks.announce(plan, corpus, progress.step, record.data_start)
-    checks.warn_of_unkept_steps(plan, shelf, progress.step)
-    snapshots = Snapshots(plan, corpus, start, base)
-    method = make_method(snapshots, make_runner(plan, base), folder, record)
+    checks.warn_of_unkept_steps(plan, checkpoints, progress.step)
+    examples = _examples(snapshots, folder, record)
     threads = BUCKET_THREADS if config.data.is_cache_shared else 1
-    feed = resources.enter_context(closing(Feed(method.items()[progress.step - record.data_start :], threads=threads)))
+    feed = resources.enter_context(
+        closing(Feed(examples.items()[progress.step - record.data_start :], threads=threads))
+    )
     # A tune saves step 0, as its first best checkpoint.
-    has_checkpoint = progress.step > 0 or hosts.from_primary(lambda: 0 in shelf.steps())
+    has_checkpoint = progress.step > 0 or hosts.from_primary(lambda: 0 in checkpoints.steps())
     if has_checkpoint:
-        state = _restore_state(plan, shelf.folder(progress.step))
+        state = _restore_state(plan, checkpoints.folder(progress.step))
     else:
         state = converted_state(plan, start, corpus, folder) if config.train.convert else first_state(plan, start)
 
@@ -183,10 +179,10 @@ def _run(
             if on_metrics is not None:
                 on_metrics(row)
 
-    stop_request = resources.enter_context(deferring_signals())
-    writer = CheckpointWriter(shelf, config.checkpoint, progress.step if has_checkpoint else None, secure_metrics)
-    prove = partial(checks.prove_device, plan, method.runner.matmuls)
-    loop = Loop(method, state, progress, feed, writer, lock, stop_request, report, prove)
+    stop_request = resources.enter_context(stopping_on_signals(defers=True))
+    writer = CheckpointWriter(checkpoints, config.checkpoint, progress.step if has_checkpoint else None, secure_metrics)
+    prove = partial(checks.prove_device, plan, examples.runner.matmuls)
+    loop = Loop(examples, state, progress, feed, writer, lock, stop_request, report, prove)
     if tasks:
         loop.score_tasks = lambda params, should_stop: task_row(tasks, snapshots.of(params), should_stop)
     del state
@@ -204,7 +200,7 @@ def _run(
     if trackers is not None:
         trackers.summary = summary
     stop_signal = hosts.largest(loop.stop_signal or stop_request.signal_number)
-    del loop, method  # Frees the device for the sample.
+    del loop, examples  # Frees the device for the sample.
     resources.close()
     result = RunResult.of(folder.root, summary)
     try:
@@ -224,8 +220,19 @@ def _run(
         result = dataclasses.replace(result, sample=_sample(snapshots, params))
         return result
     finally:
-        if hosts.is_primary() and folder.is_run():  # It may have been renamed.
+        if hosts.is_primary() and folder.is_run():  # The run folder may have been renamed.
             report_on_ending(folder, summary, progress.metrics_rows, result.sample)
+
+
+def _examples(snapshots: Snapshots, folder: RunFolder, record: RunRecord) -> TextExamples:
+    plan, objective = snapshots.plan, snapshots.plan.objective
+    text = TextExamples(plan, snapshots.corpus, make_runner(plan, snapshots.base), record.data_start)
+    reference = partial(dependencies.reference_params, plan, snapshots.start, record.reference)
+    if objective.data == "prompts":
+        return PromptExamples(
+            **vars(text), snapshots=snapshots, reference=reference() if objective.needs_reference else None
+        )
+    return pair_examples(text, reference, folder, record) if objective.data == "pairs" else text
 
 
 def _restore_state(plan: TrainingPlan, checkpoint: Location) -> TrainState:

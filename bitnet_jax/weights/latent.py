@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitnet_jax.ops import reference
-from bitnet_jax.quant import Quantized, Quantizer
-from bitnet_jax.quant.grid import TERNARY, Grid
+from bitnet_jax.backends.grid import TERNARY, Grid
+from bitnet_jax.core.quant import Quantized, Quantizer
 from bitnet_jax.weights.stored import Projection
 
-_quantize = jax.jit(reference.quantize, static_argnums=1)
+_quantize = jax.jit(Quantizer.rounded, static_argnums=0)
 # Well above what a float32 mean differs by from one library to the next.
 _THRESHOLD_MARGIN = 4e-6
 _SPREAD_MARGIN = 1e-4
@@ -19,7 +18,7 @@ _SPREAD_MARGIN = 1e-4
 
 def from_latent(latent_IO: np.ndarray, quantizer: Quantizer | None, learned: Any = None) -> Projection:
     """With no quantizer it stays float."""
-    return Projection(latent_IO, jax.device_get(_quantize(latent_IO, quantizer, learned)) if quantizer else None)
+    return Projection(latent_IO, jax.device_get(_quantize(quantizer, latent_IO, learned)) if quantizer else None)
 
 
 def from_codes(codes_IO: np.ndarray, scale: float | np.ndarray) -> Projection:

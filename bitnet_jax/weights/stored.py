@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from flax.traverse_util import unflatten_dict
 
+from bitnet_jax.backends.packed import Packed, PackedTable, pack_table
+from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.config import DataConfig, LoraConfig, ModelConfig
-from bitnet_jax.data import Tokenizer
-from bitnet_jax.data.rendering import Conventions
+from bitnet_jax.core.model import Tree
+from bitnet_jax.core.quant import Quantized
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.errors import InputError
-from bitnet_jax.model import Tree
-from bitnet_jax.quant import Packed, Quantized
 
 _ROWS_AT_ONCE = 1024
+Read = Callable[[Tensor], Any]
 
 
 class MissingTensorError(InputError):
@@ -25,13 +29,17 @@ class MissingTensorError(InputError):
 
 
 class Projection(NamedTuple):
-    """One matrix [inputs, outputs] in NumPy. A float one has only `latent`, and a packed one only `ternary`.
+    """[..., inputs, outputs] in NumPy. A float one has only `latent`, and a packed one only `ternary`.
 
     `ternary` holds the codes, on whatever grid, and scales of the shape that the model's config calls for.
     """
 
     latent: np.ndarray | None
     ternary: Quantized | None
+
+    @property
+    def frozen(self) -> Any:
+        return self.ternary or self.latent
 
 
 @dataclass(frozen=True)
@@ -90,3 +98,25 @@ class StoredModel:
 def row_ranges(rows: int) -> Iterator[slice]:
     """For reading a table a little at a time."""
     return (slice(start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE))
+
+
+def packed_table(stored: StoredModel, name: str) -> PackedTable:
+    assert stored.table_group
+    pieces = (stored.table(name, rows) for rows in row_ranges(stored.vocab_size))
+    return pack_table(pieces, (stored.vocab_size, stored.config.width), stored.table_group)
+
+
+def block_params(config: ModelConfig, floats: Read, projections: Read) -> Tree:
+    """`projections` gives an array for a float projection, and otherwise its rounded form."""
+    flat = {tensor.path: floats(tensor) for tensor in block_tensors(config, "float")}
+    for tensor in block_tensors(config, "projection"):
+        weights = projections(tensor)
+        flat[*tensor.path[:-1], "kernel" if hasattr(weights, "dtype") else "rounded"] = weights
+    return unflatten_dict(flat)
+
+
+def outer_params(config: ModelConfig, vocab_size: int, floats: Read, tables: Read) -> Tree:
+    """Of a model that has no blocks yet."""
+    readers = ("float", floats), ("table", tables)
+    flat = {tensor.path: read(tensor) for kind, read in readers for tensor in outer_tensors(config, vocab_size, kind)}
+    return unflatten_dict(flat) | {"blocks": ()}

@@ -31,8 +31,8 @@ def measure(layers: int, rounds: int, folder: str) -> dict[str, Any]:
     plan = TrainingPlan.planned(config, jax.devices())
     step, state = plan.compile_step(), plan.new_state()
     batch = plan.put_batch(np.random.default_rng(0).integers(4096, size=(2, 65), dtype=np.int32))
-    shelf = CheckpointFolder(Location.of(folder))
-    writer = CheckpointWriter(shelf, CheckpointConfig(keep=1), latest_step=None, before_commit=lambda: None)
+    checkpoints = CheckpointFolder(Location.of(folder))
+    writer = CheckpointWriter(checkpoints, CheckpointConfig(keep=1), latest_step=None, before_commit=lambda: None)
 
     def timed_step() -> float:
         nonlocal state
@@ -57,7 +57,7 @@ def measure(layers: int, rounds: int, folder: str) -> dict[str, Any]:
         timed_step()
         # On a CPU the steps beside a save also lose the cores that it uses.
         stall, slowdown, saving = timed_save(block=False), 0.0, int(state.step)
-        while shelf.steps() != [saving]:
+        while checkpoints.steps() != [saving]:
             slowdown += timed_step() - plain
         writer.wait()
         samples.append({"step_s": plain, "blocking_save_s": blocking, "stall_s": stall, "slowdown_s": slowdown})

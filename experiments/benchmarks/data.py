@@ -5,6 +5,7 @@ training the vocabulary, and with the vocabulary given, as the peer has it.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -18,9 +19,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from bitnet_jax import data
 from bitnet_jax.config import DataConfig, TokenizerConfig
-from bitnet_jax.system.host_memory import peak_resident_bytes
+from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.pipeline import training_rows
+from bitnet_jax.data.preparation import prepare
+from bitnet_jax.system.host import peak_resident_bytes
 from experiments.benchmarks.data_peer import batch_encode, byte_level_json
 from experiments.benchmarks.data_text import SEPARATOR, write_text
 
@@ -78,9 +81,9 @@ def _timed(function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
     return {**result, "seconds": time.perf_counter() - start, "peak_mib": peak_resident_bytes() / 2**20}
 
 
-def _corpus(folder: Path, tokenizer: TokenizerConfig) -> data.Corpus:
+def _corpus(folder: Path, tokenizer: TokenizerConfig) -> Corpus:
     settings = DataConfig(train=(str(folder / "text.txt"),), separator=SEPARATOR, cache_dir=str(folder / "cache"))
-    return data.prepare(settings, tokenizer)
+    return prepare(settings, tokenizer)
 
 
 def _prepare(folder: Path, tokenizer: TokenizerConfig) -> dict[str, int]:
@@ -99,7 +102,7 @@ def _export_vocabulary(folder: Path, config: TokenizerConfig) -> None:
 def _load(folder: Path, tokenizer: TokenizerConfig) -> dict[str, int]:
     corpus, speeds = _corpus(folder, tokenizer), {}
     for context in _LOADER_CONTEXTS:
-        batches = data.training_batches(corpus, context=context, batch_size=_LOADER_BATCH, seed=0)
+        batches = map(training_rows(corpus, context, _LOADER_BATCH, seed=0).__getitem__, itertools.count())
         next(batches)
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < _LOADER_SECONDS:

@@ -23,14 +23,13 @@ import jax
 import numpy as np
 
 from bitnet_jax import export
+from bitnet_jax.backends import native
+from bitnet_jax.backends.kernels.library import chosen_variant, thread_count, why_none
+from bitnet_jax.backends.tensors import block_tensors, projection_shapes
 from bitnet_jax.config import DataConfig, ModelConfig, TokenizerConfig
-from bitnet_jax.data import prepare
-from bitnet_jax.kernels import chosen_variant, thread_count
-from bitnet_jax.kernels.library import why_none
-from bitnet_jax.model.tensors import block_tensors, projection_shapes
-from bitnet_jax.ops.cpu import passes
-from bitnet_jax.quant import Quantized
-from bitnet_jax.system.cpu import cpu_name
+from bitnet_jax.core.quant import Quantized
+from bitnet_jax.data.preparation import prepare
+from bitnet_jax.system.host import cpu_name
 from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 from experiments.benchmarks.printing import print_table
@@ -91,7 +90,7 @@ def write_random_model(path: Path, shape: Shape, layers: int | None) -> None:
 def read_rate(variant: str, values: jax.Array) -> float:
     """Bytes a second that the kernels' threads can stream from memory."""
     start = time.perf_counter()
-    passes.sum_of_squares(variant, values).block_until_ready()
+    native.sum_of_squares(variant, values).block_until_ready()
     return values.nbytes / (time.perf_counter() - start)
 
 

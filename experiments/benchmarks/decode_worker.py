@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bitnet_jax.system.host_memory import peak_resident_bytes
+from bitnet_jax.system.host import peak_resident_bytes
 
 # Takes prompts, and yields each time that it has given all of them their likeliest next token.
 Write = Callable[[list[list[int]]], Iterator[Any]]
@@ -22,7 +22,7 @@ def ours(path: str, kind: str, scale_group: int, new_tokens: int) -> Write:
 
     from bitnet_jax import load
     from bitnet_jax.config.checks import check_model
-    from bitnet_jax.formats import open_model
+    from bitnet_jax.formats.opening import open_model
     from bitnet_jax.inference.loading import pack_model
     from bitnet_jax.weights.latent import effective_weights, from_codes
     from bitnet_jax.weights.stored import Projection

@@ -20,10 +20,9 @@ from typing import Any
 import jax
 
 from bitnet_jax import load_config
+from bitnet_jax.backends.placement import make_mesh
 from bitnet_jax.config import Config, dump_config
-from bitnet_jax.system import inspection
-from bitnet_jax.system.devices import find_devices
-from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.system.devices import bytes_per_device, find_devices
 from bitnet_jax.training.lora_runner import AdapterRunner, open_frozen_base
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import warm_start
@@ -53,7 +52,7 @@ def whole_run(config: Config) -> dict[str, Any]:
     """The real command in a fresh process, from building the store to the last checkpoint and the summary."""
     file = Path(f"{config.run.dir}.yaml")
     file.write_text(dump_config(config))
-    program = "from bitnet_jax import *; from bitnet_jax.system.host_memory import *; import sys; "
+    program = "from bitnet_jax import *; from bitnet_jax.system.host import *; import sys; "
     program += "train(load_config(sys.argv[1])); print(peak_resident_bytes())"
     peak = int(subprocess.run([sys.executable, "-c", program, file], stdout=subprocess.PIPE, check=True).stdout)
     rows = map(json.loads, Path(config.run.dir, "metrics.jsonl").read_text().splitlines())
@@ -62,7 +61,7 @@ def whole_run(config: Config) -> dict[str, Any]:
     state = TrainingPlan.planned(start.config, jax.devices("cpu")[:1], start.vocab_size).abstract_state
     model = start.config.model
     # With the optimizer's state, the adapters' gradients, and the layers' inputs.
-    growing = inspection.bytes_per_device((state, state.params)) + 4 * model.layers * model.context * model.width
+    growing = bytes_per_device((state, state.params)) + 4 * model.layers * model.context * model.width
     return {
         "peak_mib": peak >> 20,
         "adapters_and_inputs_mib": growing >> 20,

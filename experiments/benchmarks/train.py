@@ -23,8 +23,8 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax import load_config
-from bitnet_jax.data import prepare
-from bitnet_jax.training.monitoring.rates import forward_flops
+from bitnet_jax.backends.tensors import forward_flops
+from bitnet_jax.data.preparation import prepare
 from experiments.benchmarks.printing import print_table
 
 WORKER = "experiments.benchmarks.train_worker"

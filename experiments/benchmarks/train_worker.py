@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any
 
 from bitnet_jax import Config, load_config
-from bitnet_jax.system.cpu import cpu_flags
-from bitnet_jax.system.host_memory import peak_resident_bytes
+from bitnet_jax.system.host import cpu_flags, peak_resident_bytes
 
 
 def report(peak_bytes: int, **facts: Any) -> None:

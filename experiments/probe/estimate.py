@@ -1,8 +1,9 @@
 """`--dry-run`: the plan, and about how long it takes. It runs no arm, and writes nothing."""
 
 from bitnet_jax.config import Config
-from bitnet_jax.data import check_sources, planned_vocab_size
-from bitnet_jax.lora.streaming.layout import Layout
+from bitnet_jax.data.sources import check_sources
+from bitnet_jax.data.tokenizers.loading import planned_vocab_size
+from bitnet_jax.lora.streaming.layout import LayerLayout
 from bitnet_jax.reporting.markup import text_table
 from bitnet_jax.system.devices import find_devices
 from bitnet_jax.training.monitoring.rates import matmul_rates, training_flops
@@ -47,4 +48,4 @@ def _reading_seconds(config: Config) -> float:
     if streaming.tier != "disk":
         return 0
     rate = 1e6 * streaming.drives * (streaming.simulated_mb_per_second or DRIVE_MB_PER_SECOND)
-    return (2 * config.model.layers - 1) * Layout(config.model).size / rate
+    return (2 * config.model.layers - 1) * LayerLayout(config.model).size / rate

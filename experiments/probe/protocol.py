@@ -14,10 +14,9 @@ from pathlib import Path
 
 from bitnet_jax.ablation.processes import child_environment, failure_reason, helper_process
 from bitnet_jax.config import Config
-from bitnet_jax.data import check_sources
+from bitnet_jax.data.sources import check_sources
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
-from bitnet_jax.system.files import explain_write_errors
-from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.files import explain_write_errors, file_lock
 from experiments.probe import records
 from experiments.probe.evidence import MAX_VOIDS, gather
 from experiments.probe.plan import Plan, Position, positions

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import parse_config
-from bitnet_jax.config.upgrading import as_begun, comparable_text
+from bitnet_jax.config.loading import as_begun, comparable_text
 from bitnet_jax.errors import InputError, OutOfMemoryError
 from bitnet_jax.system.files import TEMPORARY_SUFFIX
 from bitnet_jax.system.storage import Location, refuse_foreign_folder

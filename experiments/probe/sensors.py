@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from bitnet_jax.system.host_memory import total_bytes
+from bitnet_jax.system.host import total_bytes
 
 POWER_SUPPLIES = Path("/sys/class/power_supply")
 _GPU_FIELDS = {

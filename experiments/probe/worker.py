@@ -13,26 +13,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bitnet_jax.backends.placement import make_mesh
 from bitnet_jax.config import Config, dump_config, load_config, parse_config
-from bitnet_jax.data import Corpus, check_sources
-from bitnet_jax.data.batch import Batch
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.core.step import TrainState
+from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.flags import PROMPT_FLAG
+from bitnet_jax.data.sources import check_sources
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.lora.base import Base
 from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
-from bitnet_jax.system.devices import describe_devices, explain_out_of_memory, find_devices
-from bitnet_jax.system.host_memory import resident_bytes
-from bitnet_jax.system.inspection import peak_memory
-from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.system.devices import describe_devices, explain_out_of_memory, find_devices, peak_memory
+from bitnet_jax.system.host import resident_bytes
 from bitnet_jax.training.feed import Feed
 from bitnet_jax.training.lora_runner import open_frozen_base
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.runner import Runner, make_runner
-from bitnet_jax.training.schedules import steps_until_ternary
 from bitnet_jax.training.startup import warm_start
 from bitnet_jax.training.startup.planning import first_state, plan_run
-from bitnet_jax.training.step import TrainState
 from experiments.probe import records
 from experiments.probe.plan import arm_config
 from experiments.probe.records import Record
@@ -50,7 +49,7 @@ class Opened(NamedTuple):
         config, devices = self.plan.config, list(self.plan.mesh.devices.flat)
         where = {"platform": devices[0].platform, "devices": describe_devices(devices)}
         layers = self.base.path if self.base else {"tier": config.streaming.tier if config.lora.rank else "ordinary"}
-        return where | dataclasses.asdict(self.plan.compute) | layers
+        return where | self.plan.compute.summary | layers
 
 
 def check(job: Record) -> Record:
@@ -76,7 +75,7 @@ def arm(job: Record) -> Record:
         opened = _open(config, resources)
         start, plan, corpus, base = opened
         runner, state = make_runner(plan, base), first_state(plan, start)
-        state = state._replace(step=state.step + steps_until_ternary(config))  # Most of a run comes after its ramp.
+        state = state._replace(step=state.step + config.steps_until_ternary)  # Most of a run comes after its ramp.
         feed = resources.enter_context(closing(Feed(plan.batches(corpus))))
         state, steps = _take_steps(plan, runner, state, (feed.take(None)[0] for _ in range(count)))
         last_batch, floor = steps[-1]["batch"], list[Record]()

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from bitnet_jax import InputError, load_config
-from bitnet_jax.ablation import load_ablation
 from bitnet_jax.ablation.arms import folder_name
+from bitnet_jax.ablation.plan import load_ablation
 from bitnet_jax.config import presets
 
 ARMS = "base: quickstart\narms: {a: {}, b: {model.weights: float}}\n"
@@ -48,7 +48,7 @@ def test_values_mean_what_they_mean_in_a_config(load, tmp_path):
     text = r"""
   run.sample_prompt: "it's # [é]\n😀 \\n"
   data.separator: \n\n
-  model.remat: off
+  model.document_mask: off
   optimizer.clip:
   data.train:
     - path: a, b.txt

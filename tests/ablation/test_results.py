@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bitnet_jax.ablation import load_ablation
 from bitnet_jax.ablation.noise import paired_difference, spread
 from bitnet_jax.ablation.outcomes import ArmFacts, Outcome
+from bitnet_jax.ablation.plan import load_ablation
 from bitnet_jax.ablation.results import compare
 from bitnet_jax.ablation.writing import write_results
 from tests.reporting.made_up import Page

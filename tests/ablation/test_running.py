@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 import bitnet_jax
-from bitnet_jax.ablation.checking import packed_bytes, parameter_count
-from bitnet_jax.model import Transformer, init_params
+from bitnet_jax.backends.grid import packed_bytes
+from bitnet_jax.backends.tensors import init_params, parameter_count
+from bitnet_jax.core.model import Transformer
 from tests.reporting.made_up import Page
 from tests.support import ROOT, finish, has_rows, read_rows, read_summary, snapshot, tiny_overrides, wait_until
 
@@ -164,7 +165,7 @@ def test_each_kind_of_ending_in_parallel_processes(command, tmp_path):
     assert "*: measured while other runs shared" in table and "0/1 (1 diverged)" in table
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_ctrl_c_and_sigterm_save_the_run_which_then_goes_on(command, tmp_path):
     run, arms = tmp_path / "study/long/seed-0", {"long": {"train.steps": 10**6, "eval.every": 0}, "later": {}}
     saved = 0

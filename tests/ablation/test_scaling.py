@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 from bitnet_jax import InputError
-from bitnet_jax.ablation import load_ablation
 from bitnet_jax.ablation.outcomes import ArmFacts, Outcome
-from bitnet_jax.ablation.power_law import NoFitError, fit_power_law
+from bitnet_jax.ablation.plan import load_ablation
 from bitnet_jax.ablation.results import compare
+from bitnet_jax.ablation.scaling import NoFitError, fit_power_law
 from bitnet_jax.ablation.writing import write_results
 from tests.reporting.made_up import Page
 

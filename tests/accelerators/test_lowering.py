@@ -13,9 +13,9 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from bitnet_jax import InputError, load_config
+from bitnet_jax.backends import choosing, flash
+from bitnet_jax.backends.choosing import Compute
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model import Compute
-from bitnet_jax.ops import choosing, flash
 from bitnet_jax.training.lora_runner import compile_passes
 from bitnet_jax.training.plan import TrainingPlan
 from experiments import compile_gpu
@@ -69,7 +69,7 @@ def test_the_gpu_steps_lower_for_cuda(cudnn_calls, name, overrides):
     compute = dataclasses.replace(H100, precision="float16", attention="blockwise") if name == "t4" else H100
     plan = dataclasses.replace(compile_gpu.plan_step(name, jax.devices()[0], overrides), compute=compute)
     model, text = plan.config.model, for_cuda(plan.traced_step)
-    joined = {model.width + 2 * model.kv_head_count * model.head_dim, 2 * model.ffn}
+    joined = {model.width + 2 * model.kv_head_count * model.head_size, 2 * model.ffn}
     assert joined <= set(map(int, re.findall(r"dot_general.*-> tensor<\d+x(\d+)xf32>", text)))
     assert bool(cudnn_calls) == (name != "t4")
 

@@ -10,17 +10,20 @@ from gguf import TokenType
 
 import bitnet_jax
 from bitnet_jax.config import DataConfig, TokenizerConfig
-from bitnet_jax.data import evaluation_batches, prepare
-from bitnet_jax.data.rendering import Renderer, conventions_of
-from bitnet_jax.data.tokenizers import fixed_tokenizer, with_chat_template
+from bitnet_jax.data.preparation import prepare
+from bitnet_jax.data.rendering.conventions import conventions_of
+from bitnet_jax.data.rendering.renderer import Renderer
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer, with_chat_template
 from bitnet_jax.data.tokenizers.pretrained import byte_alphabet
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.formats.vocabulary import BYTE_LEVEL, bpe_json
 from bitnet_jax.inference.loading import pack_model
 from tests.chat import folders
 from tests.chat.styles import STYLES, chat, write_jsonl
 from tests.formats.models import random_model
+from tests.steps import evaluation_batches
 
 
 def model_with(tokenizer, **changes):

@@ -9,9 +9,9 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax.config import DataConfig, TokenizerConfig
-from bitnet_jax.data import prepare
-from bitnet_jax.data.rendering import Renderer
-from bitnet_jax.formats import export
+from bitnet_jax.data.preparation import prepare
+from bitnet_jax.data.rendering.renderer import Renderer
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.inference import Chat
 from tests.chat import folders
 from tests.chat.styles import answers, chat, conversations, write_jsonl

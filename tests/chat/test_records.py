@@ -7,17 +7,20 @@ import random
 import numpy as np
 import pytest
 
-from bitnet_jax import InputError, cli, data
+from bitnet_jax import InputError, cli
 from bitnet_jax.config import DataConfig, SourceConfig, TokenizerConfig
-from bitnet_jax.data import storage
+from bitnet_jax.data import preparation, storage
+from bitnet_jax.data.batch import as_batch
 from bitnet_jax.data.framed import Form, FramedRecord
 from bitnet_jax.data.packing import Packing
-from bitnet_jax.data.pipeline import as_batch, evaluation_rows, training_rows, training_samples
+from bitnet_jax.data.pipeline import evaluation_rows, training_rows, training_samples
 from bitnet_jax.data.records import RecordStream, encode_records
-from bitnet_jax.data.rendering import Conventions, Renderer
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.streams import StreamWriter
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from tests.chat.styles import chat, write_jsonl
+from tests.steps import evaluation_batches
 
 CHATML = TokenizerConfig("byte", chat_template="chatml")
 
@@ -27,7 +30,7 @@ def prepare(tmp_path):
     def run(*train, tokenizer=CHATML, given=(), **settings):
         settings = {"validation_fraction": 0.0, "cache_dir": str(tmp_path / ".cache"), **settings}
         entries = tuple(entry if isinstance(entry, SourceConfig) else str(entry) for entry in train)
-        return data.prepare(DataConfig(entries, **settings), tokenizer, *given)
+        return preparation.prepare(DataConfig(entries, **settings), tokenizer, *given)
 
     return run
 
@@ -180,7 +183,7 @@ def test_dropped_records_are_cut_only_if_none_fits(prepare, tmp_path, caplog):
         write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a" * 30, "0123456789")}]), long_records="drop"
     )
     corpus.report_long_records(8)
-    batches = data.evaluation_batches(corpus.train["all"], context=8, batch_size=2)
+    batches = evaluation_batches(corpus.train["all"], context=8, batch_size=2)
     assert sorted(np.concatenate([ids[:, 1:][mask] for ids, mask in batches])) == [*b"0123456789", 258]
     assert "They are cut" in caplog.text
 
@@ -230,7 +233,7 @@ def test_a_stream_of_another_version_is_built_again(prepare, tmp_path):
 def test_text_gets_a_bos_token_that_is_never_scored(prepare, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": "c"}])
     given = ByteTokenizer().with_template(None, ["<s>"]), Conventions(bos_id=257)
-    [(ids, mask)] = data.evaluation_batches(prepare(path, given=given).train["all"], context=5, batch_size=1)
+    [(ids, mask)] = evaluation_batches(prepare(path, given=given).train["all"], context=5, batch_size=1)
     assert ids.tolist() == [[257, 97, 98, 256, 257, 99]] and mask.tolist() == [[1, 1, 1, 0, 1]]
     assert prepare(path, given=given, packing="legacy").train["all"].read().tolist() == [256, 97, 98, 256, 99]
 

@@ -4,9 +4,9 @@ import pytest
 
 from bitnet_jax import InputError
 from bitnet_jax.config import TokenizerConfig
-from bitnet_jax.data import planned_vocab_size, tokenizer_from_files
-from bitnet_jax.data.rendering import Conventions, Renderer, conventions_of
-from bitnet_jax.data.tokenizers import with_chat_template
+from bitnet_jax.data.rendering.conventions import Conventions, conventions_of
+from bitnet_jax.data.rendering.renderer import Renderer
+from bitnet_jax.data.tokenizers.loading import planned_vocab_size, tokenizer_from_files, with_chat_template
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer, CharTokenizer
 from tests.chat.styles import STYLES, answers, chat, conversations
 from tests.formats.models import bpe

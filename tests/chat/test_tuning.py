@@ -5,7 +5,8 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference import Chat
 from tests import reference
 from tests.chat.styles import chat, write_jsonl

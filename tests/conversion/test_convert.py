@@ -7,10 +7,12 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError, cli
-from bitnet_jax.conversion import walking
+from bitnet_jax.conversion import layerwise
 from bitnet_jax.conversion.blocks import Hidden
 from bitnet_jax.conversion.tuning import median_error
-from bitnet_jax.formats import open_model
+from bitnet_jax.core.quant import Quantizer
+from bitnet_jax.data import preparation
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.weights.latent import from_latent
 from bitnet_jax.weights.stored import Projection
 from tests.formats.models import random_model, weights_of
@@ -40,7 +42,7 @@ def divergence(float_model, other):
 
 def plainly_rounded(stored, path):
     config = dataclasses.replace(stored.config, weights="ternary", scale_group=32)
-    quantizer = bitnet_jax.quant.Quantizer.of(config)
+    quantizer = Quantizer.of(config)
     rounded = dataclasses.replace(
         stored, config=config, projection=lambda *at: from_latent(stored.projection(*at).latent, quantizer)
     )
@@ -58,7 +60,7 @@ def test_the_result_is_ternary_close_to_its_source_and_scores_what_was_printed(f
     assert [path.name for path in converted.path.parent.iterdir()] == ["model"]
 
     config = tiny()
-    [held_out] = bitnet_jax.data.prepare(config.data, config.tokenizer).validation.values()
+    [held_out] = preparation.prepare(config.data, config.tokenizer).validation.values()
     (tmp_path / "held.txt").write_text(model.tokenizer.decode(held_out.read()[1:].tolist()))
     for each, printed in ((source, converted.loss_before), (model, converted.loss_after)):
         assert each.evaluate(tmp_path / "held.txt").loss == pytest.approx(printed, abs=0.003)
@@ -103,7 +105,7 @@ def test_a_stopped_conversion_resumes_exactly(
 
     command = f"convert {float_run} --data {text_file} --output {tmp_path / 'model'} --tokens 4096 --steps 150".split()
     with monkeypatch.context() as patch:
-        patch.setattr(walking, "tune_last_block", stop)
+        patch.setattr(layerwise, "tune_last_block", stop)
         assert cli.run(command) == 130
     before = snapshot(tmp_path)
     assert cli.run([*command, "--seed", "1"]) == 2 and snapshot(tmp_path) == before
@@ -118,7 +120,7 @@ def test_a_stopped_conversion_resumes_exactly(
     assert len({(path / "model.safetensors").read_bytes() for path in (tmp_path / "model", converted.path)}) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("place", ["attention_norm", "value", "ffn_norm", "up"])
 def test_an_input_a_thousand_times_the_others_does_no_harm(float_run, converted, text_file, tmp_path, place):
     """The float model stays the same, as the weights that read it shrink. Rounding to int8 would keep it alone."""

@@ -7,18 +7,18 @@ import zlib
 import numpy as np
 import pytest
 
-from bitnet_jax import data
 from bitnet_jax.config import DataConfig, TokenizerConfig
+from bitnet_jax.data import preparation
 
 
 @pytest.fixture
 def prepare(tmp_path):
-    """`data.prepare` with this test's own cache, and by default bytes for tokens and nothing held out."""
+    """`prepare` with this test's own cache, and by default bytes for tokens and nothing held out."""
 
     def run(*train, tokenizer=None, **settings):
         entries = tuple(entry if hasattr(entry, "weight") else str(entry) for entry in train)
         settings = {"validation_fraction": 0.0, "cache_dir": str(tmp_path / ".cache"), **settings}
-        return data.prepare(DataConfig(train=entries, **settings), tokenizer or TokenizerConfig("byte"))
+        return preparation.prepare(DataConfig(train=entries, **settings), tokenizer or TokenizerConfig("byte"))
 
     return run
 

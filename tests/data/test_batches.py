@@ -8,8 +8,8 @@ import pytest
 import bitnet_jax
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.config.data import SourceConfig
-from bitnet_jax.data import evaluation_batches, training_batches
 from bitnet_jax.errors import InputError
+from tests.steps import evaluation_batches, training_batches
 
 
 @pytest.fixture

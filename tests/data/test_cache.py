@@ -12,14 +12,16 @@ import pytest
 import tensorstore
 
 from bitnet_jax.config import DataConfig, TokenizerConfig
-from bitnet_jax.data import encode_files, identity, preparation, streams
+from bitnet_jax.data import preparation, streams
+from bitnet_jax.data.preparation import encode_files
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError, StorageError
 
 BUILD = """
 import os, signal, sys
 from bitnet_jax.config import DataConfig, TokenizerConfig
-from bitnet_jax.data import encoding, prepare
+from bitnet_jax.data import encoding
+from bitnet_jax.data.preparation import prepare
 encoding.BLOCK_BYTES = encoding.SAVE_EVERY_TOKENS = 300_000
 record = encoding.write_record
 def record_and_die(path, state):
@@ -67,7 +69,7 @@ def test_the_same_content_is_built_once(prepare, write, monkeypatch):
 
 @pytest.mark.parametrize("always_hashed", [0, 1 << 20])
 def test_an_edit_that_keeps_size_and_date_is_seen(always_hashed, read, write, monkeypatch):
-    monkeypatch.setattr(identity, "ALWAYS_HASHED_BYTES", always_hashed)
+    monkeypatch.setattr("bitnet_jax.data.plan.ALWAYS_HASHED_BYTES", always_hashed)
     path = write("a.txt", "first")
     status = path.stat()
     assert read(path) == ["first"]

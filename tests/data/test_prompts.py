@@ -6,8 +6,8 @@ import pytest
 
 from bitnet_jax import InputError
 from bitnet_jax.config import SourceConfig, TokenizerConfig
-from bitnet_jax.data import evaluation_batches
 from bitnet_jax.data.flags import split_flags
+from tests.steps import evaluation_batches
 
 KEYS = {"prompt_key": "Q: {q}\nA:", "text_key": " {a}"}
 

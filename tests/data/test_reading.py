@@ -10,7 +10,9 @@ import tracemalloc
 import pytest
 
 from bitnet_jax.config import DataConfig
-from bitnet_jax.data.reading import Tally, json_records, plain, read_documents
+from bitnet_jax.data.reading import json_records, plain
+from bitnet_jax.data.reading.documents import read_documents
+from bitnet_jax.data.reading.options import Tally
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.errors import InputError
 

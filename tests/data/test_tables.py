@@ -6,8 +6,9 @@ import shlex
 
 import pytest
 
-from bitnet_jax import data, load_config
+from bitnet_jax import load_config
 from bitnet_jax.config import DataConfig, SourceConfig, TokenizerConfig
+from bitnet_jax.data import preparation
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
 
@@ -138,6 +139,6 @@ def test_a_bare_string_is_one_path(write, documents, tmp_path):
     path, tokenizer = str(write("a.txt", "text")), ByteTokenizer()
     for train in (path, (SourceConfig(path),)):
         settings = DataConfig(train=train, validation_fraction=0, cache_dir=str(tmp_path / ".cache"))
-        (stream,) = data.prepare(settings, TokenizerConfig("byte")).train.values()
+        (stream,) = preparation.prepare(settings, TokenizerConfig("byte")).train.values()
         assert documents(stream, tokenizer) == ["text"]
-    assert documents(data.encode_files(path, DataConfig(), tokenizer), tokenizer) == ["text"]
+    assert documents(preparation.encode_files(path, DataConfig(), tokenizer), tokenizer) == ["text"]

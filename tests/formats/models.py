@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from bitnet_jax.backends.tensors import block_tensors, projection_shapes
 from bitnet_jax.config import ModelConfig, RopeScaling
+from bitnet_jax.core.quant import Quantized
 from bitnet_jax.data.tokenizers.bpe import train_bpe
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats import StoredModel
-from bitnet_jax.model.tensors import block_tensors, projection_shapes
-from bitnet_jax.quant import Quantized
 from bitnet_jax.weights.stored import Projection
 
 SMALL = ModelConfig(width=32, layers=2, heads=4, kv_heads=2, ffn=64, context=16)

@@ -1,9 +1,7 @@
 """A head size of its own, norms on the queries and keys, and RoPE scaling. test_peers.py has the other programs."""
 
-import copy
 import dataclasses
 import json
-import pickle
 
 import jax
 import numpy as np
@@ -11,11 +9,14 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import Compute
 from bitnet_jax.config import ModelConfig, RopeScaling, dump_config, parse_config
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference import Chat
 from bitnet_jax.inference.loading import pack_model
-from bitnet_jax.model import Compute, Transformer
+from bitnet_jax.migrations.configs import stamped_text
 from tests.formats.models import LINEAR, LLAMA3, QWEN3, YARN, edit_json, random_model, relative_error
 from tests.formats.test_import import rewritten_gguf
 from tests.formats.test_training import start_from
@@ -26,13 +27,12 @@ YARN_OVERRIDE = "model.rope_scaling={rope_type: yarn, factor: 4, original_max_po
 QWEN3_OVERRIDES = ["model.head_dim=16", "model.qk_norm=true", "model.sub_norms=false", YARN_OVERRIDE]
 
 
-def test_an_unset_head_size_reads_as_a_number_and_follows_the_width():
+def test_an_unset_head_size_follows_the_width():
     config = ModelConfig(width=64, heads=4)
-    for same in (config, copy.deepcopy(config), pickle.loads(pickle.dumps(config))):
-        assert (same.head_dim, dataclasses.replace(same, width=128).head_dim) == (16, 32)
-    assert dataclasses.asdict(config)["head_dim"] is None
-    assert dataclasses.replace(ModelConfig(head_dim=64), width=128).head_dim == 64
-    assert repr(ModelConfig(head_dim=64)) == repr(ModelConfig()) != repr(ModelConfig(head_dim=32))
+    assert (config.head_size, dataclasses.replace(config, width=128).head_size) == (16, 32)
+    assert dataclasses.replace(ModelConfig(head_dim=64), width=128).head_size == 64
+    unset, same, other = (stamped_text(ModelConfig(head_dim=size), ()) for size in (None, 64, 32))
+    assert unset == same != other
 
 
 def test_the_settings_survive_a_saved_config(tiny):
@@ -71,7 +71,7 @@ def test_the_back_ends_give_the_references_gradients(compute):
     config = dataclasses.replace(SHAPE, weights="float", rope_scaling=YARN, **QWEN3)
 
     def gradients(compute):
-        model = Transformer(config, VOCAB, compute)
+        model = attach(config, VOCAB, compute)
         return jax.jit(jax.grad(lambda params: jax.nn.logsumexp(model.apply({"params": params}, IDS[None]), -1).sum()))
 
     found, expected = (gradients(each)(lively_params(config)) for each in (compute, Compute()))
@@ -135,7 +135,7 @@ def test_a_run_takes_the_sources_attention_and_may_change_only_its_scaling(tmp_p
             start_from(source, *overrides)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("mesh", [[], ["mesh.fsdp=2", "mesh.tensor=2"]], ids=["one device", "sharded"])
 def test_a_qwen3_trains_resumes_and_loads(tiny, held_out, mesh):
     overrides = [*QWEN3_OVERRIDES, *mesh, f"data.validation={held_out}"]
@@ -147,7 +147,7 @@ def test_a_qwen3_trains_resumes_and_loads(tiny, held_out, mesh):
     assert loaded.evaluate([held_out]).loss == pytest.approx(whole.best_val_loss, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]], ids=["whole", "lora"])
 def test_a_model_tuned_on_short_rows_exports_its_sources_context(tiny, tmp_path, held_out, lora):
     source = export(random_model(context=4096, rope_scaling=YARN, **QWEN3), "hf", tmp_path / "m")

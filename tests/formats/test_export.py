@@ -9,13 +9,15 @@ import safetensors.numpy
 
 import bitnet_jax
 from bitnet_jax import BitnetError, InputError, StorageError, cli
+from bitnet_jax.core.quant import Quantized
+from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.data.tokenizers.simple import CharTokenizer
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.gguf import writer as gguf_writer
 from bitnet_jax.formats.hf import writer as hf_writer
-from bitnet_jax.quant import Quantized
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.weights.latent import unambiguous_latent_weights
-from bitnet_jax.weights.stored import Conventions, Projection
+from bitnet_jax.weights.stored import Projection
 from tests.formats.models import bpe, edit_json, probe_texts, random_model
 from tests.support import snapshot
 

@@ -8,7 +8,8 @@ import pytest
 import safetensors.numpy
 
 from bitnet_jax import InputError, cli
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.weights.latent import effective_weights
 from tests.formats.models import bpe, edit_json, probe_texts, random_model
 

@@ -16,14 +16,15 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax.config import TokenizerConfig
-from bitnet_jax.data.tokenizers import fixed_tokenizer
+from bitnet_jax.core.quant import Quantized, ternary_matmul
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.simple import CharTokenizer
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
 from bitnet_jax.formats.gguf.container import read_gguf
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference import Chat
 from bitnet_jax.inference.loading import pack_model
-from bitnet_jax.quant import Quantized, ternary_matmul
 from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection
 from tests.formats.models import (
@@ -145,7 +146,7 @@ def worst_projection_error(stored, theirs, ids):
                 ours = (
                     x @ projection.latent
                     if projection.ternary is None
-                    else ternary_matmul(x, None, projection.ternary, "int8", stored.config.activation_bits)
+                    else ternary_matmul(x, None, projection.ternary, stored.config.activation_bits)
                 )
                 errors.append(relative_error(ours, output.numpy()))
 
@@ -173,6 +174,7 @@ def test_transformers_runs_our_export(trained, tmp_path, recipe, format):
     assert_agreement(f"{recipe} as {format}", trained(recipe), load_transformers(folder))
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("recipe", ["qwen3", "llama3"])
 def test_transformers_runs_grouped_scales_with_float_activations(trained, tmp_path, recipe):
     exact = bitnet_jax.load(trained(recipe), precision="float32")
@@ -455,6 +457,7 @@ def test_checkpoints_that_transformers_wrote(trained, tmp_path, recipe, linear_c
     np.testing.assert_array_equal(first, second)
 
 
+@pytest.mark.release
 def test_smollm_agrees_with_transformers():
     assert_agreement("SmolLM2", SMOLLM, load_transformers(SMOLLM), context=256)
 

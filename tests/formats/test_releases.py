@@ -14,16 +14,18 @@ import safetensors.numpy
 import bitnet_jax
 from bitnet_jax import InputError, cli
 from bitnet_jax.config import Config, DistillConfig, ModelConfig
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.dependency import fingerprint_of
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
 from bitnet_jax.formats.gguf import writer
 from bitnet_jax.formats.gguf.container import read_gguf
 from bitnet_jax.formats.hf.config import write_config
 from bitnet_jax.formats.hf.tokenizer import tokenizer_files
 from bitnet_jax.formats.names import gguf_name, hf_name, parts
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.formats.tensor_files import Tensor
 from bitnet_jax.training.startup.warm_start import resolve
-from bitnet_jax.training.teacher import open_teacher, teacher_fingerprint
+from bitnet_jax.training.teacher import open_teacher
 from tests.formats.models import BONSAI, bpe, edit_json, random_model, weights_of
 from tests.support import read_rows
 
@@ -326,7 +328,7 @@ def test_a_run_that_knew_its_teacher_as_floats_still_finds_it(tmp_path):
     config = Config(model=ModelConfig(context=16), distill=DistillConfig(str(folder)))
     teacher = open_teacher(config)
     for known in teacher, teacher.as_floats:
-        assert open_teacher(config, teacher_fingerprint(known)).config == known.config
+        assert open_teacher(config, fingerprint_of(known)).config == known.config
 
 
 def test_a_run_may_choose_other_scales_or_floats(tmp_path):
@@ -340,7 +342,7 @@ def test_a_run_may_choose_other_scales_or_floats(tmp_path):
         assert (model.weights, model.scale_group, model.per_channel, model.activation_bits) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("prefix", ["", "latent:"])
 def test_as_a_source_a_teacher_and_a_base(tiny, tmp_path, monkeypatch, prefix):
     as_folder(tmp_path / "m", *(published(None) if prefix else published(16, 16)))

@@ -9,11 +9,12 @@ import pytest
 import safetensors.numpy
 
 from bitnet_jax import InputError
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.core.quant import Quantized
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.gguf import writer
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.lora.identity import check_base, read_base
 from bitnet_jax.lora.merging import merged
-from bitnet_jax.quant import Quantized
 from bitnet_jax.weights.latent import from_codes
 from bitnet_jax.weights.stored import Adapters, Projection
 from tests.formats.models import random_model, weights_of

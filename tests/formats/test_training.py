@@ -10,12 +10,13 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.config import Config, ModelConfig, dump_config, override, parse_config
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup.planning import first_state
 from bitnet_jax.training.startup.warm_start import resolve
-from bitnet_jax.weights.stored import Conventions
 from tests.formats.models import bpe, random_model
 from tests.runs.bucket_server import serve_bucket
 from tests.support import finish, free_port, launch, tiny_overrides
@@ -25,7 +26,7 @@ def start_from(source, *overrides):
     return resolve(bitnet_jax.load_config("quickstart", [f"model.init_from={source}", *overrides]))
 
 
-def test_a_preset_gives_way_to_the_source_and_a_chosen_setting_does_not(tmp_path):
+def test_a_preset_falls_back_on_the_source_and_a_chosen_setting_does_not(tmp_path):
     model = random_model(bpe(), activation="relu2", rope_base=500.0)
     source = export(model, "hf", tmp_path / "m")
     loaded = bitnet_jax.load_config("quickstart")

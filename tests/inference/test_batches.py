@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from bitnet_jax.core.model import Transformer
 from bitnet_jax.inference.decoder import Decoder
-from bitnet_jax.model import Transformer
 from tests import reference
 from tests.inference.test_language_model import random_model
 from tests.model.test_transformer import SHAPE

@@ -12,7 +12,8 @@ import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.cli import run as run_command
 from bitnet_jax.config import DataConfig
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference import Chat
 from tests import reference
 from tests.formats.models import random_model

@@ -7,7 +7,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax.cli import run as run_command
-from bitnet_jax.formats import export
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.system import console
 from tests import reference
 from tests.formats.models import bpe, random_model

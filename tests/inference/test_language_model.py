@@ -12,6 +12,8 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import Config, InputError, cli
+from bitnet_jax.core.model import Transformer, projections
+from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats.run_folder import from_params
 from bitnet_jax.inference import Chat
@@ -19,10 +21,9 @@ from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import Decoder, Written
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.inference.sampling import Sampler
-from bitnet_jax.model import Transformer
-from bitnet_jax.weights.stored import Conventions
 from tests import reference
 from tests.model.test_transformer import SHAPE, lively_params
+from tests.steps import next_logits
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.core, pytest.mark.gpu]
@@ -36,7 +37,7 @@ def model(finished_run):
 def random_model(config, precision="float32", **storage):
     tokenizer = ByteTokenizer()
     params = lively_params(config, tokenizer.vocab_size)
-    stored = from_params("random", Config(model=config), params, tokenizer)
+    stored = from_params("random", Config(model=config), "text", params, tokenizer)
     return pack_model(stored, jax.devices()[0], precision, **storage), params
 
 
@@ -53,7 +54,7 @@ def test_cached_decoding_equals_the_full_forward_pass(monkeypatch, kernels, chan
     ids[::37] = eos_id = model.tokenizer.eos_id
     full = jax.jit(Transformer(config, model.vocab_size, eos_id=eos_id).apply)({"params": params}, ids[None])[0]
     reader = model.reader(1, 200)
-    stepped = [reader.next_logits([ids[:end].tolist()])[0] for end in range(20, 201)]
+    stepped = [next_logits(reader, ids[:end].tolist()) for end in range(20, 201)]
     assert reader.slots == (136 if changes else 200)
     for found, expected in ((stepped, full[19:]), (model.logits(ids), full)):
         if weights == "float":
@@ -66,7 +67,7 @@ def test_cached_decoding_equals_the_full_forward_pass(monkeypatch, kernels, chan
 def test_low_precision_storage_keeps_the_perplexity(finished_run, model, text_file, storage):
     fast = bitnet_jax.load(finished_run.run_dir, **storage)
     assert fast.evaluate([text_file]).perplexity == pytest.approx(model.evaluate([text_file]).perplexity, rel=1e-3)
-    assert fast.weights["quantized"]["embedding"].values_OI.dtype == storage.get("head", "int8")
+    assert fast.weights["params"]["embedding"].values_OI.dtype == storage.get("head", "int8")
     assert fast.decoder.cache_dtype == storage.get("kv_cache", "bfloat16")
 
 
@@ -74,7 +75,9 @@ def test_projections_are_held_at_two_bits():
     config = dataclasses.replace(SHAPE, width=64, ffn=96)
     model, params = random_model(config)
     held = sum(
-        layer["kernel"].words.nbytes for block in model.weights["quantized"]["blocks"] for layer in block.values()
+        block[name]["rounded"].words.nbytes
+        for block in model.weights["params"]["blocks"]
+        for name in projections(config)
     )
     assert 8 * held == 2 * sum(layer["kernel"].size for layer in params["blocks"].values() if "kernel" in layer)
 
@@ -122,7 +125,7 @@ def test_a_chat_stops_at_the_whole_string(model, monkeypatch, stop):
 @pytest.mark.parametrize(("stop", "expected"), [(r"\n\n", "a\tb\nc"), (r"\t", "a")])
 def test_the_stop_flag_understands_escapes(model, monkeypatch, capsys, stop, expected):
     dictate(monkeypatch, model, "a\tb\nc\n\nd")
-    monkeypatch.setattr("bitnet_jax.inference.load", lambda *_, **__: model)
+    monkeypatch.setattr("bitnet_jax.inference.loading.load", lambda *_, **__: model)
     assert cli.run(["generate", "MODEL", "--stop", stop]) == 0
     assert capsys.readouterr().out == f"{expected}\n"
 
@@ -221,7 +224,7 @@ def test_evaluation_scores_every_token_once(model, tmp_path, monkeypatch, capsys
     for start in range(0, len(ids) - 1, context):
         window = ids[start : start + context + 1]
         nats -= reference.log_softmax(model.logits(window[:-1]))[np.arange(len(window) - 1), window[1:]].sum()
-    monkeypatch.setattr("bitnet_jax.inference.load", lambda *_, **__: model)
+    monkeypatch.setattr("bitnet_jax.inference.loading.load", lambda *_, **__: model)
     assert cli.run(["eval", "MODEL", str(tmp_path / "a.txt"), "--json", *["--context", "5"] * (context == 5)]) == 0
     score = json.loads(capsys.readouterr().out)
     assert score["tokens"] == score["bytes"] == len(text.encode())

@@ -7,7 +7,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import cli
-from bitnet_jax.weights.stored import Conventions
+from bitnet_jax.data.rendering.conventions import Conventions
 
 PROMPTS = ["the cat", "my café sees", '{a} "dog"']
 FILES = {
@@ -27,7 +27,7 @@ def model(finished_run):
 @pytest.fixture
 def generate(model, monkeypatch, capsys):
     def run(*flags, piped=b"", model=model):
-        monkeypatch.setattr("bitnet_jax.inference.load", lambda *_, **__: model)
+        monkeypatch.setattr("bitnet_jax.inference.loading.load", lambda *_, **__: model)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
         status = cli.run(["generate", "MODEL", "--max-new-tokens", "5", "--seed", "3", *map(str, flags)])
         printed = capsys.readouterr()

@@ -9,8 +9,8 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError, cli
-from bitnet_jax.formats import export
-from bitnet_jax.weights.stored import Conventions
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.formats.exporting.export import export
 from tests.formats.models import bpe, edit_json, random_model
 from tests.support import read_rows, sample_text, train_until, untimed_rows
 

@@ -6,9 +6,11 @@ import pytest
 
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data.chat_templates import BUILT_IN
-from bitnet_jax.data.rendering import Renderer, conventions_of
-from bitnet_jax.data.tokenizers import fixed_tokenizer
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.data.rendering.conventions import conventions_of
+from bitnet_jax.data.rendering.renderer import Renderer
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from experiments import facts
 from tests.chat import folders
 from tests.chat.styles import chat
@@ -50,9 +52,10 @@ def right_in_ollama(ollama, folder, which):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_lora_keeps_its_answers_merged_and_as_an_adapter(architecture, ollama, tmp_path):
-    settings = "model.width=128 model.ffn=256 tokenizer.chat_template=chatml train.steps=250"
+    times = 2 if architecture == "qwen3" else 1  # It reads bytes, so a step holds fewer chats.
+    settings = f"model.width=128 model.ffn=256 tokenizer.chat_template=chatml train.steps={250 * times}"
     tuned = journey.train(tmp_path / "chat", settings, ARCHITECTURES[architecture], data=facts.chats(OLD)).run_dir
-    lora = journey.teach_new_facts(tmp_path / "lora", tuned).run_dir
+    lora = journey.teach_new_facts(tmp_path / "lora", tuned, f"train.steps={150 * times}").run_dir
     ternary_type = None if architecture == "bitnet" else "Q4_0"
     plain = export(tuned, "gguf", tmp_path / "bare/model.gguf", ternary_type=ternary_type)
     right = {

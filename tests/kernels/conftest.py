@@ -2,7 +2,8 @@ import ctypes
 
 import pytest
 
-from bitnet_jax.kernels import available_variants, library
+from bitnet_jax.backends.kernels import library
+from bitnet_jax.backends.kernels.library import available_variants
 
 
 @pytest.fixture(autouse=True)

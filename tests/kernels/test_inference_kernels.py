@@ -1,10 +1,15 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitnet_jax.ops.cpu.linear import Fusion, dense_matmul, no_gain, packed_table_matmul, project_packed
-from bitnet_jax.quant import Dense, Packed, Quantized, pack, packed_table, ternary_matmul
+from bitnet_jax.backends import packed
+from bitnet_jax.backends.int8 import integer_matmul
+from bitnet_jax.backends.native import Fusion, dense_matmul, no_gain, packed_table_matmul, project_packed
+from bitnet_jax.backends.packed import Dense, Packed, pack
+from bitnet_jax.core.quant import Quantized, ternary_matmul
 from tests import reference
 from tests.reference import relative_error
 from tests.support import kernel_variants
@@ -109,17 +114,17 @@ def test_many_tokens_get_what_each_gets_alone(variant, group, scale_type, bits, 
 @each_variant
 @pytest.mark.parametrize("group", [32, 96])
 def test_a_packed_table_gives_its_floats_rows_logits_and_gradient(variant, group, monkeypatch):
-    monkeypatch.setattr(packed_table, "MAX_UNPACKED_VALUES", 3000)
+    monkeypatch.setattr(packed, "MAX_WIDENED_VALUES", 3000)
     rng = np.random.default_rng(0)
     floats = np.float32(random_codes(rng, 75, 96) * np.float16(rng.uniform(size=(75, 96 // group))).repeat(group, 1))
-    table = jax.device_put(packed_table.pack_table([floats[:64], floats[64:]], floats.shape, group))
+    table = jax.device_put(packed.pack_table([floats[:64], floats[64:]], floats.shape, group))
     indices, x, d_y = rng.integers(75, size=(2, 9)), *(np.float32(rng.normal(size=(5, size))) for size in (96, 75))
     np.testing.assert_array_equal(jax.jit(table.rows)(indices), floats[indices])
-    for multiply in (table.multiply, lambda x: packed_table_matmul(variant, x, table)):
+    for multiply in (lambda x: packed.times_table(x, table), lambda x: packed_table_matmul(variant, 32, x, table)):
         y, [d_x] = jax.jit(lambda x, f=multiply: (f(x), jax.vjp(f, x)[1](d_y)))(x)
         assert relative_error(y, x @ floats.T) < 1e-6 and relative_error(d_x, d_y @ floats) < 1e-5
     with pytest.raises(ValueError, match="isn't ternary"):
-        packed_table.pack_table([floats + 1], floats.shape, group)
+        packed.pack_table([floats + 1], floats.shape, group)
 
 
 def test_codes_that_two_bits_cannot_hold_are_never_packed():
@@ -169,7 +174,8 @@ def test_a_frozen_packed_projections_gradient_is_its_twins(
     def twin(inputs):
         x = jax.nn.silu(jnp.float32(inputs[0])) * inputs[1] if gate else jnp.float32(inputs[0])
         x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 0.5) * gain
-        return [ternary_matmul(x, None, each, "all_int8" if integer else "fake").astype(dtype) for each in weights]
+        matmul = partial(integer_matmul, "all_int8") if integer else ternary_matmul
+        return [matmul(x, None, each).astype(dtype) for each in weights]
 
     def native(inputs):
         return project_packed(Fusion(variant, 0.5, gate, dtype, integer), inputs, gain, [*map(pack, weights)])

@@ -10,9 +10,8 @@ import jax
 import numpy as np
 import pytest
 
-from bitnet_jax import kernels
-from bitnet_jax.model import Compute
-from bitnet_jax.ops.cpu import attention, linear, passes
+from bitnet_jax.backends import kernels, native
+from bitnet_jax.backends.choosing import Compute
 from tests.kernels import test_inference_kernels as inference
 from tests.kernels import test_training_kernels as training
 from tests.model import test_attention
@@ -72,8 +71,7 @@ def test_the_neon_build_passes_the_kernels_tests(runner, monkeypatch):
 
         return jax.pure_callback(on_host, shapes, *inputs)
 
-    for module in (attention, passes, linear):
-        monkeypatch.setattr(module, "call", emulated_call)
+    monkeypatch.setattr(native, "call", emulated_call)
     for shape in inference.PACKED_SHAPES:
         inference.test_packed_sums_equal_the_twins("neon", *shape)
     for case in inference.GROUPED_CASES:

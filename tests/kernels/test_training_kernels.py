@@ -14,18 +14,21 @@ import optax
 import pytest
 
 from bitnet_jax import InputError
+from bitnet_jax.backends import native
+from bitnet_jax.backends.choosing import Compute, Setting, choose_compute
+from bitnet_jax.backends.kernels import library
+from bitnet_jax.backends.kernels.library import available_variants
+from bitnet_jax.backends.native import Fusion, no_gain, project, project_packed
+from bitnet_jax.backends.packed import pack
 from bitnet_jax.config import ModelConfig, OptimizerConfig
-from bitnet_jax.kernels import available_variants, library
-from bitnet_jax.model.block import ACTIVATIONS
-from bitnet_jax.ops import reference
-from bitnet_jax.ops.choosing import Setting, choose_compute
-from bitnet_jax.ops.compute import Compute
-from bitnet_jax.ops.cpu import passes
-from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project, project_packed
-from bitnet_jax.ops.interface import Update
-from bitnet_jax.quant import Quantized, pack, quantize_weights, ternary_matmul
-from bitnet_jax.training.optimizers import adamw
+from bitnet_jax.core.model import ACTIVATIONS
+from bitnet_jax.core.quant import Quantized
+from bitnet_jax.quant import quantize_weights
+from bitnet_jax.training.native_optimizer import NativeOptimizer
+from bitnet_jax.training.optimizers import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, Optimizer, adamw
+from bitnet_jax.training.optimizers import orthogonalize as orthogonalize_in_python
 from tests.reference import relative_error
+from tests.steps import cross_entropy, quantized_matmul
 from tests.support import ROOT, kernel_variants
 
 each_variant = pytest.mark.parametrize("variant", kernel_variants())
@@ -67,7 +70,8 @@ def twin(fusion, inputs, gain, kernels, codes):
         return [(x @ kernel).astype(fusion.dtype) for kernel in kernels]
     compute = Compute(matmul="native", backward="int8" if fusion.int8_backward else "float", kernels=fusion.variant)
     return [
-        ternary_matmul(x, *pair, compute.ternary_path).astype(fusion.dtype) for pair in zip(kernels, codes, strict=True)
+        quantized_matmul(x, *pair, compute.ternary_path).astype(fusion.dtype)
+        for pair in zip(kernels, codes, strict=True)
     ]
 
 
@@ -184,7 +188,7 @@ def test_short_sums_cost_about_what_float8_does(spread):
     )
 
     def gradient(path, d_y):
-        return jax.vjp(partial(ternary_matmul, x, path=path), kernel)[1](d_y)[0]
+        return jax.vjp(partial(quantized_matmul, x, path=path), kernel)[1](d_y)[0]
 
     exact, in_float8 = (gradient("int8", each) for each in (d_y, np.float32(d_y.astype(jnp.float8_e5m2))))
     assert 1e-3 < relative_error(gradient("all_int8_short_sums", d_y), exact) < relative_error(in_float8, exact)
@@ -214,8 +218,8 @@ def test_head(variant, dtype, bound, tokens, width, vocab):
         gradients = jax.value_and_grad(loss, (0, 1), has_aux=True)(hidden, head, targets, weights)
         return loss(hidden, head, targets, weights), gradients
 
-    found = results(partial(passes.cross_entropy, variant), hidden, head)
-    assert worst_error(found, results(reference.cross_entropy, hidden, head)) < bound
+    found = results(partial(native.cross_entropy, variant), hidden, head)
+    assert worst_error(found, results(cross_entropy, hidden, head)) < bound
 
 
 @each_variant
@@ -228,7 +232,7 @@ def test_the_head_in_sixteen_bits_is_as_precise_as_in_bfloat16(variant, tokens, 
     weights[0, 0] = 1e-3
     found, expected = (
         jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(hidden, head, targets, weights)
-        for loss in (partial(passes.cross_entropy, variant, sixteen_bits=True), reference.cross_entropy)
+        for loss in (partial(native.cross_entropy, variant, sixteen_bits=True), cross_entropy)
     )
     assert worst_error(found, expected) < 2**-9
 
@@ -239,17 +243,17 @@ def test_the_head_in_sixteen_bits_keeps_the_sum_of_tiny_chances(variant):
     head, hidden = np.zeros((4096, 2), np.float32), np.tile(np.float32([np.log(1e5), 0]), (1, 64, 1))
     head[0, 0], head[2:, 1] = 1, 1
     operands = head, np.full((1, 64), 1), np.ones((1, 64), np.float32)
-    d_hidden = jax.grad(lambda x: passes.cross_entropy(variant, x, *operands, sixteen_bits=True)[0])(hidden)
+    d_hidden = jax.grad(lambda x: native.cross_entropy(variant, x, *operands, sixteen_bits=True)[0])(hidden)
     assert d_hidden[0, :, 1].mean() == pytest.approx(4094 / (4095 + 1e5), abs=2e-4)
 
 
 @each_variant
 def test_ternarize_and_the_gradient_norm(variant):
     weights = normal(np.random.default_rng(0), 3, 211, 170) * np.float32([1, 1e-3, 0])[:, None, None]
-    (codes, scale), expected = passes.ternarize(variant, weights), quantize_weights(weights)
+    (codes, scale), expected = native.ternarize(variant, weights), quantize_weights(weights)
     np.testing.assert_allclose(scale, expected.scale, rtol=1e-6)
     np.testing.assert_array_equal(codes, np.clip(np.rint(weights / np.float64(scale)), -1, 1))
-    assert passes.gradient_norm(variant, {"w": weights}) == pytest.approx(
+    assert native.gradient_norm(variant, {"w": weights}) == pytest.approx(
         np.linalg.norm(np.float64(weights).ravel()), rel=1e-6
     )
 
@@ -259,13 +263,16 @@ def test_adamw(variant):
     rng, config = np.random.default_rng(0), OptimizerConfig()
     draw = lambda: {"norm": {"gain": normal(rng, 7)}, "up": {"kernel": normal(rng, 2, 150, 151)}}  # noqa: E731
     params = draw()
-    native = through_optax = params, adamw(config, jnp.float32(0)).init(params)
-    kernel, python = jax.jit(partial(passes.adamw, variant, config)), jax.jit(partial(reference.update, adamw, config))
+    on_kernel = through_optax = params, adamw(config, jnp.float32(0)).init(params)
+    optimizers = NativeOptimizer(config, 1, variant=variant)._adamw, Optimizer(config, 1).apply
+    kernel, python = (jax.jit(partial(each, config)) for each in optimizers)
     for wanted in (True, False, True):
-        update = Update(draw(), jnp.float32(0.5), jnp.float32(0.1), jnp.bool(wanted))
-        native, through_optax = kernel(update, *native), python(update, *through_optax)
-    assert jax.tree.structure(native) == jax.tree.structure(through_optax) and optax.tree.get(native, "count") == 2
-    assert worst_error(native, through_optax) < 1e-6
+        update = (jnp.bool(wanted), jnp.float32(0.5), jnp.float32(0.1)), draw()
+        on_kernel, through_optax = kernel(*update, *on_kernel), python(*update, *through_optax)
+    assert (
+        jax.tree.structure(on_kernel) == jax.tree.structure(through_optax) and optax.tree.get(on_kernel, "count") == 2
+    )
+    assert worst_error(on_kernel, through_optax) < 1e-6
 
 
 @each_variant
@@ -273,10 +280,10 @@ def test_adamw(variant):
 @pytest.mark.parametrize("shape", [(2, 37, 70), (3, 70, 37)])
 def test_orthogonalize(variant, precision, bound, shape):
     x = normal(np.random.default_rng(0), *shape)
-    expected = reference.orthogonalize(
+    expected = orthogonalize_in_python(
         x, precision if variant == "avx512_bf16" else "float32"
     )  # No other has bfloat16 dots.
-    assert relative_error(passes.orthogonalize(variant, x, precision), expected) < bound
+    assert relative_error(orthogonalize(variant, x, precision), expected) < bound
 
 
 @each_variant
@@ -287,8 +294,8 @@ def test_orthogonalize_in_sixteen_bits_is_as_precise_as_in_bfloat16(variant, sha
     x = normal(rng, *shape) * (kind != "zero")
     x += 30 * (kind == "one direction") * normal(rng, shape[1], 1) * normal(rng, shape[2])
     x[:, 0, 0] += 1e4 * (kind == "one entry")
-    exact, rounded = (np.asarray(reference.orthogonalize(x, precision)) for precision in ("float32", "bfloat16"))
-    found = passes.orthogonalize(variant, x, sixteen_bits=True)
+    exact, rounded = (np.asarray(orthogonalize_in_python(x, precision)) for precision in ("float32", "bfloat16"))
+    found = orthogonalize(variant, x, sixteen_bits=True)
     assert np.linalg.norm(found - exact) <= max(np.linalg.norm(rounded - exact), 2e-3 * np.linalg.norm(exact))
 
 
@@ -310,15 +317,15 @@ def test_no_kernel_that_cuts_its_work_by_the_threads_changes_a_bit(variant):
         library.load(variant).bitnet_set_threads(ctypes.c_long(threads))
         found = [project_packed(Fusion(variant, 0), [x[:40]], gain, [packed])]
         found.append(project_packed(unrounded, [x[:40]], gain, [mixed]))
-        found.append(passes.orthogonalize(variant, momenta, "bfloat16"))
+        found.append(orthogonalize(variant, momenta, "bfloat16"))
         for narrow in (False, True):
-            found.append(passes.orthogonalize(variant, momenta, sixteen_bits=narrow))
+            found.append(orthogonalize(variant, momenta, sixteen_bits=narrow))
             found.append(
                 both_ways(project, Fusion(variant, 0, int8_backward=narrow), [x], gain, [kernel], [codes], [d_y])
             )
             found.append(
                 jax.grad(
-                    lambda *each, narrow=narrow: passes.cross_entropy(variant, *each, *scored, sixteen_bits=narrow)[0],
+                    lambda *each, narrow=narrow: native.cross_entropy(variant, *each, *scored, sixteen_bits=narrow)[0],
                     (0, 1),
                 )(x[None], head)
             )
@@ -330,7 +337,7 @@ def test_no_kernel_that_cuts_its_work_by_the_threads_changes_a_bit(variant):
         library.load(variant).bitnet_set_threads(ctypes.c_long(library.thread_count()))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_thread_count_changes_no_bit(text_file, tmp_path):
     script = (
         "import sys, bitnet_jax; from tests.support import tiny_overrides as tiny; "
@@ -367,3 +374,7 @@ def test_a_variant_can_be_forced(variant, monkeypatch):
     monkeypatch.setenv("BITNET_JAX_KERNELS", "avx9000")
     with pytest.raises(InputError, match=variant):
         library.chosen_variant()
+
+
+def orthogonalize(variant, *arguments, **options):
+    return native.orthogonalize(variant, NEWTON_SCHULZ_STEPS, NEWTON_SCHULZ, *arguments, **options)

@@ -5,11 +5,11 @@ import jax
 import pytest
 
 from bitnet_jax import InputError
+from bitnet_jax.backends import checking, native, vetting
+from bitnet_jax.backends.choosing import Setting, choose_compute, choose_for_inference
+from bitnet_jax.backends.kernels import library
+from bitnet_jax.backends.kernels.library import available_variants
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels import available_variants, library
-from bitnet_jax.ops import checking
-from bitnet_jax.ops.choosing import Setting, choose_compute, choose_for_inference
-from bitnet_jax.ops.cpu import attention, linear, passes, vetting
 from tests.support import kernel_variants
 
 
@@ -30,26 +30,24 @@ def test_every_variant_passes(variant, monkeypatch):
 
 
 def test_a_variant_that_computes_something_else_gives_way(monkeypatch, caplog):
-    best, right = available_variants()[0], passes.orthogonalize
-    monkeypatch.setattr(passes, "orthogonalize", lambda own, *x, **y: right(own, *x, **y) * (1.1 if own == best else 1))
+    best, right = available_variants()[0], native.orthogonalize
+    monkeypatch.setattr(native, "orthogonalize", lambda own, *x, **y: right(own, *x, **y) * (1.1 if own == best else 1))
     assert chosen() != best and f"kernels {best}. Their results differ from the portable build's" in caplog.text
     monkeypatch.setenv("BITNET_JAX_KERNELS", best)
     with pytest.raises(InputError, match="differ"):
         chosen()
 
 
-@pytest.mark.parametrize(
-    ("module", "kernel"), [(linear, "packed_projection"), (linear, "dense_matmul"), (attention, "cached_attention")]
-)
-def test_inference_leaves_a_wrong_variant_too(monkeypatch, caplog, module, kernel):
+@pytest.mark.parametrize("kernel", ["packed_projection", "dense_matmul", "cached_attention"])
+def test_inference_leaves_a_wrong_variant_too(monkeypatch, caplog, kernel):
     best = available_variants()[0]
 
     def call(variant, name, *arguments, **options):
         results = library.call(variant, name, *arguments, **options)
         return [-each for each in results] if (variant, name) == (best, kernel) else results
 
-    monkeypatch.setattr(module, "call", call)
-    assert choose_for_inference(ModelConfig(), "auto", jax.devices()[0]).kernels == available_variants()[1]
+    monkeypatch.setattr(native, "call", call)
+    assert choose_for_inference("auto", jax.devices()[0]).kernels == available_variants()[1]
     assert f"kernels {best}. Their results differ from the portable build's" in caplog.text
 
 
@@ -65,7 +63,7 @@ def test_xla_takes_over_if_jax_refuses_the_kernels_version(monkeypatch, caplog):
     register = library._target.__wrapped__
     monkeypatch.setattr(library, "load", lambda _: types.SimpleNamespace(bitnet_other=from_another_time))
     monkeypatch.setattr(library, "_target", lambda variant, _: register(variant, "other"))
-    assert chosen() is None and choose_for_inference(ModelConfig(), "auto", jax.devices()[0]).kernels is None
+    assert chosen() is None and choose_for_inference("auto", jax.devices()[0]).kernels is None
     assert f"JAX {jax.__version__} refuses them" in caplog.text
 
 

@@ -1,18 +1,20 @@
 import dataclasses
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from bitnet_jax import InputError
+from bitnet_jax.backends import flash
+from bitnet_jax.backends.attach import _Overrides, attach
+from bitnet_jax.backends.choosing import Compute, Setting, choose_compute
+from bitnet_jax.backends.placement import Placement, make_mesh
+from bitnet_jax.backends.routes import empty_caches
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model import Compute, KVCache, Placement
-from bitnet_jax.model.positions import document_starts, locate
-from bitnet_jax.ops import flash
-from bitnet_jax.ops.choosing import Setting, choose_compute
-from bitnet_jax.training.distributed.sharding import MeshPlacement, make_mesh
+from bitnet_jax.core.model import Attention, locate
 from tests import reference
 from tests.reference import relative_error
 from tests.support import kernel_variants
@@ -27,15 +29,20 @@ NATIVE = kernel_variants(lambda variant: Compute(attention="native", kernels=var
 
 def operands(config, dtype="float32"):
     rng, heads = np.random.default_rng(0), (config.heads, config.kv_head_count, config.kv_head_count, config.heads)
-    *qkv, d_out = (rng.normal(size=(2, config.context, n, config.head_dim)).astype(jnp.dtype(dtype)) for n in heads)
+    *qkv, d_out = (rng.normal(size=(2, config.context, n, config.head_size)).astype(jnp.dtype(dtype)) for n in heads)
     return qkv, d_out, rng.integers(40, size=(2, config.context))
+
+
+def attend(config, compute, placement, positions, *qkv, cache=None):
+    """Through the back end's override of `Attention.attend`."""
+    with nn.intercept_methods(_Overrides(attach(config, 1, compute, placement), {}, positions)):
+        return Attention(config).apply({}, *qkv, positions, cache, method="attend")
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def both_ways(config, compute, placement, qkv, d_out, tokens):
-    starts = document_starts(tokens, 0) if config.document_mask else 0
-    positions = locate(config, jnp.arange(config.context)[None], starts)
-    out, pull_back = jax.vjp(lambda qkv: compute.ops.attention(*qkv, positions, placement), qkv)
+    positions = locate(config, jax.lax.cummax(jnp.where(tokens == 0, jnp.arange(config.context), 0), axis=1))
+    out, pull_back = jax.vjp(lambda qkv: attend(config, compute, placement, positions, *qkv)[0], qkv)
     return [out, *pull_back(d_out)[0]]
 
 
@@ -97,7 +104,7 @@ def test_cudnn_is_asked_for_the_right_mask(monkeypatch, case):
 def test_flash_attention_runs_under_sharding(tiny, monkeypatch, back_end):
     monkeypatch.setattr(flash, "splash_attention", partial(flash.splash_attention, interpret=True))
     config = ModelConfig(width=768, heads=6, kv_heads=3, context=128, document_mask=True)
-    placement = MeshPlacement(make_mesh(tiny("mesh.fsdp=2", "mesh.tensor=2"), jax.devices()), config)
+    placement = Placement(make_mesh(tiny("mesh.fsdp=2", "mesh.tensor=2"), jax.devices()), config)
     assert error_against_dense(config, Compute(attention=back_end), placement=placement) < 1e-5
 
 
@@ -108,7 +115,7 @@ def test_cached_attention_matches_dense_attention(compute, dtype, bound, window,
     config = dataclasses.replace(CASES["causal"], window=window)
     qkv, d_out, tokens = operands(config)
     expected = both_ways(config, Compute(), ONE_DEVICE, qkv, d_out, tokens)[0]
-    found, start_B, cache = np.zeros_like(expected), np.zeros(2, int), KVCache.empty(config, 2, slots, dtype)
+    found, start_B, cache = np.zeros_like(expected), np.zeros(2, int), empty_caches(config, 2, slots, dtype)[0]
     rng = np.random.default_rng(0)
     while start_B.min() < config.context:
         length = rng.choice([2, 70])
@@ -126,7 +133,8 @@ def test_cached_attention_matches_dense_attention(compute, dtype, bound, window,
 
 @partial(jax.jit, static_argnums=(0, 1))
 def through_cache(config, compute, qkv, index_BT, count_B, cache):
-    return compute.ops.cached_attention(*qkv, locate(config, index_BT, 0, count_B), cache)
+    positions = locate(config, 0 * index_BT, index_BT).replace(count_B=count_B)
+    return attend(config, compute, ONE_DEVICE, positions, *qkv, cache=cache)
 
 
 @pytest.mark.parametrize(("back_end", "needs"), [("cudnn", "NVIDIA"), ("splash", "TPU"), ("native", "one CPU device")])

@@ -18,77 +18,128 @@ from tests.support import ROOT, read_rows, tiny_overrides
 pytestmark = pytest.mark.slow
 
 MANUAL = (ROOT / "docs/model.md").read_text(encoding="utf-8")
-NORM, PARAMETER, LOSS = re.findall(r"```diff\n--- (.*?)\n(.*?)```", MANUAL, re.DOTALL)
+DIFFS = dict(re.findall(r"^### ([^\n]*)\n.*?```diff\n(.*?)```", MANUAL, re.DOTALL | re.MULTILINE))
 SCRIPT = """
-import json, sys, bitnet_jax, jax.numpy as jnp
-text, source, *overrides = sys.argv[1:]
-train = lambda *more: bitnet_jax.train(bitnet_jax.load_config("quickstart", [*overrides, *more]))
-run = train(f"data.validation={text}")
-lora = train("run.dir=lora", f"model.init_from={run.run_dir}", "lora.rank=2", f"data.validation={text}")
-found = {"matmul": run.matmul, "validated": [run.best_val_loss, lora.best_val_loss]}
-models = [bitnet_jax.load(each.run_dir, precision="float32") for each in (run, lora)]
-found["loaded"] = [model.evaluate([text]).loss for model in models]
-module, variables = models[0].as_flax()
-ids = [1, 2, *models[0].generate_ids([1, 2], 6, temperature=0, stop_at_eos=False)]
-found["written"] = ids[2:], module.apply(variables, jnp.array([ids]))[0, 1:-1].argmax(-1).tolist()
-found["gains"] = sorted(variables["params"]["blocks"][0])
-found["continued"] = train("run.dir=continued", f"model.init_from={source}", "train.steps=1").status
-try:
-    bitnet_jax.export(run.run_dir, "hf", "hf")
-except bitnet_jax.InputError as error:
-    found["refusal"] = str(error)
+import contextlib, json, shutil, sys, bitnet_jax, jax, numpy as np
+from tests.support import interrupt_at
+text, own, *overrides = sys.argv[1:]
+overrides += [each for each in own.split() if each.startswith("model.context")]
+def train(name, *more, on_metrics=None):
+    settings = [*overrides, f"run.dir={name}", f"data.validation={text}", "train.statistics_every=0", *more]
+    return bitnet_jax.train(bitnet_jax.load_config("quickstart", settings), on_metrics)
+run = train("run", *own.split())
+with contextlib.suppress(KeyboardInterrupt):
+    train("resumed", *own.split(), on_metrics=interrupt_at(6))
+found = {"matmul": run.matmul, "hashes": [run.weights_sha256, train("resumed", *own.split()).weights_sha256]}
+shutil.copy(text, "copy.txt")  # So that a few steps surely lower the validation loss.
+lora = train("lora", "model.init_from=run", "lora.rank=2", "data.train=copy.txt", "optimizer.lr=3e-3")
+train("continued", "model.init_from=run")
+models = [bitnet_jax.load(name, precision="float32") for name in ("run", "lora")]
+found["validated"] = [run.best_val_loss, lora.best_val_loss]
+found["loaded"] = [each.evaluate([text]).loss for each in models]
+module, variables = models[1].as_flax()
+ids = [1, 2, *models[1].generate_ids([1, 2], 14, temperature=0, stop_at_eos=False)]
+found["written"] = ids[2:], jax.jit(module.apply)(variables, np.array([ids]))[0, 1:-1].argmax(-1).tolist()
+found["largest logit"] = float(abs(models[1].logits(ids)).max())
+found["block"] = {name: str(jax.tree.map(np.shape, own)) for name, own in variables["params"]["blocks"][0].items()}
+for format in ("hf", "gguf"):
+    try:
+        bitnet_jax.export("run", format, f"export.{format}")
+    except bitnet_jax.InputError as error:
+        found[format] = str(error)
 print(json.dumps(found))
 """
 
 
 @pytest.fixture
-def run_edited(tmp_path, text_file, held_out, finished_run):
-    def run(edit):
+def run_edited(tmp_path, text_file, held_out):
+    def run(title, own_settings=""):
         package = Path(bitnet_jax.__file__).parent
-        shutil.copytree(package, tmp_path / "bitnet_jax", ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(package, tmp_path / "bitnet_jax")
         shutil.copytree(presets()["quickstart"].parent, tmp_path / "configs")
-        file, lines = tmp_path / edit[0], edit[1].splitlines()
-        old, new = ("".join(f"{line[1:]}\n" for line in lines if not line.startswith(sign)) for sign in "+-")
-        assert file.read_text().count(old) == 1
-        file.write_text(file.read_text().replace(old, new))
-        command = [sys.executable, "-c", SCRIPT, held_out, finished_run.run_dir, *tiny_overrides(text_file, "run")]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
-        )
+        hunks = re.findall(r"--- (.*)\n((?:(?!---).*\n)+)", DIFFS[title])
+        assert len({name for name, _ in hunks}) <= 2
+        for name, hunk in hunks:
+            old, new = ("".join(f"{line[1:]}\n" for line in hunk.splitlines() if line[0] != sign) for sign in "+-")
+            text = (tmp_path / name).read_text()
+            assert text.count(old) == 1
+            (tmp_path / name).write_text(text.replace(old, new))
+        command = [sys.executable, "-c", SCRIPT, held_out, own_settings, *tiny_overrides(text_file, "run")]
+        environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         found = json.loads(done.stdout)
-        assert (found["matmul"], found["continued"]) == ("native", "completed")
+        assert found["matmul"] == "native" and len(set(found["hashes"])) == 1 and "Can't check" not in done.stderr
         assert found["loaded"] == pytest.approx(found["validated"], rel=1e-4)
+        assert found["loaded"][1] < found["loaded"][0]
+        for name in ("lora", "continued"):  # Each starts as the very same model.
+            assert read_rows(tmp_path / name)[0]["val_loss"] == pytest.approx(found["validated"][0], rel=1e-4)
         assert found["written"][0] == found["written"][1]
         return found, done.stderr
 
     return run
 
 
+def refusals(found, reason):
+    return reason in found["hf"] and reason in found["gguf"]
+
+
+def differs_unedited(run_dir, held_out, found):
+    unedited = bitnet_jax.load(run_dir, precision="float32").evaluate([held_out]).loss
+    return unedited != pytest.approx(found["loaded"][0], rel=2e-4)
+
+
+def test_every_diff_has_a_test():
+    assert len(DIFFS) == len(re.findall(r"= run_edited\(\"", Path(__file__).read_text("utf-8"))) == 6
+
+
+@pytest.mark.release
 def test_a_norm(run_edited, tmp_path, held_out):
-    found, log = run_edited(NORM)
+    found, log = run_edited("A norm")
     assert "Running the Python for the norms" in log and "native int8" in log
-    assert "doesn't compute BitNet's" in found["refusal"]
-    unedited = bitnet_jax.load(tmp_path / "run", precision="float32").evaluate([held_out]).loss
-    assert unedited != pytest.approx(found["loaded"][0], rel=1e-3)
+    assert refusals(found, "doesn't compute BitNet's") and differs_unedited(tmp_path / "run", held_out, found)
 
 
 @pytest.mark.release
 def test_a_new_parameter(run_edited, tmp_path):
-    found, log = run_edited(PARAMETER)
-    assert "Running the Python" not in log and "The source has no value_norm" in log
-    assert "value_norm" in found["gains"] and "no place for value_norm" in found["refusal"]
+    found, log = run_edited("A new parameter")
+    assert "Running the Python" not in log and "value_norm" in found["block"] and refusals(found, "for value_norm")
     with pytest.raises(InputError, match=r"only one of the two has blocks\.value_norm"):
         bitnet_jax.load(tmp_path / "run")
 
 
+def test_ternary_experts(run_edited, tmp_path):
+    found, log = run_edited("Ternary experts")
+    assert "Running the Python" not in log and refusals(found, "the experts of gate")
+    assert "Packed(words=(4, 2, 2, 32)" in found["block"]["up"] and "(4, 32, 2)" in found["block"]["up"]
+    for name in ("run", "lora"):
+        row = [row for row in read_rows(tmp_path / name) if "loss" in row][-1]
+        assert sum(row[f"metrics/feed_forward/load/{expert}"] for expert in range(4)) == pytest.approx(1)
+        assert 0.019 < row["losses/feed_forward/balance"] < 0.04  # A balanced layer's is 0.01.
+        assert "losses/feed_forward/balance" in (tmp_path / name / "report.html").read_text("utf-8")
+
+
+def test_local_and_global_attention(run_edited, tmp_path, held_out):
+    found, log = run_edited("Local and global attention", "model.context=48 train.steps=60 eval.every=0")
+    assert "Running the Python" not in log and refusals(found, "doesn't compute BitNet's")
+    assert differs_unedited(tmp_path / "run", held_out, found)
+
+
+def test_a_new_key(run_edited, tmp_path):
+    found, log = run_edited("A new key", "model.logit_softcap=0.5")
+    assert "Running the Python for the loss" in log and refusals(found, "no model.logit_softcap")
+    assert 0.4 < found["largest logit"] <= 0.5
+    assert all("logit_softcap: 0.5" in (tmp_path / name / "config.yaml").read_text() for name in ("lora", "continued"))
+
+
 @pytest.mark.release
 def test_a_new_loss(run_edited, tmp_path):
-    found, log = run_edited(LOSS)
-    assert "Running the Python" not in log and "refusal" not in found
+    found, log = run_edited("A new loss")
+    assert "Running the Python" not in log and not found.keys() & {"hf", "gguf"}
     for name, validated in zip(("run", "lora"), found["validated"], strict=True):
+        row = [row for row in read_rows(tmp_path / name) if "loss" in row][-1]
         # The logits' log-sum-exp is about 5.5, so the term adds 0.3.
-        assert 0.15 < [row["loss"] for row in read_rows(tmp_path / name) if "loss" in row][-1] - validated < 0.5
+        assert 0.15 < row["loss"] - validated < 0.5 and 0.2 < row["z_loss"] < 0.4
 
 
 def test_the_example_of_looking_inside_runs(finished_run):

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import Compute
+from bitnet_jax.backends.kernels.library import chosen_variant
+from bitnet_jax.backends.tensors import init_params
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.kernels import chosen_variant
-from bitnet_jax.model import BitLinear, Compute, Transformer, init_params
-from bitnet_jax.ops import chunks
-from bitnet_jax.ops.reference import cross_entropy
-from tests import reference
+from bitnet_jax.core.model import BitLinear, Transformer
+from tests import reference, steps
 from tests.reference import kl_divergence, relative_error
 
 pytestmark = [pytest.mark.core, pytest.mark.gpu]
@@ -34,7 +35,7 @@ def lively_params(config, vocab_size=VOCAB):
 
 def logits(config, params, ids, matmul="int8", **options):
     compute = NATIVE if matmul == "native" else Compute(matmul=matmul)
-    model = Transformer(config, VOCAB, compute)
+    model = attach(config, VOCAB, compute)
     return jax.jit(model.apply)({"params": params}, ids[None], **options)[0]
 
 
@@ -98,8 +99,8 @@ def test_bit_linear_serves_in_another_flax_model():
 
 
 @pytest.mark.parametrize("count", [1, 4])
-def test_the_chunked_loss_is_the_cross_entropy(monkeypatch, count):
-    monkeypatch.setattr(chunks, "MAX_LOGITS_PER_DEVICE", 3 * 8 * VOCAB // count)
+def test_the_chunked_loss_is_the_cross_entropy(count):
+    cross_entropy = partial(steps.cross_entropy, max_logits=3 * 8 * VOCAB // count)
     rng = np.random.default_rng(0)
     hidden, head = jnp.float32(rng.normal(size=(3, 8, 16))), jnp.float32(rng.normal(size=(VOCAB, 16)))
     targets, weights = rng.integers(VOCAB, size=(3, 8)), np.float32(rng.integers(4, size=(3, 8)) / 2)

@@ -1,19 +1,18 @@
 """Against the papers' formulas in NumPy, on each sequence alone. Gradients are checked by finite differences."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
 from bitnet_jax.data.flags import OPENS_SEQUENCE, PROMPT_FLAG
-from bitnet_jax.training.objective import chosen_loss, make_objective
+from bitnet_jax.training.examples.pairs import key_of, pair_batch
+from bitnet_jax.training.examples.prompts import advantages_of, answer_batch
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.preferences.dpo import pair_batch
-from bitnet_jax.training.preferences.grpo import advantages_of, answer_batch
-from bitnet_jax.training.preferences.reference_table import key_of
-from bitnet_jax.training.step import loss_and_gradients
 from tests import reference
+from tests.steps import loss_and_gradients
 
 pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
@@ -44,11 +43,7 @@ def check(config, make_batch, expected_loss):
     def moved(by):
         return jax.tree.map(lambda leaf, offset, way: leaf + offset + by * way, first, noise, direction)
 
-    @jax.jit
-    def differentiate(params, batch):
-        objective = make_objective(plan.model, params, loss_of=chosen_loss(config))
-        return loss_and_gradients(objective, params, batch, jax.random.key(0))
-
+    differentiate = jax.jit(partial(loss_and_gradients, plan.step))
     loss, grads = differentiate(jax.tree.map(np.float32, moved(0)), plan.put(make_batch(first)))
     slope = (expected_loss(moved(1e-5), moved(0), first) - expected_loss(moved(-1e-5), moved(0), first)) / 2e-5
     assert loss == pytest.approx(expected_loss(moved(0), moved(0), first), rel=1e-4)
@@ -99,7 +94,7 @@ def test_grpo(tiny, path):
     def make_batch(first):
         batch = answer_batch(prompts, answers, advantages_of(rewards).ravel(), CONTEXT)
         logprobs = [token_logprobs(first, config.model, *each) for each in zip(prompts, answers, strict=True)]
-        batch.reference_nats[batch.loss_weights > 0] = -np.concatenate(logprobs)
+        batch.reference_nll[batch.loss_weights > 0] = -np.concatenate(logprobs)
         return batch
 
     def expected_loss(*weights):

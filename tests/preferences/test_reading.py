@@ -13,8 +13,8 @@ from bitnet_jax.data.pipeline import training_samples
 from bitnet_jax.data.preparation import prepare_for
 from bitnet_jax.data.records import read_record
 from bitnet_jax.data.showing import first_rows
-from bitnet_jax.training.preferences.choosing import check_method
-from bitnet_jax.training.preferences.rewards import register_reward, reward_of
+from bitnet_jax.training.objectives import check_objective, objective_of
+from bitnet_jax.training.rewards import REWARDS, register_reward, reward_of
 from bitnet_jax.training.startup.checks import count_steps
 from tests.chat.styles import write_jsonl
 
@@ -55,7 +55,7 @@ def configure(tiny, tmp_path):
 
 def seen(config):
     """The first row's sequences, with what is scored in brackets."""
-    [row], sequences = first_rows(prepare_for(config), config, 1)["train_rows"], {}
+    [row], sequences = first_rows(prepared(config), config, 1)["train_rows"], {}
     for part in row["parts"]:
         text = f"[{part['text']}]" if part["scored"] else part["text"]
         sequences[part["sees_from"]] = sequences.get(part["sees_from"], "") + text
@@ -128,7 +128,7 @@ def test_what_the_model_is_given(configure, record, settings, expected):
 def test_an_epoch_has_each_prompt_that_leaves_room_once_with_all_its_fields(configure, container, caplog):
     records = [{"question": "q" * size, "answer": "é" * 99 + str(size)} for size in range(1, 20)]
     config = configure(records, f"{GRPO} model.context=16 train.epochs=2 data.long_records=drop", f"data.{container}")
-    corpus = prepare_for(config)
+    corpus = prepared(config)
     assert count_steps(config, corpus) == 13 and "6 of 19 prompts" in caplog.text and "context=22" in caplog.text
     samples = training_samples(corpus, 16, seed=0)
     drawn = [read_record(samples[index]) for index in range(13)]
@@ -137,7 +137,7 @@ def test_an_epoch_has_each_prompt_that_leaves_room_once_with_all_its_fields(conf
 
 
 def test_a_date_reaches_the_reward_as_text(configure):
-    corpus = prepare_for(configure([{"prompt": "Q", "day": datetime.date(2020, 1, 2)}], GRPO, "data.parquet"))
+    corpus = prepared(configure([{"prompt": "Q", "day": datetime.date(2020, 1, 2)}], GRPO, "data.parquet"))
     assert corpus.train["all"].record(0).fields == {"prompt": "Q", "day": "2020-01-02"}
 
 
@@ -171,12 +171,12 @@ PAIR = PUBLISHED_PAIRS["texts"]
         ({"messages": [assistant("A")]}, f"{GRPO} {CHATML}", "line 2: .* no message for the assistant"),
     ],
 )
-def test_bad_input_is_named(configure, record, settings, message):
+def test_bad_input_is_named(configure, record, settings, message, monkeypatch):
+    monkeypatch.setitem(REWARDS._all, "own", len)
     with pytest.raises(InputError, match=message):
         config = configure([PAIR, record], settings)
-        if config.grpo.reward != "own":
-            check_method(config)
-        count_steps(config, prepare_for(config))
+        check_objective(config)
+        count_steps(config, prepared(config))
 
 
 @pytest.mark.parametrize(
@@ -189,8 +189,8 @@ def test_bad_input_is_named(configure, record, settings, message):
         ({"text": f"{ASKED}A<|im_end|>"}, "train.objective=next_token", "spells the chat template's <|im_end|>"),
     ],
 )
-def test_what_may_be_a_mistake_is_said_once(configure, record, settings, warning, caplog):
-    prepare_for(configure([record] * 3, f"{CHATML} {settings}"))
+def test_what_may_be_a_mistake_is_said_once(configure, record, settings, warning, caplog, tmp_path):
+    prepared(configure([record] * 3, f"{CHATML} {settings} data.cache_dir={tmp_path}/cache"))
     said = [each.message for each in caplog.records if "data.jsonl: " in each.message]
     assert [warning in each for each in said] == [True] * bool(warning)
 
@@ -199,9 +199,9 @@ def test_what_may_be_a_mistake_is_said_once(configure, record, settings, warning
 def test_an_answer_is_not_trained_without_its_question(configure, prompt):
     records, tuning = [{"prompt": prompt, "completion": [assistant("A")]}], f"{CHATML} train.objective=next_token"
     with pytest.raises(InputError, match=r"set data\.prompt_key=prompt"):
-        prepare_for(configure(records, f"{tuning} data.text_key=completion"))
+        prepared(configure(records, f"{tuning} data.text_key=completion"))
     with pytest.raises(InputError) as refusal:
-        prepare_for(configure(records, tuning))
+        prepared(configure(records, tuning))
     advice = " ".join(re.findall(r"data\.\w+=\w+", str(refusal.value)))
     assert seen(configure(records, f"{tuning} {advice}")) == [f"{ASKED}[A<|im_end|>]\n"]
 
@@ -209,7 +209,7 @@ def test_an_answer_is_not_trained_without_its_question(configure, prompt):
 @pytest.mark.parametrize("settings", ["", CHATML, GRPO])
 def test_no_prompt_is_both_trained_on_and_held_out(configure, settings):
     records = [{"prompt": f"Q{n // 6}?", "chosen": f"A{n}", "rejected": "B"} for n in range(300)]
-    corpus = prepare_for(configure(records, f"{settings} data.validation_fraction=0.2"))
+    corpus = prepared(configure(records, f"{settings} data.validation_fraction=0.2"))
 
     def prompts(stream):
         texts = (corpus.tokenizer.decode(stream.record(n).sequences[0][0].tolist()) for n in range(stream.documents))
@@ -232,3 +232,7 @@ def test_a_reward_must_be_a_finite_number(value, monkeypatch):
     assert reward_of("<lambda>", "A", {"value": np.True_}) == 1
     with pytest.raises(InputError, match=f"returned {re.escape(repr(value)[:9])}"):
         reward_of("<lambda>", "A", {"value": value})
+
+
+def prepared(config):
+    return prepare_for(config, objective_of(config).data, None, None)

@@ -8,7 +8,8 @@ import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.cli import run as run_command
 from bitnet_jax.config import dump_config
-from bitnet_jax.training.preferences import dpo, grpo
+from bitnet_jax.training.examples.pairs import PairExamples
+from bitnet_jax.training.examples.prompts import PromptExamples
 from tests.support import read_rows, some_for_release, train_until, untimed_rows
 
 pytestmark = pytest.mark.slow
@@ -46,7 +47,7 @@ def test_a_resume_and_a_branch_end_on_the_same_weights(tuning, objective, adapte
     settings = *objective, *adapters, "checkpoint.keep_steps=[6]", *["train.accumulate=2"] * (objective == ["dpo"])
     whole = bitnet_jax.train(tuning(*settings, name="whole"))
     train_until(4, tuning(*settings))  # It stops a step late, within an interval of the metrics.
-    monkeypatch.setattr(dpo.Dpo, "_add", lambda *_: pytest.fail("The reference was run again."))
+    monkeypatch.setattr(PairExamples, "_add", lambda *_: pytest.fail("The reference was run again."))
     resumed = bitnet_jax.train(tuning(*settings))
     assert resumed.weights_sha256 == whole.weights_sha256
     assert untimed_rows(resumed.run_dir) == untimed_rows(whole.run_dir)
@@ -58,20 +59,20 @@ def test_a_resume_and_a_branch_end_on_the_same_weights(tuning, objective, adapte
 
 @pytest.mark.parametrize("adapters", [(), LORA], ids=["whole", "lora"])
 def test_rollouts_come_from_the_weights_that_are_being_trained(tuning, adapters, monkeypatch):
-    gaps, drifts, sample = [], [], grpo.Grpo.batch
+    gaps, drifts, sample = [], [], PromptExamples.batch
 
     def compare(method, item, params, step):
         batch, row = sample(method, item, params, step)
         rows = batch.map(lambda field: field[0])
-        [nats] = method.runner.token_losses(params, iter([rows]))
+        [nats] = method.runner.token_nll(params, iter([rows]))
         tokens, weights = np.asarray(rows.tokens), np.asarray(rows.loss_weights) > 0
         pairs = [(ids[: own.argmax()], ids[own]) for ids, own in zip(tokens, weights, strict=True)]
         packed = [each.logprob for each in method.snapshots.of(params, as_trained=True).score(pairs)]
         gaps.append(np.median(abs((nats * weights[:, 1:]).sum(1) + np.array(packed))))
-        drifts.append(np.median(abs(((nats - rows.reference_nats[:, 1:]) * weights[:, 1:]).sum(1))))
+        drifts.append(np.median(abs(((nats - rows.reference_nll[:, 1:]) * weights[:, 1:]).sum(1))))
         return batch, row
 
-    monkeypatch.setattr(grpo.Grpo, "batch", compare)
+    monkeypatch.setattr(PromptExamples, "batch", compare)
     bitnet_jax.train(tuning("grpo", "grpo.kl=0.1", *adapters))
     assert max(gaps) < 1e-4 and drifts[0] < 1e-6 and max(drifts) > 0.02
 
@@ -91,10 +92,10 @@ def test_the_reference_is_the_first_model_however_the_run_is_extended(tuning, gu
     more = run(4)
     assert len(more) > len(few) and {key: more[key] for key in few} == pytest.approx(few, abs=1e-6)
     shutil.rmtree(source / "checkpoints/100")
-    with pytest.raises(InputError, match="reference, and has changed"):
+    with pytest.raises(InputError, match="isn't the reference that this run began with"):
         run(6)
     shutil.rmtree(source)
-    with pytest.raises(InputError, match="reference, and must be restored"):
+    with pytest.raises(InputError, match="needs its reference to go on"):
         run(6)
 
 

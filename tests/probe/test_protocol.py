@@ -40,7 +40,7 @@ def test_another_objective_is_refused(settings):
         probe(settings, "train.objective=dpo", f"model.init_from={BASE}")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_void_is_kept_and_run_again(settings, tmp_path):
     killed = []
 

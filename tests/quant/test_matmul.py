@@ -3,9 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitnet_jax.quant import quantize_activations, quantize_weights, straight_through, ternary_matmul
+from bitnet_jax.core.quant import quantize_activations, straight_through, ternary_matmul
+from bitnet_jax.quant import quantize_weights
 from tests import reference
 from tests.reference import relative_error
+from tests.steps import quantized_matmul
 
 pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
@@ -40,7 +42,7 @@ def test_values_and_gradients_follow_the_recipe(path, seed):
 
     @jax.jit
     def both_ways(x, w):
-        y, pull_back = jax.vjp(lambda x, w: ternary_matmul(x, w, path=path), x, w)
+        y, pull_back = jax.vjp(lambda x, w: quantized_matmul(x, w, path=path), x, w)
         return y, *pull_back(dy)
 
     y, dx, dw = both_ways(x, w)
@@ -50,6 +52,6 @@ def test_values_and_gradients_follow_the_recipe(path, seed):
 
 
 def test_the_backward_pass_keeps_only_int8_matrices():
-    _, pull_back = jax.vjp(ternary_matmul, jnp.ones((8, 16)), jnp.ones((16, 32)))
+    _, pull_back = jax.vjp(quantized_matmul, jnp.ones((8, 16)), jnp.ones((16, 32)))
     kept = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(pull_back) if leaf.size > 8]
     assert sorted(kept) == [((8, 16), "int8"), ((16, 32), "int8")]

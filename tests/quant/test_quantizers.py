@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitnet_jax import InputError, register_quantizer
+from bitnet_jax import InputError, quantizers, register_quantizer
+from bitnet_jax.backends.grid import grid_of
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.quant import Quantized, Quantizer, quantize_weights, recipes, round_to_ternary
-from bitnet_jax.quant.grid import grid_of
+from bitnet_jax.core.quant import Quantized, Quantizer, round_to_ternary
+from bitnet_jax.quant import quantize_weights
 from bitnet_jax.weights.latent import from_codes, latent_weights
 
 SMALL = ModelConfig(width=32)
@@ -93,7 +94,7 @@ def test_the_float_path_fades(progress, share):
 def test_a_quantizer_that_is_said_to_end_as_absmean_does(name):
     quantizer = Quantizer(name, per_channel=True)
     found = quantizer.rounded(W, jax.tree.map(jnp.ones_like, quantizer.init(W, jax.random.key(0))))
-    assert quantizer.ends_as_absmean == np.allclose(found.dequantize(), CODES * SCALE)
+    assert quantizers.ends_as_absmean(name) == np.allclose(found.dequantize(), CODES * SCALE)
 
 
 def test_the_trust_mask_stops_the_gradient_of_badly_rounded_weights():
@@ -103,7 +104,7 @@ def test_the_trust_mask_stops_the_gradient_of_badly_rounded_weights():
 
 @pytest.mark.parametrize(("progress", "pull"), [(0.5, 0), (0.9, 0.1)])
 def test_the_pull_toward_the_grid_starts_late(progress, pull):
-    found = Quantizer("grid_pull", per_channel=True).after_update(W, {}, jnp.float32(progress), jnp.float32(0.1))
+    found = Quantizer("grid_pull").definition.apply({}, W, (0,), progress, 0.1, method="after_update")
     assert_close(found, W - pull * (W - CODES * SCALE))
 
 
@@ -164,7 +165,7 @@ def test_the_grid_includes_codes_that_only_grown_weights_reach():
     assert grid_of(dataclasses.replace(SMALL, quantizer="wide_step")) == (-4, 3)
 
 
-def test_a_plug_in_may_have_the_name_of_a_later_built_in(monkeypatch):
+def test_a_plug_in_may_have_the_name_of_a_built_in(monkeypatch, caplog):
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Other tests would have to compile again.
 
     def binary(w, axes):
@@ -172,6 +173,7 @@ def test_a_plug_in_may_have_the_name_of_a_later_built_in(monkeypatch):
 
     try:
         register_quantizer(binary)
+        assert "replaces the built-in one" in caplog.text
         assert_close(quantize_weights(W, "binary", True).scale, 2 * SCALE)
     finally:
-        register_quantizer(recipes.binary)
+        register_quantizer(quantizers.binary)

@@ -1,37 +1,36 @@
-import dataclasses
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from bitnet_jax.data import prepare
-from tests.released import programs
-
 HERE = Path(__file__).parent
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
+def suffix():
+    """Of the archive and the results: none for release 0.1.0, and "-2" for commit 3888c20."""
+    return ""
+
+
+@pytest.fixture
+def stored(suffix, tmp_path, monkeypatch):
     """A fresh copy of what the release stored, as the working directory."""
-    shutil.unpack_archive(HERE / "stored.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(HERE / f"stored{suffix}.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
 @pytest.fixture
-def same_as_released(stored, monkeypatch):
-    """Runs a function of programs.py, and compares its results with the release's.
+def same_as_released(stored, suffix):
+    """Runs a program, and compares its results with the release's.
 
     Floats may differ by `tolerance` times the array's largest magnitude. All else must be equal.
     """
-    # A released run has these settings when it resumes.
-    as_begun = {"holdout": "legacy", "packing": "legacy"}
-    monkeypatch.setattr(programs, "prepare", lambda data, *x: prepare(dataclasses.replace(data, **as_begun), *x))
 
     def compare(program, *arguments, tolerance=0.0):
         prefix = ":".join([program.__name__, *arguments, ""])
-        with np.load(HERE / "results.npz") as results:
+        with np.load(HERE / f"results{suffix}.npz") as results:
             released = {key.removeprefix(prefix): results[key] for key in results if key.startswith(prefix)}
         current = program(*arguments)
         assert released and current.keys() == released.keys()

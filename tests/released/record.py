@@ -1,8 +1,9 @@
-"""Writes the records in this folder from a checkout of release 0.1.0 (commit 54ade07) with built kernels:
+"""Writes stored-2.tar.xz and results-2.npz from a checkout of commit 3888c20 with built kernels:
 
-    python -m tests.released.record CHECKOUT
+    python tests/released/record.py CHECKOUT
 
-The records stand for what users have. When a test of them fails, mend the code; record again only to add a case.
+The records stand for what users have. When a test of them fails, mend the code. For a later release, record a third
+pair. The first pair is of commit 54ade07, and the version of this file in commit 3888c20 wrote it.
 """
 
 import contextlib
@@ -10,12 +11,12 @@ import hashlib
 import importlib
 import io
 import json
+import logging
 import os
 import random
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -27,72 +28,68 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 
 COMMON = """run: {sample_tokens: 0}
-train: {steps: 16, batch_size: 4, log_every: 1, precision: float32}
-eval: {every: 6}
+train: {steps: 12, batch_size: 4, log_every: 1, precision: float32}
+eval: {every: 4}
 checkpoint: {keep: 1}
 mesh: {data: 1}
+data.cache_dir: cache
 """
-PROMPTS = r'{train: text/questions.jsonl, prompt_key: "Q: {question}\nA:", text_key: " {answer}", cache_dir: cache}'
+SHAPE = "tokenizer.kind: byte\ndata.train: text/a.txt\nmodel: {width: 16, layers: 2, heads: 2, ffn: 32, context: 48, "
+PAIRS = "data.train: text/pairs.jsonl\ntrain.objective: dpo\n"
 CONFIGS = {
-    "muon": """model: {width: 16, layers: 2, heads: 2, kv_heads: 1, ffn: 32, context: 16, dropout: 0.2}
-tokenizer: {vocab_size: 280}
-optimizer: {name: muon, lr: 0.02, adamw_lr: 0.04, schedule: linear}
-data:
-  train: [{path: text/a.txt, weight: 5}, {path: text/b.txt, weight: 3}, {path: text/c.txt, weight: 2}]
-  cache_dir: cache
-""",
-    "adamw": f"""model: {{width: 16, layers: 2, heads: 2, ffn: 32, context: 16, tie_head: false, activation: relu2}}
-tokenizer: {{kind: char}}
-optimizer: {{name: adamw, lr: 0.02}}
-data: {PROMPTS}
-""",
-    "lora": f"""model: {{init_from: muon}}
-lora: {{rank: 2, alpha: 6, targets: [query, value, down]}}
-streaming: {{tier: disk, folders: [store]}}
-optimizer: {{lr: 0.05}}
-data: {PROMPTS}
-""",
+    "base": SHAPE + "quantizer: trust_mask}\noptimizer: {name: normuon, lr: 0.02}\ncheckpoint.keep_steps: 4\n",
+    "floats": SHAPE + "weights: float, sub_norms: false, qk_norm: true, head_dim: 16, kv_heads: 1}\n",
+    "taught": SHAPE
+    + "quantizer: learned_scale, scale_group: 16, float_layers: 0}\ndistill.teacher: floats\ntrain.ramp_steps: 9\n",
+    "chat": "model.init_from: base\ntokenizer.chat_template: chatml\ndata.train: text/chats.jsonl\n",
+    "branch": "run.branch_from: base@4\noptimizer.lr: 0.01\ndata.train: text/a.txt\n",
+    "dpo": PAIRS + "model.init_from: base\noptimizer.lr: 1e-3\ndpo.beta: 0.2\n",
+    "dpo-lora": PAIRS + "model.init_from: floats\nlora.rank: 2\nstreaming: {tier: disk, folders: [store]}\n",
+    "grpo": "model.init_from: base\ndata.train: text/prompts.jsonl\ntrain.objective: grpo\n"
+    + "grpo: {reward: exact_answer, samples: 2, max_new_tokens: 2, kl: 0.1}\n",
+    "lora": "model.init_from: base\nlora.rank: 2\ndata.train: text/chats.jsonl\ntokenizer.chat_template: plain\n",
 }
 
 
 def write_inputs():
-    rng = random.Random(0)
-    words = {
-        "a": ["the cat", "my café", "sees", "likes", "7 stones"],
-        "b": ["WIND", "RAIN", "OVER", "HILLS", "AND", "SEA"],
-        "c": ["x = 1;", "y += x;", "if (y)", "{ z(); }"],
-    }
+    rng, words = random.Random(0), ["the cat", "my café", "sees", "likes", "7 stones"]
     files = {f"configs/{name}.yaml": COMMON + text for name, text in CONFIGS.items()}
-    for (name, choices), lines in zip(words.items(), (60, 45, 25), strict=True):
-        files[f"text/{name}.txt"] = "".join(" ".join(rng.choices(choices, k=4)) + "\n" for _ in range(lines))
-    sums = [(rng.randrange(50), rng.randrange(50)) for _ in range(60)]
-    records = [{"question": f"{a}+{b}?", "answer": f"it is {a + b}"} for a, b in sums]
-    files["text/questions.jsonl"] = "".join(json.dumps(record) + "\n" for record in records)
+    files["text/a.txt"] = "".join(" ".join(rng.choices(words, k=4)) + "\n" for _ in range(150))
+    sums = [(f"{a}+{b}", str(a + b)) for a in range(6) for b in range(7)]
+    turns = [[{"role": "user", "content": asked}, {"role": "assistant", "content": total}] for asked, total in sums]
+    for name, records in {
+        "chats": [{"messages": messages} for messages in turns],
+        "pairs": [{"prompt": asked, "chosen": f" {total}", "rejected": " no"} for asked, total in sums],
+        "prompts": [{"prompt": asked, "answer": total} for asked, total in sums],
+    }.items():
+        files[f"text/{name}.jsonl"] = "".join(json.dumps(record) + "\n" for record in records)
     for name, text in files.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
 
 
-def write_stored(programs):
-    import bitnet_jax
-
+def write_stored(bitnet_jax, programs):
     def interrupt(row):
-        if row["step"] == 7:
+        if row["step"] == 5 and name in programs.LATER_RUNS:
             os.kill(os.getpid(), signal.SIGINT)
+
+    class StopAfterOneBlock(logging.Handler):
+        def emit(self, record):
+            if record.getMessage().startswith("Block 1/"):
+                raise KeyboardInterrupt
 
     for name in CONFIGS:
         with contextlib.suppress(KeyboardInterrupt):
             bitnet_jax.train(bitnet_jax.load_config(f"configs/{name}.yaml", [f"run.dir={name}"]), interrupt)
-        make_paths_relative()  # Before LoRA's run, which records its base's checksums.
-    for model, format in (("muon", "hf"), ("muon", "hf-latent"), ("lora", "peft")):
+        make_paths_relative()  # Before the runs that record this one's checksums.
+    for model, format in (("chat", "hf"), ("chat", "gguf"), ("floats", "hf-latent"), ("lora", "peft")):
         bitnet_jax.export(model, format, f"exports/{format}")
-    bitnet_jax.export("muon", "gguf", "exports/q4.gguf")
-    wide = "random:width=32,layers=1,heads=2,ffn=256,context=16"  # GGUF's ternary types need rows of 256.
-    bitnet_jax.export(wide, "gguf", "exports/tq2.gguf")
-    bitnet_jax.export(wide, "gguf", "exports/tq1.gguf", ternary_type="TQ1_0", embedding_type="Q8_0")
-    bitnet_jax.ablate(programs.ABLATION)
-    subprocess.run([sys.executable, "-m", "experiments.probe", *programs.PROBE.split()], check=True)
-    for unneeded in [*Path().rglob("report.html"), *Path("probe").rglob("log.txt")]:
+    logging.getLogger("bitnet_jax.conversion.layerwise").addHandler(stopper := StopAfterOneBlock())
+    with contextlib.suppress(KeyboardInterrupt):
+        programs.converted()
+    logging.getLogger("bitnet_jax.conversion.layerwise").removeHandler(stopper)
+    bitnet_jax.ablate(programs.LATER_ABLATION, ["seeds=[0]"])
+    for unneeded in [*Path().rglob("report.html"), *Path("ablation").glob("results.*")]:
         unneeded.unlink()
 
 
@@ -114,10 +111,14 @@ def make_paths_relative():
         covered = {key: value for key, value in manifest.items() if key != "crc32"}
         manifest["crc32"] = zlib.crc32(json.dumps(covered, sort_keys=True).encode())
         path.write_text(json.dumps(manifest, indent=1))
+    for path in Path().rglob("run.json"):
+        record = json.loads(path.read_text())
+        covered = {key: value for key, value in record.items() if key not in ("crc32", "format_version")}
+        path.write_text(json.dumps(record | {"crc32": zlib.crc32(json.dumps(covered, sort_keys=True).encode())}))
 
 
 def archive(private_words):
-    with tarfile.open(HERE / "stored.tar.xz", "w:xz") as packed:
+    with tarfile.open(HERE / "stored-2.tar.xz", "w:xz") as packed:
         for path in sorted(filter(Path.is_file, Path().rglob("*"))):
             content, entry = path.read_bytes(), tarfile.TarInfo(str(path))
             assert not [word for word in private_words if word.encode() in content], f"{path} names this machine"
@@ -125,31 +126,17 @@ def archive(private_words):
             packed.addfile(entry, io.BytesIO(content))
 
 
-def record_interface(checkout):
-    interface = importlib.import_module("tests.released.interface")
-    files = [path for path in sorted(checkout.glob("bitnet_jax/**/__init__.py")) if "__all__" in path.read_text()]
-    packages = [".".join(path.parent.relative_to(checkout).parts) for path in files]
-    sections = {package: interface.describe_package(package) for package in packages}
-    sections |= {f"python -m {module}": interface.describe_command(module) for module in interface.COMMANDS}
-    sections["config"] = interface.describe_config()
-    lines = [json.dumps([section, *entry]) for section, entries in sections.items() for entry in entries.items()]
-    (HERE / "interface.jsonl").write_text("\n".join(lines) + "\n")
-
-
 def record_results(programs, scratch):
-    calls = [(programs.training_order, name) for name in programs.ORDERS]
-    calls += [(programs.outputs_of, name) for name in programs.MODELS]
-    calls += [(programs.resumed, name) for name in programs.RUNS]
-    calls += [(programs.lora_passes, tier) for tier in ("resident", "disk")]
-    plain = "evaluation_order quantizers initial_weights modules stored_tensors ablation_table"
-    calls += [(getattr(programs, name),) for name in plain.split()]
+    calls = [(programs.outputs_of, name) for name in programs.LATER_MODELS]
+    calls += [(programs.resumed, name) for name in programs.LATER_RUNS]
+    calls += [(programs.converted,), (programs.later_ablation,)]
     arrays = {}
     for program, *arguments in calls:
-        shutil.unpack_archive(HERE / "stored.tar.xz", folder := tempfile.mkdtemp(dir=scratch), filter="data")
+        shutil.unpack_archive(HERE / "stored-2.tar.xz", folder := tempfile.mkdtemp(dir=scratch), filter="data")
         with contextlib.chdir(folder):
             for key, value in program(*arguments).items():
                 arrays[":".join([program.__name__, *arguments, key])] = np.asarray(value)
-    np.savez_compressed(HERE / "results.npz", **arrays)
+    np.savez_compressed(HERE / "results-2.npz", **arrays)
 
 
 def main(checkout):
@@ -157,13 +144,12 @@ def main(checkout):
         scratch = Path(temporary).resolve()
         sys.path.insert(0, str(checkout))
         os.environ.update(PYTHONPATH=str(checkout), JAX_PLATFORMS="cpu", BITNET_JAX_CACHE=str(scratch / "cache"))
-        programs = importlib.import_module("tests.released.programs")
+        programs = importlib.import_module("programs")
         assert Path(programs.bitnet_jax.__file__).is_relative_to(checkout)
-        record_interface(checkout)
         (folder := scratch / "stored").mkdir()
         with contextlib.chdir(folder):
             write_inputs()
-            write_stored(programs)
+            write_stored(programs.bitnet_jax, programs)
             make_paths_relative()
             archive([str(scratch), str(checkout), str(Path.home()), sys.prefix, f'"{socket.gethostname()}'])
         record_results(programs, scratch)

@@ -1,16 +1,32 @@
-"""A program written against release 0.1.0 keeps working: its names, arguments, flags and config keys are all here."""
+"""A released program keeps working: the names that the docs show, the flags and the config keys."""
 
+import importlib
 import json
+import pkgutil
+import re
 from pathlib import Path
 
 import pytest
 
 import bitnet_jax
-from tests.released import interface, programs
+from tests.released import interface, internals, programs
+from tests.support import ROOT
 
 RELEASED = {}
 for section, name, facts in map(json.loads, Path(__file__).with_name("interface.jsonl").read_text().splitlines()):
     RELEASED.setdefault(section, {})[name] = facts
+
+
+@pytest.mark.core
+def test_the_public_names_are_those_of_the_manual():
+    rows = re.findall(r"^\| `(bitnet_jax[\w.]*)` \| (.*?) \|", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    listed = {f"{module}.{name}" for module, cell in rows for name in re.findall(r"`(\w+)`", cell)}
+    modules = "", ".cli", ".formats", ".inference", ".model", ".quant"
+    offered = {
+        f"bitnet_jax{each}.{name}" for each in modules for name in importlib.import_module(f"bitnet_jax{each}").__all__
+    }
+    assert listed == offered | {"bitnet_jax.inference.harness.HarnessModel"}
+    assert all(pkgutil.resolve_name(name) for name in offered)
 
 
 @pytest.mark.core
@@ -50,21 +66,21 @@ def test_the_comparison_allows_only_changes_that_no_caller_sees(later, is_kept):
 
 
 def test_the_quantizers_give_the_released_values(same_as_released):
-    same_as_released(programs.quantizers, tolerance=1e-5)
+    same_as_released(internals.quantizers, tolerance=1e-5)
 
 
 @pytest.mark.core
 def test_a_seed_gives_the_released_weights(same_as_released):
-    same_as_released(programs.initial_weights, tolerance=1e-5)
+    same_as_released(internals.initial_weights, tolerance=1e-5)
 
 
 def test_the_modules_give_the_released_outputs(same_as_released):
-    same_as_released(programs.modules, tolerance=programs.MODULE_TOLERANCE)
+    same_as_released(internals.modules, tolerance=programs.MODULE_TOLERANCE)
 
 
 @pytest.mark.slow
 def test_passes_take_training_batches_and_give_the_released_gradients(same_as_released):
-    same_as_released(programs.lora_passes, "resident", tolerance=programs.MODULE_TOLERANCE)
+    same_as_released(internals.lora_passes, "resident", tolerance=programs.MODULE_TOLERANCE)
 
 
 def test_the_documented_options_of_generate_are_taken(stored):

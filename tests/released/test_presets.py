@@ -7,8 +7,8 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError, load_config
 from bitnet_jax.config import override
-from bitnet_jax.config.loading import checked
-from bitnet_jax.config.upgrading import as_begun, comparable_text, first_release_overrides
+from bitnet_jax.config.loading import as_begun, checked, comparable_text
+from bitnet_jax.migrations.configs import ablation_marks, ablation_overrides
 from tests.support import interrupt_at
 
 # The start of the SHA-256 of what that release's dump_config wrote for each preset.
@@ -24,7 +24,7 @@ RELEASED = {
 
 
 def as_released(config):
-    return override(config, first_release_overrides(config))
+    return override(config, ablation_overrides(ablation_marks({}), config))
 
 
 @pytest.mark.parametrize("name", RELEASED)

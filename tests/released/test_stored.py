@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens whole. stored.tar.xz holds a sample of each kind, made by record.py."""
+"""What release 0.1.0 stored opens whole. stored.tar.xz holds a sample of each kind."""
 
 import dataclasses
 import hashlib
@@ -14,12 +14,13 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax.config import dump_config, flatten, override, parse_config
-from bitnet_jax.config.upgrading import as_begun
-from bitnet_jax.data import prepare
-from bitnet_jax.formats import open_model
+from bitnet_jax.config.loading import as_begun
+from bitnet_jax.data.preparation import prepare
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.lora.identity import read_base
+from bitnet_jax.migrations.configs import stamped_text
 from experiments.probe.records import ProbeFolder
-from tests.released import programs
+from tests.released import internals, programs
 from tests.support import ROOT, read_rows, snapshot
 
 
@@ -33,7 +34,7 @@ def test_a_model_gives_the_released_logits_and_score(same_as_released, name):
 
 
 def test_a_stored_model_gives_its_tensors_and_tokenizer(same_as_released):
-    same_as_released(programs.stored_tensors, tolerance=1e-6)
+    same_as_released(internals.stored_tensors, tolerance=1e-6)
 
 
 @pytest.mark.parametrize("name", ["hf", "hf-latent", "q4.gguf"])
@@ -148,7 +149,7 @@ def test_the_layer_store_is_used_as_it_is(same_as_released, stored):
     [folder] = (stored / "store").iterdir()
     folder.rename(folder.with_name(f"layers-{hashlib.sha256(key.encode()).hexdigest()[:16]}"))
     before = {path: path.stat().st_mtime_ns for path in Path("store").glob("*/layer-*")}
-    same_as_released(programs.lora_passes, "disk", tolerance=programs.MODULE_TOLERANCE)
+    same_as_released(internals.lora_passes, "disk", tolerance=programs.MODULE_TOLERANCE)
     assert before and {path: path.stat().st_mtime_ns for path in Path("store").glob("*/layer-*")} == before
 
 
@@ -197,4 +198,5 @@ def test_a_base_keeps_the_stamp_that_names_its_layer_store_and_its_fingerprints(
     recorded = json.loads(Path("lora/run.json").read_text())["base"]
     base = open_model(recorded["origin"])
     assert base.stamp == recorded["stamp"] and read_base(base).fingerprints[-1] == recorded["fingerprints"][-1]
-    assert repr(dataclasses.replace(base.config, scale_group=16)) == f"{repr(base.config)[:-1]}, scale_group=16)"
+    plain, grouped = (stamped_text(dataclasses.replace(base.config, scale_group=size), 0) for size in (None, 16))
+    assert grouped == plain.replace("), 0)", ", scale_group=16), 0)")

@@ -6,7 +6,7 @@ import random
 from html.parser import HTMLParser
 
 from bitnet_jax.config import dump_config, load_config
-from bitnet_jax.reporting.recorded import store_sample
+from bitnet_jax.reporting.history import store_sample
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
 

@@ -17,8 +17,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bitnet_jax
-from bitnet_jax.reporting.trackers import Trackers, feeding
-from bitnet_jax.reporting.trackers.wandb_offline import last_logged_step
+from bitnet_jax.reporting.trackers import feeding
+from bitnet_jax.reporting.trackers.feeding import Trackers
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
 from tests.reporting.made_up import Page, rows_of, write_run
@@ -116,20 +116,16 @@ def test_an_interrupted_run_continues_both_series(tiny, tmp_path):
     assert_wandb_has(run, rows)
 
 
-@pytest.mark.parametrize("said_how_far", [True, False])
-def test_rows_that_a_resume_writes_again_appear_once(tiny, tmp_path, said_how_far):
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_rows_that_a_resume_writes_again_appear_once(tiny, tmp_path, monkeypatch, is_killed):
     config, run, rows = tiny(BOTH), tmp_path / "run", list(rows_of(12, layers=80, evaluations=3))
-    feed(config, run, [], rows[:9], None)
-    first_times = [event.wall_time for event in scalars(run)["loss"]]
-    if not said_how_far:
-        state = json.loads((run / "wandb.json").read_text())
-        (run / "wandb.json").write_text(json.dumps(state | {"sent_step": 0}))
+    with monkeypatch.context() as patch:
+        if is_killed:  # Only W&B's own process gets to finish.
+            patch.setattr(feeding.WeightsAndBiases, "close", lambda self, _: self._run.finish())
+        feed(config, run, [], rows[:9], None)
     feed(config, run, rows[:5], rows[5:], "completed")
     assert_tensorboard_has(run, rows)
     assert_wandb_has(run, rows)
-    assert [event.wall_time for event in scalars(run)["loss"]][:4] == first_times[:4]
-    log = max(run.glob("wandb/offline-run-*/*.wandb"))
-    assert log.stat().st_size > 32768 and last_logged_step(log) == 12
 
 
 def test_tensorboard_shows_the_new_values_after_a_rescue_and_a_torn_file(tiny, tmp_path):

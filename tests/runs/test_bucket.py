@@ -81,13 +81,13 @@ def test_removing_leaves_names_that_only_start_the_same(bucket, own):
 
 
 def test_a_hierarchical_namespaces_empty_folders_neither_count_nor_block(bucket, tmp_path):
-    shelf = CheckpointFolder(bucket)
-    shelf.begin(4)
-    (shelf.folder(4) / "weights/d/0").write(b"")
-    shelf.discard_unfinished()
+    checkpoints = CheckpointFolder(bucket)
+    checkpoints.begin(4)
+    (checkpoints.folder(4) / "weights/d/0").write(b"")
+    checkpoints.discard_unfinished()
     assert not any((tmp_path / "bucket").iterdir())
 
     (tmp_path / "bucket/8/weights/d").mkdir(parents=True)  # as release 0.1.0 left it
-    assert shelf.steps() == []
-    shelf.begin(8)
+    assert checkpoints.steps() == []
+    checkpoints.begin(8)
     assert not (tmp_path / "bucket/8").exists()

@@ -13,10 +13,10 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import BitnetError, InputError
+from bitnet_jax.backends.tensors import block_tensors
 from bitnet_jax.config.data import READING_KEYS
-from bitnet_jax.data import prepare
-from bitnet_jax.formats import open_model
-from bitnet_jax.model.tensors import block_tensors
+from bitnet_jax.data.preparation import prepare
+from bitnet_jax.formats.opening import open_model
 from tests.support import read_summary, sample_text, some_for_release, tiny_overrides, train_until, untimed_rows
 
 SEED = 0
@@ -101,7 +101,7 @@ def one_of_each_kind(folder, rng):
     return [rng.choice(files) for files in kinds.values()]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "place",
     [

@@ -134,10 +134,10 @@ def test_a_full_disk_is_reported_and_the_run_goes_on_elsewhere(finished_run, tin
     assert untimed_rows(tmp_path / "run") == untimed_rows(finished_run.run_dir)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "too_large", [["model.width=65536", "model.layers=64"], ["model.ffn=4194304", "train.batch_size=512"]]
 )
-@pytest.mark.slow
 def test_out_of_memory_exits_3_with_advice(text_file, tmp_path, too_large):
     errors = finish(launch([*tiny_overrides(text_file, tmp_path / "run"), "model.layers=1", *too_large]), 3)
     assert "train.accumulate" in errors and "model.remat" in errors and "Traceback" not in errors

@@ -8,9 +8,10 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError, cli
-from bitnet_jax.formats import open_model
+from bitnet_jax.backends.tensors import projection_shapes
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.lora.identity import read_base
-from bitnet_jax.lora.streaming.layout import Layout
+from bitnet_jax.lora.streaming.layout import LayerLayout
 from bitnet_jax.weights.stored import Projection
 from tests import reference
 from tests.formats.models import random_model
@@ -41,9 +42,9 @@ def test_the_weights_take_16_bits_only_where_that_is_exact(tmp_path, tier, kind,
     stored = float_model(kind, odd_weight)
     with opened(stored, tier=tier, folders=(str(tmp_path),)) as base:
         for index, layer in base.layers.visit(range(2)):
-            for name, projection in layer["quantized"].items():
-                assert projection["kernel"].values_IO.dtype == held
-                assert (np.float32(projection["kernel"].values_IO) == stored.projection(index, name).latent).all()
+            for name in projection_shapes(stored.config):
+                assert layer[name]["kernel"].dtype == held
+                assert (np.float32(layer[name]["kernel"]) == stored.projection(index, name).latent).all()
 
 
 def test_a_store_is_opened_again_without_reading_the_layers(tmp_path):
@@ -52,7 +53,7 @@ def test_a_store_is_opened_again_without_reading_the_layers(tmp_path):
         opened(stored, **streaming) as first,
         opened(dataclasses.replace(stored, projection=None), **streaming) as again,
     ):
-        assert again.identity == first.identity and again.layout.size < 0.6 * Layout(stored.config).size
+        assert again.identity == first.identity and again.layout.size < 0.6 * LayerLayout(stored.config).size
     (manifest,) = tmp_path.glob("*/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"float_type": "words"}))
     with pytest.raises(InputError, match="manifests are damaged"):

@@ -6,9 +6,10 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError, cli
 from bitnet_jax.errors import LayerReadError, OutOfMemoryError
-from bitnet_jax.formats import open_model
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference import loading
 from tests.formats.models import random_model
+from tests.steps import next_logits
 from tests.streaming.adapted import BASE
 
 IDS = np.random.default_rng(0).integers(1, 200, 20).tolist()
@@ -70,6 +71,6 @@ def test_a_damaged_layer_stops_one_call_and_spoils_no_other(tmp_path):
     whole = path.read_bytes()
     path.write_bytes(whole[::-1])
     with pytest.raises(LayerReadError, match="Layer 4"):
-        reader.next_logits([IDS])
+        next_logits(reader, IDS)
     path.write_bytes(whole)
-    np.testing.assert_allclose(reader.next_logits([IDS])[0], resident.logits(IDS)[-1], atol=1e-5)
+    np.testing.assert_allclose(next_logits(reader, IDS), resident.logits(IDS)[-1], atol=1e-5)

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 import bitnet_jax
 from bitnet_jax import InputError, cli
 from bitnet_jax.errors import LayerReadError
-from bitnet_jax.formats import open_model
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.training.doctor import examine_config
 from tests.formats.models import edit_json, random_model
 from tests.streaming.adapted import BASE
@@ -54,6 +54,7 @@ def losses(run_dir):
     return [(row["step"], row.get("loss"), row.get("grad_norm"), row.get("val_loss")) for row in read_rows(run_dir)]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "streaming",
     [
@@ -64,7 +65,6 @@ def losses(run_dir):
         pytest.param("tier=disk buffers=1 io=buffered verify=always", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.slow
 def test_fifty_streamed_steps_are_the_resident_ones(configure, trained, tuned, tmp_path, streaming):
     settings = [f"streaming.{setting}".format(tmp_path) for setting in streaming.split()]
     result = bitnet_jax.train(configure(trained, tmp_path / "run", "train.steps=50", *settings))
@@ -175,8 +175,8 @@ def test_the_peft_layout_and_what_its_reader_refuses(tuned, tmp_path):
         bitnet_jax.load(folder)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("precision", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
-@pytest.mark.slow
 def test_data_parallel_adapters_follow_one_devices(configure, tmp_path, precision):
     common = "train.steps=3", "model.matmul=int8", "streaming.tier=disk"
     one = bitnet_jax.train(configure(BASE, tmp_path / "1", *common, "train.precision=float32"))
@@ -186,7 +186,7 @@ def test_data_parallel_adapters_follow_one_devices(configure, tmp_path, precisio
     assert two.val_loss == pytest.approx(one.val_loss, rel=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_base_too_large_to_be_resident_says_to_stream_it(configure, tmp_path):
     huge = configure(
         "random:width=32768,heads=256,ffn=131072,layers=900", tmp_path / "run", "lora.targets=key", "lora.rank=1"

@@ -9,21 +9,24 @@ import numpy as np
 import optax
 import pytest
 
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import Compute
+from bitnet_jax.backends.kernels.library import chosen_variant
+from bitnet_jax.backends.packed import FrozenTable, times_table
+from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import StreamingConfig
+from bitnet_jax.core.model import Transformer, layer_at
+from bitnet_jax.core.objectives import Head
+from bitnet_jax.data.batch import as_batch
 from bitnet_jax.data.flags import PROMPT_FLAG
-from bitnet_jax.kernels import chosen_variant
-from bitnet_jax.lora import tables
 from bitnet_jax.lora.adapters import as_pairs
+from bitnet_jax.lora.base import open_base
 from bitnet_jax.lora.streaming.sources import ReadAhead
-from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.model.tensors import projection_shapes
-from bitnet_jax.ops.reference import cross_entropy
-from bitnet_jax.streaming import Passes, open_base
 from bitnet_jax.weights.latent import effective_weights
 from tests import reference
 from tests.formats.models import norm_sizes, random_model, weights_of
 from tests.reference import relative_error
-from tests.streaming.adapted import LORA, one_device, random_adapters
+from tests.streaming.adapted import LORA, Passes, one_device, random_adapters
 from tests.support import in_pairs
 
 NATIVE = Compute(matmul="native", attention="native", kernels=chosen_variant())
@@ -38,7 +41,7 @@ def opened(stored, **streaming):
 
 @functools.cache
 def passes_for(config, path):
-    return Passes(Transformer(config, 257, PATHS[path]), LORA)
+    return Passes(attach(config, 257, PATHS[path]), LORA)
 
 
 def results(stored, path, **streaming):
@@ -141,11 +144,11 @@ def test_the_logits_are_those_of_the_numpy_reference(path):
 def test_keeping_the_activations_changes_no_bit_and_copies_no_weights(path):
     stored = random_model(layers=5, ffn=72)
     passes, adapters = passes_for(stored.config, path), random_adapters(stored.config)
-    rows = passes._batches(ROWS)
+    batch = as_batch(ROWS[0], None)
     with opened(stored) as base:
-        both = [passes._passes.loss_and_gradients(base, adapters, rows, recompute=choice) for choice in (True, False)]
-        x = passes._passes.embed(base.tables, rows[0])
-        _, kept = passes._passes.forward(base.first_layer(), adapters, 0, rows[0], None, x)
+        both = [passes.loss_and_gradients(base, adapters, ROWS, recompute=choice) for choice in (True, False)]
+        x = passes.embed(base.tables, batch, None)
+        *_, kept = passes.forward(base.first_layer(), adapters, layer_at(stored.config, 0), batch, None, x)
     jax.tree.map(np.testing.assert_array_equal, *both)
     assert not any(leaf.dtype == np.uint32 for leaf in jax.tree.leaves(kept))
 
@@ -156,7 +159,7 @@ def test_bytes_read_do_not_grow_with_accumulation(tmp_path):
     for rows in (ROWS[:1], ROWS):
         with opened(stored, tier="disk", folders=(str(tmp_path),)) as base:
             passes.loss_and_gradients(base, adapters, rows)
-            assert base.layers.traffic.bytes_read == 9 * next(tmp_path.glob("*/layer-0000.bin")).stat().st_size
+            assert base.layers.read_totals.bytes_read == 9 * next(tmp_path.glob("*/layer-0000.bin")).stat().st_size
 
 
 @pytest.mark.parametrize("buffers", [1, 3])
@@ -183,12 +186,12 @@ def test_reads_run_ahead_as_far_as_the_pool_allows_and_a_used_layer_is_gone(buff
 
 @pytest.mark.parametrize("vocabulary", [5, 256, 777])
 def test_the_head_in_slices_is_the_softmax(monkeypatch, vocabulary):
-    monkeypatch.setattr(tables, "MAX_WIDENED_VALUES", 8 * 128)
+    monkeypatch.setattr("bitnet_jax.backends.packed.MAX_WIDENED_VALUES", 8 * 128)
     rng = np.random.default_rng(0)
     hidden, targets = np.float32(rng.normal(size=(2, 9, 8))), rng.integers(vocabulary, size=(2, 9))
     head = rng.normal(0, 3, (vocabulary, 8)).astype(jnp.bfloat16)
-    table = tables.FrozenTable(jnp.asarray(head.view(np.uint16)))
-    gradient, losses = jax.grad(cross_entropy, has_aux=True)(hidden, table, targets, jnp.ones((2, 9)))
+    table = FrozenTable(jnp.asarray(head.view(np.uint16)))
+    gradient, losses = jax.grad(Head(table, times_table).cross_entropy, has_aux=True)(hidden, targets, jnp.ones((2, 9)))
     log_shares = reference.log_softmax(hidden @ np.float64(head).T)
     assert relative_error(losses, -np.take_along_axis(log_shares, targets[..., None], -1)[..., 0]) < 1e-6
     assert relative_error(gradient, np.exp(log_shares) @ np.float64(head) - np.float64(head)[targets]) < 1e-5

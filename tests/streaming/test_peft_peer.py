@@ -8,18 +8,20 @@ import numpy as np
 import pytest
 
 import bitnet_jax
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import Compute
+from bitnet_jax.backends.kernels.library import chosen_variant
 from bitnet_jax.config import StreamingConfig
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.names import hf_name
-from bitnet_jax.kernels import chosen_variant
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.lora.adapters import as_pairs
+from bitnet_jax.lora.base import open_base
 from bitnet_jax.lora.identity import read_base
-from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.streaming import Passes, open_base
 from bitnet_jax.weights.stored import Adapters
 from tests.formats.models import random_model
 from tests.reference import kl_divergence, relative_error
-from tests.streaming.adapted import LORA, one_device, random_adapters
+from tests.streaming.adapted import LORA, Passes, one_device, random_adapters
 
 pytestmark = pytest.mark.peer
 
@@ -83,7 +85,7 @@ def test_every_adapters_gradient_is_pytorchs(tmp_path, format, settings):
         expected = theirs(torch.tensor(IDS[:1, :6]), labels=torch.tensor(IDS[:1, :6])).loss
         expected.backward()
     compute = Compute(matmul="native", attention="native", kernels=chosen_variant())
-    passes, streaming = Passes(Transformer(adapted.config, 257, compute), LORA), StreamingConfig("disk", buffers=2)
+    passes, streaming = Passes(attach(adapted.config, 257, compute), LORA), StreamingConfig("disk", buffers=2)
     with closing(open_base(adapted, streaming, one_device())) as base:
         loss, grads = passes.loss_and_gradients(base, adapted.adapters.params, [tokens])
     assert float(loss) == pytest.approx(expected.item(), rel=1e-5)

@@ -9,10 +9,11 @@ import pytest
 from bitnet_jax import InputError
 from bitnet_jax.config import StreamingConfig
 from bitnet_jax.errors import LayerReadError
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.lora.identity import read_base
 from bitnet_jax.lora.streaming import disk
-from bitnet_jax.lora.streaming.layout import Layout, page_aligned
+from bitnet_jax.lora.streaming.layout import LayerLayout, page_aligned
 from bitnet_jax.lora.streaming.store import open_store
 from tests.formats.models import edit_json, random_model
 from tests.streaming.adapted import BASE
@@ -42,7 +43,7 @@ def test_layers_alternate_and_hold_the_models_codes_whatever_the_folders_order(r
     store = open_store(dataclasses.replace(stored, packed=None, projection=None), roots[::-1])
     assert snapshot(tmp_path) == before
     for layer in range(5):
-        packed = Layout(stored.config).view(read(store, layer))["quantized"]["down"]["kernel"]
+        packed = LayerLayout(stored.config).view(read(store, layer))["down"]["rounded"]
         np.testing.assert_array_equal(packed.unpack(72).codes, stored.projection(layer, "down").ternary.codes)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
+from bitnet_jax.data import preparation
 from bitnet_jax.runs.manifest import CheckpointFolder
 from bitnet_jax.system.storage import Location
 from bitnet_jax.training.feed import Feed
@@ -79,7 +80,7 @@ def test_new_text_is_read_from_its_start_with_the_parents_tokenizer(tiny, tmp_pa
     result = bitnet_jax.train(config)
     tokenizer = bitnet_jax.load(parent).tokenizer
     assert bitnet_jax.load(result.run_dir).tokenizer.fingerprint == tokenizer.fingerprint
-    (stream,) = bitnet_jax.data.prepare(config.data, config.tokenizer, tokenizer).train.values()
+    (stream,) = preparation.prepare(config.data, config.tokenizer, tokenizer).train.values()
     ring, count = np.resize(stream.read(0, len(stream)), len(stream) + 17), -(-len(stream) // 16)
     rows = np.concatenate([np.asarray(batch.tokens)[0] for batch, _ in seen])
     assert sorted(rows[:count].tolist()) == sorted(ring[16 * index :][:17].tolist() for index in range(count))
@@ -98,9 +99,9 @@ def test_a_copy_that_was_cut_short_is_made_again(branch, finished_run, parent, t
     other = shutil.copytree(tmp_path / "run", tmp_path / "other")
     assert bitnet_jax.train(branch()).weights_sha256 == finished_run.weights_sha256
 
-    shelf = CheckpointFolder(Location.of(parent / "checkpoints"))
+    checkpoints = CheckpointFolder(Location.of(parent / "checkpoints"))
     (parent / "checkpoints/8/more").write_text("of another run")
-    shelf.seal(8, shelf.progress(8))
+    checkpoints.seal(8, checkpoints.progress(8))
     with pytest.raises(InputError, match="isn't the checkpoint that this branch began with"):
         bitnet_jax.train(branch(name=other.name))
 

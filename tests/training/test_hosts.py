@@ -11,7 +11,7 @@ import pytest
 
 from bitnet_jax import InputError
 from bitnet_jax.config import DistributedConfig
-from bitnet_jax.training.distributed.hosts import join_hosts
+from bitnet_jax.training.hosts import join_hosts
 from tests.support import ROOT, finish, free_port, tiny_overrides
 
 SLURM = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}

@@ -12,27 +12,29 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import Config
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import Compute
 from bitnet_jax.config import OptimizerConfig
-from bitnet_jax.data.batch import Batch
-from bitnet_jax.formats import open_model
-from bitnet_jax.model import Compute, Transformer
-from bitnet_jax.ops import fusing
-from bitnet_jax.quant import Quantized, recipes
-from bitnet_jax.training.objective import make_objective
+from bitnet_jax.config.plugins import is_shipped
+from bitnet_jax.core.quant import QUANTIZERS, Quantized
+from bitnet_jax.core.step import TrainState
+from bitnet_jax.errors import warn_once
+from bitnet_jax.formats.opening import open_model
+from bitnet_jax.training.optimizers import LossScale
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup.planning import first_state
 from bitnet_jax.training.startup.warm_start import resolve
-from bitnet_jax.training.step import init_state, train_step
 from tests import reference
 from tests.formats.models import random_model as stored_model
 from tests.formats.models import weights_of
 from tests.inference.test_language_model import random_model
 from tests.model.test_transformer import IDS, NATIVE, SHAPE, VOCAB, lively_params, logits
 from tests.reference import relative_error
+from tests.steps import batch_of, loss_and_gradients, step_of
 from tests.support import ROOT, interrupt_at, read_rows, some_for_release, untimed_rows
 
 [EXAMPLE] = re.findall(r"```python\n(# mine.py\n.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.DOTALL)
-BATCH = Batch.of(IDS[None, None, :4], np.ones((1, 1, 4)), 0)
+BATCH = batch_of(IDS[None, None, :4], np.ones((1, 1, 4)), 0)
 
 
 @bitnet_jax.register_quantizer
@@ -66,9 +68,10 @@ RUNS = {
 
 
 def test_every_shipped_quantizer_has_a_run_and_a_line_in_the_manual():
-    shipped = {re.sub("(?<=.)(?=[A-Z])", "_", each.__name__).lower() for each in recipes.SHIPPED}
+    QUANTIZERS.named("median")
+    shipped = {name for name, each in QUANTIZERS._all.items() if is_shipped(each)}
     listed = re.findall(r"^\| `(\w+)` \| -", (ROOT / "docs/recipes.md").read_text("utf-8"), re.MULTILINE)
-    assert shipped | {"absmean", "median"} == set(listed) == set(RUNS) - {"four_levels", "cooling"}
+    assert shipped == set(listed) == set(RUNS) - {"four_levels", "cooling"}
 
 
 @pytest.mark.slow
@@ -142,7 +145,7 @@ def test_groups_and_float_parts_give_numpys_logits_in_training_and_when_loaded()
 
 
 def test_a_group_that_the_kernels_cannot_take_runs_in_python_and_says_so(caplog):
-    fusing.warn_once.cache_clear()
+    warn_once.cache_clear()
     config = dataclasses.replace(SHAPE, layers=1, scale_group=8)
     with caplog.at_level(logging.WARNING):
         found = logits(config, params := lively_params(config), IDS[:3], "native")
@@ -151,11 +154,8 @@ def test_a_group_that_the_kernels_cannot_take_runs_in_python_and_says_so(caplog)
 
 
 def gradients(compute, params, **settings):
-    model, batch = (
-        Transformer(dataclasses.replace(SHAPE, layers=1, **settings), VOCAB, compute),
-        BATCH.map(lambda field: field[0]),
-    )
-    traced = jax.jit(lambda params: jax.grad(make_objective(model, params))(params, batch, None)).trace(params)
+    step = step_of(attach(dataclasses.replace(SHAPE, layers=1, **settings), VOCAB, compute))
+    traced = jax.jit(lambda params: loss_and_gradients(step, params, BATCH)[1]).trace(params)
     return traced.lower().compile()(params)["blocks"], str(traced.jaxpr)
 
 
@@ -172,9 +172,10 @@ def test_a_quantizers_own_gradient_reaches_the_weights_through_the_integer_kerne
 def stepper(compute, **settings):
     optimizer = OptimizerConfig(lr=0.1, schedule="constant", warmup_steps=0)
     config = Config(model=dataclasses.replace(SHAPE, layers=1, **settings), optimizer=optimizer)
-    model, params = Transformer(config.model, VOCAB, compute), lively_params(config.model)
-    state = jax.jit(lambda: init_state(config, model)._replace(params=params))()
-    step = jax.jit(lambda state: train_step(config, model, 10, state, BATCH))
+    model, params = attach(config.model, VOCAB, compute), lively_params(config.model)
+    own = step_of(model, config)
+    state = TrainState(0, params, own.optimizer.make(optimizer, 0.0).init(params), LossScale(1.0, 0))
+    step = jax.jit(lambda state: own.train_step(state, BATCH))
     return params, lambda done: step(state._replace(step=jnp.int32(done)))
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,20 +9,22 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError, cli
-from bitnet_jax.config import OptimizerConfig
-from bitnet_jax.data.batch import Batch
-from bitnet_jax.model import Transformer
-from bitnet_jax.model.tensors import projection_shapes
+from bitnet_jax.backends.attach import attach
+from bitnet_jax.backends.choosing import Compute
+from bitnet_jax.backends.tensors import projection_shapes
+from bitnet_jax.config import Config, OptimizerConfig
+from bitnet_jax.core.model import Transformer
+from bitnet_jax.core.step import TrainState
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.monitoring import statistics
-from bitnet_jax.training.objective import make_objective
-from bitnet_jax.training.optimizers import muon, normuon
+from bitnet_jax.training.optimizers import Optimizer, make_schedule, muon, normuon
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.schedules import make_schedule, weight_decay_at
 from tests import reference
 from tests.inference.test_language_model import random_model
 from tests.model.test_transformer import IDS, SHAPE, lively_params, logits
 from tests.reference import kl_divergence, relative_error
+from tests.steps import batch_of, loss_and_gradients, step_of
 from tests.support import read_rows, tiny_overrides, untimed_rows
 
 
@@ -98,14 +101,18 @@ def test_the_two_stage_and_stable_schedules():
     np.testing.assert_allclose(
         [make_schedule(base, 100)(step) for step in (0, 49, 50, 75)], [1, 0.51, 1 / 3, 1 / 6], 1e-6
     )
-    assert [weight_decay_at(base, 100, jnp.int32(step)) for step in (49, 50)] == [pytest.approx(0.1), 0]
+    params, optimizer = {"kernel": jnp.ones(2)}, Optimizer(base, 100)
+    states = (TrainState(jnp.int32(step), params, optimizer.make(base, 0.0).init(params), None) for step in (49, 50))
+    decayed = [optimizer.update(state, {"kernel": jnp.zeros(2)}, 0.0, True)[0]["kernel"][0] for state in states]
+    assert decayed == [pytest.approx(1 - 0.51 * 0.1), 1]
     stable = make_schedule(dataclasses.replace(base, schedule="wsd", warmup_steps=9, decay_fraction=0.2), 100)
     np.testing.assert_allclose([stable(step) for step in (0, 9, 80, 90, 100)], [0.1, 1, 1, 0.5, 0], atol=1e-6)
 
 
 def test_a_ramp_blends_the_weights():
-    params, model, tokens = lively_params(SHAPE), Transformer(SHAPE, 50), Batch.of(IDS[None], np.ones((1, 32)), 0)
-    found = jax.jit(lambda params: make_objective(model, params, None, jnp.float32(0.25))(params, tokens, None))(params)
+    params, model, tokens = lively_params(SHAPE), Transformer(SHAPE, 50), batch_of(IDS[None, None], np.ones((1, 1, 32)))
+    step = step_of(model, Config().with_settings({"train.ramp_steps": 3}))
+    found = 31 * jax.jit(partial(loss_and_gradients, step))(params, tokens)[0]
     expected = reference.logits(params, SHAPE, IDS[:-1], lambda x, w: x @ (0.75 * w + 0.25 * reference.ternary(w)))
     assert found == pytest.approx(-reference.log_softmax(expected)[np.arange(31), IDS[1:]].sum(), rel=1e-5)
 
@@ -201,8 +208,7 @@ def test_the_statistics_are_those_of_the_checkpoints(tiny):
     assert [row["step"] for row in rows] == [2, 6, 10, 12]
     names = projection_shapes(SHAPE)
     before, after = (
-        [bitnet_jax.formats.open_model(result.run_dir, step).projection(1, name).latent for name in names]
-        for step in (11, 12)
+        [open_model(result.run_dir, step).projection(1, name).latent for name in names] for step in (11, 12)
     )
     old, new = (
         np.concatenate([np.sign(reference.ternary(w)).ravel() for w in matrices]) for matrices in (before, after)
@@ -223,10 +229,10 @@ def test_the_statistics_are_those_of_the_checkpoints(tiny):
 
 
 def test_the_outliers_are_those_of_each_layers_worst_input():
-    params, inputs, model = lively_params(SHAPE), [], Transformer(SHAPE, 50)
+    params, inputs, model = lively_params(SHAPE), [], attach(SHAPE, 50, Compute())
     params["blocks"]["ffn_norm"]["gain"][1, 7] = 100
-    batch = Batch.of(IDS[None, None, :4], np.ones((1, 1, 4)), 0)
-    found = statistics.measure(model, params, statistics.codes_of(model, params), batch)
+    batch = batch_of(IDS[None, None, :4], np.ones((1, 1, 4)), 0)
+    found = statistics.measure(model, params, statistics.quantized(model, params), batch)
     reference.logits(params, SHAPE, IDS[:3], lambda x, w: inputs.append(x) or reference.bit_linear(x, w))
     ratios = np.reshape([(abs(x).max(-1) / np.sqrt((x * x).mean(-1))).mean() for x in inputs], (2, 7))
     np.testing.assert_allclose([found[layer]["activation_outliers"] for layer in (0, 1)], ratios.max(1), rtol=1e-4)

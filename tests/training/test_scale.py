@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import bitnet_jax
-from bitnet_jax.model import ternarize
-from bitnet_jax.system import inspection
-from bitnet_jax.training.distributed.hosts import launched_on_many_hosts
+from bitnet_jax.system import devices as inspection
+from bitnet_jax.training.hosts import launched_on_many_hosts
+from bitnet_jax.training.monitoring.statistics import quantized
 from tests.support import (
     finish,
     free_port,
@@ -50,7 +50,7 @@ def test_state_is_sharded_and_scales_are_those_of_whole_matrices(tiny):
     state = plan.new_state()
     matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 3]
     assert len(matrices) == 3 * 7 and all(leaf.addressable_data(0).size * 4 == leaf.size for leaf in matrices)
-    scale = jax.jit(ternarize, static_argnums=1)(state.params, plan.model)["blocks"]["up"]["kernel"].scale
+    scale = quantized(plan.model, state.params)["up"].scale
     whole = np.abs(np.asarray(state.params["blocks"]["up"]["kernel"])).mean((1, 2))
     np.testing.assert_allclose(scale.ravel(), whole, rtol=1e-6)
 

@@ -10,17 +10,16 @@ import optax
 import pytest
 
 from bitnet_jax import load_config
+from bitnet_jax.backends.tensors import init_params
 from bitnet_jax.config import OptimizerConfig, presets
-from bitnet_jax.data.batch import Batch
-from bitnet_jax.model import init_params
+from bitnet_jax.core.model import with_entries
 from bitnet_jax.training.lora_runner import compile_passes
-from bitnet_jax.training.objective import make_objective
-from bitnet_jax.training.optimizers import adamw
+from bitnet_jax.training.monitoring.statistics import quantized
+from bitnet_jax.training.optimizers import LOSS_SCALE_GROWTH_STEPS, LossScale, adamw, make_schedule
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.schedules import make_schedule
 from bitnet_jax.training.startup import warm_start
-from bitnet_jax.training.step import LOSS_SCALE_GROWTH_STEPS, LossScale, loss_and_gradients
 from tests.reference import relative_error
+from tests.steps import batch_of, loss_and_gradients, step_of
 
 pytestmark = pytest.mark.core
 
@@ -32,13 +31,13 @@ def plan_of(config, vocab_size=64):
 
 
 @partial(jax.jit, static_argnums=0)
-def differentiate(model, params, batch, key):
-    return loss_and_gradients(make_objective(model, params), params, batch, key)
+def differentiate(model, params, batch):
+    return loss_and_gradients(step_of(model), params, batch)
 
 
 def gradients(config):
     plan = plan_of(config)
-    return differentiate(plan.model, plan.new_state().params, plan.put_batch(ROWS), jax.random.key(0))
+    return differentiate(plan.model, plan.new_state().params, plan.put_batch(ROWS))
 
 
 def assert_close(found, expected, bound):
@@ -59,7 +58,13 @@ def test_remat_keeps_less_for_the_backward_pass(tiny, matmul, remat):
         batch = plan.abstract_batch.map(lambda field: jnp.zeros(field.shape[1:], field.dtype))
 
         def pull_back(params):
-            return jax.vjp(lambda trained: make_objective(plan.model, params)(trained, batch, None), params)[1]
+            rounded = quantized(plan.model, params)
+
+            def loss(trained):
+                blocks = with_entries(trained["blocks"], "rounded", rounded)
+                return plan.step.loss(trained | {"blocks": blocks}, batch, jax.random.key(0))[0]
+
+            return jax.vjp(loss, params)[1]
 
         kept = jax.tree.leaves(jax.eval_shape(pull_back, plan.abstract_state.params))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in kept)
@@ -131,7 +136,7 @@ def test_updates_match_clipped_adamw_in_numpy(tiny, matmul):
     first, second = [0] * len(decays), [0] * len(decays)
     for count in (1, 2, 3):
         params = [np.array(leaf, np.float64) for leaf in jax.tree.leaves(state.params)]
-        grads = jax.tree.leaves(jax.device_get(differentiate(plan.model, state.params, batch, jax.random.key(0))[1]))
+        grads = jax.tree.leaves(jax.device_get(differentiate(plan.model, state.params, batch)[1]))
         norm = math.sqrt(sum((grad.astype(np.float64) ** 2).sum() for grad in grads))
         state, metrics = step(state, batch)
         assert norm > 0.1 and metrics.grad_norm == pytest.approx(norm, rel=1e-5)
@@ -183,8 +188,8 @@ def test_prompts_are_left_out_of_the_loss_and_every_gradient(tiny, matmul):
         logits = model.apply({"params": params}, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(where=scored[:, 1:])
 
-    batch = Batch.of(tokens.reshape(2, 2, 17), scored.reshape(2, 2, 17), model.eos_id)
-    found = differentiate(model, params, batch, jax.random.key(0))
+    batch = batch_of(tokens.reshape(2, 2, 17), scored.reshape(2, 2, 17), model.eos_id)
+    found = differentiate(model, params, batch)
     assert (
         max(jax.tree.leaves(jax.tree.map(relative_error, found, jax.jit(jax.value_and_grad(expected))(params)))) < 2e-5
     )

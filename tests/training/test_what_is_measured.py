@@ -6,15 +6,15 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
+from bitnet_jax.core.step import StepMetrics
 from bitnet_jax.training.monitoring.progress import Interval, Progress, take_training_row
-from bitnet_jax.training.step import StepMetrics
 from tests.support import read_rows, read_summary, train_until, untimed_rows
 
 ANIMALS = ["otter", "heron", "badger", "lynx", "stoat", "wren", "vole", "newt", "mole", "hare", "toad", "crow"]
 NO_VALIDATION = "data.validation_fraction=0"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("fraction", "fewest_learned"), [(0, 12), (0.05, 11)])
 def test_a_dozen_facts_are_learned_whole(tiny, tmp_path, fraction, fewest_learned):
     facts = {f"{animal}?": f" box {1000 + 731 * index}." for index, animal in enumerate(ANIMALS)}

@@ -8,7 +8,8 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError
-from bitnet_jax.formats import export, open_model
+from bitnet_jax.formats.exporting.export import export
+from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference import Chat
 from bitnet_jax.lora.adapters import as_pairs
 from tests.chat.styles import write_jsonl
@@ -70,7 +71,7 @@ def test_dpo_after_lora_has_those_adapters_as_its_reference(tune, adapted, finis
     whole = bitnet_jax.train(tune(*settings, f"model.init_from={source}", "train.steps=8", name="whole"))
     train_until(2, config := tune(*settings, f"model.init_from={source}", "train.steps=8"))
     (tmp_path / "tune/reference.npz").unlink()
-    with pytest.raises(InputError, match="reference, and has changed"):
+    with pytest.raises(InputError, match="isn't the reference that this run began with"):
         bitnet_jax.train(tune(*settings, f"model.init_from={finished_run.run_dir}", "train.steps=8"))
     assert bitnet_jax.train(config).weights_sha256 == whole.weights_sha256
     assert first_loss(whole) == pytest.approx(np.log(2), abs=1e-6)
@@ -86,7 +87,7 @@ def test_a_teacher_has_its_adapters(further, adapted, finished_run):
     assert first_divergence(adapted[0].run_dir, "same") < 0.01 * first_divergence(finished_run.run_dir, "base")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_lora_learns_to_stop_on_a_base_that_never_wrote_the_end_of_a_turn(tune, chatml_base, tmp_path):
     base, chats = chatml_base
     settings = f"model.init_from={base}", "lora.rank=8", *as_both(chats)

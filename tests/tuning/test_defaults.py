@@ -8,10 +8,10 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax.cli import run as run_command
-from bitnet_jax.config import LoraConfig, dump_config, load_config, parse_config, tuning
-from bitnet_jax.config.upgrading import as_begun
-from bitnet_jax.formats import open_model
-from bitnet_jax.training.method import Method
+from bitnet_jax.config import LoraConfig, dump_config, load_config, parse_config
+from bitnet_jax.config.loading import as_begun
+from bitnet_jax.formats.opening import open_model
+from bitnet_jax.training.examples.text import TextExamples
 from bitnet_jax.training.startup.warm_start import resolve
 from tests.support import read_rows, train_until, untimed_rows
 
@@ -71,7 +71,7 @@ def test_a_run_of_an_earlier_release_keeps_its_presets_settings_and_drops_long_r
 def test_a_run_keeps_the_settings_that_it_began_with(tune, monkeypatch):
     whole = bitnet_jax.train(tune("train.steps=8", name="whole"))
     train_until(2, tune("train.steps=8"))
-    monkeypatch.setattr(tuning, "REFERENCE_WEIGHTS", 100)
+    monkeypatch.setattr("bitnet_jax.training.objectives.REFERENCE_WEIGHTS", 100)
     resumed = bitnet_jax.train(tune("train.steps=8"))
     assert resumed.weights_sha256 == whole.weights_sha256
     assert untimed_rows(resumed.run_dir) == untimed_rows(whole.run_dir)
@@ -98,7 +98,7 @@ def test_a_tune_that_fails_early_may_start_anew_or_resumes_from_step_0(tune, las
 
     whole = bitnet_jax.train(tune("train.steps=6", name="whole"))
     with monkeypatch.context() as patch, pytest.raises(LookupError):
-        patch.setattr(Method, "batch", failing)
+        patch.setattr(TextExamples, "batch", failing)
         bitnet_jax.train(tune("train.steps=6", at_first))
     assert [path.name for path in whole.run_dir.with_name("tune").glob("checkpoints/*")] == ["0"]
     resumed = bitnet_jax.train(tune("train.steps=6"))

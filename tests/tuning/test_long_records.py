@@ -8,11 +8,10 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError, load_config
+from bitnet_jax.backends.placement import make_mesh
 from bitnet_jax.cli import run as run_command
 from bitnet_jax.config import dump_config
-from bitnet_jax.data.long_records import pieces_of
-from bitnet_jax.system import inspection
-from bitnet_jax.training.distributed.sharding import make_mesh
+from bitnet_jax.data.records import pieces_of
 from bitnet_jax.training.runner import step_bytes
 from bitnet_jax.training.startup.planning import plan_run
 from bitnet_jax.training.startup.warm_start import resolve
@@ -82,7 +81,7 @@ def test_it_grows_only_as_far_as_memory_allows(tune, tmp_path, monkeypatch):
     plan, *_ = plan_run(start, mesh)
     assert plan.config.model.context == 1024
     limit = step_bytes(plan)
-    monkeypatch.setattr(inspection, "memory_limit", lambda *_, **__: limit)
+    monkeypatch.setattr("bitnet_jax.training.startup.context.memory_limit", lambda *_, **__: limit)
     assert plan_run(start, mesh)[0].config.model.context == 512
 
 

@@ -7,7 +7,8 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 from bitnet_jax.data.reading.options import FileReading
@@ -15,7 +16,6 @@ from bitnet_jax.errors import InputError, import_extra
 
 HEAD_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 18
-_ZSTD_INPUT_BYTES = 1 << 12  # its output for one input is unbounded, up to 32,000 times the size
 _SIGNATURES = {
     "gzip": re.compile(rb"\x1f\x8b"),
     "xz": re.compile(rb"\xfd7zXZ"),
@@ -61,34 +61,17 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, BinaryIO]:
 
 
 def _inflate(kind: str, stream: BinaryIO, path: str) -> Iterator[bytes]:
-    openers: dict[str, Callable[[BinaryIO], Any]] = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open}
+    opener: Any = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open}.get(kind)
+    damage: Any = EOFError, OSError, zlib.error, lzma.LZMAError
+    if opener is None:
+        zstd = import_extra("backports.zstd", "zstd", f"Reading {path}")
+        long_window = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long=31` needs
+        opener, damage = partial(zstd.open, options=long_window), (*damage, zstd.ZstdError)
     try:
-        if kind == "zstd":
-            yield from _inflate_zstd(stream, path)
-            return
-        with openers[kind](stream) as plain:
-            while block := plain.read(_BLOCK_BYTES):
-                yield block
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        with opener(stream) as plain:
+            yield from iter(partial(plain.read, _BLOCK_BYTES), b"")
+    except damage as error:
         if getattr(error, "errno", None):  # the disk or the network failed, and not the archive
             raise
         problem = "is cut off" if isinstance(error, EOFError) else f"is damaged ({error})"
         raise InputError(f"{path}: the {kind} archive {problem}. Download or compress it again.") from error
-
-
-def _inflate_zstd(stream: BinaryIO, path: str) -> Iterator[bytes]:
-    # Frame by frame, because the library's own stream reader takes a cut-off file for a whole one.
-    zstandard = import_extra("zstandard", "zstd", f"Reading {path}")
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # what `zstd --long=31` needs
-    frame, pending = None, b""
-    while pending := pending or stream.read(_ZSTD_INPUT_BYTES):
-        frame = frame or decompressor.decompressobj()
-        try:
-            block = frame.decompress(pending)
-        except zstandard.ZstdError as error:
-            raise OSError(str(error)) from error
-        frame, pending = (None, frame.unused_data) if frame.eof else (frame, b"")
-        if block:
-            yield block
-    if frame is not None:
-        raise EOFError

@@ -21,7 +21,7 @@ _COLUMN_NUMBER = re.compile(r"[0-9]{1,9}")
 _PADDING = " \t\xa0\ufeff\x1a"
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     lines_above: int
     """How many lines come before the first row."""
     names: list[str]
@@ -42,7 +42,7 @@ def stripped(cells: list[str]) -> list[str]:
     return [cell.strip(_PADDING) for cell in cells]
 
 
-def find_layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
+def find_layout(lines: list[str], kind: str, reading: FileReading) -> CsvLayout:
     """`lines` is the start of the file."""
     hint = _EXCEL_HINT.fullmatch(lines[0])
     start, keys = int(bool(hint)), template_of(reading.options).keys
@@ -74,7 +74,7 @@ def find_layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
     raise reading.error(first.number, f"{explain_missing(missing, first.cells)} {advice}", MissingFieldError)
 
 
-def _named_layout(candidates: list[_Line], lines: list[str], reading: FileReading) -> Layout | None:
+def _named_layout(candidates: list[_Line], lines: list[str], reading: FileReading) -> CsvLayout | None:
     """The header is the first line that has the requested columns, and it decides the delimiter."""
     keys = template_of(reading.options).keys
     folds: list[Callable[[str], str]] = [str, str.casefold]
@@ -85,7 +85,7 @@ def _named_layout(candidates: list[_Line], lines: list[str], reading: FileReadin
         if repeated := [key for key in keys if folded.count(fold(key)) > 1]:
             raise reading.error(number, f"two columns are called {repeated[0]!r}. Rename one.")
         columns = {key: folded.index(fold(key)) for key in keys}
-        return Layout(number, names, columns, _dialect(delimiter, len(names), lines[number - 1 : number + 1]))
+        return CsvLayout(number, names, columns, _dialect(delimiter, len(names), lines[number - 1 : number + 1]))
     return None
 
 
@@ -109,7 +109,7 @@ def _has_numbers_as_names(line: _Line, first: _Line, lines: list[str], keys: tup
     return 2 * sum(any(map(str.isalpha, cell)) for cell in below) > len(below)
 
 
-def _refuse_two_readings(layout: Layout, reading: FileReading) -> None:
+def _refuse_two_readings(layout: CsvLayout, reading: FileReading) -> None:
     """A number may name one column and count another. Only pandas' 0,1,2 is surely a header."""
     names = [name for name in layout.names if name]
     for key, column in layout.columns.items():
@@ -122,7 +122,7 @@ def _refuse_two_readings(layout: Layout, reading: FileReading) -> None:
             )
 
 
-def _numbered_layout(lines: list[str], start: int, delimiters: str, reading: FileReading) -> Layout:
+def _numbered_layout(lines: list[str], start: int, delimiters: str, reading: FileReading) -> CsvLayout:
     """With no header, the delimiter is the one that splits the most rows into equally many cells."""
     body = [line for line in lines[start:] if line.strip()]
     fits = {delimiter: _usual_width(body, delimiter, reading) for delimiter in delimiters}
@@ -143,7 +143,7 @@ def _numbered_layout(lines: list[str], start: int, delimiters: str, reading: Fil
             raise reading.error(start + 1, f"{problem} Check data.text_key and data.delimiter.", MissingFieldError)
     log.info(f"{reading.path} is read as {width} column(s) with no header, so its first row is data.")
     names = [str(number) for number in range(1, width + 1)]
-    return Layout(start, names, columns, _dialect(delimiter, width, body), has_header=False)
+    return CsvLayout(start, names, columns, _dialect(delimiter, width, body), has_header=False)
 
 
 def _usual_width(lines: list[str], delimiter: str, reading: FileReading) -> tuple[int, float]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TextIO
 
-from bitnet_jax.data.reading.csv_layout import Layout, find_layout, stripped
+from bitnet_jax.data.reading.csv_layout import CsvLayout, find_layout, stripped
 from bitnet_jax.data.reading.fields import Records
 from bitnet_jax.data.reading.options import FileReading, MissingFieldError
 from bitnet_jax.data.reading.preferences import keys_to_look_for
@@ -23,7 +23,7 @@ def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> 
     if not start.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), min(reading.options.line_limit, 2**31 - 1)))
-    layout = (_layout if reading.options.objective == "next_token" else _whole_layout)(lines, kind, reading)
+    layout = (_layout if reading.options.form == "text" else _whole_layout)(lines, kind, reading)
     quotes = reading.options.quotes
     if quotes is False or (quotes is None and _has_literal_quotes(lines[layout.lines_above :], layout, reading)):
         layout.dialect["quoting"] = csv.QUOTE_NONE
@@ -44,7 +44,7 @@ def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> 
             yield line, {key: cells[column] for key, column in layout.columns.items()}
 
 
-def _layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
+def _layout(lines: list[str], kind: str, reading: FileReading) -> CsvLayout:
     """That of the columns which the settings name, or else of a column of conversations."""
     try:
         layout = find_layout(lines, kind, reading)
@@ -62,7 +62,7 @@ def _layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
     return layout._replace(columns=companions | layout.columns)
 
 
-def _whole_layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
+def _whole_layout(lines: list[str], kind: str, reading: FileReading) -> CsvLayout:
     """With every column, under its own name and in lower case."""
     problems = []
     for key in keys_to_look_for(reading.options):
@@ -74,12 +74,12 @@ def _whole_layout(lines: list[str], kind: str, reading: FileReading) -> Layout:
             continue
         columns = {fold(name): column for fold in (str.lower, str) for column, name in enumerate(layout.names) if name}
         return layout._replace(columns=columns | layout.columns)
-    if reading.options.objective == "dpo":
+    if reading.options.form == "pairs":
         raise reading.error(1, "DPO needs a header with the columns chosen and rejected. Name them so.")
     raise problems[0]
 
 
-def _has_literal_quotes(lines: list[str], layout: Layout, reading: FileReading) -> bool:
+def _has_literal_quotes(lines: list[str], layout: CsvLayout, reading: FileReading) -> bool:
     """Whether quotes are plain text in this TSV: they don't parse as quoting, yet each line is a whole row."""
     rows = [line for line in lines if line.strip()]
     if layout.dialect["delimiter"] != "\t" or any(row.count("\t") != len(layout.names) - 1 for row in rows):
@@ -97,7 +97,7 @@ def _has_literal_quotes(lines: list[str], layout: Layout, reading: FileReading) 
     return False
 
 
-def _rows(text: TextIO, layout: Layout, reading: FileReading) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: TextIO, layout: CsvLayout, reading: FileReading) -> Iterator[tuple[int, list[str]]]:
     limit = reading.options.max_record_bytes
     first, size = layout.lines_above + 1, 0
 

@@ -14,7 +14,7 @@ from bitnet_jax.data.reading.options import FileReading, MissingFieldError, Part
 from bitnet_jax.data.reading.parquet import parquet_records
 from bitnet_jax.data.reading.plain import text_documents
 from bitnet_jax.data.reading.records import record_documents, requiring_fields
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -55,8 +55,8 @@ def _documents(file: InputFile, reading: FileReading) -> Iterator[Part]:
         if decoding.is_binary(head, options.encoding):
             _leave_out(file, kind, head)
             return
-        if kind == "text" and options.objective != "next_token":
-            problem = f"{file.path} is read as plain text, and train.objective={options.objective} needs records"
+        if kind == "text" and options.form != "text":
+            problem = f"{file.path} is read as plain text, and train.objective needs records of {options.form}"
             if file.is_named or options.format == "text":
                 raise InputError(f"{problem}. Name a JSONL, JSON, CSV or Parquet file, or set data.format.")
             log.warning(f"{problem}, so it is left out.")
@@ -74,7 +74,7 @@ def _documents(file: InputFile, reading: FileReading) -> Iterator[Part]:
                 yield from record_documents(table_records(text, whole_lines, kind, reading), reading)
             else:
                 records = json_records(text, start, kind, reading)
-                may_be_stray = not (file.is_named or options.skip_bad_records) and options.objective == "next_token"
+                may_be_stray = not (file.is_named or options.skip_bad_records) and options.form == "text"
                 yield from record_documents(requiring_fields(records, reading) if may_be_stray else records, reading)
 
 

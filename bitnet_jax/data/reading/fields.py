@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from bitnet_jax.config import DataConfig, SourceConfig
 from bitnet_jax.data.prompts import CLOSING, OPENING
 from bitnet_jax.data.reading.options import BadRecord, ReadOptions
-from bitnet_jax.data.rendering import Renderer
 from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
+from bitnet_jax.data.rendering.renderer import Renderer
 
 REPEATED = object()
 """The value of a key that a record has twice."""

@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 from bitnet_jax.data.files import InputFile
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ class ReadOptions:
     max_record_bytes: int
     prompt_key: str | None = None
     packing: str = "whole"
-    objective: str = "next_token"
-    """That of `train`."""
+    form: str = "text"
+    """The objective's form of data: text, pairs or prompts."""
     needs_answer: bool = False
     """Whether the reward is `exact_answer`."""
 

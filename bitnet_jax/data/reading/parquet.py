@@ -36,7 +36,7 @@ def parquet_records(handle: BinaryIO, size: int, reading: FileReading) -> Record
 
 
 def _columns(names: list[str], reading: FileReading) -> list[str]:
-    if reading.options.objective != "next_token":
+    if reading.options.form != "text":
         return names
     is_chat = reading.renderer is not None and not set(CONVERSATION_KEYS).isdisjoint(names)
     columns = [name for name in names if name in (*CONVERSATION_KEYS, *COMPANION_KEYS)] if is_chat else []

@@ -10,8 +10,7 @@ from bitnet_jax.data.framed import Form, FramedRecord
 from bitnet_jax.data.reading.decoding import with_lf
 from bitnet_jax.data.reading.fields import REPEATED, field_values, look_up, parse_template
 from bitnet_jax.data.reading.options import BadRecord, FileReading, ReadOptions
-from bitnet_jax.data.rendering import Conversation, read_conversation
-from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
+from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS, Conversation, read_conversation
 from bitnet_jax.data.rendering.pieces import Piece, shared_length
 
 SIDES = ("chosen", "rejected")
@@ -22,7 +21,7 @@ _NAME_THE_PROMPT = f"Put it in one of {', '.join(PROMPT_KEYS[:4])}, or name its 
 
 def keys_to_look_for(options: ReadOptions) -> tuple[str, ...]:
     """A table's header has one of these fields or templates."""
-    if options.objective == "dpo":
+    if options.form == "pairs":
         return SIDES[:1]
     return (named,) if (named := _named_prompt(options)) else PROMPT_KEYS
 
@@ -41,7 +40,7 @@ class PreferenceDocuments:
             raise BadRecord("the record isn't an object with fields. Check data.format.")
         if repeated := [key for key, value in record.items() if value is REPEATED]:
             raise BadRecord(f"the field {repeated[0]!r} is there twice. Keep one.")
-        return (self._pair(record) if self._options.objective == "dpo" else self._prompt(record)).to_bytes()
+        return (self._pair(record) if self._options.form == "pairs" else self._prompt(record)).to_bytes()
 
     def _prompt(self, record: dict[str, Any]) -> FramedRecord:
         fields = json.loads(json.dumps(record, default=str))  # Parquet may hold dates.

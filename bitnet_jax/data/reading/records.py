@@ -23,9 +23,9 @@ from bitnet_jax.data.reading.fields import (
 )
 from bitnet_jax.data.reading.options import BadRecord, FileReading, MissingFieldError, Part
 from bitnet_jax.data.reading.preferences import PreferenceDocuments
-from bitnet_jax.data.rendering import Renderer, read_conversation
-from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
+from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS, read_conversation
 from bitnet_jax.data.rendering.pieces import Kind, Piece
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
 
 _RECORDS_SEARCHED = 100
@@ -34,7 +34,7 @@ _WRITTEN_LIST = re.compile(r"\s*\[\s*\{")
 
 
 def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
-    documents = _Documents(reading) if reading.options.objective == "next_token" else PreferenceDocuments(reading)
+    documents = _Documents(reading) if reading.options.form == "text" else PreferenceDocuments(reading)
     for number, (place, record) in enumerate(records):
         try:
             content = documents.of(record)

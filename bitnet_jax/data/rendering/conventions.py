@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from bitnet_jax.data.tokenizers import PretrainedTokenizer, Tokenizer
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.pretrained import PretrainedTokenizer
 
 TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 

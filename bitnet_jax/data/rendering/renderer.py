@@ -13,8 +13,7 @@ from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.data.rendering.messages import Conversation, read_conversation
 from bitnet_jax.data.rendering.pieces import Kind, Piece, SpecialTokens, shared_length
 from bitnet_jax.data.rendering.turns import ChatTemplate
-from bitnet_jax.data.tokenizers import Tokenizer
-from bitnet_jax.data.tokenizers.base import Place, as_utf8
+from bitnet_jax.data.tokenizers.base import Place, Tokenizer, as_utf8
 from bitnet_jax.errors import InputError
 
 Content = str | Conversation | Sequence[Mapping[str, Any]]
@@ -74,12 +73,12 @@ class Renderer:
     def encode(self, pieces: Sequence[Piece]) -> Rendered:
         ids: list[int] = []
         scored: list[bool] = []
-        for number, stretch in enumerate(_stretches(pieces)):
-            if stretch[0].kind == Kind.SPECIAL:
-                ids.append(self.special_tokens[stretch[0].text])
-                scored.append(stretch[0].is_scored)
+        for number, span in enumerate(_spans(pieces)):
+            if span[0].kind == Kind.SPECIAL:
+                ids.append(self.special_tokens[span[0].text])
+                scored.append(span[0].is_scored)
             else:
-                own_ids, own_scored = self._encode_stretch(stretch, is_first=number == 0)
+                own_ids, own_scored = self._encode_span(span, is_first=number == 0)
                 ids += own_ids
                 scored += own_scored
         text, bos_id = "".join(piece.text for piece in pieces), self.conventions.bos_id
@@ -158,27 +157,27 @@ class Renderer:
     def _spellings(self) -> dict[int, bytes]:
         return {token: spelling.encode() for spelling, token in self.special_tokens.items()}
 
-    def _encode_stretch(self, stretch: list[Piece], is_first: bool) -> tuple[list[int], list[bool]]:
+    def _encode_span(self, span: list[Piece], is_first: bool) -> tuple[list[int], list[bool]]:
         """It is encoded whole, as other programs do. A token that spans two pieces goes with the later one."""
-        place: Place = "within" if stretch[0].kind == Kind.APART else "first" if is_first else "after_token"
-        texts = list(itertools.accumulate(piece.text for piece in stretch))
+        place: Place = "within" if span[0].kind == Kind.APART else "first" if is_first else "after_token"
+        texts = list(itertools.accumulate(piece.text for piece in span))
         ids, scored = self.tokenizer.encode_part(texts[-1], place), list[bool]()
-        for piece, text in zip(stretch[:-1], texts, strict=False):
+        for piece, text in zip(span[:-1], texts, strict=False):
             alone = self.tokenizer.encode_part(text, place)
             count, spellings = shared_length(ids, alone), self.tokenizer.token_bytes
             room = sum(len(spellings[token]) for token in alone[count:])  # What follows may split its last tokens.
             while room and count < len(ids) and len(spellings[ids[count]]) <= room:
                 room, count = room - len(spellings[ids[count]]), count + 1
             scored += [piece.is_scored] * (count - len(scored))
-        return ids, scored + [stretch[-1].is_scored] * (len(ids) - len(scored))
+        return ids, scored + [span[-1].is_scored] * (len(ids) - len(scored))
 
 
-def _stretches(pieces: Sequence[Piece]) -> list[list[Piece]]:
+def _spans(pieces: Sequence[Piece]) -> list[list[Piece]]:
     """Each is a special token, or text that is encoded in one go."""
-    stretches: list[list[Piece]] = []
+    spans: list[list[Piece]] = []
     for piece in pieces:
-        if stretches and piece.kind == Kind.TEXT and stretches[-1][0].kind != Kind.SPECIAL:
-            stretches[-1].append(piece)
+        if spans and piece.kind == Kind.TEXT and spans[-1][0].kind != Kind.SPECIAL:
+            spans[-1].append(piece)
         else:
-            stretches.append([piece])
-    return stretches
+            spans.append([piece])
+    return spans

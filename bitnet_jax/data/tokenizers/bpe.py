@@ -108,7 +108,7 @@ def train_bpe(sample: Sequence[str], vocab_size: int) -> BpeTokenizer:
 
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(_learnable_stretches(sample, vocab_size)),
+        sentence_iterator=iter(_learnable_spans(sample, vocab_size)),
         model_writer=model,
         model_type="bpe",
         vocab_size=vocab_size,
@@ -137,7 +137,7 @@ def train_bpe(sample: Sequence[str], vocab_size: int) -> BpeTokenizer:
     return tokenizer
 
 
-def _learnable_stretches(sample: Sequence[str], vocab_size: int) -> list[str]:
+def _learnable_spans(sample: Sequence[str], vocab_size: int) -> list[str]:
     """`sample`, split at the characters that are left to byte fallback.
 
     SentencePiece fails when the characters alone outnumber the vocabulary, so the choice among them is made here.
@@ -150,5 +150,5 @@ def _learnable_stretches(sample: Sequence[str], vocab_size: int) -> list[str]:
     room = (vocab_size - _RESERVED_TOKENS) * 3 // 4
     # Without a piece of its own, a space would fall back to the bytes of U+2581.
     kept = [" ", *(chr(point) for point in ranked[:covering] if point != ord(" "))][:room]
-    stretch = re.compile(f"[{re.escape(''.join(kept))}]+")
-    return [" ", *itertools.chain.from_iterable(map(stretch.findall, sample))]
+    span = re.compile(f"[{re.escape(''.join(kept))}]+")
+    return [" ", *itertools.chain.from_iterable(map(span.findall, sample))]

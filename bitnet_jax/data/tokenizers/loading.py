@@ -1,19 +1,36 @@
-"""A tokenizer from its stored files, or from its settings."""
+"""A tokenizer from its stored files, or from its settings: a file, a folder or the Hugging Face Hub."""
 
+import codecs
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data.chat_templates import load_template, spelled_tokens
 from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, TEMPLATE_VERSION, Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, BpeTokenizer
-from bitnet_jax.data.tokenizers.fetching import fetch_files
-from bitnet_jax.data.tokenizers.pretrained import PretrainedTokenizer, pretrained_from_files
+from bitnet_jax.data.tokenizers.pretrained import (
+    CONFIG_FILE,
+    JSON_FILE,
+    SPECIAL_TOKENS_FILE,
+    TEMPLATE_FILE,
+    PretrainedTokenizer,
+    pretrained_from_files,
+)
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer, CharTokenizer
 from bitnet_jax.errors import InputError, check_format_version
+from bitnet_jax.system.files import explain_read_errors
+from bitnet_jax.system.hub import hub_file
 
 ESTIMATED_CHAR_VOCABULARY = 128
+_MODEL_NAMES = (JSON_FILE, MODEL_FILE, "spiece.model", "sentencepiece.bpe.model")
+_COMPANIONS = (CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE)
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
+_LARGEST_FILE_BYTES = 256 << 20
+_Locate = Callable[[str], Path | None]
 
 
 def tokenizer_from_files(files: Mapping[str, bytes], origin: str) -> Tokenizer:
@@ -85,3 +102,40 @@ def planned_vocab_size(config: TokenizerConfig) -> int:
         return tokenizer.vocab_size
     added = with_chat_template(ByteTokenizer(), config.chat_template).added_tokens
     return (config.vocab_size if config.kind == "bpe" else ESTIMATED_CHAR_VOCABULARY) + len(added)
+
+
+def fetch_files(location: str) -> dict[str, bytes]:
+    """The content of each file, under the name that it has in a stored tokenizer."""
+    path = Path(location).expanduser()
+    if path.is_file():
+        content = _read(path) or b""
+        is_json = path.suffix.lower() == ".json" or content.removeprefix(codecs.BOM_UTF8).startswith(b"{")
+        # Only a file with a standard name is read with the files beside it, which may belong to another tokenizer.
+        companions = _read_all(_COMPANIONS, path.parent.joinpath) if path.name in _MODEL_NAMES else {}
+        return companions | {JSON_FILE if is_json else MODEL_FILE: content}
+    if path.is_dir():
+        in_run = path / "tokenizer"
+        locate: _Locate = (in_run if (in_run / DESCRIPTION_FILE).is_file() else path).joinpath
+        if own := _read_all((DESCRIPTION_FILE,), locate):
+            return own | _read_all((JSON_FILE, MODEL_FILE, *_COMPANIONS), locate)
+    elif (name := _HUB_NAME.fullmatch(location)) and path.suffix not in (".json", ".model"):
+        locate = partial(hub_file, name[1], revision=name[2])
+    else:
+        raise InputError(f"tokenizer.path={location} doesn't exist. Name a file, a folder or a Hugging Face model.")
+    for model in _MODEL_NAMES:
+        if (found := _read(locate(model))) is not None:
+            return _read_all(_COMPANIONS, locate) | {model if model == JSON_FILE else MODEL_FILE: found}
+    raise InputError(f"{location} has no {JSON_FILE} or {MODEL_FILE}. Check the name in tokenizer.path.")
+
+
+def _read_all(names: tuple[str, ...], locate: _Locate) -> dict[str, bytes]:
+    return {name: content for name in names if (content := _read(locate(name))) is not None}
+
+
+def _read(path: Path | None) -> bytes | None:
+    with explain_read_errors(path):
+        if path is None or not path.exists():
+            return None
+        if path.stat().st_size > _LARGEST_FILE_BYTES:
+            raise InputError(f"{path} is too large to be a tokenizer. Check tokenizer.path.")
+        return path.read_bytes()

@@ -11,27 +11,25 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from bitnet_jax.backends.grid import TERNARY, grid_of
+from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config.schema import ADAPTER_FORMATS, EXPORT_FORMATS, FILE_FORMATS, ModelConfig
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.formats import ollama
 from bitnet_jax.formats.checksums import write_export_file
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.exporting import target
-from bitnet_jax.formats.exporting.comparing import ROUNDING, first_difference
 from bitnet_jax.formats.exporting.destination import checked_destination, writing_export
 from bitnet_jax.formats.exporting.limits import GGUF_FORMATS, check_exportable
-from bitnet_jax.formats.gguf.adapter import write_gguf_adapter
-from bitnet_jax.formats.gguf.types import TERNARY_TYPES
-from bitnet_jax.formats.gguf.writer import write_gguf_model
+from bitnet_jax.formats.exporting.target import ROUNDING, first_difference
+from bitnet_jax.formats.gguf.container import TERNARY_TYPES
+from bitnet_jax.formats.gguf.writer import write_gguf_adapter, write_gguf_model
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.hf.peft import with_peft_adapters, write_peft
 from bitnet_jax.formats.hf.writer import write_transformers
-from bitnet_jax.formats.latent_floats import LATENT_PREFIX
 from bitnet_jax.formats.names import unnamed_tensors
-from bitnet_jax.formats.opening import Name, open_file, open_model
+from bitnet_jax.formats.opening import LATENT_PREFIX, Name, open_file, open_model
 from bitnet_jax.lora.merging import base_of, merged
-from bitnet_jax.model.tensors import projection_shapes
-from bitnet_jax.quant.grid import TERNARY, grid_of
 from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import explain_out_of_memory
 from bitnet_jax.weights.stored import StoredModel

@@ -1,19 +1,18 @@
 """Which models each format can hold. A runtime that lacks a feature loads the file anyway, and writes nonsense."""
 
+from bitnet_jax.backends.grid import TERNARY, grid_of
+from bitnet_jax.backends.tensors import projection_shapes, quantized_names
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.data import Tokenizer
+from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.exporting.target import departures
 from bitnet_jax.formats.gguf import rope
+from bitnet_jax.formats.gguf.container import TYPES, type_for_codes
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
-from bitnet_jax.formats.gguf.types import TYPES, type_for_codes
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.ollama import has_own_engine, lacking_types
 from bitnet_jax.formats.vocabulary import tokenizer_json
-from bitnet_jax.model.quantizing import quantized_names
-from bitnet_jax.model.tensors import projection_shapes
-from bitnet_jax.quant import Quantizer
-from bitnet_jax.quant.grid import TERNARY, grid_of
+from bitnet_jax.quantizers import ends_as_absmean
 
 GGUF_FORMATS = ("gguf", "gguf-adapter", "ollama")
 _NEEDS_QWENS_TOKENIZER = (
@@ -54,10 +53,10 @@ def check_exportable(
         reasons += _beyond_i2_s(config) if ternary_type == "I2_S" else []
     if config.activation_bits not in (8, None):
         reasons.append("Its activations would have 8 bits. Train with model.activation_bits=8.")
-    if format == "hf-latent" and not Quantizer.of(config).ends_as_absmean:
+    if format == "hf-latent" and not ends_as_absmean(config.quantizer):
         reasons.append("transformers would quantize by the mean. Train with model.quantizer=absmean, or export as hf.")
     is_packed = format == "hf" and fits_bitlinear(config)
-    if is_packed and any(outputs % 4 for _, outputs in projection_shapes(config).values()):
+    if is_packed and any(outputs % 4 for *_, outputs in projection_shapes(config).values()):
         reasons.append(
             "transformers packs four rows in a byte. Make model.width, model.ffn and model.kv_heads times a head's "
             "size multiples of 4, or export as hf-latent."
@@ -79,7 +78,7 @@ def check_exportable(
 
 def _beyond_gguf(config: ModelConfig) -> list[str]:
     grid, shapes = grid_of(config), projection_shapes(config)
-    sizes = {config.scale_group or shapes[name][0] for name in quantized_names(config)}
+    sizes = {config.scale_group or shapes[name][-2] for name in quantized_names(config)}
     if all(type_for_codes(grid, size) for size in sizes):
         return []
     heads = "" if config.heads_fill_width else ", heads x head_dim"
@@ -91,7 +90,7 @@ def _beyond_i2_s(config: ModelConfig) -> list[str]:
     shapes, block = projection_shapes(config), TYPES["I2_S"].values
     if config.per_channel or config.scale_group:
         return ["I2_S has one scale for each matrix, so no model.per_channel or model.scale_group. Use Q2_0, or hf."]
-    if odd := [shapes[name][0] for name in quantized_names(config) if shapes[name][0] % block]:
+    if odd := [shapes[name][-2] for name in quantized_names(config) if shapes[name][-2] % block]:
         return [f"I2_S needs model.width and model.ffn to be multiples of {block}, not {odd[0]}. Use another type."]
     return []
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from bitnet_jax.formats import grids
 from bitnet_jax.formats.gguf import two_bits
+from bitnet_jax.formats.gguf.container import TQ_TYPES, TYPES
 from bitnet_jax.formats.gguf.two_bits import TWO_BIT_TYPES
-from bitnet_jax.formats.gguf.types import TQ_TYPES, TYPES
 from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Tensor, damaged, unsupported
 from bitnet_jax.weights.latent import by_scale
 

@@ -6,18 +6,28 @@ token of the vocabulary.
 
 import contextlib
 import itertools
+import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGUFValueType as ValueType
 
+from bitnet_jax.backends.grid import EIGHT_BITS, FOUR_BITS, TERNARY, Grid
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.gguf.types import Q2_TYPES, TYPES, UNREADABLE_TYPES, byte_size
-from bitnet_jax.formats.tensor_files import Chunks, Layout, Tensor, as_bytes, damaged, opened, stamp_of, unsupported
+from bitnet_jax.formats.tensor_files import (
+    Chunks,
+    Tensor,
+    TypeAndShape,
+    as_bytes,
+    damaged,
+    opened,
+    stamp_of,
+    unsupported,
+)
 
 _MAGIC = b"GGUF"
 _STRING, _ARRAY = ValueType.STRING, ValueType.ARRAY
@@ -28,10 +38,52 @@ _VALUE_TYPES = {
     bytes: _ARRAY,
     np.int32: ValueType.INT32,
 }  # Where the package would choose another.
-_TYPE_NAMES = {kind.number: name for name, kind in TYPES.items()}
 
 Entry = tuple[str, tuple[int, ...], int, int]
 """A tensor's name, shape, type and offset."""
+
+
+class TensorType(NamedTuple):
+    number: int
+    values: int
+    """In a block."""
+    size: int
+    """A block's bytes."""
+    trailer: int = 0
+    """The bytes that follow a tensor's last block."""
+
+
+TYPES = {kind.name: TensorType(kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()} | {
+    "Q2_0": TensorType(42, 64, 18),
+    "PQ2_0": TensorType(142, 128, 34),  # Prism's. Its first files have Q2_0's number.
+    "I2_S": TensorType(36, 128, 32, trailer=32),  # bitnet.cpp's. The trailer starts with the one float32 scale.
+}
+_TYPE_NAMES = {kind.number: name for name, kind in TYPES.items()}
+UNREADABLE_TYPES = {38: "TL1", 41: "Q1_0", 143: "PTQ1_0"}
+TQ_TYPES, Q2_TYPES = ("TQ1_0", "TQ2_0"), ("Q2_0", "PQ2_0")
+TERNARY_TYPES = (*TQ_TYPES, "Q2_0", "I2_S", "Q4_0")
+"""Those that a ternary model can be exported in."""
+CODE_TYPES = {**dict.fromkeys((*TERNARY_TYPES, "F16"), TERNARY), "Q4_0": FOUR_BITS, "Q8_0": EIGHT_BITS}
+"""The codes that each type is written with."""
+_FILE_TYPES = {"Q2_0": 41, "I2_S": 40}
+
+
+def file_type(kind: str) -> int:
+    """general.file_type of a file that is mostly of this type."""
+    return _FILE_TYPES.get(kind) or int(gguf.LlamaFileType[f"MOSTLY_{kind}"])
+
+
+def byte_size(layout: TypeAndShape) -> int:
+    kind = TYPES[layout.type]
+    return math.prod(layout.shape) // kind.values * kind.size + kind.trailer
+
+
+def type_for_codes(
+    grid: Grid, inputs_per_scale: int, ternary_type: str = "TQ2_0", without: Collection[str] = ()
+) -> str | None:
+    """The smallest type that has room for the codes, and in which no block would need two scales."""
+    kinds = (kind for kind in (ternary_type, "Q2_0", "Q4_0", "Q8_0", "F16") if kind not in without)
+    return next((k for k in kinds if grid.within(CODE_TYPES[k]) and inputs_per_scale % TYPES[k].values == 0), None)
 
 
 class _Header:
@@ -91,7 +143,7 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if number in UNREADABLE_TYPES or number not in _TYPE_NAMES:
             raise unsupported(path, f"the tensor type {UNREADABLE_TYPES.get(number, number)}")
         kind = renamed.get(_TYPE_NAMES[number], _TYPE_NAMES[number])
-        size = byte_size(Layout(kind, shape))
+        size = byte_size(TypeAndShape(kind, shape))
         if shape[-1] % TYPES[kind].values or offset != end or name in tensors:
             raise damaged(path, f"the place of {name} doesn't fit the shapes")
         if start + offset + size > stamp[0]:
@@ -106,7 +158,7 @@ def _has_wide_blocks(entries: list[Entry], total: int, alignment: int) -> bool:
     ends = [*(entry[3] for entry in entries), total][1:]
     for (_, shape, number, offset), end in zip(entries, ends, strict=True):
         if number == TYPES["Q2_0"].number:
-            usual, wide = (0 <= end - offset - byte_size(Layout(kind, shape)) < alignment for kind in Q2_TYPES)
+            usual, wide = (0 <= end - offset - byte_size(TypeAndShape(kind, shape)) < alignment for kind in Q2_TYPES)
             if usual != wide:
                 return wide
     return False
@@ -120,7 +172,7 @@ class _Writer(gguf.GGUFWriter):
 
 
 def write_gguf(
-    path: Path, architecture: str, metadata: Mapping[str, Any], layouts: Mapping[str, Layout], chunks: Chunks
+    path: Path, architecture: str, metadata: Mapping[str, Any], layouts: Mapping[str, TypeAndShape], chunks: Chunks
 ) -> None:
     """A lone int is written as uint32, one in a list as int32, and a float as float32."""
     with contextlib.closing(_Writer(path, architecture)) as writer:

@@ -12,22 +12,37 @@ import numpy as np
 
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.checks import check_model
-from bitnet_jax.data import tokenizer_from_files
+from bitnet_jax.core.quant import Quantizer
+from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import sampling
-from bitnet_jax.formats.architectures import ARCHITECTURES, GGUF_RELU2, architecture_of, describe_unknown
+from bitnet_jax.formats.checksums import check_seal
 from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer
 from bitnet_jax.formats.gguf.blocks import GRID_SOURCE, decode_codes, decode_floats, interleaved_order
-from bitnet_jax.formats.gguf.container import read_gguf
-from bitnet_jax.formats.gguf.seal import check_seal
-from bitnet_jax.formats.gguf.types import Q2_TYPES, TQ_TYPES
+from bitnet_jax.formats.gguf.container import Q2_TYPES, TQ_TYPES, read_gguf
 from bitnet_jax.formats.grids import find_sharing, find_table_group, found_ternary
-from bitnet_jax.formats.names import gguf_name, matrices, parts, stored_as
-from bitnet_jax.formats.sizes import check_vocabulary, checked_size, model_config
-from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, stamp_of_model, unsupported
-from bitnet_jax.quant import Quantizer
+from bitnet_jax.formats.names import (
+    ARCHITECTURES,
+    GGUF_RELU2,
+    architecture_of,
+    describe_unknown,
+    gguf_name,
+    matrices,
+    parts,
+    stored_as,
+)
+from bitnet_jax.formats.tensor_files import (
+    Tensor,
+    check_inventory,
+    check_vocabulary,
+    checked_size,
+    damaged,
+    model_config,
+    stamp_of_model,
+    unsupported,
+)
 from bitnet_jax.weights.latent import from_codes
 from bitnet_jax.weights.stored import Projection, StoredModel
 
@@ -161,7 +176,7 @@ def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], ori
     known = {"tie_head": is_tied, "activation": activation, **ARCHITECTURES[block].settings}
     config = model_config(origin, keys, SIZE_KEYS, len(tensors), **known)
     neutral = {
-        **dict.fromkeys(("rope.dimension_count", "attention.value_length"), (config.head_dim,)),
+        **dict.fromkeys(("rope.dimension_count", "attention.value_length"), (config.head_size,)),
         **dict.fromkeys(("expert_count", "expert_used_count"), (0,)),
         "rope.scaling.finetuned": (False, True),
         **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_beta_slow"), (1,)),
@@ -186,7 +201,7 @@ def _read_projection(config: ModelConfig, tensors: Mapping[str, Tensor], layer: 
     def in_our_order(matrix_IO: np.ndarray) -> np.ndarray:
         if architecture_of(config) != "llama" or name not in ("query", "key") or matrix_IO.shape[1] == 1:
             return matrix_IO
-        return matrix_IO.take(np.argsort(interleaved_order(tensor.shape[0], config.head_dim)), axis=1)
+        return matrix_IO.take(np.argsort(interleaved_order(tensor.shape[0], config.head_size)), axis=1)
 
     if config.is_float(layer, name):
         return Projection(in_our_order(decode_floats(tensor).T * np.float32(factor)), None)

@@ -10,7 +10,7 @@ from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.config.fields import build
 from bitnet_jax.config.rope import check_rope_scaling
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.architectures import architecture_of, gguf_architecture_of
+from bitnet_jax.formats.names import architecture_of, gguf_architecture_of
 from bitnet_jax.formats.tensor_files import damaged, unsupported
 
 SLOWDOWNS_TENSOR = "rope_freqs.weight"
@@ -45,7 +45,7 @@ def scaling_metadata(config: ModelConfig) -> dict[str, Any]:
 def scaling_tensors(config: ModelConfig) -> dict[str, np.ndarray]:
     if not (scaling := config.rope_scaling) or scaling.rope_type != "llama3":
         return {}
-    return {SLOWDOWNS_TENSOR: np.array(scaling.slowdowns(config.head_dim, config.rope_base), "<f4")}
+    return {SLOWDOWNS_TENSOR: np.array(scaling.slowdowns(config.head_size, config.rope_base), "<f4")}
 
 
 def scaling_from_keys(keys: Mapping[str, Any], config: ModelConfig, origin: str) -> RopeScaling | None:
@@ -76,10 +76,10 @@ def scaling_from_tensor(
         factor = max(1.0, float(f"{slowdowns.max():.6g}"))
         yield from (RopeScaling("llama3", factor, 2**power) for power in range(1, 31))
 
-    if len(slowdowns) != config.head_dim // 2:
-        raise damaged(origin, f"{SLOWDOWNS_TENSOR} doesn't fit heads of {config.head_dim:,} values")
+    if len(slowdowns) != config.head_size // 2:
+        raise damaged(origin, f"{SLOWDOWNS_TENSOR} doesn't fit heads of {config.head_size:,} values")
     for scaling in candidates():
-        if np.allclose(slowdowns, scaling.slowdowns(config.head_dim, config.rope_base), rtol=1e-4, atol=0):
+        if np.allclose(slowdowns, scaling.slowdowns(config.head_size, config.rope_base), rtol=1e-4, atol=0):
             return scaling
     raise unsupported(origin, f"a {SLOWDOWNS_TENSOR} that isn't Llama 3's scaling")
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from gguf import TokenType
 
-from bitnet_jax.data import Tokenizer, tokenizer_from_files
 from bitnet_jax.data.chat_templates import BUILT_IN
-from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, END_OF_TEXT, FORMAT_VERSION
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, END_OF_TEXT, FORMAT_VERSION, Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK
+from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers.pretrained import JSON_FILE, steps_of
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import sampling, vocabulary
 from bitnet_jax.formats.tensor_files import damaged, unsupported
 from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Pieces
-from bitnet_jax.weights.stored import Conventions
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"

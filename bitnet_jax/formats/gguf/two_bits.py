@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from bitnet_jax.formats.gguf.types import TYPES
+from bitnet_jax.formats.gguf.container import TYPES
 from bitnet_jax.formats.grids import magnitudes, transposed
 from bitnet_jax.formats.tensor_files import Tensor, damaged
 

@@ -9,23 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from bitnet_jax.backends.grid import TERNARY, Grid, grid_of
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.errors import InputError
+from bitnet_jax.core.quant import Quantizer
+from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.formats import sampling
-from bitnet_jax.formats.architectures import architecture_of, gguf_architecture_of
+from bitnet_jax.formats.checksums import BLANK_SEAL, SEAL_KEY, seal
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf.blocks import encode_codes, encode_floats, interleaved_order
-from bitnet_jax.formats.gguf.container import read_gguf, write_gguf
+from bitnet_jax.formats.gguf.container import CODE_TYPES, TYPES, file_type, read_gguf, type_for_codes, write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
-from bitnet_jax.formats.gguf.seal import BLANK_SEAL, SEAL_KEY, seal
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
-from bitnet_jax.formats.gguf.types import CODE_TYPES, TYPES, file_type, type_for_codes
 from bitnet_jax.formats.grids import split_ternary
-from bitnet_jax.formats.names import Part, gguf_name, parts
-from bitnet_jax.formats.tensor_files import Chunks, Layout
-from bitnet_jax.quant import Quantizer
-from bitnet_jax.quant.grid import TERNARY, Grid, grid_of
+from bitnet_jax.formats.names import Part, architecture_of, gguf_architecture_of, gguf_name, parts
+from bitnet_jax.formats.tensor_files import Chunks, TypeAndShape
+from bitnet_jax.lora.adapters import as_pairs
 from bitnet_jax.system.console import with_progress
 from bitnet_jax.weights.latent import by_scale, effective_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges
@@ -71,8 +70,8 @@ def write_gguf_model(
     architecture = gguf_architecture_of(config)
     commonest = max(used, key=used.count)
     metadata = _metadata(model, architecture, title, file_type(commonest))
-    layouts = {gguf_name(part.layer, part.name): Layout(kind, part.shape) for part, kind in types.items()}
-    layouts |= {name: Layout("F32", values.shape) for name, values in rope.scaling_tensors(config).items()}
+    layouts = {gguf_name(part.layer, part.name): TypeAndShape(kind, part.shape) for part, kind in types.items()}
+    layouts |= {name: TypeAndShape("F32", values.shape) for name, values in rope.scaling_tensors(config).items()}
     write_gguf(path, architecture, metadata | {SEAL_KEY: BLANK_SEAL}, layouts, _chunks(model, types, table_group))
     seal(path, read_gguf(path)[1])
 
@@ -94,7 +93,7 @@ def _announce_fallback(config: ModelConfig, wanted: str, used: list[str]) -> Non
 
 def _metadata(model: StoredModel, architecture: str, title: str, file_type: int) -> dict[str, Any]:
     config = model.config
-    ours = vars(config) | {"kv_heads": config.kv_head_count, "head_dim": int(config.head_dim)}
+    ours = config.resolved
     ours |= {"rope_base": float(config.rope_base), "norm_eps": float(config.norm_eps)}
     sizes = {key: ours[name] for name, key in SIZE_KEYS.items()}
     sizes |= {
@@ -140,7 +139,7 @@ def with_outputs_reordered(config: ModelConfig, name: str, matrix_IO: np.ndarray
     """As llama.cpp's RoPE needs them, for a projection, its scales or its adapter."""
     if architecture_of(config) != "llama" or name not in ("query", "key") or matrix_IO.shape[1] == 1:
         return matrix_IO
-    return matrix_IO.take(interleaved_order(matrix_IO.shape[1], config.head_dim), axis=1)
+    return matrix_IO.take(interleaved_order(matrix_IO.shape[1], config.head_size), axis=1)
 
 
 def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
@@ -169,3 +168,26 @@ def _fits_float16(scale: np.ndarray) -> np.ndarray:
     """The smallest float16 values have few digits, so among those it must be exact."""
     is_exact = np.clip(scale, 0, 1).astype(np.float16) == scale
     return ((scale >= _SCALE_RANGE[0]) | is_exact) & (scale <= _SCALE_RANGE[1])
+
+
+def write_gguf_adapter(model: StoredModel, path: Path, title: str) -> None:
+    """It is read back and compared."""
+    adapters, tensors = model.adapters, {}
+    assert adapters and adapters.lora.rank
+    for layer in range(model.config.layers):
+        for name, (a_LIR, b_LRO) in as_pairs(adapters.params).items():
+            tensors[gguf_name(layer, name, "weight.lora_a")] = np.asarray(a_LIR[layer].T, "<f4")
+            b_RO = with_outputs_reordered(model.config, name, b_LRO[layer])
+            tensors[gguf_name(layer, name, "weight.lora_b")] = np.asarray(b_RO.T, "<f4")
+    metadata = {
+        "general.type": "adapter",
+        "general.name": title,
+        "adapter.type": "lora",
+        "adapter.lora.alpha": float(adapters.lora.scale * adapters.lora.rank),
+        DETAILS_KEY: json.dumps(describe(model)),
+    }
+    layouts = {name: TypeAndShape("F32", values.shape) for name, values in tensors.items()}
+    write_gguf(path, gguf_architecture_of(model.config), metadata, layouts, tensors.items())
+    written = read_gguf(path)[1]
+    if not all(np.array_equal(written[name].values(), values) for name, values in tensors.items()):
+        raise BitnetError("Read back, the adapters differ from their source, so the export was discarded.")

@@ -8,9 +8,8 @@ from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.config.fields import convert
 from bitnet_jax.config.rope import ROPE_TYPES
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.architectures import ARCHITECTURES, architecture_of, describe_unknown
-from bitnet_jax.formats.sizes import checked_size, model_config
-from bitnet_jax.formats.tensor_files import unsupported
+from bitnet_jax.formats.names import ARCHITECTURES, architecture_of, describe_unknown
+from bitnet_jax.formats.tensor_files import checked_size, model_config, unsupported
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +154,7 @@ def fits_bitlinear(config: ModelConfig) -> bool:
 
 def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:
     """Every size is written out, because transformers' defaults describe other models."""
-    kind, ours = architecture_of(config), vars(config) | {"kv_heads": config.kv_head_count}
+    kind, ours = architecture_of(config), config.resolved
     ours["rope_scaling"] = config.rope_scaling and config.rope_scaling.settings
     mode = "offline" if packed else "online"
     quantization = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": mode}

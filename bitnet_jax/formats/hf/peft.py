@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import LoraConfig, ModelConfig
 from bitnet_jax.config.fields import build
 from bitnet_jax.data.tokenizers.pretrained import TEMPLATE_FILE
@@ -15,9 +16,8 @@ from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, write_export
 from bitnet_jax.formats.details import describe, read_details
 from bitnet_jax.formats.hf.safetensors import read_safetensors, write_safetensors
 from bitnet_jax.formats.names import hf_name
-from bitnet_jax.formats.tensor_files import Layout, check_inventory, damaged, json_bytes, read_json, unsupported
+from bitnet_jax.formats.tensor_files import TypeAndShape, check_inventory, damaged, json_bytes, read_json, unsupported
 from bitnet_jax.lora.adapters import as_pairs, as_params
-from bitnet_jax.model.tensors import projection_shapes
 from bitnet_jax.weights.stored import Adapters, BaseIdentity, StoredModel
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -51,7 +51,7 @@ def write_peft(model: StoredModel, folder: Path) -> None:
     }
     folder.mkdir(parents=True)
     (folder / ADAPTER_CONFIG).write_bytes(json_bytes(config))
-    layouts = {name: Layout("F32", array.shape) for name, array in tensors.items()}
+    layouts = {name: TypeAndShape("F32", array.shape) for name, array in tensors.items()}
     write_safetensors(folder / ADAPTER_WEIGHTS, layouts, tensors.items())
     reach = {"context": model.config.context, "window": model.config.window}
     base = {"stamp": adapters.base.stamp, "fingerprints": adapters.base.fingerprints}

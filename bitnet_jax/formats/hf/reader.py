@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.checks import check_model
-from bitnet_jax.data import Tokenizer, tokenizer_from_files
-from bitnet_jax.data.tokenizers.loading import DESCRIPTION_FILE
+from bitnet_jax.core.quant import Quantizer
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, Tokenizer
+from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, exported_files, sha256_of
 from bitnet_jax.formats.details import ExportDetails, read_details
@@ -21,12 +24,16 @@ from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
 from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
 from bitnet_jax.formats.hf.safetensors import read_safetensors
 from bitnet_jax.formats.names import hf_name, matrices, parts, stored_as
-from bitnet_jax.formats.sizes import check_vocabulary
-from bitnet_jax.formats.tensor_files import Tensor, check_inventory, damaged, read_json, stamp_of_model
-from bitnet_jax.model.tensors import projection_shapes
-from bitnet_jax.quant import Quantizer
+from bitnet_jax.formats.tensor_files import (
+    Tensor,
+    check_inventory,
+    check_vocabulary,
+    damaged,
+    read_json,
+    stamp_of_model,
+)
 from bitnet_jax.weights.latent import from_codes, from_latent
-from bitnet_jax.weights.stored import Conventions, Projection, StoredModel, row_ranges
+from bitnet_jax.weights.stored import Projection, StoredModel, row_ranges
 
 log = logging.getLogger(__name__)
 

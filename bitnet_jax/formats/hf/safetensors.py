@@ -9,8 +9,8 @@ from typing import Any
 from bitnet_jax.formats.tensor_files import (
     PLAIN_TYPES,
     Chunks,
-    Layout,
     Tensor,
+    TypeAndShape,
     as_bytes,
     damaged,
     opened,
@@ -34,7 +34,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         entries = {name: entry for name, entry in json.loads(header).items() if name != "__metadata__"}
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-            layout = Layout(entry["dtype"], tuple(map(int, entry["shape"])))
+            layout = TypeAndShape(entry["dtype"], tuple(map(int, entry["shape"])))
             size = _size(layout) if layout.type in PLAIN_TYPES else entry["data_offsets"][1] - end
             if entry["data_offsets"] != [end, end + size]:
                 raise ValueError(f"the place of {name} doesn't fit its shape")
@@ -50,7 +50,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def write_safetensors(path: Path, layouts: Mapping[str, Layout], chunks: Chunks) -> None:
+def write_safetensors(path: Path, layouts: Mapping[str, TypeAndShape], chunks: Chunks) -> None:
     entries: dict[str, Any] = {}
     end = 0
     # The widest types first, so that every tensor is aligned.
@@ -67,5 +67,5 @@ def write_safetensors(path: Path, layouts: Mapping[str, Layout], chunks: Chunks)
             cursors[name] += file.write(as_bytes(array))
 
 
-def _size(layout: Layout) -> int:
+def _size(layout: TypeAndShape) -> int:
     return math.prod(layout.shape) * PLAIN_TYPES[layout.type].itemsize

@@ -6,16 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import TokenizerConfig
-from bitnet_jax.data import Tokenizer
-from bitnet_jax.data.rendering.conventions import TOKEN_ROLES, conventions_of
-from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
+from bitnet_jax.data.rendering.conventions import TOKEN_ROLES, Conventions, conventions_of
+from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE
-from bitnet_jax.data.tokenizers.pretrained import CONFIG_FILE, JSON_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.data.tokenizers.pretrained import (
+    CONFIG_FILE,
+    JSON_FILE,
+    SPECIAL_TOKENS_FILE,
+    TEMPLATE_FILE,
+    PretrainedTokenizer,
+)
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import sampling
 from bitnet_jax.formats.tensor_files import json_bytes, read_json, unsupported
 from bitnet_jax.formats.vocabulary import tokenizer_json
-from bitnet_jax.weights.stored import Conventions, StoredModel
+from bitnet_jax.weights.stored import StoredModel
 
 GENERATION_FILE = "generation_config.json"
 TEXT_FILES = (JSON_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, GENERATION_FILE)

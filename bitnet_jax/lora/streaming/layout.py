@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.backends.grid import grid_of
+from bitnet_jax.backends.packed import Packed, fits_two_bits, words_shape
+from bitnet_jax.backends.tensors import Tensor, projection_shapes
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.model import Tree
-from bitnet_jax.model.tensors import Tensor, projection_shapes
-from bitnet_jax.quant import Floats, Packed, Quantized, Quantizer
-from bitnet_jax.quant.grid import grid_of
-from bitnet_jax.quant.packing import fits_two_bits, words_shape
-from bitnet_jax.weights.stored import StoredModel
-from bitnet_jax.weights.variables import block_variables
+from bitnet_jax.core.model import Tree
+from bitnet_jax.core.quant import Quantized, Quantizer
+from bitnet_jax.weights.stored import StoredModel, block_params
 
 PAGE_BYTES = 4096
 """Direct I/O reads whole pages."""
@@ -31,8 +30,8 @@ def page_aligned(size: int) -> np.ndarray:
         raise MemoryError(f"can't allocate {size:,} bytes") from error
 
 
-class Layout:
-    """A block's frozen variables, one array after another in the order of their names.
+class LayerLayout:
+    """A block's frozen parameters, one array after another: the floats and then the projections, each by name.
 
     `float_type` is that of the projections that aren't quantized.
     """
@@ -41,26 +40,30 @@ class Layout:
         def array(dtype: str, *shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
-        def projection(tensor: Tensor) -> Floats | Quantized | Packed:
+        def projection(tensor: Tensor) -> Any:
+            *experts, inputs, outputs = tensor.shape
             if config.weights == "float" or tensor.name in config.float_projections:
-                return Floats(array(float_type, *tensor.shape))
-            groups, outputs = Quantizer.of(config).scale_shape(*tensor.shape)[0], tensor.shape[1]
+                return array(float_type, *tensor.shape)
+            groups = Quantizer.of(config).scale_shape(inputs, outputs)[0]
             if not is_packed:
-                return Quantized(array("i1", *tensor.shape), array("<f4", groups, outputs))
-            scale = array("<f4", groups, outputs) if groups > 1 else array("<f4", outputs)
-            return Packed(array("<u4", *words_shape(*tensor.shape)), scale)
+                return Quantized(array("i1", *tensor.shape), array("<f4", *experts, groups, outputs))
+            scale = array("<f4", *experts, *[groups] * (groups > 1), outputs)
+            return Packed(array("<u4", *experts, *words_shape(inputs, outputs)), scale)
 
         self.float_type, is_packed = float_type, config.weights == "ternary" and fits_two_bits(grid_of(config))
-        self.shapes = block_variables(config, lambda tensor: array("<f4", *tensor.shape), projection)
+        self.shapes = block_params(config, lambda tensor: array("<f4", *tensor.shape), projection)
         self._leaves, self._structure = jax.tree.flatten(self.shapes)
-        self._offsets, end = [], 0
-        for leaf in self._leaves:
-            self._offsets.append(end)
+        is_projection = jax.tree.leaves(
+            block_params(config, lambda _: False, lambda tensor: jax.tree.map(lambda _: np.True_, projection(tensor)))
+        )
+        self._offsets, end = [0] * len(self._leaves), 0
+        for index in np.argsort(is_projection, kind="stable"):
+            self._offsets[index], leaf = end, self._leaves[index]
             end += math.ceil(leaf.size * leaf.dtype.itemsize / _ARRAY_ALIGNMENT) * _ARRAY_ALIGNMENT
         self.size = math.ceil(end / PAGE_BYTES) * PAGE_BYTES
 
     @staticmethod
-    def of(stored: StoredModel) -> "Layout":
+    def of(stored: StoredModel) -> "LayerLayout":
         """A float model takes 16 bits a weight where that is exact, as it is for most that are published."""
         config = stored.config
         exact = ["bfloat16", "float16"] if config.weights == "float" else []
@@ -71,10 +74,10 @@ class Layout:
             with np.errstate(over="ignore"):
                 # The first row rules a type out at little cost.
                 exact = [kind for kind in exact if _fits(values[:1], kind) and _fits(values, kind)]
-        return Layout(config, *exact[:1])
+        return LayerLayout(config, *exact[:1])
 
     def view(self, block: np.ndarray) -> Tree:
-        """The variables, as arrays that share the block's memory."""
+        """The parameters, as arrays that share the block's memory."""
         places = zip(self._leaves, self._offsets, strict=True)
         arrays = [np.ndarray(leaf.shape, leaf.dtype, block.data, offset) for leaf, offset in places]
         return jax.tree.unflatten(self._structure, arrays)
@@ -87,11 +90,7 @@ class Layout:
 
 def widened(layer: Tree) -> Tree:
     """A float base may be held in 16 bits, and the kernels take float32."""
-    return jax.tree.map(
-        lambda node: Floats(node.values_IO.astype(jnp.float32)) if isinstance(node, Floats) else node,
-        layer,
-        is_leaf=lambda node: isinstance(node, Floats),
-    )
+    return jax.tree.map(lambda x: jnp.float32(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, layer)
 
 
 def _fits(values: np.ndarray, float_type: str) -> bool:

@@ -11,14 +11,14 @@ from typing import Protocol
 import jax
 import numpy as np
 
+from bitnet_jax.core.model import Tree
 from bitnet_jax.lora.streaming.layout import page_aligned
-from bitnet_jax.model import Tree
 
 Visits = Generator[tuple[int, Tree], None, None]
 
 
 @dataclass
-class Traffic:
+class ReadTotals:
     """Totals over the layers that have been handed out."""
 
     bytes_read: int = 0
@@ -26,7 +26,7 @@ class Traffic:
 
 
 class Layers(Protocol):
-    traffic: Traffic
+    read_totals: ReadTotals
 
     def visit(self, order: Sequence[int]) -> Visits:
         """Each layer's index and variables. `order` starts with all the layers, from first to last.
@@ -39,7 +39,7 @@ class Layers(Protocol):
 
 class Resident:
     def __init__(self, layers: list[Tree]) -> None:
-        self._layers, self.traffic = layers, Traffic()
+        self._layers, self.read_totals = layers, ReadTotals()
 
     def visit(self, order: Sequence[int]) -> Visits:
         return ((index, self._layers[index]) for index in order)
@@ -55,7 +55,7 @@ class ReadAhead:
         self, load: Callable[[int, np.ndarray], Tree], layers: int, layer_bytes: int, buffers: int, drives: int
     ) -> None:
         """`load` reads a layer through a buffer, and puts it on the device."""
-        self.traffic = Traffic()
+        self.read_totals = ReadTotals()
         self._load, self._layers = load, layers
         self._free = [page_aligned(layer_bytes) for _ in range(buffers)]
         self._loading: deque[tuple[np.ndarray, Future[Tree]]] = deque()
@@ -69,8 +69,8 @@ class ReadAhead:
                 buffer, loaded = self._loading[0]
                 since = time.perf_counter()
                 weights = loaded.result()
-                self.traffic.wait_seconds += time.perf_counter() - since
-                self.traffic.bytes_read += len(buffer)
+                self.read_totals.wait_seconds += time.perf_counter() - since
+                self.read_totals.bytes_read += len(buffer)
                 yield index, weights
                 # On a CPU the arrays are the buffer. Deleted, a late use fails, where it would see another layer.
                 for array in jax.tree.leaves(weights):

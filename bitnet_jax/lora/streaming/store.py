@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.core.model import Tree
 from bitnet_jax.errors import InputError
 from bitnet_jax.lora.identity import read_base
-from bitnet_jax.lora.streaming.layout import Layout
-from bitnet_jax.model import Tree
+from bitnet_jax.lora.streaming.layout import LayerLayout
 from bitnet_jax.system.console import format_bytes, showing_progress
-from bitnet_jax.system.files import cache_folder, explain_write_errors
-from bitnet_jax.system.locks import file_lock
+from bitnet_jax.system.files import cache_folder, explain_write_errors, file_lock
 from bitnet_jax.system.storage import Location
 from bitnet_jax.weights.stored import StoredModel
 
@@ -67,7 +66,7 @@ def open_store(stored: StoredModel, roots: Sequence[str]) -> Store:
             unsupported = "Start no other run on it until the store is built."
             with file_lock(folders[0] / "lock", if_busy=busy, wait=True, if_unsupported=unsupported):
                 if _needs_building(folders):  # Another process may have built it meanwhile.
-                    _build(stored, Layout.of(stored), folders)
+                    _build(stored, LayerLayout.of(stored), folders)
     return _read(folders, stored.config)
 
 
@@ -101,7 +100,7 @@ def _read(folders: list[Path], config: ModelConfig) -> Store:
         by_drive = {manifest.pop("drive"): folder for folder, manifest in manifests.items()}
         store = Store([by_drive[drive] for drive in range(len(folders))], **manifests[folders[0]])
         agree = all(manifest == manifests[folders[0]] for manifest in manifests.values())
-        layer_bytes = Layout(config, store.float_type).size
+        layer_bytes = LayerLayout(config, store.float_type).size
         if not agree or (store.layer_bytes, len(store.checksums)) != (layer_bytes, layers):
             raise ValueError
     except (KeyError, TypeError, ValueError) as error:
@@ -114,7 +113,7 @@ def _read(folders: list[Path], config: ModelConfig) -> Store:
     return store
 
 
-def _build(stored: StoredModel, layout: Layout, folders: list[Path]) -> None:
+def _build(stored: StoredModel, layout: LayerLayout, folders: list[Path]) -> None:
     layers, checksums = stored.config.layers, list[str]()
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,8 @@
 """An event file that mirrors metrics.jsonl, with one event for each row."""
 
 import io
-import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import IO, Any
 
 from bitnet_jax.config import Config
@@ -12,7 +11,6 @@ from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.metrics_log import UPLOAD_SECONDS, Row
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".bitnet_jax"
-_HEADER, _FOOTER = 12, 4  # A record's length and its checksum, and the content's checksum.
 
 
 class TensorBoard:
@@ -36,14 +34,8 @@ class TensorBoard:
         # A TensorBoard that is already open takes this as the sign to forget what it has read.
         restart = self._event_type(wall_time=time.time(), step=0, session_log={"status": "START"})
         self._records.write(restart.SerializeToString())
-        older = self._older_events()
         for row in rows:
-            event = self._event(row)
-            old, record = next(older, (None, b""))
-            if old and (old.step, old.summary.SerializeToString()) == (event.step, event.summary.SerializeToString()):
-                self._output.write(record)  # It has the row's true time.
-            else:
-                self._records.write(event.SerializeToString())
+            self._records.write(self._event(row).SerializeToString())
         self._publish()
         for file in self._older[:-1]:
             file.remove()
@@ -68,20 +60,3 @@ class TensorBoard:
     def _event(self, row: Row) -> Any:
         values = [{"tag": key, "simple_value": number(value)} for key, value in row.items() if key != "step"]
         return self._event_type(wall_time=time.time(), step=row["step"], summary={"value": values})
-
-    def _older_events(self) -> Iterator[tuple[Any, bytes]]:
-        """Each with its record, up to where a crash cut the file short."""
-        from google.protobuf.message import DecodeError
-
-        content, start = self._older[-1].read() if self._older else b"", 0
-        while start + _HEADER <= len(content):
-            end = start + _HEADER + struct.unpack_from("<Q", content, start)[0] + _FOOTER
-            if end > len(content):
-                return
-            try:
-                event = self._event_type.FromString(content[start + _HEADER : end - _FOOTER])
-            except DecodeError:
-                return
-            if event.HasField("summary"):
-                yield event, content[start:end]
-            start = end

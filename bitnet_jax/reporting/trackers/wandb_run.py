@@ -15,7 +15,6 @@ from typing import Any
 from bitnet_jax.config import Config, flatten
 from bitnet_jax.errors import InputError
 from bitnet_jax.reporting.history import number
-from bitnet_jax.reporting.trackers.wandb_offline import last_logged_step
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.metrics_log import Row
 
@@ -54,15 +53,12 @@ class WeightsAndBiases:
         self._pending: Row = {}
 
         home = Path(os.environ.get("WANDB_DIR") or folder.root.local or tempfile.gettempdir())
-        is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
-        if is_offline:  # A process that was killed couldn't say how far it got.
-            logs = (home / "wandb").glob(f"offline-run-*/run-{self._id}.wandb")
-            self._sent_step = max([self._sent_step, *map(last_logged_step, logs)])
+        self._is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
         *_, parent, name = folder.root.url.split("/")
         group = parent if re.fullmatch(r"seed-\d+", name) else None  # As in an ablation.
         self._run = wandb.init(
             id=self._id,
-            resume=None if is_offline else "allow",
+            resume=None if self._is_offline else "allow",
             project=os.environ.get("WANDB_PROJECT") or "bitnet-jax",
             name=os.environ.get("WANDB_NAME") or (f"{group}/{name}" if group else name),
             group=os.environ.get("WANDB_RUN_GROUP") or group,
@@ -72,7 +68,7 @@ class WeightsAndBiases:
             reinit="create_new",  # Leaves alone a run that the user's own code has open.
             settings=wandb.Settings(console="off", quiet=True),
         )
-        if not is_offline:
+        if not self._is_offline:
             self._sent_step = max(self._run.step - 1, 0)
 
     def catch_up(self, rows: Iterable[Row]) -> None:
@@ -111,6 +107,8 @@ class WeightsAndBiases:
         row, self._pending = self._pending, {}
         self._run.log(row, step=row["step"], commit=True)
         self._sent_step = row["step"]
+        if self._is_offline:  # There is no server to ask how far a killed process got.
+            self._save_state()
 
     def _save_state(self) -> None:
         self._state_file.write_json({"id": self._id, "sent_step": self._sent_step}, STATE_VERSION)

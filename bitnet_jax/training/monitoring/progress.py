@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from bitnet_jax.config import EvalConfig
+from bitnet_jax.core.step import StepMetrics
+from bitnet_jax.errors import InputError
 from bitnet_jax.runs.metrics_log import Row
-from bitnet_jax.training.step import StepMetrics
 
 # A finite loss this many times that of guessing at random is as dead as a NaN.
 BLOWN_UP_FACTOR = 10
@@ -24,7 +27,7 @@ class Progress:
     loss_count: float = 0
     grad_norm: float | None = None
     step_values: dict[str, list[float]] = field(default_factory=dict)
-    """What the method measured at each step, such as the reward."""
+    """Each step's further metrics: the objective's, what the blocks sowed, and the reward."""
 
     timed_steps: int = 0
     timed_seconds: float = 0.0
@@ -40,6 +43,8 @@ class Progress:
     stopped_early: bool = False
 
     def add_step(self, metrics: StepMetrics, seconds: float, vocab_size: int, values: Row) -> None:
+        for name, array in metrics.others.items() if metrics.applied else ():
+            values = values | {"/".join([name, *map(str, at)]): float(value) for at, value in np.ndenumerate(array)}
         for name, value in values.items():
             self.step_values.setdefault(name, []).append(value)
         loss, applied = float(metrics.loss), bool(metrics.applied)
@@ -101,7 +106,10 @@ def take_training_row(
         "step_time_average_ms": 1000 * progress.timed_seconds / progress.timed_steps,
         "data_wait_time_ms": 1000 * sum(interval.data_waits) / steps,
         "data_wait_max_ms": 1000 * max(interval.data_waits),
-    } | {name: sum(values) / len(values) for name, values in progress.step_values.items()}
+    }
+    if taken := [name for name in progress.step_values if name in row or name.startswith("val_")]:
+        raise InputError(f"The objective returns the metric {taken[0]}, a name that the run uses itself. Rename it.")
+    row |= {name: sum(values) / len(values) for name, values in progress.step_values.items()}
     progress.loss_sum, progress.loss_count, progress.grad_norm, progress.step_values = 0.0, 0, None, {}
     interval.step_times, interval.data_waits, interval.earlier_times = [], [], times[-fewest_timed:]
     return row

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.config import Config, ModelConfig
-from bitnet_jax.kernels import chosen_variant
-from bitnet_jax.ops.cpu.linear import Fusion, no_gain, project
+from bitnet_jax.backends.kernels.library import chosen_variant
+from bitnet_jax.backends.native import Fusion, no_gain, project
+from bitnet_jax.backends.tensors import forward_flops
+from bitnet_jax.config import Config
 from bitnet_jax.system.devices import Device
 
 # Dense 16-bit TFLOP/s of one JAX device, from the makers' data sheets, by part of its name. The first match counts.
@@ -21,17 +22,6 @@ _PEAK_TERAFLOPS = {
 }
 _SHAPES = {"cpu": (4096, 512, 1536), "gpu": (8192, 8192, 8192), "tpu": (8192, 8192, 8192)}
 _REPEATS = 5
-
-
-def forward_flops(model: ModelConfig, vocab_size: int) -> dict[str, float]:
-    """Of one token's forward matmuls; the backward pass takes twice as many. Attention counts only the keys seen."""
-    kv_width, seen = model.kv_head_count * model.head_dim, min(model.window or model.context, model.context)
-    mean_keys = seen - seen * (seen - 1) / (2 * model.context)
-    return {
-        "projections": 2 * model.layers * model.width * (2 * model.attention_width + 2 * kv_width + 3 * model.ffn),
-        "attention": 4 * model.layers * model.attention_width * mean_keys,
-        "head": 2 * model.width * vocab_size,
-    }
 
 
 def training_flops(config: Config, vocab_size: int) -> float:

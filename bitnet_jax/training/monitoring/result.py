@@ -1,6 +1,5 @@
 """How a run ended: summary.json, and what `train` returns."""
 
-import dataclasses
 import hashlib
 import platform
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bitnet_jax.model import Tree
+from bitnet_jax.core.model import Tree
 from bitnet_jax.runs.checkpoints import by_path
 from bitnet_jax.system.devices import device_name
 from bitnet_jax.system.storage import Location
@@ -76,7 +75,7 @@ def summarize(
         **{name: getattr(progress, name) for name in carried},
         "checkpoint_step": checkpoint_step,
         "weights_sha256": weights_sha256(params),
-        **dataclasses.asdict(plan.compute),
+        **plan.compute.summary,
         "mesh": dict(plan.mesh.shape),
         "devices": [f"{device.platform}:{device.id} {device_name(device)}" for device in plan.mesh.devices.flat],
         "versions": versions(),

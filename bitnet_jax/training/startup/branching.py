@@ -3,38 +3,26 @@
 import dataclasses
 import logging
 import math
+from operator import attrgetter
 from typing import Any
 
-from bitnet_jax.config import Config, checked, flatten
-from bitnet_jax.config.branches import COMPUTE_KEYS, LEARNING_KEYS
-from bitnet_jax.config.loading import given_settings
-from bitnet_jax.config.upgrading import as_begun
+from bitnet_jax.config import Config, checked
+from bitnet_jax.config.loading import as_begun, given_settings
+from bitnet_jax.config.schema import INHERITED_KEYS, RULES
 from bitnet_jax.errors import InputError
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.parent import Parent, open_parent
 from bitnet_jax.training.monitoring.progress import Progress
-from bitnet_jax.training.schedules import make_schedule
+from bitnet_jax.training.optimizers import make_schedule
 from bitnet_jax.training.startup.resume import changed_settings
 
 log = logging.getLogger(__name__)
-
-# Neither the checkpoint's arrays nor its place in the data depend on these.
-_MAY_CHANGE = (
-    "optimizer.",
-    "distill.",
-    "dpo.",
-    "grpo.kl",
-    "grpo.reward",
-    "run.seed",
-    "train.float_steps",
-    "train.ramp_steps",
-)
 
 
 def inherit(config: Config, resumed: RunFolder | None) -> tuple[Config, RunFolder]:
     """The complete config, and the run that completed it: the parent, or the branch itself once it has begun."""
     if resumed and resumed.read_record().branch:
-        return _completed(config, resumed.read_config()), resumed
+        return checked(_filled(config, resumed.read_config())), resumed
     parent = open_parent(config.run)
     if resumed:
         raise InputError(f"{resumed.root} holds a run that is no branch. Set run.dir to a new folder.")
@@ -43,14 +31,10 @@ def inherit(config: Config, resumed: RunFolder | None) -> tuple[Config, RunFolde
         config = as_begun(config, saved)
     given = given_settings(config)
     # LoRA's base may have moved. Its fingerprint is compared instead.
-    may_change = (*_MAY_CHANGE, *COMPUTE_KEYS, *["model.init_from"] * bool(saved.lora.rank))
-    conflicts = [
-        change
-        for key, change in changed_settings(saved, _filled(config, saved)).items()
-        if key in given
-        and key.startswith(LEARNING_KEYS)
-        and (key == "optimizer.name" or not key.startswith(may_change))
-    ]
+    fixed = {
+        key for key in given if RULES[key].change == "never" and not (key == "model.init_from" and saved.lora.rank)
+    }
+    conflicts = [change for key, change in changed_settings(saved, _filled(config, saved)).items() if key in fixed]
     if conflicts:
         raise InputError(
             f"A branch can't change these settings of {parent.folder.root}:"
@@ -60,24 +44,15 @@ def inherit(config: Config, resumed: RunFolder | None) -> tuple[Config, RunFolde
         )
     if config.train.steps:
         check_length(parent.step, config.train.steps)
-    return _completed(config, saved), parent.folder
-
-
-def _completed(config: Config, saved: Config) -> Config:
-    return checked(_filled(config, saved))
+    return checked(_filled(config, saved)), parent.folder
 
 
 def _filled(config: Config, saved: Config) -> Config:
     given = given_settings(config)
-    taken = {key for key in flatten(saved) if key.startswith(LEARNING_KEYS) and key not in (*given, *COMPUTE_KEYS)}
     if given.get("optimizer.schedule", "wsd") != "wsd":
-        saved = dataclasses.replace(saved, optimizer=dataclasses.replace(saved.optimizer, decay_fraction=None))
-    for section, name in (key.split(".") for key in taken):
-        value = getattr(getattr(saved, section), name)
-        config = dataclasses.replace(
-            config, **{section: dataclasses.replace(getattr(config, section), **{name: value})}
-        )
-    return dataclasses.replace(config, implied=frozenset())
+        saved = saved.with_settings({"optimizer.decay_fraction": None})
+    taken = {key: attrgetter(key)(saved) for key in INHERITED_KEYS if key not in given}
+    return dataclasses.replace(config.with_settings(taken), implied=frozenset())
 
 
 def check_length(first_step: int, total_steps: int) -> None:
@@ -120,15 +95,13 @@ def take_checkpoint(folder: RunFolder, config: Config, record: RunRecord) -> dic
     old = Progress(**parent.progress)
     # Its best step and its metrics are its own. The interval's loss carries over, so that the next row is whole.
     new = Progress(old.step, skipped_updates=old.skipped_updates, bad_streak=old.bad_streak, evaluated_step=old.step)
-    is_same_course = record.data == inherited.data and not any(
-        key.startswith(LEARNING_KEYS) and key not in COMPUTE_KEYS for key in changes
-    )
+    is_same_course = record.data == inherited.data and changes.keys().isdisjoint(INHERITED_KEYS)
     if record.data_start != parent.step:
         new.loss_sum, new.loss_count, new.grad_norm = old.loss_sum, old.loss_count, old.grad_norm
         new.step_values = old.step_values
     if is_same_course and record.total_steps == inherited.total_steps and not old.stopped_early:
         new.loss_to_beat, new.evaluations_without_gain = old.loss_to_beat, old.evaluations_without_gain
-        new.evaluated_step = old.evaluated_step  # An interrupt may have put one off.
+        new.evaluated_step = old.evaluated_step  # An interrupt may have put an evaluation off.
     parent.copy_checkpoint(folder, dataclasses.asdict(new))
     return dataclasses.asdict(new)
 

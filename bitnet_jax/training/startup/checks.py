@@ -5,19 +5,19 @@ import math
 
 import jax
 
+from bitnet_jax.backends.kernels.library import thread_count
 from bitnet_jax.config import Config
-from bitnet_jax.config.branches import parent_and_step
-from bitnet_jax.data import Corpus
-from bitnet_jax.data.batch import Batch
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.core.step import TrainState
+from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.prompts import require_scored_text
 from bitnet_jax.errors import InputError
-from bitnet_jax.kernels import thread_count
 from bitnet_jax.runs.manifest import CheckpointFolder
-from bitnet_jax.system import inspection
-from bitnet_jax.system.devices import describe_devices
+from bitnet_jax.runs.parent import parent_and_step
+from bitnet_jax.system.devices import describe_devices, devices_of
+from bitnet_jax.training.objectives import objective_of, rows_per_step
+from bitnet_jax.training.optimizers import warmup_steps
 from bitnet_jax.training.plan import TrainingPlan
-from bitnet_jax.training.schedules import steps_until_ternary, warmup_steps
-from bitnet_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ def count_steps(config: Config, corpus: Corpus, data_start: int = 0) -> int:
         require_validation(corpus, "eval.patience")
     for role, streams in (("training", corpus.train), ("validation", corpus.validation)):
         for name, stream in streams.items():
-            if len(stream) and train.objective != "grpo":
+            if len(stream) and objective_of(config).data != "prompts":
                 require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
     corpus.report_long_records(config.model.context)
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
-    steps = train.steps or data_start + math.ceil(samples / config.rows_per_step)
+    steps = train.steps or data_start + math.ceil(samples / rows_per_step(config))
     if steps >= 2**31:
         raise InputError(f"train.epochs comes to {steps:,} steps, and the most is 2^31 - 1. Lower it.")
-    if steps_until_ternary(config) >= steps:
+    if config.steps_until_ternary >= steps:
         raise InputError(
             f"train.float_steps and train.ramp_steps take up all {steps} steps, so none would be ternary. Lower them."
         )
@@ -62,7 +62,7 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int, data_start: in
         * (0 < scored < trained)
     )
     start = f"Resuming at step {first_step:,} of {steps:,}" if first_step else f"Starting {steps:,} steps"
-    epochs = (steps - data_start) * config.rows_per_step / corpus.samples_per_epoch(config.model.context)
+    epochs = (steps - data_start) * rows_per_step(config) / corpus.samples_per_epoch(config.model.context)
     log.info(f"{start}, {tokens_per_step:,} tokens each ({epochs:.2f} epochs).")
     if not held_out:
         log.info("With no validation text, nothing is evaluated, and the last checkpoint is the model.")
@@ -71,16 +71,16 @@ def announce(plan: TrainingPlan, corpus: Corpus, first_step: int, data_start: in
     if warmup_steps(config.optimizer, steps) >= steps:
         log.warning("The run ends before optimizer.warmup_steps, so it never reaches optimizer.lr.")
     # A forward pass costs about a third of a training step.
-    is_long = held_out > 3 * (config.eval.every or 0) * tokens_per_step and config.train.objective != "grpo"
+    is_long = held_out > 3 * (config.eval.every or 0) * tokens_per_step and plan.objective.data != "prompts"
     if config.eval.every and steps > config.eval.every and is_long:
         log.warning("Evaluation will take longer than training. Raise eval.every, or hold out less text.")
 
 
-def warn_of_unkept_steps(plan: TrainingPlan, shelf: CheckpointFolder, first_step: int) -> None:
+def warn_of_unkept_steps(plan: TrainingPlan, checkpoints: CheckpointFolder, first_step: int) -> None:
     """A branch says nothing of the steps before it, which the config that it shares with its parent may name."""
     run, wanted = plan.config.run, plan.config.checkpoint.keep_steps
     branch_step = (parent_and_step(run.branch_from)[1] or 0) if run.branch_from else 0
-    if gone := [step for step in wanted if branch_step < step < first_step and step not in shelf.steps()]:
+    if gone := [step for step in wanted if branch_step < step < first_step and step not in checkpoints.steps()]:
         log.warning("checkpoint.keep_steps comes too late for %s: the run has passed, and kept no checkpoint.", gone)
     if beyond := [step for step in wanted if step > plan.total_steps]:
         log.warning("The run ends at step %d, before %s of checkpoint.keep_steps.", plan.total_steps, beyond)
@@ -89,7 +89,7 @@ def warn_of_unkept_steps(plan: TrainingPlan, shelf: CheckpointFolder, first_step
 def prove_device(plan: TrainingPlan, matmuls: dict[str, int], state: TrainState, batch: Batch) -> None:
     """After a real step, say where its arrays are and what it multiplied."""
     jax.block_until_ready(state)
-    devices, wanted = inspection.devices_of((state, batch)), plan.config.run.device
+    devices, wanted = devices_of((state, batch)), plan.config.run.device
     if wanted != "auto" and {device.platform for device in devices} != {wanted}:
         raise InputError(
             f"run.device={wanted}, but the arrays are on {describe_devices(devices)}. Check JAX_PLATFORMS."
@@ -103,5 +103,4 @@ def prove_device(plan: TrainingPlan, matmuls: dict[str, int], state: TrainState,
         "Matmul path: %s (the step holds %s matmuls), with the backward pass in %s.", compute.matmul, held, backward
     )
     kernels = f" Native kernels: {compute.kernels}, on {thread_count()} threads." if compute.kernels else ""
-    kernels = " Kernels: Triton." if compute.kernels == "triton" else kernels
     log.info("Attention: %s.%s", compute.attention, kernels)

@@ -5,12 +5,13 @@ import logging
 
 from jax.sharding import Mesh
 
+from bitnet_jax.backends.choosing import choose_for_run
 from bitnet_jax.config import Config, override
-from bitnet_jax.data import Corpus
+from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.preference_rows import with_preference_rows
-from bitnet_jax.ops.choosing import choose_for_run
-from bitnet_jax.system import inspection
-from bitnet_jax.training.distributed import hosts
+from bitnet_jax.system.devices import memory_limit
+from bitnet_jax.training import hosts
+from bitnet_jax.training.objectives import objective_of
 from bitnet_jax.training.plan import TrainingPlan, with_records
 from bitnet_jax.training.runner import step_bytes
 from bitnet_jax.training.startup.warm_start import WarmStart
@@ -45,15 +46,15 @@ def fit_context(
             context = context // 2 // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE
     answer_tokens = config.grpo.max_new_tokens - (corpus.needed_context - config.model.context)
     is_shortened = config.model.context // 4 <= answer_tokens < config.grpo.max_new_tokens
-    if config.train.objective == "grpo" and "grpo.max_new_tokens" in start.unset and is_shortened:
+    if objective_of(config).data == "prompts" and "grpo.max_new_tokens" in start.unset and is_shortened:
         log.info(f"grpo.max_new_tokens is {answer_tokens}: the longest prompt leaves no more of the context.")
         config = override(config, [f"grpo.max_new_tokens={answer_tokens}"])
-        corpus = with_preference_rows(corpus, config)
+        corpus = with_preference_rows(corpus, "prompts", answer_tokens)
     return config, corpus
 
 
 def _fits(config: Config, vocab_size: int, mesh: Mesh, teacher: StoredModel | None) -> bool:
-    limit = hosts.from_primary(lambda: inspection.memory_limit(mesh.local_devices[0], len(mesh.local_devices)))
+    limit = hosts.from_primary(lambda: memory_limit(mesh.local_devices[0], len(mesh.local_devices)))
     compute = choose_for_run(with_records(config, True), mesh)
     plan = TrainingPlan(config, vocab_size, config.train.steps or 1, mesh, compute, teacher=teacher, has_records=True)
     return limit is None or (step_bytes(plan) or limit) <= MEMORY_SHARE * limit

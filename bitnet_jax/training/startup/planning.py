@@ -1,29 +1,36 @@
 """From a complete config to its program, its corpus and its first state. Nothing is written to a run folder."""
 
 import dataclasses
+import logging
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from bitnet_jax.data import Corpus, planned_vocab_size
+from bitnet_jax.backends.choosing import Compute, choose_for_run
+from bitnet_jax.config import Config
+from bitnet_jax.config.conversion import ConversionSettings
+from bitnet_jax.conversion.layerwise import converted, draw_calibration, ternary_config
+from bitnet_jax.core.step import TrainState
+from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.preparation import prepare_for
+from bitnet_jax.data.tokenizers.loading import planned_vocab_size
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import conventions_to_json
-from bitnet_jax.model import Compute
-from bitnet_jax.ops.choosing import choose_for_run
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.parent import Branch, open_parent
-from bitnet_jax.system import inspection
-from bitnet_jax.system.devices import device_name
-from bitnet_jax.training import exports
-from bitnet_jax.training.distributed import hosts
+from bitnet_jax.system.devices import bytes_per_device, device_name, require_memory
+from bitnet_jax.training import exports, hosts
+from bitnet_jax.training.code import Code, code_of, edits_since
 from bitnet_jax.training.plan import TrainingPlan, with_records
 from bitnet_jax.training.startup import branching, checks, warm_start
 from bitnet_jax.training.startup.context import fit_context
-from bitnet_jax.training.step import TrainState
 from bitnet_jax.training.teacher import check_vocabulary, open_teacher
+
+log = logging.getLogger(__name__)
 
 
 def plan_run(
@@ -43,11 +50,11 @@ def plan_run(
     exports.check(config, start.tokenizer)
     teacher = None if resumed else hosts.on_every_host(partial(open_teacher, config, saved.teacher if saved else None))
     sketch = TrainingPlan(config, start.vocab_size or planned_vocab_size(config.tokenizer), 1, mesh, compute)
-    inspection.require_memory(inspection.bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
+    require_memory(bytes_per_device(sketch.abstract_state), mesh, "weights and optimizer need")
 
     # A run keeps its own tokenizer: another SentencePiece release might train a different one.
     own = resumed.read_tokenizer() if resumed and config.tokenizer == resumed.read_config().tokenizer else None
-    prepare_corpus = partial(prepare_for, config, start.tokenizer or own, start.text_conventions)
+    prepare_corpus = partial(prepare_for, config, sketch.objective.data, start.tokenizer or own, start.text_conventions)
     if jax.process_count() > 1 and config.data.is_cache_shared:
         with hosts.ending_together():  # One host builds the cache, for however long, and the others then find it.
             if hosts.is_primary():
@@ -69,13 +76,15 @@ def plan_run(
         corpus.tokenizer.fingerprint,
         steps,
         device_name(device),
-        dataclasses.asdict(compute),
+        compute.summary,
         start.vocab_size,
         conventions_to_json(corpus.conventions),
         source_context=start.source_context,
         teacher=saved.teacher if saved else None,
         branch=branch,
         reference=saved.reference if saved else None,
+        data_form=sketch.objective.data,
+        code=_code_history(config, saved, is_resumed=bool(resumed)),
     )
     hosts.on_every_host(partial(_check_same_data, record.data, hosts.from_primary(lambda: record.data)))
     vocab_size = start.vocab_size or corpus.tokenizer.vocab_size
@@ -83,6 +92,17 @@ def plan_run(
         check_vocabulary(teacher, corpus.tokenizer, vocab_size)
     plan = TrainingPlan(config, vocab_size, steps, mesh, compute, corpus.tokenizer.eos_id, teacher, corpus.has_records)
     return dataclasses.replace(plan, untrained_end=corpus.conventions.untrained_end), corpus, record
+
+
+def _code_history(config: Config, saved: RunRecord | None, is_resumed: bool) -> list[Code]:
+    now, earlier = code_of(config), [*saved.code] if saved else []
+    if edits := edits_since(earlier[-1:], now):
+        whose = "this run" if is_resumed else "the parent"
+        log.warning(
+            f"The code has changed since {whose} was trained: {edits}. Its checkpoints hold what the earlier code "
+            "learned. To compare the two, set run.dir to start a new run."
+        )
+    return earlier + [now] * bool(edits or not earlier) if is_resumed else [now]
 
 
 def read_shared_record(folder: RunFolder) -> RunRecord:
@@ -100,3 +120,19 @@ def first_state(plan: TrainingPlan, start: warm_start.WarmStart) -> TrainState:
     if plan.config.run.branch_from:
         raise InputError("Only training and ablations can use run.branch_from. Remove it.")
     return plan.new_state() if plan.config.model.init_from is None else warm_start.first_state(plan, start)
+
+
+def converted_state(plan: TrainingPlan, start: warm_start.WarmStart, corpus: Corpus, folder: RunFolder) -> TrainState:
+    if jax.process_count() > 1:
+        raise InputError(
+            "train.convert runs on one host. Run `bitnet-jax convert` first, name its output in model.init_from, and "
+            "set train.convert=false."
+        )
+    source, settings = warm_start.source_of(start), ConversionSettings(seed=plan.config.run.seed)
+    config = ternary_config(source, plan.config.model.scale_group)
+    text = draw_calibration(corpus, plan.config.model, settings)
+    with tempfile.TemporaryDirectory() as if_in_a_bucket:
+        work = (folder.root.local or Path(if_in_a_bucket)) / "converting"
+        with converted(source, config, text, settings.steps, work) as (stored, before, after):
+            log.info(f"Converting took the held-out loss from {before:.4f} to {after:.4f}.")
+            return first_state(plan, dataclasses.replace(start, source=stored))

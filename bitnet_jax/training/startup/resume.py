@@ -6,33 +6,32 @@ from pathlib import Path
 from typing import Any
 
 from bitnet_jax.config import Config, flatten
-from bitnet_jax.config.branches import COMPUTE_KEYS, LEARNING_KEYS
+from bitnet_jax.config.schema import RULES
 from bitnet_jax.errors import InputError
+from bitnet_jax.migrations.records import unmarked_role
 from bitnet_jax.runs.folder import RunFolder, RunRecord
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
 from bitnet_jax.runs.metrics_log import checked_lines
 from bitnet_jax.training.monitoring.progress import Progress
-from bitnet_jax.training.schedules import make_schedule
+from bitnet_jax.training.optimizers import make_schedule
 
 log = logging.getLogger(__name__)
-
-# The data section is absent: it is compared by the tokens that it yields, so a corpus may move.
-_FIXED = (*LEARNING_KEYS, "run.branch_from", "data.long_records")
-_FREE = (*COMPUTE_KEYS, "tokenizer.path")
-_PER_LAUNCH = ("run.dir", "run.take_over", "distributed.")
 
 
 def changed_settings(saved: Config, current: Config) -> dict[str, str]:
     """Each differing key, with its old and new value."""
 
     def settings(config: Config) -> dict[str, Any]:
-        return flatten(config) | {"model.kv_heads": config.model.kv_head_count, "model.head_dim": config.model.head_dim}
+        return flatten(config) | {
+            "model.kv_heads": config.model.kv_head_count,
+            "model.head_dim": config.model.head_size,
+        }
 
     old, new = settings(saved), settings(current)
     return {
         key: f"{key}: {old[key]!r} -> {new[key]!r}"
         for key in old
-        if old[key] != new[key] and not key.startswith(_PER_LAUNCH)
+        if old[key] != new[key] and RULES[key].change != "launch"
     }
 
 
@@ -40,13 +39,14 @@ def check_settings(folder: RunFolder, config: Config) -> None:
     diverged = (folder.read_summary() or {}).get("status") == "diverged"
     # Their fingerprints are compared instead.
     may_move = {
+        "tokenizer.path": True,
         "model.init_from": config.lora.rank,
         "distill.teacher": config.distill.teacher and folder.read_record().teacher,
     }
 
     def is_fixed(key: str) -> bool:
         rescues_the_run = diverged and key.startswith("optimizer.") and key != "optimizer.name"
-        return key.startswith(_FIXED) and key not in _FREE and not (rescues_the_run or may_move.get(key))
+        return RULES[key].change in ("never", "branch", "start") and not (rescues_the_run or may_move.get(key))
 
     changes = changed_settings(folder.read_config(), config)
     _refuse(folder, "other settings", [change for key, change in changes.items() if is_fixed(key)])
@@ -83,17 +83,17 @@ def _refuse(folder: RunFolder, what: str, differences: list[str]) -> None:
 def take_up(folder: RunFolder, config: Config, record: RunRecord) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The progress to go on from, and the summary if there is nothing left to do."""
     check_content(folder, config, record)
-    shelf, saved, summary = CheckpointFolder(folder.checkpoints), folder.read_config(), folder.read_summary()
+    checkpoints, saved, summary = CheckpointFolder(folder.checkpoints), folder.read_config(), folder.read_summary()
     ended = summary if summary and summary["status"] in ("completed", "early_stopped") else None
-    progress = Progress(**(shelf.newest_whole(may_start_over=not ended) or {}))
-    if not progress.step and summary and summary["checkpoint_step"] and (ended or not shelf.has_set_aside()):
+    progress = Progress(**(checkpoints.newest_whole(may_start_over=not ended) or {}))
+    if not progress.step and summary and summary["checkpoint_step"] and (ended or not checkpoints.has_set_aside()):
         problem = f"The run in {folder.root} reached step {summary['step']}, and has no whole checkpoint left"
         if ended and ended["total_steps"] == record.total_steps and saved.eval.patience == config.eval.patience:
             log.warning("%s. It has finished, and can't be extended.", problem)
             return {}, ended
         raise InputError(
-            f"{problem}. Starting over would overwrite its results. Restore {shelf.root}, or set run.dir to start a "
-            "new run."
+            f"{problem}. Starting over would overwrite its results. Restore {checkpoints.root}, or set run.dir to "
+            "start a new run."
         )
     adapt(progress, saved, folder.read_record().total_steps, config, record.total_steps)
     is_done = progress.stopped_early or progress.evaluated_step == record.total_steps
@@ -104,14 +104,14 @@ def take_up(folder: RunFolder, config: Config, record: RunRecord) -> tuple[dict[
     if not (progress.step or progress.metrics_rows):
         log.warning("The run has no checkpoint, so it starts over.")
     elif progress.best_step not in (None, progress.step):
-        _check_best(shelf, progress)
+        _check_best(checkpoints, progress)
     return dataclasses.asdict(progress), None
 
 
-def _check_best(shelf: CheckpointFolder, progress: Progress) -> None:
-    """Or its loss would have to be beaten, and loading or exporting would fail only after all the training."""
+def _check_best(checkpoints: CheckpointFolder, progress: Progress) -> None:
+    """Later steps would have to beat a damaged checkpoint's loss, and the export would fail after all the training."""
     try:
-        shelf.verify(progress.best_step or 0, "weights/")
+        checkpoints.verify(progress.best_step or 0, "weights/")
     except DamagedCheckpointError as damage:
         log.warning(
             "The best checkpoint, %d, is damaged (%s). The next evaluation is the new best.", progress.best_step, damage
@@ -121,14 +121,13 @@ def _check_best(shelf: CheckpointFolder, progress: Progress) -> None:
 
 def go_on(folder: RunFolder, config: Config, record: RunRecord, progress: Progress) -> None:
     """Write what has changed, now that nothing more can refuse the resume."""
-    shelf = CheckpointFolder(folder.checkpoints)
+    checkpoints = CheckpointFolder(folder.checkpoints)
     if progress.step:
-        if folder.read_record().config is None:
-            reason = "It may be the base of adapters from a release that didn't mark their base."
-            shelf.pin(progress.best_step or progress.step, reason)
-        shelf.pin_requested(config.checkpoint.keep_steps)
-        shelf.amend(progress.step, dataclasses.asdict(progress))
-    folder.update(record, config)
+        if reason := unmarked_role(folder.read_record().config):
+            checkpoints.pin(progress.best_step or progress.step, reason)
+        checkpoints.pin_requested(config.checkpoint.keep_steps)
+        checkpoints.amend(progress.step, dataclasses.asdict(progress))
+    folder.update(record if progress.step else dataclasses.replace(record, code=record.code[-1:]), config)
 
 
 def adapt(progress: Progress, saved: Config, saved_steps: int, config: Config, total_steps: int) -> None:

@@ -11,14 +11,14 @@ import math
 
 import numpy as np
 
-from bitnet_jax.data import Corpus
-from bitnet_jax.data.pipeline import as_batch, evaluation_rows, padded_batches
-from bitnet_jax.data.rendering import Renderer
+from bitnet_jax.data.batch import as_batch, with_target
+from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.pipeline import evaluation_rows, padded_batches
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.formats.details import conventions_to_json
 from bitnet_jax.lora.base import Base
 from bitnet_jax.lora.passes import LayerwisePasses
 from bitnet_jax.runs.folder import RunRecord
-from bitnet_jax.training.objective import prediction_loss
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import warm_start
 
@@ -31,7 +31,7 @@ def with_untrained_end(
     plan: TrainingPlan, start: warm_start.WarmStart, corpus: Corpus, record: RunRecord, base: Base
 ) -> tuple[TrainingPlan, Corpus, RunRecord]:
     """Untrained means that where answers end, the token is less likely than chance and than the end of text."""
-    if plan.config.train.objective == "grpo" or plan.untrained_end is not None or not corpus.conventions.chat_template:
+    if plan.objective.data == "prompts" or plan.untrained_end is not None or not corpus.conventions.chat_template:
         return plan, corpus, record
     renderer = Renderer(corpus.tokenizer, corpus.conventions)
     spelling = renderer.template.turn_end
@@ -63,7 +63,7 @@ def _nll_at_ends(plan: TrainingPlan, start: warm_start.WarmStart, corpus: Corpus
     if found is None:
         return [0.0, 0.0]
     batch, adapters = as_batch(found, None), warm_start.first_state(plan, start).params
-    passes, placed = LayerwisePasses(plan.model, plan.config.lora, prediction_loss), plan.put_whole(batch)
+    passes, placed = LayerwisePasses(plan.model, plan.config.lora, plan.objective), plan.put_whole(batch)
     [x_BTD] = passes.last_states(base, adapters, [placed])
-    losses = (passes.score(base.tables, each, x_BTD) for each in (placed, placed.with_target(end, plan.eos_id)))
+    losses = (passes.score(base.tables, each, x_BTD) for each in (placed, with_target(placed, end, plan.eos_id)))
     return [float(np.asarray(nll_BT)[found[:, 1:] == end].mean()) for nll_BT in losses]

@@ -10,42 +10,36 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors, projection_weights
 from bitnet_jax.config import Config, TokenizerConfig, checked, flatten
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
-from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
-from bitnet_jax.config.tuning import FITTED_KEYS, tuning_defaults
-from bitnet_jax.data import Tokenizer
-from bitnet_jax.data.rendering import Conventions
-from bitnet_jax.data.tokenizers import PretrainedTokenizer, fixed_tokenizer
+from bitnet_jax.config.schema import FITTED_KEYS, MODEL_RULES
+from bitnet_jax.core.model import Tree
+from bitnet_jax.core.step import TrainState
+from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.tokenizers.base import Tokenizer
+from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.data.tokenizers.pretrained import PretrainedTokenizer
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats import StoredModel, open_model
+from bitnet_jax.formats import StoredModel
 from bitnet_jax.formats.details import conventions_from_json, conventions_to_json
-from bitnet_jax.formats.latent_floats import LATENT_PREFIX
-from bitnet_jax.formats.opening import find_base
+from bitnet_jax.formats.opening import LATENT_PREFIX, find_base, open_model
 from bitnet_jax.lora.adapters import continued
 from bitnet_jax.lora.identity import check_base
 from bitnet_jax.lora.merging import merged, merged_into_latent
-from bitnet_jax.model import Tree
-from bitnet_jax.model.sizes import projection_weights
-from bitnet_jax.model.tensors import Tensor, block_tensors, outer_tensors
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.storage import Location
-from bitnet_jax.training.distributed import hosts
+from bitnet_jax.training import hosts
+from bitnet_jax.training.objectives import check_objective, objective_of, tuning_defaults
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import branching
-from bitnet_jax.training.step import TrainState
-from bitnet_jax.weights.continuing import first_weights, inherited_quantization, shares_learned
-from bitnet_jax.weights.growing import with_template
+from bitnet_jax.weights.continuing import first_weights, inherited_quantization, shares_learned, with_template
 from bitnet_jax.weights.stored import BaseIdentity, MissingTensorError
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("width", "layers", "heads", "kv_heads", "head_dim", "ffn", "activation", "rope_base", "norm_eps")
-_FIXED_FOR_LORA = ("weights", *QUANTIZATION_SETTINGS, "rope_scaling")
-_CHANGEABLE = (*_FIXED_FOR_LORA, "window", "document_mask", "context")
-# Each may leave this value for the other, which only adds weights.
-_ONE_WAY = {"sub_norms": False, "qk_norm": False, "tie_head": True}
+_INHERITED = {name: rules.inherit for name, rules in MODEL_RULES.items() if rules.inherit != "no"}
 _BECOMES_FLOAT = (
     "Ternary weights can't hold the adapters of model.init_from, so this run trains a float model. To keep the ternary "
     "base and train the adapters further, set lora.rank."
@@ -80,7 +74,9 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     """Fill in what the config leaves to its source. A run that is `resumed` has all that, and needs no source."""
     if config.run.branch_from:
         config, run = branching.inherit(config, resumed)
+        check_objective(config)
         return _taken_from(run, config)
+    check_objective(config)
     given = given_settings(config)
     unset = frozenset(() if resumed else FITTED_KEYS) - given.keys()
     if (origin := config.model.init_from) is None:
@@ -106,7 +102,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
     resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
     _announce(resolved, source)
     # A float model that is made ternary has much to learn again, so it keeps pretraining's settings.
-    if (source.config.weights, resolved.model.weights, config.train.objective) != ("float", "ternary", "next_token"):
+    if (source.config.weights, resolved.model.weights, objective_of(config).data) != ("float", "ternary", "text"):
         resolved = _with_tuning_defaults(resolved, given)
     conventions = conventions_to_json(source.conventions)
     return WarmStart(resolved, tokenizer, source.vocab_size, conventions, source, None, source.longest_context, unset)
@@ -165,28 +161,24 @@ def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> St
 
 
 def _with(config: Config, settings: dict[str, Any]) -> Config:
-    def section(name: str) -> Any:
-        own = {key.removeprefix(f"{name}."): value for key, value in settings.items() if key.startswith(f"{name}.")}
-        return dataclasses.replace(getattr(config, name), **own)
-
-    sections = {name: section(name) for name in ("model", "tokenizer", "optimizer")}
-    return checked(dataclasses.replace(config, **sections, implied=frozenset()))
+    own = {key: value for key, value in settings.items() if key.startswith(("model.", "tokenizer.", "optimizer."))}
+    return checked(dataclasses.replace(config.with_settings(own), implied=frozenset()))
 
 
 def _model_settings(config: Config, given: dict[str, Any], source: StoredModel) -> tuple[dict[str, Any], list[str]]:
-    theirs = dataclasses.asdict(source.config) | {"kv_heads": source.config.kv_head_count}
-    theirs["head_dim"] = source.config.later_settings.get("head_dim")
-    conflicts, is_frozen = [], bool(config.lora.rank)
-    for name in (*_FIXED, *_ONE_WAY, *_FIXED_FOR_LORA * is_frozen):
+    theirs, conflicts = dataclasses.asdict(source.config) | {"kv_heads": source.config.kv_head_count}, []
+    theirs["head_dim"] = source.config.changed_settings.get("head_dim")
+    for name, inherit in _INHERITED.items():
         value = given.get(f"model.{name}", theirs[name])
         value = theirs["heads"] if (name, value) == ("kv_heads", None) else value
-        expected = source.config.head_dim if name == "head_dim" and value else theirs[name]
-        if value != expected and (is_frozen or (name, expected) not in _ONE_WAY.items()):
+        expected = source.config.head_size if name == "head_dim" and value else theirs[name]
+        may_change = inherit == "fixed_for_lora" or (inherit == "adds_weights" and expected == (name == "tie_head"))
+        if value != expected and inherit != "default" and (config.lora.rank or not may_change):
             conflicts.append(f"model.{name}: {value} in the config, {expected} in the source")
     theirs |= inherited_quantization(source.config, given)
     # A published model's context is often far more than the batch size was chosen for.
     theirs["context"] = min(config.model.context, source.config.context)
-    return {f"model.{name}": theirs[name] for name in (*_FIXED, *_ONE_WAY, *_CHANGEABLE)}, conflicts
+    return {f"model.{name}": theirs[name] for name in _INHERITED}, conflicts
 
 
 def _tokenizer(
@@ -227,7 +219,7 @@ def _announce(config: Config, source: StoredModel) -> None:
     weights = "frozen base" if config.lora.rank else "first weights"
     weights += " with its adapters" * bool(source.adapters)
     log.info("The shape, the tokenizer and the %s come from %s.", weights, source.origin)
-    for name in (*_ONE_WAY, *_CHANGEABLE):
+    for name in [name for name, inherit in _INHERITED.items() if inherit != "fixed"]:
         if (old := getattr(source.config, name)) != (new := getattr(config.model, name)):
             log.info("model.%s is %s, where the source has %s.", name, new, old)
     if source.table_group and not config.lora.rank:
@@ -261,7 +253,8 @@ def first_params(start: WarmStart, abstract: Tree, fresh: Callable[[tuple[str, .
     }
     # The rest are the quantizer's. Those that are left out start from the weights, in `TrainingPlan.state_around`.
     leaves = flatten_dict(abstract)
-    learned = [path for path in leaves if path not in tensors and shares_learned(source.config, model, path[1])]
+    owners = {path: "/".join(path[1 : path.index("quantizer")]) for path in leaves if path not in tensors}
+    learned = [path for path, name in owners.items() if shares_learned(source.config, model, name)]
     tensors |= {path: Tensor("float", path[1:], leaves[path].shape[1:]) for path in learned}
 
     def read(tensor: Tensor, layer: int | None) -> np.ndarray:

@@ -1,0 +1,242 @@
+"""Each native kernel as a JAX function, with its gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitnet_jax.backends.int8 import split_scales, without_groups
+from bitnet_jax.backends.kernels.library import call, like
+from bitnet_jax.backends.linear import Linear, Pair, RawInput
+from bitnet_jax.backends.packed import Dense, Packed, PackedTable
+from bitnet_jax.core.model import KVCache, Positions, Tree
+from bitnet_jax.core.objectives import scale_gradients
+from bitnet_jax.core.quant import Quantized
+
+GATES = {None: 0, "silu": 1, "relu2": 2}
+
+Arrays = Sequence[jax.Array]
+Codes = Sequence[tuple[jax.Array, jax.Array]]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """With a `gate` the inputs are (gate, up), and otherwise (x,). They are float32 or bfloat16."""
+
+    variant: str
+    eps: float
+    gate: str | None = None
+    dtype: str = "float32"
+    int8_backward: bool = False
+    activation_bits: int | None = 8
+    """None, for activations that aren't rounded, suits only packed and float weights."""
+    unrounded_bits: int = 32
+    """What the packed kernel keeps of those: 16 or 32."""
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        return {"eps": self.eps, "gate": GATES[self.gate], "top_code": 2 ** ((self.activation_bits or 8) - 1) - 1}
+
+
+def linear(variant: str, unrounded_bits: int, how: Linear, raw: RawInput, pairs: Sequence[Pair]) -> list[jax.Array]:
+    """A gate, a norm and up to three matmuls in one kernel."""
+    dtype, int8_backward = jnp.dtype(how.dtype).name, how.path.startswith("all_int8")
+    fusion = Fusion(variant, raw.eps, raw.activation, dtype, int8_backward, how.activation_bits, unrounded_bits)
+    latent, ready = ([item for item in column if item is not None] for column in zip(*pairs, strict=True))
+    gain = no_gain() if raw.gain is None else raw.gain
+    if ready and isinstance(ready[0], Packed):
+        return project_packed(fusion, list(raw.arrays), gain, ready)
+    return project(fusion, list(raw.arrays), gain, latent, ready)
+
+
+def no_gain() -> jax.Array:
+    """Stands for the gain where there is no norm."""
+    return jnp.zeros(0, jnp.float32)
+
+
+def per_output(scale: jax.Array, outputs: int) -> jax.Array:
+    """[outputs], or [groups, outputs]."""
+    return scale if scale.size > outputs else jnp.broadcast_to(scale.reshape(-1).astype(jnp.float32), (outputs,))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def project(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes) -> list[jax.Array]:
+    """Multiplies by the (codes, scale) pairs, or by the float32 `kernels` if there are none.
+
+    The kernels receive the gradients. Frozen codes come without them.
+    """
+    weights = _weights(kernels, codes)
+    outputs = [like((*inputs[0].shape[:-1], matrix.shape[1]), fusion.dtype) for matrix in weights[::2]]
+    operands = [*inputs, gain, *weights]
+    return call(fusion.variant, "projection", operands, outputs, fusion.attributes | {"matrices": len(outputs)})
+
+
+def _weights(kernels: Arrays, codes: Codes) -> list[jax.Array]:
+    pairs = [(values, per_output(scale, values.shape[1])) for values, scale in codes]
+    return [array for pair in pairs or [(kernel, no_gain()) for kernel in kernels] for array in pair]
+
+
+def _forward(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes) -> tuple[Any, Any]:
+    trained = [None] * len(
+        kernels
+    )  # Keeps the number of kernels, without keeping ternary layers' latent weights alive.
+    return project(fusion, inputs, gain, kernels, codes), (inputs, gain, _weights(kernels, codes), trained)
+
+
+def _ungrouped(fusion: Fusion, values: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The backward pass takes one scale for each output."""
+    if scale.ndim == 1:
+        return values, scale
+    if not fusion.int8_backward:
+        return Quantized(values, scale).dequantize(), jnp.ones_like(scale[0])
+    codes, scale_1O = without_groups(Quantized(values, scale))
+    return codes, scale_1O[0]
+
+
+def _backward(fusion: Fusion, residuals: Any, d_outputs: Arrays) -> tuple[Any, ...]:
+    inputs, gain, weights, trained = residuals
+    weights = [array for pair in zip(weights[::2], weights[1::2], strict=True) for array in _ungrouped(fusion, *pair)]
+    matrices = weights[::2]
+    gradients = call(
+        fusion.variant,
+        "projection_backward",
+        [*inputs, gain, *weights, *d_outputs],
+        [*inputs, gain, *(like(matrix.shape) for matrix in matrices if trained)],
+        fusion.attributes
+        | {"matrices": len(matrices), "integer": fusion.int8_backward and matrices[0].dtype == jnp.int8},
+    )
+    return gradients[: len(inputs)], gradients[len(inputs)], gradients[len(inputs) + 1 :], None
+
+
+project.defvjp(_forward, _backward)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def project_packed(fusion: Fusion, inputs: Arrays, gain: jax.Array, packed: Codes) -> list[jax.Array]:
+    """Like `project`, for (words, scales) at two bits a weight. Only the inputs have gradients."""
+    outputs = [like((*inputs[0].shape[:-1], scale.shape[-1]), fusion.dtype) for _, scale in packed]
+    attributes = fusion.attributes | {"parts": 1 if fusion.activation_bits else fusion.unrounded_bits // 8}
+    return call(fusion.variant, "packed_projection", jax.tree.leaves([inputs, gain, packed]), outputs, attributes)
+
+
+def _packed_backward(fusion: Fusion, operands: Any, d_outputs: Arrays) -> tuple[Any, ...]:
+    (inputs, gain, packed), factors = operands, []
+    if packed[0][1].ndim > 1:  # As in `_ungrouped`, but the kernel applies the factors while it unpacks.
+        split = [split_scales(jnp.float32(scale), 2) for _, scale in packed]
+        factors = [factors_GO for factors_GO, _ in split]
+        packed = [(words, scale_1O[0]) for (words, _), (_, scale_1O) in zip(packed, split, strict=True)]
+    flags = {"matrices": len(d_outputs), "integer": fusion.int8_backward, "grouped": bool(factors)}
+    arrays = jax.tree.leaves([inputs, gain, packed, d_outputs, factors])
+    return call(fusion.variant, "packed_projection_backward", arrays, inputs, fusion.attributes | flags), None, None
+
+
+project_packed.defvjp(lambda fusion, *operands: (project_packed(fusion, *operands), operands), _packed_backward)
+
+
+def dense_matmul(variant: str, x: jax.Array, weights: Dense) -> jax.Array:
+    [y] = call(variant, "dense_matmul", [x.astype(jnp.float32), *weights], [like((*x.shape[:-1], weights.shape[0]))])
+    return y
+
+
+def packed_table_matmul(variant: str, unrounded_bits: int, x: jax.Array, table: PackedTable) -> jax.Array:
+    fusion = Fusion(variant, 0, activation_bits=None, unrounded_bits=unrounded_bits)
+    [y] = project_packed(fusion, [x.astype(jnp.float32)], no_gain(), [table.matrix])
+    return y
+
+
+def attention(variant: Any, q: Any, k: Any, v: Any, positions: Positions, cache: KVCache | None = None) -> Any:
+    """Flash attention with RoPE, as `Attention.attend` returns it."""
+    if cache is not None:
+        return _cached_attention(variant, q, k, v, positions, cache)
+    qkv = [x.astype(v.dtype) for x in (q, k, v)]
+    return _attention(variant, qkv, [positions.cos_BTE[0], positions.sin_BTE[0]], positions.first_visible_BT), None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(variant: str, qkv: Arrays, rotation: Arrays, first_visible_BT: jax.Array) -> jax.Array:
+    """`rotation` is the cosines and sines [T, E / 2]. `first_visible_BT` must not decrease along a row."""
+    return _attention_forward(variant, qkv, rotation, first_visible_BT)[0]
+
+
+def _attention_forward(
+    variant: str, qkv: Arrays, rotation: Arrays, first_visible_BT: jax.Array
+) -> tuple[jax.Array, Any]:
+    batch, length, heads, _ = qkv[0].shape
+    inputs = [*qkv, *rotation, jnp.broadcast_to(first_visible_BT, (batch, length)).astype(jnp.int32)]
+    outputs = call(variant, "attention", inputs, [qkv[0], like((batch, heads, length))])
+    return outputs[0], inputs + outputs
+
+
+def _attention_backward(variant: str, residuals: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    return call(variant, "attention_backward", [*residuals, d_out], residuals[:3]), None, None
+
+
+_attention.defvjp(_attention_forward, _attention_backward)
+
+
+def _cached_attention(
+    variant: str, q: jax.Array, k: jax.Array, v: jax.Array, positions: Positions, cache: KVCache
+) -> tuple[jax.Array, KVCache]:
+    row_B = jnp.arange(len(q)) if positions.cache_row_B is None else positions.cache_row_B
+    spans: Any = positions.first_visible_BT, positions.index_BT[:, 0], positions.count_B, row_B
+    inputs = [*cache, q, k, v, positions.cos_BTE, positions.sin_BTE, *(x.astype(jnp.int32) for x in spans)]
+    in_place = {index: index + 1 for index in range(4)}
+    out, *arrays = call(variant, "cached_attention", inputs, [like(q.shape), *cache], in_place=in_place)
+    return out, KVCache(*arrays)
+
+
+def cross_entropy(variant: str, *operands: jax.Array, sixteen_bits: bool = False) -> Any:
+    """Of hidden states, the head, targets and weights. `sixteen_bits` lets a pass with gradients use int16."""
+    return _cross_entropy(variant, sixteen_bits, *operands)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _cross_entropy(variant: str, sixteen_bits: bool, *operands: jax.Array) -> Any:
+    return _head_losses(variant, sixteen_bits, *operands, gradients=False)[0]
+
+
+def _head_losses(variant: str, sixteen_bits: bool, *operands: Any, gradients: bool = True) -> Any:
+    hidden, head_VD, targets, weights = operands
+    inputs = [hidden, head_VD, targets.astype(jnp.int32), weights]
+    outputs = [like(targets.shape), *([hidden, head_VD] if gradients else [])]
+    losses, *found = call(variant, "head_losses", inputs, outputs, {"sixteen_bits": sixteen_bits})
+    return ((losses * weights).sum(), losses), found
+
+
+_cross_entropy.defvjp(_head_losses, lambda _, __, gradients, d: (*scale_gradients(gradients, d[0]), None, None))
+
+
+def ternarize(variant: str, w_IO: jax.Array) -> Quantized:
+    """By the mean magnitude of each matrix."""
+    outputs = [like(w_IO.shape, jnp.int8), like((*w_IO.shape[:-2], 1, 1))]
+    return Quantized(*call(variant, "ternarize", [jax.lax.stop_gradient(w_IO).astype(jnp.float32)], outputs))
+
+
+def sum_of_squares(variant: str, x: jax.Array) -> jax.Array:
+    return call(variant, "sum_of_squares", [x.astype(jnp.float32)], [like(())])[0]
+
+
+def gradient_norm(variant: str, grads: Tree) -> jax.Array:
+    return jnp.sqrt(sum(sum_of_squares(variant, leaf) for leaf in jax.tree.leaves(grads)))
+
+
+def adamw(variant: str, state: Arrays, grad: jax.Array, *numbers: Any) -> list[jax.Array]:
+    """Updates the weights and their two moments in place. The `numbers` are in the order of csrc/update.h."""
+    packed = jnp.stack([jnp.float32(number) for number in numbers])
+    return call(variant, "adamw", [*state, grad, packed], state, in_place={0: 0, 1: 1, 2: 2})
+
+
+def orthogonalize(
+    variant: str,
+    steps: int,
+    coefficients: Sequence[float],
+    x_LIO: jax.Array,
+    precision: str = "float32",
+    sixteen_bits: bool = False,
+) -> jax.Array:
+    attributes = dict(zip("abc", coefficients, strict=True), steps=steps)
+    attributes |= {"bfloat16": precision == "bfloat16", "sixteen_bits": sixteen_bits}
+    return call(variant, "orthogonalize", [x_LIO], [x_LIO], attributes)[0]

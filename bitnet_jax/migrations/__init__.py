@@ -1,0 +1,1 @@
+"""What opens an earlier release's stored data. It works on plain values, and is called only where those are opened."""

@@ -1,1 +1,0 @@
-"""Several devices and several hosts."""
