@@ -23,7 +23,9 @@ def own_registry(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["train.accumulate=2", pytest.param("lora.rank=2", marks=pytest.mark.release)])
+@pytest.mark.parametrize(
+    "kind", ["train.accumulate=2", pytest.param("lora.rank=2 optimizer.lr=1e-2", marks=pytest.mark.release)]
+)
 def test_simpo_trains_resumes_validates_and_loads_without_its_code(tiny, finished_run, tmp_path, kind):
     assert len(SIMPO.splitlines()) < 40
     (plugin := tmp_path / "simpo.py").write_text(SIMPO)
@@ -34,7 +36,7 @@ def test_simpo_trains_resumes_validates_and_loads_without_its_code(tiny, finishe
         "train.objective=simpo",
         "model.context=48",
         *as_both(data),
-        kind,
+        *kind.split(),
     )
     whole = bitnet_jax.train(tiny(*settings, name="whole"))
     train_until(6, tiny(*settings))
