@@ -9,7 +9,7 @@ from huggingface_hub import errors
 
 from bitnet_jax import InputError, StorageError
 from bitnet_jax.config import TokenizerConfig
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.opening import open_model
 from bitnet_jax.system.files import explain_write_errors, file_lock, replacing

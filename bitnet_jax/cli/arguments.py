@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bitnet_jax.config import Config, DataConfig, override, presets
 from bitnet_jax.config.data import READING_KEYS
-from bitnet_jax.config.fields import unescape
+from bitnet_jax.config.fields import json_object, unescape
 from bitnet_jax.errors import InputError, showable
 from bitnet_jax.system.console import format_bytes
 
@@ -44,6 +44,8 @@ def add_loading(parser: ArgumentParser) -> None:
     parser.add_argument("--stream", action="store_true", help="hold only a few layers, and read the rest from the disk")
     purpose = "stream from a layer store here, not in the cache; repeat it for several drives"
     parser.add_argument("--stream-folder", action="append", metavar="DIR", help=purpose)
+    purpose = "variables for the chat template, such as '{\"enable_thinking\": false}'"
+    parser.add_argument("--chat-template-kwargs", default="{}", metavar="JSON", help=purpose)
 
 
 @contextmanager
@@ -54,9 +56,11 @@ def load_model(arguments: Namespace, other: str | None = None) -> Iterator["Lang
 
     options = {name: getattr(arguments, name) for name in ("precision", "kv_cache", "head")}
     options["stream"] = arguments.stream_folder or arguments.stream
+    variables = json_object(arguments.chat_template_kwargs, "--chat-template-kwargs")
     with caching_compiles():
         if other is None:
-            yield load(arguments.model, arguments.checkpoint, base=arguments.base, **options)
+            model = load(arguments.model, arguments.checkpoint, base=arguments.base, **options)
+            yield model.with_template_variables(variables) if variables else model
         else:
             yield load(other, **options)
 

@@ -23,6 +23,8 @@ def run(arguments: Namespace) -> int:
         while line := _read_turn():
             if line.strip():
                 print_stream(conversation.reply(line.rstrip("\r\n"), **sampling_options(arguments)))
+                if conversation.reasoning:
+                    log.info(f"Its reasoning was: {conversation.reasoning}")
                 if conversation.finish_reason == "length":
                     log.warning(f"The reply was cut off at {arguments.max_new_tokens} tokens. Raise --max-new-tokens.")
     return 0

@@ -72,6 +72,8 @@ def _score_tasks(arguments: Namespace) -> int:
 
     if arguments.against is not None:
         raise InputError("--against compares two models on files. For tasks, run eval on each.")
+    if arguments.chat_template_kwargs != "{}" and not arguments.apply_chat_template:
+        raise InputError("--chat-template-kwargs has no effect on tasks without --apply-chat-template. Add that.")
     if arguments.set:
         raise InputError("--set changes how files are read, and a task reads its own. Leave it out.")
     samples = Path(arguments.samples).expanduser() if arguments.samples else None

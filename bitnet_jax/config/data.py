@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from bitnet_jax.config.fields import setting
+from bitnet_jax.config.fields import JsonObject, setting
 from bitnet_jax.errors import InputError
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
@@ -23,6 +23,7 @@ class TokenizerConfig:
     eos_token: str | None = None
     sample_bytes: int = setting(8_000_000, at_least=1000)
     chat_template: str | None = None
+    chat_template_kwargs: JsonObject | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class SourceConfig:
     quotes: bool | None = None
     encoding: str | None = None
     prompt_key: str | None = setting(None, escapes=True)
+    chosen_key: str | None = None
+    rejected_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class DataConfig:
     holdout: HoldoutRule = "spread"
     packing: Packing = "whole"
     long_records: Literal["keep", "drop"] = setting("keep", change="start")
+    chosen_key: str = "chosen"
+    rejected_key: str = "rejected"
 
     @property
     def is_cache_shared(self) -> bool:
@@ -85,6 +90,10 @@ def check_data(tokenizer: TokenizerConfig, data: DataConfig) -> None:
         )
     if any(map(_is_weighted, data.validation)):
         raise InputError("A source of data.validation takes no weight, as each is scored whole. Remove it.")
+    if data.chosen_key == data.rejected_key:
+        raise InputError(f"data.chosen_key and data.rejected_key are both {data.chosen_key}. Name two fields.")
+    if tokenizer.chat_template_kwargs and data.packing == "legacy":
+        raise InputError("tokenizer.chat_template_kwargs has no effect with data.packing=legacy. Remove one.")
     if data.cache_dir and "://" in data.cache_dir and not data.is_cache_shared:
         raise InputError(f"data.cache_dir must be a local or mounted folder or a gs:// URL, not {data.cache_dir}.")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import operator
 import os
@@ -9,11 +10,13 @@ import reprlib
 import types
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NewType, TypeVar
 
 from bitnet_jax.errors import InputError
 
 T = TypeVar("T")
+JsonObject = NewType("JsonObject", str)
+"""Keys and values of the user's choice. They are held as JSON text, so that a config stays hashable."""
 
 NULL_WORDS = ("", "~", "null", "Null", "NULL")
 _BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -106,6 +109,8 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         options = tuple(option for option in options if option is not type(None))
         fitting = [option for option in options if dataclasses.is_dataclass(option) == isinstance(value, Mapping)]
         return convert(value, (fitting or options)[0], key)
+    if hint is JsonObject:
+        return json.dumps(json_object(value, key), sort_keys=True)
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [] if is_null(value) else [value]
         return tuple(convert(item, options[0], f"{key}[{index}]") for index, item in enumerate(items))
@@ -124,6 +129,25 @@ def convert(value: Any, hint: Any, key: str) -> Any:
             f"{key} must be {_TYPE_NAMES[hint]}, not {'empty' if is_null(value) else brief(value)}.{advice}"
         )
     return result
+
+
+def json_object(value: Any, key: str) -> dict[str, Any]:
+    """From a mapping, or from JSON text."""
+
+    def typed(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {str(name): typed(each) for name, each in item.items()}
+        if isinstance(item, Unquoted):
+            number = int(item) if item.removeprefix("-").isdecimal() else _scalar(item, float)
+            words = {"true": True, "false": False, **dict.fromkeys(NULL_WORDS)}
+            return words.get(item.lower(), str(item) if number is None else number)
+        return [*map(typed, item)] if isinstance(item, list | tuple) else item
+
+    try:
+        return dict(json.loads(value if isinstance(value, str) else json.dumps(typed(value))).items())
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        example = '{"enable_thinking": false}'
+        raise InputError(f"{key} must hold keys and values, as in '{example}', not {brief(value)}.") from None
 
 
 def _scalar(value: Any, kind: type) -> Any:

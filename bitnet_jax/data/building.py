@@ -12,18 +12,18 @@ from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data import storage
 from bitnet_jax.data.encoding import encode_spans
 from bitnet_jax.data.entry import MANIFEST, find_corpus, ids_name, learned_tokenizer
-from bitnet_jax.data.framed import Form, plain_texts
 from bitnet_jax.data.holdout import Holdout, hold_out
 from bitnet_jax.data.overlap import validation_overlap
 from bitnet_jax.data.plan import BYTES_PER_SUBWORD, CorpusPlan
 from bitnet_jax.data.prompts import without_marks
+from bitnet_jax.data.rendering.framed import Form, plain_texts
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizer_loading import planned_vocab_size
 from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.data.tokenizers.bpe import train_bpe
-from bitnet_jax.data.tokenizers.loading import planned_vocab_size
 from bitnet_jax.data.tokenizers.simple import collect_characters
 from bitnet_jax.errors import InputError, StorageError
 from bitnet_jax.system.console import format_bytes
@@ -146,6 +146,7 @@ def _encode_all(
         "whole_documents": [holdout.whole_documents() for holdout in train],
         "overlap": validation_overlap(train_streams, validation_streams, tokenizer.eos_id),
         "has_conversations": any(Form.CONVERSATION in forms for _, forms in encoded),
+        "notes": [holdout.spool.tally.notes() for holdout in (*train, *validation)],
     }
     storage.write_record(folder / MANIFEST, manifest)
 

@@ -1,17 +1,15 @@
-"""Chat templates: the built-in ones, those in files, and running one as transformers does."""
+"""Chat templates as source: the built-in ones, those in files, and the edits that a tuned model's template gets."""
 
 import functools
 import json
 import re
-from datetime import datetime
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.sandbox
+from typing import Any
 
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.files import explain_read_errors
+from bitnet_jax.system.jinja_sandbox import LARGEST_SOURCE, compile_error
 
 # Each writes tool calls as Hermes and Qwen do, which llama.cpp and vLLM can parse.
 _CALLS = r"""
@@ -45,10 +43,11 @@ BUILT_IN = {
 {%- endif %}""".replace("CALLS", _CALLS),
 }
 
-_TOKEN = re.compile(r"<[|｜][\w▁-]+[|｜]>|<(?:start|end)_of_turn>|</?s>")
+_TOKEN = re.compile(r"<[|｜][\w▁|:-]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_turn>|</?s>")
 _COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_LARGEST_FILE_BYTES = 1 << 20
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "generation_marks")
+_CAPTURE = "{%- set as_published %}\n"
+_REPLACEMENT = re.compile(r"\{\{ '' \}\}\{% endset %\}\n\{\{- as_published\[.*\}\}")
 
 
 def load_template(name: str) -> str:
@@ -57,44 +56,60 @@ def load_template(name: str) -> str:
         return BUILT_IN[name]
     path, fix = Path(name).expanduser(), f"Name a Jinja file, or one of: {', '.join(BUILT_IN)}."
     with explain_read_errors(path):
-        if "{{" in name or not path.is_file() or path.stat().st_size > _LARGEST_FILE_BYTES:
+        if "{{" in name or not path.is_file() or path.stat().st_size > LARGEST_SOURCE:
             raise InputError(f"tokenizer.chat_template={name[:80]} is neither built in nor a template's file. {fix}")
         try:
-            template = path.read_text("utf-8-sig")
-            _compiled(template)
-        except (UnicodeDecodeError, jinja2.TemplateSyntaxError) as error:
-            place = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            raise InputError(f"{path}{place}: this isn't a Jinja template in UTF-8 ({error}). Repair it.") from error
+            problem = compile_error(template := path.read_text("utf-8-sig"))
+        except UnicodeDecodeError as error:
+            problem = str(error)
+    if problem:
+        raise InputError(f"{path} isn't a usable Jinja template in UTF-8: {problem}. Repair it.")
     if path.suffix == ".json" or "messages" not in template:
         raise InputError(f"{path} isn't a chat template, which is Jinja alone and writes `messages`. {fix}")
     return template
 
 
-def spelled_tokens(template: str) -> list[str]:
-    """What looks like a special token in a template, such as <|im_end|>."""
-    return list(dict.fromkeys(_TOKEN.findall(_COMMENT.sub("", template))))
+def spelled_tokens(text: str) -> list[str]:
+    """What looks like a special token in a template or in its output, such as <|im_end|>."""
+    return list(dict.fromkeys(_TOKEN.findall(_COMMENT.sub("", text))))
 
 
-def run_template(template: str, today: datetime | None, **variables: Any) -> str:
-    try:
-        return _compiled(template).render(strftime_now=(today or datetime.now()).strftime, **variables)
-    except Exception as error:  # A template is a program, so it can fail in any way that Python can.
-        raise InputError(f"The chat template fails: {str(error).rstrip('.')}.") from error
+def unread_variables(template: str | None, variables: Mapping[str, Any]) -> list[str]:
+    words = _words(template or "")
+    return [name for name in variables if name not in words or name in _OWN_VARIABLES]
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(template: str) -> jinja2.Template:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
+def _words(template: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_][A-Za-z0-9_]*", template))
 
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+def with_defaults(template: str | None, variables: Mapping[str, Any], setting: str) -> str | None:
+    """The template itself sets each variable that its caller doesn't, so that every program gets them."""
+    if unread := unread_variables(template, variables):
+        raise InputError(f"{setting} has no effect: the model has no chat template that takes {unread[0]}. Remove it.")
+    for name, value in variables.items():
+        start = f"{{%- set {name} = {name} if {name} is defined else "
+        if template and (line := f"{start}{_literal(value)} %}}\n") not in template:
+            template = line + re.sub(f"{re.escape(start)}.* %}}\n", "", template, count=1)
+    return template
+
+
+def with_prompt_replaced(template: str, old: str, new: str) -> str:
+    """A generation prompt that ends in `old` ends in `new`. A caller can still ask for thinking that `new` closes."""
+    applies = "add_generation_prompt" + " and enable_thinking is not true" * new.startswith(old)
+    replaced = f"as_published[:-{len(old)}] + {_literal(new)}"
+    return (
+        f"{_CAPTURE}{template.removesuffix(chr(10))}{{{{ '' }}}}{{% endset %}}\n"
+        f"{{{{- {replaced} if {applies} and as_published.endswith({_literal(old)}) else as_published }}}}"
     )
-    sandbox.globals["raise_exception"], sandbox.filters["tojson"] = refuse, to_json
-    # transformers' own tag for the assistant's text writes nothing.
-    return sandbox.from_string(
-        _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template)
-    )
+
+
+def with_own_prompt(template: str) -> str:
+    """Undoes `with_prompt_replaced`."""
+    return _REPLACEMENT.sub("", template.replace(_CAPTURE, "", 1)) if _CAPTURE in template else template
+
+
+def _literal(value: Any) -> str:
+    """JSON, but for the null that Jinja lacks."""
+    return re.sub(r'("(?:[^"\\]|\\.)*")|null', lambda found: found[1] or "none", json.dumps(value, ensure_ascii=False))

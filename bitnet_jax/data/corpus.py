@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -34,6 +34,8 @@ class Corpus:
     """Those that a model gets by training on it."""
     is_for_chat: bool = False
     """Whether the training text has conversations."""
+    notes: Sequence[list[str]] = ()
+    """What the reader says of each source's fields and records."""
 
     @property
     def has_records(self) -> bool:

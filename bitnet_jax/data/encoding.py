@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bitnet_jax.data.flags import FIELD_BYTE, OPENS_RECORD, PROMPT_FLAG, split_flags
-from bitnet_jax.data.framed import is_framed
+from bitnet_jax.data.flags import FIELD_BYTE, OPENS_RECORD, PROMPT_FLAG
 from bitnet_jax.data.holdout import Span
 from bitnet_jax.data.prompts import encode_with_prompts
 from bitnet_jax.data.records import RecordStream, encode_records
+from bitnet_jax.data.rendering.framed import is_framed
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.storage import read_record, write_record
@@ -92,7 +92,9 @@ def _encode_text(tokenizer: Tokenizer, bos_id: int | None, passages: list[Utf8Pa
 
 
 def _text_bytes(tokens: np.ndarray, tokenizer: Tokenizer) -> int:
-    return int(tokenizer.byte_lengths()[split_flags(tokens[tokens & FIELD_BYTE == 0])[0]].sum())
+    is_field = tokens & FIELD_BYTE > 0
+    ids = (tokens[~is_field] if is_field.any() else tokens) & (FIELD_BYTE - 1)
+    return int(tokenizer.byte_lengths().take(ids).sum())
 
 
 def _within(room: int, ids: np.ndarray, block: Block, starts: np.ndarray) -> np.ndarray:

@@ -1,18 +1,23 @@
 """A finished entry of the token cache, on this machine or in a bucket: finding a corpus there, and uploading one."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from bitnet_jax.data import storage
 from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.flags import FIELD_BYTE
 from bitnet_jax.data.overlap import validation_overlap
 from bitnet_jax.data.plan import CorpusPlan
-from bitnet_jax.data.records import RecordStream
+from bitnet_jax.data.records import RecordStream, read_record
+from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizer_loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers.base import Tokenizer
-from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.system.console import showing_progress
 from bitnet_jax.system.files import InUse
@@ -23,6 +28,7 @@ log = logging.getLogger(__name__)
 MANIFEST = "manifest.json"
 _OVERLAP = "overlap.json"
 _UPLOADS_AT_ONCE = 16
+_SAMPLE_TOKENS, _TURN_TOKENS = 1 << 18, 96
 
 
 def ids_name(tokenizer: Tokenizer) -> str:
@@ -74,9 +80,21 @@ def find_corpus(
         *(tokenizer, train, plan.weights, validation, manifest["skipped"], folder, manifest["split_documents"]),
         validation_overlap=dict(zip(validation, overlap, strict=True)),
         whole_documents=dict(zip(train, manifest.get("whole_documents", ()), strict=False)),
-        conventions=renderer.for_conversations() if is_for_chat else renderer.conventions,
+        conventions=renderer.for_conversations(_last_turns(train.values(), renderer))
+        if is_for_chat
+        else renderer.conventions,
         is_for_chat=bool(manifest.get("has_conversations")),
+        notes=manifest.get("notes", ()),
     )
+
+
+def _last_turns(streams: Iterable[TokenStream], renderer: Renderer) -> Iterator[tuple[str, str]]:
+    """The end of the last prompt and the start of its answer, in each stream's first records."""
+    for stream in (each for each in streams if isinstance(each, RecordStream)):
+        tokens = stream.read(0, _SAMPLE_TOKENS)
+        for ids, scored in read_record(tokens[tokens & FIELD_BYTE == 0]).sequences:
+            for start in np.flatnonzero(scored[1:] > scored[:-1])[-1:].tolist():
+                yield renderer.spell(ids[: start + 1][-_TURN_TOKENS:]), renderer.spell(ids[start + 1 :][:_TURN_TOKENS])
 
 
 def upload(local: Path, shared: Location, plan: CorpusPlan, tokenizer: Tokenizer) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitnet_jax.config.data import HoldoutRule
-from bitnet_jax.data.framed import prompt_of
+from bitnet_jax.data.rendering.framed import prompt_of
 from bitnet_jax.data.spool import Spool
 
 MANY_DOCUMENTS = 20

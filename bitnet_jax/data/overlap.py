@@ -34,7 +34,8 @@ def validation_overlap(train: Iterable[TokenStream], validation: Sequence[TokenS
     probes = [
         _Probe(source, keys) for source, stream in enumerate(validation) for keys in _sample(stream, eos_id, factors)
     ]
-    wanted, found = np.array([key for probe in probes for key in probe.keys], np.uint64), set()
+    wanted, found = np.array([key for probe in probes for key in probe.keys], np.uint64), set[int]()
+    wanted_keys = set(wanted.tolist())
     # Nearly every hash fails this quick look-up, which leaves few for the exact comparison.
     may_match = np.zeros(1 << 22, bool)
     may_match[wanted >> 42] = True
@@ -43,7 +44,7 @@ def validation_overlap(train: Iterable[TokenStream], validation: Sequence[TokenS
             ids, _, opens = _read(stream, start, start + CHUNK_TOKENS, eos_id)
             blocks = ids[: len(ids) // width * width].reshape(-1, width)
             for keys in (blocks.astype(np.uint64) @ factors, _document_keys(ids, opens)):
-                found.update(np.intersect1d(keys[may_match[keys >> 42]], wanted).tolist())
+                found |= wanted_keys.intersection(keys[may_match[keys >> 42]].tolist())
     shares = [[not found.isdisjoint(keys) for own, keys in probes if own == index] for index in range(len(validation))]
     return [sum(matches) / max(len(matches), 1) for matches in shares]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import logging
 import math
 import time
@@ -13,15 +14,16 @@ from typing import Any
 
 from bitnet_jax.config import DataConfig, TokenizerConfig
 from bitnet_jax.config.data import HoldoutRule
-from bitnet_jax.data.chat_templates import BUILT_IN
+from bitnet_jax.data.chat_templates import BUILT_IN, with_defaults, with_own_prompt
 from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.reading.fields import spelled_tokens
 from bitnet_jax.data.rendering.conventions import Conventions, conventions_of
+from bitnet_jax.data.rendering.probing import ANSWER, OTHER, QUESTION
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import Source, resolve_sources
 from bitnet_jax.data.storage import key_of, read_record, write_record
+from bitnet_jax.data.tokenizer_loading import with_chat_template
 from bitnet_jax.data.tokenizers.base import Tokenizer
-from bitnet_jax.data.tokenizers.loading import with_chat_template
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.migrations.records import STORED_FORMS
 from bitnet_jax.system.console import showing_progress
@@ -31,6 +33,8 @@ _BYTES_PER_TOKEN = {"byte": 1, "char": 1}
 BYTES_PER_SUBWORD = 5
 TEMPLATE_DATE = datetime(2024, 7, 26)
 """For templates that write today's date. With the real one, a run would have other tokens on another day."""
+READER_VERSION = 2
+"""Raise it whenever the same records would give other tokens."""
 log = logging.getLogger(__name__)
 ALWAYS_HASHED_BYTES = 256 << 20
 # A file this fresh could be written to again without a change in its time stamps.
@@ -90,7 +94,9 @@ class CorpusPlan:
             conventions = dataclasses.replace(
                 conventions, template_variables={**variables, "eos_token": tokenizer.eos_token}
             )
-        return Renderer(tokenizer, conventions, TEMPLATE_DATE)
+        defaults = json.loads(self.tokenizer.chat_template_kwargs or "{}")
+        template = with_defaults(conventions.chat_template, defaults, "tokenizer.chat_template_kwargs")
+        return Renderer(tokenizer, dataclasses.replace(conventions, chat_template=template), TEMPLATE_DATE)
 
     @property
     def weights(self) -> tuple[float, ...] | None:
@@ -104,16 +110,21 @@ class CorpusPlan:
         settings = (config.vocab_size, config.sample_bytes, self.weights) if config.kind == "bpe" else ()
         return f"{config.kind}-{key_of(*settings, *filter(None, [self.renderer.tokenizer.given_template]))}"
 
-    def cache_keys(self, root: Path) -> tuple[str, str | None]:
-        """Its entry's name. Then that of the legacy rule's, which holds the same ids if it split no document."""
-        is_limited = any(self.token_limits)
+    def cache_keys(self, root: Path) -> tuple[str, str, str | None]:
+        """Its entry's name. Then the names that earlier releases gave it: with its holdout rule, and the legacy rule.
+
+        The legacy rule's entry holds the same ids if it split no document.
+        """
+        is_limited, sources = any(self.token_limits), (*self.train, *self.validation)
         train = [source_identity(source, root, is_partial_read=is_limited) for source in self.train]
         validation = [source_identity(source, root, is_partial_read=False) for source in self.validation]
         legacy = key_of(train, validation, self.fraction, self.token_limits, self.byte_limits)
         legacy = key_of(legacy, framing) if (framing := self._framing()) else legacy
-        if self.rule == "legacy" or not (self.fraction or is_limited):
-            return legacy, None
-        return key_of(legacy, self.rule), None if is_limited else legacy
+        has_own_rule = self.rule != "legacy" and (self.fraction or is_limited)
+        earlier = key_of(legacy, self.rule) if has_own_rule else legacy
+        has_tables = any(each.options.format_of(file) != "text" for each in sources for file in each.files)
+        key = key_of(earlier, READER_VERSION) if has_tables and not self.is_legacy else earlier
+        return key, earlier, legacy if has_own_rule and not is_limited else None
 
     def _framing(self) -> dict[str, object]:
         """What may make the ids differ from those of release 0.1.0. If nothing does, its caches still serve."""
@@ -122,7 +133,6 @@ class CorpusPlan:
         renderer, framing = self.renderer, dict[str, object]()
         if renderer.conventions.bos_id is not None:
             framing["bos_id"] = renderer.conventions.bos_id
-        conventions = renderer.for_conversations()
         for source in (*self.train, *self.validation):
             options = source.options
             tables = [file for file in source.files if options.format_of(file) != "text"]
@@ -132,10 +142,22 @@ class CorpusPlan:
             if options.form != "text":  # Whether there is a template decides how a prompt is read.
                 has_template = renderer.conventions.chat_template is not None
                 framing["objective"] = STORED_FORMS[options.form], options.needs_answer, has_template
-            if tables and (may_differ or is_framed or conventions.chat_template != BUILT_IN["plain"]):
-                ends = sorted(renderer.stop_tokens | {renderer.template.turn_end or renderer.tokenizer.eos_token})
-                framing["records"] = conventions.chat_template, conventions.template_variables, ends
+            if tables and (may_differ or is_framed or self._chat_framing[0] != BUILT_IN["plain"]):
+                framing["records"] = self._chat_framing
         return framing
+
+    @functools.cached_property
+    def _chat_framing(self) -> tuple[object, ...]:
+        """The same once a run has stored its conventions, so that a resume finds the entry that its start built."""
+        conventions, probe = self.renderer.for_conversations(), self.renderer.template.probe
+        template = str(conventions.chat_template)
+        after_answer = (probe.tried([QUESTION, ANSWER]) or "").rpartition(OTHER)[2]
+        first_end = probe.special.pattern.findall(after_answer)[:1]
+        ends = sorted(
+            {*first_end, *(self.renderer.stop_tokens - {*probe.turn_ends}), self.renderer.tokenizer.eos_token}
+        )
+        asks = self.train[0].options.form == "prompts"
+        return template if asks else with_own_prompt(template), conventions.template_variables, ends
 
 
 def source_identity(source: Source, root: Path, *, is_partial_read: bool) -> list[Any]:
@@ -144,8 +166,9 @@ def source_identity(source: Source, root: Path, *, is_partial_read: bool) -> lis
     options = dataclasses.asdict(source.options)
     for name in ("packing", "form", "needs_answer"):  # `CorpusPlan` adds them, where they make a difference.
         del options[name]
-    if not source.options.prompt_key:  # Stored caches without prompts have keys that lack this option.
-        del options["prompt_key"]
+    for name in ("prompt_key", "chosen_key", "rejected_key"):  # Stored caches have keys that lack these.
+        if options[name] == getattr(DataConfig, name):
+            del options[name]
     return [options, kinds, _content_key(source, root, is_partial_read)]
 
 

@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bitnet_jax.config import Config, DataConfig, TokenizerConfig
 from bitnet_jax.config.data import check_data
@@ -23,8 +24,8 @@ from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.data.spool import Spool
 from bitnet_jax.data.streams import TokenStream
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.base import Tokenizer
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
 from bitnet_jax.errors import StorageError
 from bitnet_jax.system.files import explain_write_errors, remove
 from bitnet_jax.system.storage import Location
@@ -34,9 +35,16 @@ log = logging.getLogger(__name__)
 MUCH_OVERLAP = 0.2
 
 
-def prepare_for(config: Config, form: str, tokenizer: Tokenizer | None, conventions: Conventions | None) -> Corpus:
+def prepare_for(
+    config: Config,
+    form: str,
+    tokenizer: Tokenizer | None,
+    conventions: Conventions | None,
+    resumes: dict[str, Any] | None = None,
+) -> Corpus:
     """`prepare`, with the records in the objective's form of data."""
-    corpus = prepare(config.data, config.tokenizer, tokenizer, conventions, form=form, reward=config.grpo.reward)
+    options: Any = {"form": form, "reward": config.grpo.reward, "resumes": resumes}
+    corpus = prepare(config.data, config.tokenizer, tokenizer, conventions, **options)
     return corpus if form == "text" else with_preference_rows(corpus, form, config.grpo.max_new_tokens)
 
 
@@ -48,10 +56,12 @@ def prepare(
     *,
     form: str = "text",
     reward: str | None = None,
+    resumes: dict[str, Any] | None = None,
 ) -> Corpus:
     """The tokenized corpus. A `tokenizer` that is given is used in place of the one that the settings describe.
 
-    `conventions` are those of the model that is to be tuned. By default they are the tokenizer's.
+    `conventions` are those of the model that is to be tuned. By default they are the tokenizer's. `resumes` is the
+    fingerprint of a run's data, with which that run keeps the tokens that an earlier release made of its records.
     """
     check_data(tokenizer_config, data)
     plan = CorpusPlan.of(data, tokenizer_config, form, reward)
@@ -61,14 +71,19 @@ def prepare(
     local, shared = storage.cache_roots(data)
     fix = f"set {'BITNET_JAX_CACHE' if shared else 'data.cache_dir'} to another writable folder"
     with explain_write_errors(f"the token cache in {local}", fix):
-        root, (key, legacy_key) = shared or Location(str(local)), plan.cache_keys(local)
-        corpus = find_corpus(root / key, plan, tokenizer)
-        if legacy_key and not corpus:
-            corpus = find_corpus(root / legacy_key, plan, tokenizer, only_unsplit=True)
+        root, (key, earlier_key, legacy_key) = shared or Location(str(local)), plan.cache_keys(local)
+        entries = {earlier_key: False, **{legacy_key or earlier_key: bool(legacy_key)}}
+        earlier = (find_corpus(root / name, plan, tokenizer, only_unsplit=each) for name, each in entries.items())
+        is_current = key == earlier_key
+        corpus = next((each for each in earlier if each and (is_current or _still_serves(each, resumes))), None)
+        corpus = corpus or find_corpus(root / key, plan, tokenizer)
         if corpus:
             log.info(f"Using the token cache in {corpus.folder}.")
         else:
             corpus = _make(local / key, root / key, plan, tokenizer)
+    for source, notes in zip((*plan.train, *plan.validation), corpus.notes, strict=False):
+        for note in notes:
+            log.info(f"{source.label}: {note}")
     if corpus.skipped_records:
         log.warning(f"Skipped {corpus.skipped_records:,} bad records, as data.skip_bad_records allows.")
     if corpus.conventions.chat_template and not plan.renderer.conventions.chat_template:
@@ -84,6 +99,12 @@ def prepare(
         )
     _warn_of_weak_validation(corpus, plan)
     return corpus.with_record_streams(lambda each: dataclasses.replace(each, drops_long=data.long_records == "drop"))
+
+
+def _still_serves(corpus: Corpus, resumes: dict[str, Any] | None) -> bool:
+    """Whether an entry from before READER_VERSION 2 may be used. Only plain text is read as it was then."""
+    is_plain = not (corpus.has_records or corpus.skipped_records or corpus.conventions.chat_template)
+    return is_plain or corpus.fingerprint == resumes
 
 
 def _make(local: Path, entry: Location, plan: CorpusPlan, tokenizer: Tokenizer | None) -> Corpus:
@@ -113,6 +134,8 @@ def encode_files(
             spans = whole.training_spans(whole.extent)
             stream, _ = encode_spans(spool, whole.extent, spans, renderer, temporary.path / "ids")
         remove(temporary.path / "text")
+    for note in spool.tally.notes():
+        log.info(note)
     if spool.tally.skipped:
         log.warning(f"Skipped {spool.tally.skipped:,} bad records, as data.skip_bad_records allows.")
     return dataclasses.replace(stream, keep_alive=temporary)

@@ -1,29 +1,30 @@
 """A file of prompts: lines of text, or records in any format that training reads."""
 
 import dataclasses
+import json
+import logging
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from bitnet_jax.config import DataConfig
-from bitnet_jax.data.files import InputFile
 from bitnet_jax.data.reading.documents import read_documents
-from bitnet_jax.data.reading.options import ReadOptions, Tally
+from bitnet_jax.data.reading.options import Tally
+from bitnet_jax.data.rendering.messages import Conversation
 from bitnet_jax.data.sources import evaluation_source
 from bitnet_jax.errors import InputError
 
-PROMPT_KEY = "prompt"
+log = logging.getLogger(__name__)
+
 _NAME_THE_FIELD = (
     "Name the prompt's field, as in --set data.text_key=FIELD or data.text_key=messages.0.content, or a template "
     'such as "data.text_key=Q: {FIELD}\\nA:".'
 )
 
 
-def read_prompts(path: str, reading: DataConfig) -> list[str]:
+def read_prompts(path: str, reading: DataConfig) -> list[Conversation]:
     """A blank line holds none. With `data.separator`, a prompt in a text file may have several lines."""
     if reading.prompt_key or reading.packing != DataConfig.packing:
         raise InputError(f"data.prompt_key and data.packing are for text that is scored. {_NAME_THE_FIELD}")
@@ -36,38 +37,27 @@ def read_prompts(path: str, reading: DataConfig) -> list[str]:
         raise
 
 
-def _from_files(path: str, reading: DataConfig) -> list[str]:
-    source, prompts = evaluation_source([path], reading), []
+def _from_files(path: str, reading: DataConfig) -> list[Conversation]:
+    source, prompts, tally = evaluation_source([path], reading), [], Tally()
     for file in source.files:
-        options = source.options
-        if options.format_of(file) == "text" and options.separator is None:
-            prompts += [line for text in _documents(file, options) for line in text.split("\n") if line.strip()]
-        else:
-            prompts += _documents(file, _with_a_key_that_is_there(file, options))
+        is_text, parts = source.options.format_of(file) == "text", []
+        options = dataclasses.replace(source.options, form="text" if is_text else "questions")
+        for content, is_last in read_documents(file, options, tally):
+            parts.append(content)
+            if is_last and is_text:
+                text, parts = b"".join(parts).decode(), []
+                texts = [text] if options.separator else filter(str.strip, text.split("\n"))
+                prompts += [Conversation([{"role": "user", "content": each}], []) for each in texts]
+            elif is_last:
+                prompts.append(Conversation(*json.loads(parts.pop())))
     if not prompts:
         raise InputError(f"{path} holds no prompt. Write one on each line.")
+    for note in tally.notes():
+        log.info(note)
     return prompts
 
 
-def _documents(file: InputFile, options: ReadOptions) -> Iterator[str]:
-    parts = []
-    for content, is_last in read_documents(file, options, Tally()):
-        parts.append(content)
-        if is_last:
-            yield b"".join(parts).decode()
-            parts = []
-
-
-def _with_a_key_that_is_there(file: InputFile, options: ReadOptions) -> ReadOptions:
-    """`text`, if the first record has that and no `prompt`."""
-    for key in (PROMPT_KEY, DataConfig.text_key) if options.text_key == PROMPT_KEY else ():
-        with suppress(InputError):
-            next(_documents(file, dataclasses.replace(options, text_key=key, skip_bad_records=False)), None)
-            return dataclasses.replace(options, text_key=key)
-    return options
-
-
-def _from_standard_input(reading: DataConfig) -> list[str]:
+def _from_standard_input(reading: DataConfig) -> list[Conversation]:
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "prompts")).open("w+b") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)

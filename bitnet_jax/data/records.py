@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitnet_jax.data.flags import FIELD_BYTE, OPENS_RECORD, OPENS_SEQUENCE, OPENS_TEXT, PROMPT_FLAG, split_flags
-from bitnet_jax.data.framed import Form, FramedRecord, is_framed
 from bitnet_jax.data.packing import Packing
+from bitnet_jax.data.rendering.framed import is_framed
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.streams import CHUNK_TOKENS, StreamWriter, TokenStream
 from bitnet_jax.data.tokenizers.base import Utf8Passage
@@ -217,28 +218,17 @@ class RecordRows:
 
 
 def encode_records(renderer: Renderer, passages: Sequence[Utf8Passage]) -> np.ndarray:
-    """Each passage is a whole `FramedRecord`, or plain text from the same source."""
+    """Each passage is a whole `framed_record`, or plain text from the same source."""
     tokenizer, bos_id = renderer.tokenizer, renderer.conventions.bos_id
-    opening = OPENS_RECORD | OPENS_SEQUENCE | PROMPT_FLAG
+    opening = (
+        (tokenizer.eos_id if bos_id is None else bos_id) | OPENS_RECORD | OPENS_SEQUENCE | PROMPT_FLAG | OPENS_TEXT
+    )
     parts = [np.zeros(0, np.int32)]
-    for content, starts_document in passages:
-        if is_framed(content):
-            record = FramedRecord.from_bytes(content)
-            tokens = _encode_record(renderer, record)
-            tokens[0] |= opening | OPENS_TEXT * (record.form == Form.TEXT)
-        else:
-            tokens = tokenizer.encode_utf8([(content, starts_document)])
-            if starts_document:
-                tokens[0] = (tokenizer.eos_id if bos_id is None else bos_id) | opening | OPENS_TEXT
-        parts.append(tokens)
+    for are_framed, group in itertools.groupby(passages, lambda passage: is_framed(passage[0])):
+        if are_framed:
+            parts.append(renderer.encoder.encode(b"".join(content for content, _ in group)))
+            continue
+        for content, starts_document in group:
+            parts.append(tokenizer.encode_utf8([(content, starts_document)]))
+            parts[-1][: int(starts_document)] = opening
     return np.concatenate(parts)
-
-
-def _encode_record(renderer: Renderer, record: FramedRecord) -> np.ndarray:
-    tokens: list[int] = []
-    for ids, weights, _ in map(renderer.encode, record.sequences):
-        flagged = [token if weight else token | PROMPT_FLAG for token, weight in zip(ids, weights, strict=True)]
-        tokens += [flagged[0] | OPENS_SEQUENCE, *flagged[1:]]
-    if record.fields is not None:
-        tokens += [byte | FIELD_BYTE | PROMPT_FLAG for byte in json.dumps(record.fields).encode()]
-    return np.array(tokens, np.int32)

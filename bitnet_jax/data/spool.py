@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from bitnet_jax.data.files import InputFile
-from bitnet_jax.data.framed import Form, is_framed
 from bitnet_jax.data.reading.documents import read_documents
 from bitnet_jax.data.reading.options import Tally
+from bitnet_jax.data.rendering.framed import Form, is_framed
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.sources import Source
 from bitnet_jax.data.storage import read_record, write_record
@@ -56,7 +56,7 @@ class Spool:
             state = {"files": 0, "size": 0, "documents": 0, "skipped": 0}
         self._first_framed: dict[str, int] = state.get("first_framed", {})
         self.size: int = state["size"]
-        self.tally = Tally(skipped=state["skipped"])
+        self.tally = Tally(state["skipped"], 0, set(), state.get("marked_bad", 0), *map(set, state.get("fields", ())))
         self._files_done: int = state["files"]
         self._skipped_file_bytes = sum(file.size or 0 for file in source.files[: self._files_done])
         self._documents = state["documents"]
@@ -81,6 +81,7 @@ class Spool:
         self._index.flush()
         if not self.size:
             skipped = f" All {self.tally.skipped:,} records were skipped as bad." if self.tally.skipped else ""
+            skipped += "".join(f" {note}" for note in self.tally.notes()[-1:] if self.tally.marked_bad)
             raise InputError(f"There is no text in {self.source.label}.{skipped} Name files that hold some.")
 
     def extent(self, limit: int | None) -> int:
@@ -183,4 +184,5 @@ class Spool:
         self._index.flush()
         state: dict[str, object] = {"files": self._files_done, "size": self.size, "documents": self._documents}
         state |= {"first_framed": self._first_framed, "special_tokens": self._special_tokens}
-        write_record(self._state_path, state | {"skipped": self.tally.skipped})
+        state["fields"] = [*self.tally.fields], [*self.tally.used_fields]
+        write_record(self._state_path, state | {"skipped": self.tally.skipped, "marked_bad": self.tally.marked_bad})

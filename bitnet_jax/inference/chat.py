@@ -9,7 +9,7 @@ from bitnet_jax.data.rendering.messages import Conversation
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.inference.sampling import count_of
-from bitnet_jax.inference.writing import stop_strings
+from bitnet_jax.inference.text_stream import stop_strings
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class Chat:
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.finish_reason: str | None = None
         """Of the last reply, as in `Completion`: "length" if `max_new_tokens` cut it off."""
+        self.reasoning = ""
+        """What the model wrote before its last answer."""
         self._reader = model.reader(1, 1)
         self._renderer = model.renderer
         if model.conventions.chat_template is None:
@@ -42,7 +44,7 @@ class Chat:
     def reply(
         self, text: str, max_new_tokens: int = 256, temperature: float | None = None, **options: Any
     ) -> Iterator[str]:
-        """Yield the answer to `text` as it is written. The options are those of `generate`."""
+        """Yield the answer to `text` as it is written, after any reasoning. The options are those of `generate`."""
         if temperature is None:
             temperature = self.model.conventions.sampling.get("temperature", TEMPERATURE)
         messages, context = [*self.messages, {"role": "user", "content": text}], self.model.config.context
@@ -59,14 +61,16 @@ class Chat:
             # It grows with the conversation: a cache for a whole context of 131,072 tokens takes gigabytes.
             self._reader = self.model.reader(1, longest)
         answer = ""
-        written = self.model.write([ids], self._to_heal, max_new_tokens, temperature, reader=self._reader, **options)
-        for _, completion, piece in written:
+        options |= {"reader": self._reader, "as_replies": True}
+        for _, completion, piece in self.model.write([ids], self._to_heal, max_new_tokens, temperature, **options):
             self.finish_reason = completion.finish_reason
+            self.reasoning = completion.reply.reasoning if completion.reply is not None else ""
             if piece := piece if answer else piece.lstrip():
                 answer += piece
                 yield piece
-        self.messages = [*messages, {"role": "assistant", "content": answer}]
+        thought = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        self.messages = [*messages, {"role": "assistant", "content": answer, **thought}]
 
     def encode(self, messages: list[Message]) -> list[int]:
         """The prompt for the next answer. Only the template can write a special token; messages stay text."""
-        return self._renderer.render(Conversation(messages, []), add_generation_prompt=True).ids
+        return self._renderer.render(Conversation(messages, []).checked(), add_generation_prompt=True).ids

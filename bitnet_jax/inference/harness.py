@@ -4,6 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from bitnet_jax.data.plan import TEMPLATE_DATE
+from bitnet_jax.data.rendering.messages import read_conversation
+from bitnet_jax.data.rendering.pieces import shared_length
+from bitnet_jax.data.rendering.probing import NONCE
+from bitnet_jax.data.storage import key_of
 from bitnet_jax.errors import InputError, import_extra
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.inference.likelihoods import Likelihood
@@ -16,7 +21,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-PAIRS_BETWEEN_REPORTS = 512
+PAIRS_BETWEEN_REPORTS, TEXTS_BETWEEN_SAVES = 512, 32
 _WITHOUT_EFFECT = (("num_beams", 1), ("top_k", 0), ("top_k", -1))
 
 
@@ -26,6 +31,8 @@ class HarnessModel(TemplateLM):
     def __init__(self, model: LanguageModel, report: Callable[[int, int], object] = lambda *_: None) -> None:
         super().__init__()
         self.model, self._report, self._seed = model.without_sampling_defaults(), report, 0
+        self._renderer = dataclasses.replace(model.renderer, today=TEMPLATE_DATE)
+        self._in_chat = False
 
     @property
     def eot_token_id(self) -> int:
@@ -40,7 +47,8 @@ class HarnessModel(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.model.tokenizer.fingerprint
+        """The harness keys its cache of requests on it."""
+        return key_of(self.model.tokenizer.fingerprint, self.model.conventions.chat_template)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """The harness passes a conversation on as one string, so here a special token's spelling is that token."""
@@ -51,12 +59,25 @@ class HarnessModel(TemplateLM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         if self.model.conventions.chat_template is None:
             raise InputError("This model has no chat template. Score it without one.")
-        text = self.model.renderer.render(chat_history, add_generation_prompt=add_generation_prompt).text
+        self._in_chat = True
+
+        def text(messages: list[dict[str, str]]) -> str:
+            conversation = read_conversation(messages)._replace(scored=[])
+            return self._renderer.render(conversation, add_generation_prompt=add_generation_prompt).text
+
         if add_generation_prompt:
-            return text
-        begun = chat_history[-1]["content"]  # The model continues this message.
-        begun = begun if begun in text else begun.strip()
-        return text[: text.rindex(begun) + len(begun)]
+            return text(chat_history)
+        *earlier, begun = chat_history  # The model continues this message.
+        cut, found, _ = text([*earlier, begun | {"content": begun["content"] + NONCE}]).rpartition(NONCE)
+        if not found:
+            raise InputError("The chat template leaves out the task's gen_prefix. Score it without the template.")
+        return cut if text(chat_history).startswith(cut) else cut.rstrip()
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """A token that spans the join belongs to the continuation. The harness's own split would leave it unscored."""
+        whole = self.tok_encode(context + continuation)
+        join = shared_length(self.tok_encode(context.rstrip()), whole)
+        return whole[:join] or [self.prefix_token_id], whole[join:]
 
     def loglikelihood(self, requests: Any, disable_tqdm: bool = True) -> Any:
         """Without the harness's bar, which would show only the tokenizing."""
@@ -69,19 +90,28 @@ class HarnessModel(TemplateLM):
         for start in range(0, len(order), PAIRS_BETWEEN_REPORTS):
             numbers = order[start : start + PAIRS_BETWEEN_REPORTS]
             found.update(zip(numbers, self.model.score([pairs[number] for number in numbers]), strict=True))
+            for number in numbers:
+                if requests[number][0] is not None:
+                    self.cache_hook.add_partial("loglikelihood", requests[number][0], tuple(found[number]))
             self._report(len(found), len(pairs))
         return [found[number] for number in range(len(pairs))]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        context = self.model.config.context
-        windows = [
-            (number, *make_disjoint_window(window))
-            for number, request in enumerate(requests)
-            for window in get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, context, 1)
-        ]
-        totals = [0.0] * len(requests)
-        for (number, *_), likelihood in zip(windows, self._loglikelihood_tokens(windows), strict=True):
-            totals[number] += likelihood.logprob
+        context, totals = self.model.config.context, list[float]()
+        for start in range(0, len(requests), TEXTS_BETWEEN_SAVES):
+            batch = requests[start : start + TEXTS_BETWEEN_SAVES]
+            windows = [
+                [
+                    make_disjoint_window(each)
+                    for each in get_rolling_token_windows(ids, self.prefix_token_id, context, 1)
+                ]
+                for ids in (self.tok_encode(request.args[0]) for request in batch)
+            ]
+            found = iter(self.model.score([pair for own in windows for pair in own]))
+            for request, own in zip(batch, windows, strict=True):
+                totals.append(sum((next(found).logprob for _ in own), 0.0))
+                self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
+            self._report(len(totals), len(requests))
         return totals
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
@@ -96,6 +126,7 @@ class HarnessModel(TemplateLM):
             prompts = [self.tok_encode(requests[number].args[0])[-room:] for number in numbers]
             for number, completion in zip(numbers, model.complete(prompts, **options), strict=True):
                 texts[number] = completion.text
+                self.cache_hook.add_partial("generate_until", requests[number].args, completion.text)
                 self._report(len(texts), len(requests))
         return [texts[number] for number in range(len(requests))]
 
@@ -110,4 +141,5 @@ class HarnessModel(TemplateLM):
         stop_ids = conventions.stop_ids | {special[text] for text in stop if text in special}
         model = dataclasses.replace(self.model, conventions=dataclasses.replace(conventions, stop_ids=stop_ids))
         self._seed += 1
-        return model, {"temperature": 0.0, **options, "stop": stop, "max_new_tokens": most, "seed": self._seed}
+        options |= {"stop": stop, "max_new_tokens": most, "seed": self._seed, "as_replies": self._in_chat}
+        return model, {"temperature": 0.0, **options}

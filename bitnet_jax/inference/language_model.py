@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from bitnet_jax.backends.choosing import Compute
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.fields import brief, nearest
 from bitnet_jax.core.model import Transformer, Tree
+from bitnet_jax.data.chat_templates import with_defaults
 from bitnet_jax.data.reading.fields import parse_template, spelled_tokens
 from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.data.rendering.renderer import Renderer
@@ -23,13 +24,15 @@ from bitnet_jax.inference.cached_rows import CachedRows, rows_that_fit, shared_l
 from bitnet_jax.inference.decoder import Decoder
 from bitnet_jax.inference.healing import Healer
 from bitnet_jax.inference.likelihoods import Ids, Likelihood, score_pairs
+from bitnet_jax.inference.replies import ReplyForm
 from bitnet_jax.inference.sampling import Sampler, count_of, seeded
 from bitnet_jax.inference.scoring import Score
 from bitnet_jax.inference.streamed import StreamedWeights
-from bitnet_jax.inference.writing import Completion, Writing, stop_strings
+from bitnet_jax.inference.text_stream import stop_strings
+from bitnet_jax.inference.writing import Completion, Writing
 from bitnet_jax.system.forks import refuse_forked_child
 
-_OPTIONS = ("max_new_tokens", *Sampler._fields, "seed", "stop", "stop_at_eos", "logprobs", "batch_size")
+_OPTIONS = ("max_new_tokens", *Sampler._fields, "seed", "stop", "stop_at_eos", "logprobs", "batch_size", "as_replies")
 
 Prompt = str | Iterable[int]
 
@@ -61,6 +64,11 @@ class LanguageModel:
             raise InputError(f"context can't be above the model's own, {self.config.context:,}. Lower it.")
         module = self.decoder.model.clone(config=replace(self.config, context=context))
         return replace(self, decoder=replace(self.decoder, model=module))
+
+    def with_template_variables(self, variables: Mapping[str, Any]) -> "LanguageModel":
+        """The same model, whose chat template gets these, such as {"enable_thinking": False}."""
+        template = with_defaults(self.conventions.chat_template, variables, "--chat-template-kwargs")
+        return replace(self, conventions=replace(self.conventions, chat_template=template))
 
     def without_sampling_defaults(self) -> "LanguageModel":
         return replace(self, conventions=replace(self.conventions, sampling={}))
@@ -119,7 +127,8 @@ class LanguageModel:
     ) -> Iterator[Completion]:
         """A `Completion` for each prompt, which is a string or ids. They come in order, each as soon as it can.
 
-        The options are `logprobs`, `batch_size`, and those of `generate`.
+        The options are `logprobs`, `batch_size`, and those of `generate`. With `as_replies`, the text is a chat
+        reply's content, apart from its reasoning.
         """
         if isinstance(prompts, str):
             raise InputError("complete takes a list of prompts. For one, use generate.")
@@ -170,6 +179,7 @@ class LanguageModel:
         stop_at_eos: bool = True,
         logprobs: bool = False,
         batch_size: int | None = None,
+        as_replies: bool = False,
         reader: CachedRows | None = None,
         **sampling: Any,
     ) -> Iterator[tuple[int, Completion, str]]:
@@ -195,6 +205,7 @@ class LanguageModel:
             eos_id,
             self._healer,
             to_heal,
+            self._reply_form if as_replies else None,
         )
         return writing.run([row or [eos_id] for row in rows], lambda: reader or self.reader(batch, longest))
 
@@ -217,6 +228,10 @@ class LanguageModel:
         """Not one that ends as `data.prompt_key` does: in training, a token ended there."""
         keys = (source.prompt_key for source in self._sources if source.prompt_key)
         return isinstance(prompt, str) and not any(prompt.endswith(parse_template(key).literals[-1]) for key in keys)
+
+    @cached_property
+    def _reply_form(self) -> ReplyForm:
+        return ReplyForm(self.renderer)
 
     @cached_property
     def _healer(self) -> Healer:

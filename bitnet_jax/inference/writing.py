@@ -1,54 +1,22 @@
 """Generating for many prompts. A row that finishes makes room for the next prompt, so the batch stays full."""
 
-import codecs
 import logging
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from bitnet_jax.config.fields import brief
-from bitnet_jax.errors import BitnetError, InputError
+from bitnet_jax.errors import BitnetError
 from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import LONGEST_BURST, Burst
 from bitnet_jax.inference.healing import Healed, Healer
+from bitnet_jax.inference.replies import Reply, ReplyForm, ReplyStream
 from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
+from bitnet_jax.inference.text_stream import TextStream
 from bitnet_jax.system.forks import refuse_forked_child
 
 log = logging.getLogger(__name__)
-
-
-def stop_strings(stop: str | Iterable[str] | None) -> list[str]:
-    strings = [] if stop is None else [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else [*stop]
-    if not all(isinstance(string, str) for string in strings):
-        raise InputError(f"stop must be a string or a list of strings, not {brief(stop)}.")
-    if "" in strings:
-        raise InputError("A stop string is empty. Give it some text, or leave it out.")
-    return strings
-
-
-class TextStream:
-    """Holds back a character until it is whole, and any text that may turn out to begin a stop string."""
-
-    def __init__(self, stop: str | Sequence[str] = ()) -> None:
-        self._stop = stop_strings(stop)
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
-        self.stopped = False
-
-    def add(self, token_bytes: bytes, final: bool = False) -> str:
-        """The text that is now certain. A stop string and all that follows it are left out."""
-        if self.stopped:
-            return ""
-        text = self._held + self._decoder.decode(token_bytes, final)
-        if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
-        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        certain = len(text) if final else next(doubtful, len(text))
-        self._held = text[certain:]
-        return text[:certain]
 
 
 @dataclass
@@ -64,6 +32,8 @@ class Completion:
     logprobs: list[float] | None = None
     """On request, the model's own log-probability of each of `ids`, whatever the sampling options."""
     finish_reason: Literal["end", "stop", "length"] | None = None
+    reply: Reply | None = None
+    """With `as_replies`, once it has finished. `text` is then the reply's content."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +52,7 @@ class Writing:
     healer: Healer
     to_heal: Container[int]
     """The numbers of the prompts that may end inside a token."""
+    reply_form: ReplyForm | None
 
     def run(
         self, prompts: Sequence[list[int]], make_reader: Callable[[], CachedRows]
@@ -134,7 +105,8 @@ class _Row:
         # Each prompt draws its own numbers, so its text doesn't depend on the batch that it is in.
         [self._rng] = writing.rng.spawn(1)
         self._draws: list[float] = []
-        self._writing, self._stream = writing, TextStream(writing.stop)
+        self._writing, form = writing, writing.reply_form
+        self._stream = ReplyStream(form, prompt, writing.stop) if form else TextStream(writing.stop)
         self.endings = writing.healer.endings(self.window) if number in writing.to_heal else []
 
     def healing_draw(self) -> float:
@@ -166,8 +138,10 @@ class _Row:
         if completion.logprobs is not None:
             completion.logprobs.append(logprob)
         is_end, is_last = token in writing.stop_ids, len(completion.ids) == writing.max_new_tokens
-        piece = self._stream.add(b"" if is_end else writing.token_bytes[token][prompt_bytes:], final=is_end or is_last)
-        completion.text += piece
+        content = b"" if is_end else writing.token_bytes[token][prompt_bytes:]
+        piece = self._stream.add_token(None if is_end else token, content, final=is_end or is_last)
+        completion.text, is_end = completion.text + piece, is_end or self._stream.ended
         if self._stream.stopped or is_end or is_last:
             completion.finish_reason = "stop" if self._stream.stopped else "end" if is_end else "length"
+            completion.reply = self._stream.reply if isinstance(self._stream, ReplyStream) else None
         return piece

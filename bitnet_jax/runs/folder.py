@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitnet_jax.config import Config, DistributedConfig, dump_config, parse_config
+from bitnet_jax.data.tokenizer_loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers.base import Tokenizer
-from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.migrations.records import lacks_checksum, upgrade_run_record
 from bitnet_jax.runs.lock import LEASE_FILE

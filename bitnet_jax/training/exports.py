@@ -6,8 +6,8 @@ from pathlib import Path
 
 from bitnet_jax.config import Config
 from bitnet_jax.config.schema import FILE_FORMATS
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.base import Tokenizer
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel
 from bitnet_jax.formats.exporting.destination import checked_destination

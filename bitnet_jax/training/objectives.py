@@ -39,13 +39,16 @@ def check_objective(config: Config) -> None:
         for key, value in vars(getattr(config, name)).items():
             if is_unused and value != getattr(getattr(Config, name), key):
                 raise InputError(f"{name}.{key} has no effect without train.objective={name}. Set that, or remove it.")
+    sources: list[Any] = [data, *(each for each in (*data.train, *data.validation) if not isinstance(each, str))]
+    for key in ("chosen_key", "rejected_key") * (objective.data != "pairs"):
+        if any(getattr(each, key) not in (None, getattr(DataConfig, key)) for each in sources):
+            raise InputError(f"data.{key} has no effect without train.objective=dpo. Set that, or remove it.")
     if objective.data == "text":
         if objective.needs_reference:
             raise InputError(f"The objective {train.objective} takes text, and only pairs and prompts get a reference.")
         return
     if not config.model.init_from:
         raise InputError(f"train.objective={train.objective} tunes a trained model. Name a MODEL in model.init_from.")
-    sources: list[Any] = [data, *(each for each in (*data.train, *data.validation) if not isinstance(each, str))]
     unsuited = {
         "distill.teacher": config.distill.teacher,
         "train.float_steps": train.float_steps,

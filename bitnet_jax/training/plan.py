@@ -24,7 +24,7 @@ from bitnet_jax.core.step import Step, TrainState
 from bitnet_jax.data.batch import as_batch
 from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.pipeline import training_rows
-from bitnet_jax.data.tokenizers.loading import planned_vocab_size
+from bitnet_jax.data.tokenizer_loading import planned_vocab_size
 from bitnet_jax.formats import StoredModel
 from bitnet_jax.lora.adapters import init_adapters
 from bitnet_jax.system.devices import Device

@@ -6,6 +6,7 @@ from typing import Any
 
 from bitnet_jax.config.fields import brief
 from bitnet_jax.config.plugins import Registry
+from bitnet_jax.data.reading.conversations import choices_of, chosen_label
 from bitnet_jax.errors import RewardError
 
 
@@ -13,7 +14,10 @@ def exact_answer(answer: str, record: dict[str, Any]) -> float:
     expected = record["answer"] if isinstance(record["answer"], list) else [record["answer"]]
     # A table with one fraction in it has every whole number as 18.0.
     whole = [int(each) for each in expected if isinstance(each, float) and each.is_integer()]
-    return answer.strip() in [str(each).strip() for each in (*expected, *whole)]
+    choices = choices_of(record)
+    labels = [label for each in (*expected, *whole) if (label := chosen_label(each, choices))]
+    chosen = [text for label in labels for text in (label, choices[label], f"{label}. {choices[label]}")]
+    return getattr(answer, "content", answer).strip() in [str(each).strip() for each in (*expected, *whole, *chosen)]
 
 
 REWARDS = Registry("grpo.reward", "register_reward", exact_answer)

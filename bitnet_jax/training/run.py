@@ -273,7 +273,7 @@ def _sample(snapshots: Snapshots, params: Tree) -> str | None:
             [answer] = model.complete(
                 [asked.ids], run.sample_tokens, SAMPLE_TEMPERATURE, **options | {"stop_at_eos": True}
             )
-            return asked.text + answer.text
+            return asked.text + model.renderer.spell(answer.ids[: -1 if answer.finish_reason == "end" else None])
         return prompt + model.generate(prompt, run.sample_tokens, SAMPLE_TEMPERATURE, **options)
     except InputError as error:
         log.warning("There is no sample. %s", error)

@@ -12,7 +12,7 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.data.rendering.conventions import with_template_of
-from bitnet_jax.data.tokenizers.loading import with_chat_template
+from bitnet_jax.data.tokenizer_loading import with_chat_template
 from bitnet_jax.errors import InputError
 from bitnet_jax.weights.latent import effective_weights, from_latent, latent_weights
 from bitnet_jax.weights.stored import StoredModel, row_ranges

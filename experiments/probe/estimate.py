@@ -2,7 +2,7 @@
 
 from bitnet_jax.config import Config
 from bitnet_jax.data.sources import check_sources
-from bitnet_jax.data.tokenizers.loading import planned_vocab_size
+from bitnet_jax.data.tokenizer_loading import planned_vocab_size
 from bitnet_jax.lora.streaming.layout import LayerLayout
 from bitnet_jax.reporting.markup import text_table
 from bitnet_jax.system.devices import find_devices

@@ -1,5 +1,6 @@
 """Chat templates in the styles of well-known models, and conversations to put through them."""
 
+import itertools
 import json
 import random
 
@@ -44,6 +45,61 @@ QWEN3 = r"""{%- set last = namespace(question=messages | length) %}
     {{- '<|im_end|>\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+# An answer loses its reasoning, and the prompt opens a thought.
+R1 = r"""{%- for m in messages %}
+    {%- if m.role == 'assistant' %}{{ '<|bot|>' + m.content.split('</think>')[-1] + '<|done|>' }}
+    {%- else %}{{ '<|' + m.role + '|>' + m.content }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|bot|><think>\n' }}{% endif %}"""
+# Tokens have a bar on one side, a result stands inside the model's turn, and the prompt has an empty thought.
+GEMMA4 = r"""{%- for m in messages %}
+    {%- if m.role == 'tool' %}{{ m.content + '<result|>' }}
+    {%- else %}
+        {%- if loop.first or messages[loop.index0 - 1].role != 'tool' %}{{ '<|turn>' + m.role + '\n' }}{% endif %}
+        {%- if m.reasoning and loop.last %}{{ '<|channel>thought\n' + m.reasoning + '<channel|>' }}{% endif %}
+        {%- for call in m.tool_calls or [] %}
+            {{- '<|call>' + call.function.name }}
+            {%- for key, value in call.function.arguments.items() %}{{ ' ' + key + '=' ~ value }}{% endfor %}
+            {{- '<call|>' }}
+        {%- endfor %}
+        {{- '<|result>' if m.tool_calls else (m.content | trim) + '<turn|>\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'tool' %}
+    {{- '<|turn>assistant\n' + ('' if enable_thinking else '<|channel>thought\n<channel|>') }}
+{%- endif %}"""
+# Three tokens end a turn, and the one that ends an earlier answer also ends a thought.
+GPT_OSS = r"""{%- for m in messages %}
+    {%- set is_final = loop.last and not add_generation_prompt %}
+    {%- if m.role != 'assistant' %}{{ '<|start|>' + m.role + '<|message|>' + m.content + '<|end|>' }}
+    {%- elif m.tool_calls %}
+        {%- set call = m.tool_calls[0].function %}
+        {{- '<|start|>assistant to=' + call.name + '<|message|>' + call.arguments | tojson + '<|call|>' }}
+    {%- else %}
+        {%- if m.thinking and is_final %}
+            {{- '<|start|>assistant<|channel|>analysis<|message|>' + m.thinking + '<|end|>' }}
+        {%- endif %}
+        {{- '<|start|>assistant<|channel|>final<|message|>' + m.content + ('<|return|>' if is_final else '<|end|>') }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
+SWITCHED_QWEN3 = QWEN3.removesuffix("{% endif %}") + (
+    r"{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}{% endif %}"
+)
+# Only the next message's header ends a turn.
+GLM = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# The system message moves to the last question.
+NEMO = r"""{%- for m in messages if m.role != 'system' %}
+    {%- set system = messages[0].content + ' ' if loop.last and messages[0].role == 'system' else '' %}
+    {{- '[Q]' + system + m.content + '[/Q]' if m.role == 'user' else m.content + eos_token }}
+{%- endfor %}"""
+# It always asks for another answer, and needs a list of tools.
+COMMAND_R = r"""{%- for tool in tools %}{% endfor %}
+{%- for m in messages %}{{ '<|open|><|' + m.role + '|>' + m.content + '<|text_end|><|close|>' }}{% endfor %}
+{{- '<|open|><|assistant|>' }}"""
 STYLES = {"smollm": SMOLLM, "llama2": LLAMA2, "llama3": LLAMA3, "qwen3": QWEN3}
 _WORDS = ["self", "the", "parser", "日本", "é", "42", "a\nb", "(x)", "assistant", "[/INST]", "user:"]
 
@@ -86,6 +142,14 @@ def answers(style, messages, eos_token):
 def chat(*texts):
     """The user and the assistant in turn."""
     return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+
+
+def bracketed(renderer, content, **options):
+    """The text, with what is scored in brackets."""
+    ids, weights, _ = renderer.render(content, **options)
+    runs = itertools.groupby(zip(ids, weights, strict=True), lambda pair: pair[1])
+    texts = ((weight, renderer.spell([token for token, _ in run])) for weight, run in runs)
+    return "".join(f"[[{text}]]" if weight else text for weight, text in texts)
 
 
 def write_jsonl(path, records):

@@ -13,7 +13,7 @@ from bitnet_jax.config import DataConfig, TokenizerConfig
 from bitnet_jax.data.preparation import prepare
 from bitnet_jax.data.rendering.conventions import conventions_of
 from bitnet_jax.data.rendering.renderer import Renderer
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer, with_chat_template
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer, with_chat_template
 from bitnet_jax.data.tokenizers.pretrained import byte_alphabet
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats.exporting.export import export

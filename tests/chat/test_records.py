@@ -8,31 +8,19 @@ import numpy as np
 import pytest
 
 from bitnet_jax import InputError, cli
-from bitnet_jax.config import DataConfig, SourceConfig, TokenizerConfig
-from bitnet_jax.data import preparation, storage
+from bitnet_jax.config import SourceConfig, TokenizerConfig
+from bitnet_jax.data import storage
 from bitnet_jax.data.batch import as_batch
-from bitnet_jax.data.framed import Form, FramedRecord
 from bitnet_jax.data.packing import Packing
 from bitnet_jax.data.pipeline import evaluation_rows, training_rows, training_samples
 from bitnet_jax.data.records import RecordStream, encode_records
 from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.rendering.framed import Form, framed_record, tagged
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.data.streams import StreamWriter
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from tests.chat.styles import chat, write_jsonl
 from tests.steps import evaluation_batches
-
-CHATML = TokenizerConfig("byte", chat_template="chatml")
-
-
-@pytest.fixture
-def prepare(tmp_path):
-    def run(*train, tokenizer=CHATML, given=(), **settings):
-        settings = {"validation_fraction": 0.0, "cache_dir": str(tmp_path / ".cache"), **settings}
-        entries = tuple(entry if isinstance(entry, SourceConfig) else str(entry) for entry in train)
-        return preparation.prepare(DataConfig(entries, **settings), tokenizer, *given)
-
-    return run
 
 
 def trained_on(corpus, context, first=0, count=None):
@@ -241,10 +229,10 @@ def test_text_gets_a_bos_token_that_is_never_scored(prepare, tmp_path):
 def test_a_record_may_hold_two_sequences_and_other_fields(tmp_path):
     renderer, writer = Renderer(ByteTokenizer()), StreamWriter(tmp_path, 1 << 32)
     records = [
-        FramedRecord(Form.RESPONSE, [renderer.frame("ab"), renderer.frame("acd")]),
-        FramedRecord(Form.RESPONSE, [renderer.frame("e")], {"answer": "é"}),
+        framed_record(Form.RESPONSE, [tagged(renderer.frame("ab")), tagged(renderer.frame("acd"))]),
+        framed_record(Form.RESPONSE, [tagged(renderer.frame("e"))], {"answer": "é"}),
     ]
-    writer.append(encode_records(renderer, [(record.to_bytes(), True) for record in records]))
+    writer.append(encode_records(renderer, [(record, True) for record in records]))
     pair, prompt = map(RecordStream.indexed(writer.finish(2, 0), 256).record, range(2))
     assert [bytes(ids.tolist()) for ids, _ in pair.sequences] == [b"ab", b"acd"] and pair.fields is None
     assert [ids.tolist() for ids, _ in prompt.sequences] == [[*b"e"]] and prompt.fields == {"answer": "é"}

@@ -4,22 +4,12 @@ import pytest
 
 from bitnet_jax import InputError
 from bitnet_jax.config import TokenizerConfig
-from bitnet_jax.data.rendering.conventions import Conventions, conventions_of
+from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.data.rendering.renderer import Renderer
-from bitnet_jax.data.tokenizers.loading import planned_vocab_size, tokenizer_from_files, with_chat_template
+from bitnet_jax.data.tokenizer_loading import planned_vocab_size, tokenizer_from_files, with_chat_template
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer, CharTokenizer
 from tests.chat.styles import STYLES, answers, chat, conversations
 from tests.formats.models import bpe
-
-
-@pytest.fixture
-def renderer_of(tmp_path):
-    def make(template):
-        (tmp_path / "template.jinja").write_text(template)
-        tokenizer = with_chat_template(ByteTokenizer(), str(tmp_path / "template.jinja"))
-        return Renderer(tokenizer, conventions_of(tokenizer))
-
-    return make
 
 
 def scored_runs(renderer, content, **options):
@@ -74,7 +64,7 @@ def test_a_bos_token_comes_once_whether_or_not_the_template_writes_it():
             ["d<|im_end|>"],
         ),
         (STYLES["smollm"].replace("assistant\n", "assistant\n<think>"), chat("a", "b"), ["b<|im_end|>"]),
-        ("{% for m in messages %}{% generation %}{{ m.content }};{% endgeneration %}{% endfor %}", chat(*"ab"), ["b;"]),
+        ("{% for m in messages %}{{ m.content }};{% endfor %}", chat(*"abcd"), ["b;", "d;<|endoftext|>"]),
     ],
     ids=["the assistant begins", "a weight of 0", "a prompt that opens a thought", "no end token"],
 )
@@ -107,12 +97,12 @@ def test_a_tools_result_may_be_data(renderer_of, result, text):
 def test_reasoning_that_a_template_leaves_out_gets_a_warning(renderer_of, caplog, style, is_left_out):
     messages = [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "hmm"}]
     assert ("hmm" not in renderer_of(STYLES[style]).render(messages).text) == is_left_out
-    assert ("leaves out the field reasoning_content" in caplog.text) == is_left_out
+    assert ("leaves out reasoning" in caplog.text) == is_left_out
 
 
 def test_a_turn_that_cannot_be_found_is_refused(renderer_of):
     moving = "{% for m in messages %}{{ 'Last: ' if loop.last }}{{ m.content }}{{ eos_token if loop.index is even }}"
-    with pytest.raises(InputError, match="moves text around message 2"):
+    with pytest.raises(InputError, match=r"writes a question differently.*tokenizer.chat_template.*generation"):
         renderer_of(moving + "{% endfor %}").render(chat("a", "b"))
 
 

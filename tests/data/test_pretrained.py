@@ -7,8 +7,8 @@ import pytest
 import sentencepiece
 
 from bitnet_jax.config import TokenizerConfig
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer, planned_vocab_size, tokenizer_from_files
 from bitnet_jax.data.tokenizers.bpe import train_bpe
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer, planned_vocab_size, tokenizer_from_files
 from bitnet_jax.errors import InputError
 from experiments.benchmarks.data_peer import byte_level_json
 

@@ -133,7 +133,7 @@ def test_parquet(read, tmp_path):
         ("a.txt", "no mark here".encode("utf-16-be"), "data.encoding=utf-16-be"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "line 1: the byte"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', r"line 3: not valid JSON .* data.skip_bad_records"),
-        ("a.jsonl", '{"question": "a", "answer": "b"}', r"line 1: .* 'question', 'answer'. Set data.text_key"),
+        ("a.jsonl", '{"asked": "a", "said": "b"}', r"line 1: .* 'asked', 'said'. Set data.text_key"),
         ("a.jsonl", '{"text": 7}', "line 1: the field 'text' is a number"),
         ("a.jsonl", '{"text": "a", "text": "b"}', "twice"),
         ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),

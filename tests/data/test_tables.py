@@ -79,20 +79,6 @@ def test_the_advice_for_a_table_without_a_header_reads_every_row(read, write):
     assert read(path, **advised_settings(read, path)) == ["The sky is blue.", "The sea is green."]
 
 
-@pytest.mark.parametrize(
-    ("record", "prompt", "answer"),
-    [
-        ({"instruction": "Add", "input": "1 2", "output": "3"}, "Add\n1 2\n", "3"),
-        ({"id": 7, "Response": "Yes", "context": "Sky", "instruction": "Blue?", "kind": "qa"}, "Blue?\nSky\n", "Yes"),
-        ({"answer": "Six", "question": "Legs?"}, "Legs?\n", "Six"),
-    ],
-)
-def test_the_advice_for_an_instruction_set_trains_on_its_answers(record, prompt, answer, read, write):
-    path = write("a.jsonl", json.dumps(record))
-    settings = advised_settings(read, path)
-    assert (settings["prompt_key"].format(**record), record[settings["text_key"]]) == (prompt, answer)
-
-
 def test_the_example_of_a_template_has_every_field_of_text(read, write):
     with pytest.raises(InputError, match=re.escape(r'"{a}\n{b}\n{c}"')):
         read(write("a.jsonl", '{"id": 1, "a": "x", "b": "y", "c": "z"}'))

@@ -7,8 +7,8 @@ import sentencepiece
 
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data import encoding
+from bitnet_jax.data.tokenizer_loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers import bpe, native
-from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
 

@@ -17,7 +17,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.core.quant import Quantized, ternary_matmul
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.simple import CharTokenizer
 from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.gguf import tokenizer as gguf_tokenizer

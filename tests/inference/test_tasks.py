@@ -91,6 +91,57 @@ def test_the_answers_are_those_of_the_hf_model(folder, exported, tmp_path, capsy
         assert expected and {key: ours["results"][name][key] for key in expected} == pytest.approx(expected, rel=1e-3)
 
 
+def requests(kind, *arguments):
+    from lm_eval.api.instance import Instance
+
+    return [Instance(kind, {}, each, number) for number, each in enumerate(arguments)]
+
+
+def test_a_token_that_spans_the_join_is_scored(exported):
+    from bitnet_jax.inference.harness import HarnessModel
+
+    model = bitnet_jax.load(exported, precision="float32")
+    pairs = [("def __init__(se", "lf"), ("    retur", "n"), ("    retur", "m")]
+    assert len(model.tokenizer.encode("def __init__(self")) <= len(model.tokenizer.encode("def __init__(se"))
+    found = HarnessModel(model).loglikelihood(requests("loglikelihood", *pairs))
+    assert found == model.score(pairs) and all(each.logprob < -1 for each in found)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "trims", "end"), [("end", False, "end"), ("So ", False, "So "), ("So ", True, "So")]
+)
+def test_a_gen_prefix_is_cut_where_it_ends_and_the_date_is_fixed(exported, prefix, trims, end):
+    from bitnet_jax.inference.harness import HarnessModel
+
+    template = "{{ strftime_now('%Y') }} " + TEMPLATE.replace("m.content", "m.content" + " | trim" * trims)
+    model = dataclasses.replace(bitnet_jax.load(exported), conventions=Conventions(chat_template=template))
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": prefix}]
+    assert HarnessModel(model).apply_chat_template(messages, False) == f"2024 user: q<|endoftext|>assistant: {end}"
+
+
+def test_each_result_reaches_the_harness_cache_before_the_last_is_done(exported, tmp_path):
+    from lm_eval.api.model import CachingLM
+
+    from bitnet_jax.inference.harness import HarnessModel
+
+    def stop(done, total):
+        raise KeyboardInterrupt
+
+    model = bitnet_jax.load(exported)
+    asked = {
+        "loglikelihood": [("a", "b")],
+        "loglikelihood_rolling": [("ab",)],
+        "generate_until": [("a", {"until": ["_"], "max_gen_toks": 2})],
+    }
+    for kind, arguments in asked.items():
+        cached = CachingLM(HarnessModel(model, stop), str(tmp_path / f"{kind}.db"))
+        with pytest.raises(KeyboardInterrupt):
+            getattr(cached, kind)(requests(kind, *arguments))
+        assert getattr(cached, kind)(requests(kind, *arguments)) == getattr(HarnessModel(model), kind)(
+            requests(kind, *arguments)
+        )
+
+
 def test_a_standard_error_is_resampled_without_a_fork(folder, exported, monkeypatch, capsys):
     monkeypatch.delenv("DISABLE_MULTIPROC", raising=False)
     monkeypatch.delattr("os.fork")

@@ -8,7 +8,7 @@ from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data.chat_templates import BUILT_IN
 from bitnet_jax.data.rendering.conventions import conventions_of
 from bitnet_jax.data.rendering.renderer import Renderer
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.opening import open_model
 from experiments import facts

@@ -198,12 +198,10 @@ def test_what_may_be_a_mistake_is_said_once(configure, record, settings, warning
 @pytest.mark.parametrize("prompt", ["Q", [user("Q")]])
 def test_an_answer_is_not_trained_without_its_question(configure, prompt):
     records, tuning = [{"prompt": prompt, "completion": [assistant("A")]}], f"{CHATML} train.objective=next_token"
-    with pytest.raises(InputError, match=r"set data\.prompt_key=prompt"):
-        prepared(configure(records, f"{tuning} data.text_key=completion"))
-    with pytest.raises(InputError) as refusal:
-        prepared(configure(records, tuning))
-    advice = " ".join(re.findall(r"data\.\w+=\w+", str(refusal.value)))
-    assert seen(configure(records, f"{tuning} {advice}")) == [f"{ASKED}[A<|im_end|>]\n"]
+    for settings in ("", "data.text_key=completion", "data.text_key=completion data.prompt_key=prompt"):
+        assert seen(configure(records, f"{tuning} {settings}")) == [f"{ASKED}[A<|im_end|>]\n"]
+    with pytest.raises(InputError, match="line 1: the conversation has an answer, and no question"):
+        prepared(configure([{"q": prompt, "completion": [assistant("A")]}], f"{tuning} data.text_key=completion"))
 
 
 @pytest.mark.parametrize("settings", ["", CHATML, GRPO])

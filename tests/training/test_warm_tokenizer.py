@@ -7,7 +7,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax import InputError
 from bitnet_jax.config import TokenizerConfig, dump_config, parse_config
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.training.startup.warm_start import resolve
 from tests.formats.models import random_model

@@ -5,14 +5,12 @@ import dataclasses
 import io
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TextIO
 
 from bitnet_jax.data.reading.csv_layout import CsvLayout, find_layout, stripped
 from bitnet_jax.data.reading.fields import Records
 from bitnet_jax.data.reading.options import FileReading, MissingFieldError
 from bitnet_jax.data.reading.preferences import keys_to_look_for
-from bitnet_jax.data.rendering.messages import COMPANION_KEYS, CONVERSATION_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +21,7 @@ def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> 
     if not start.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), min(reading.options.line_limit, 2**31 - 1)))
-    layout = (_layout if reading.options.form == "text" else _whole_layout)(lines, kind, reading)
+    layout = _layout(lines, kind, reading)
     quotes = reading.options.quotes
     if quotes is False or (quotes is None and _has_literal_quotes(lines[layout.lines_above :], layout, reading)):
         layout.dialect["quoting"] = csv.QUOTE_NONE
@@ -45,29 +43,11 @@ def table_records(text: TextIO, start: str, kind: str, reading: FileReading) -> 
 
 
 def _layout(lines: list[str], kind: str, reading: FileReading) -> CsvLayout:
-    """That of the columns which the settings name, or else of a column of conversations."""
-    try:
-        layout = find_layout(lines, kind, reading)
-    except MissingFieldError:
-        for key in CONVERSATION_KEYS if reading.renderer else ():
-            with suppress(MissingFieldError):
-                options = dataclasses.replace(reading.options, text_key=key, prompt_key=None)
-                layout = find_layout(lines, kind, reading._replace(options=options))
-                break
-        else:
-            raise
-    if set(CONVERSATION_KEYS).isdisjoint(layout.columns):
-        return layout
-    companions = {key: column for column, key in enumerate(map(str.lower, layout.names)) if key in COMPANION_KEYS}
-    return layout._replace(columns=companions | layout.columns)
-
-
-def _whole_layout(lines: list[str], kind: str, reading: FileReading) -> CsvLayout:
     """With every column, under its own name and in lower case."""
     problems = []
-    for key in keys_to_look_for(reading.options):
+    for text_key, prompt_key in keys_to_look_for(reading.options, reading.renderer is not None):
         try:
-            options = dataclasses.replace(reading.options, text_key=key, prompt_key=None)
+            options = dataclasses.replace(reading.options, text_key=text_key, prompt_key=prompt_key)
             layout = find_layout(lines, kind, reading._replace(options=options))
         except MissingFieldError as problem:
             problems.append(problem)
@@ -75,7 +55,7 @@ def _whole_layout(lines: list[str], kind: str, reading: FileReading) -> CsvLayou
         columns = {fold(name): column for fold in (str.lower, str) for column, name in enumerate(layout.names) if name}
         return layout._replace(columns=columns | layout.columns)
     if reading.options.form == "pairs":
-        raise reading.error(1, "DPO needs a header with the columns chosen and rejected. Name them so.")
+        raise reading.error(1, "DPO needs the columns that data.chosen_key and rejected_key name. Set those.")
     raise problems[0]
 
 

@@ -7,12 +7,9 @@ from typing import Any, NamedTuple
 
 from bitnet_jax.config import DataConfig, SourceConfig
 from bitnet_jax.data.prompts import CLOSING, OPENING
-from bitnet_jax.data.reading.options import BadRecord, ReadOptions
-from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
+from bitnet_jax.data.reading.conversations import ANSWER_KEYS, CONVERSATION_KEYS
+from bitnet_jax.data.reading.options import REPEATED, BadRecord, ReadOptions
 from bitnet_jax.data.rendering.renderer import Renderer
-
-REPEATED = object()
-"""The value of a key that a record has twice."""
 
 Records = Iterator[tuple[int, Any]]
 """Each record with its line or row."""
@@ -21,9 +18,6 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 MISSING = object()
 _KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number", list: "a list"}
 _KEYS_SHOWN = 20
-# What instruction sets call their fields. The parts of a prompt are in the order in which they are read.
-_PROMPT_NAMES = ("system", "system_prompt", "instruction", "context", "input", "inputs", "prompt", "question", "query")
-_ANSWER_NAMES = ("output", "response", "answer", "completion", "target", "targets", "solution", "chosen")
 
 
 class Template(NamedTuple):
@@ -71,22 +65,17 @@ def explain_missing(key: str, found: Collection[str]) -> str:
     textual = [name for name in names if name and (not isinstance(found, dict) or isinstance(found[name], str))]
     if {"chosen", "rejected"} <= {*names}:
         shown += ". To learn from such pairs, set train.objective=dpo"
-    is_chat = not set(CONVERSATION_KEYS).isdisjoint(names)
-    advice = (
-        "To read conversations, set data.packing=whole and no other text_key." if is_chat else _suggest_keys(textual)
-    )
-    if isinstance(found, dict) and found.get("prompt") and isinstance(found.get("completion"), list):
-        advice = "Set data.text_key=completion data.prompt_key=prompt to train on the answers."
+    advice = _suggest_keys(textual)
+    if not {*CONVERSATION_KEYS, *ANSWER_KEYS}.isdisjoint(names):
+        advice = (
+            "Messages, or a question with its answer, are read with data.packing=whole and no other text_key. Name any "
+            'other question as in data.prompt_key="{FIELD}\\n", and its answer in data.text_key.'
+        )
     return f"there is no field {key!r}. The fields are: {shown or 'none'}. {advice}"
 
 
 def _suggest_keys(names: list[str]) -> str:
     """An example is often copied as it stands, so it never leaves out a field that may hold the answer."""
-    spelled = {name.casefold(): name for name in names}
-    prompt = "".join(f"{{{spelled[name]}}}\\n" for name in _PROMPT_NAMES if name in spelled)
-    answers = [spelled[name] for name in _ANSWER_NAMES if name in spelled]
-    if prompt and answers:
-        return f'Set data.text_key={answers[0]} data.prompt_key="{prompt}" to train on the answers.'
     everything = "\\n".join(f"{{{name}}}" for name in names)
     is_usable = len(names) > 1 and len(everything) <= 80 and not any(" " in name for name in names)
     example = everything if is_usable else "{FIELD}\\n{FIELD}"

@@ -5,9 +5,9 @@ import json
 import re
 from typing import Any, TextIO
 
-from bitnet_jax.data.reading.fields import REPEATED, Records, parse_template
-from bitnet_jax.data.reading.options import FileReading
-from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS
+from bitnet_jax.data.reading.conversations import CONVERSATION_KEYS, QUESTION_KEYS
+from bitnet_jax.data.reading.fields import Records, parse_template
+from bitnet_jax.data.reading.options import REPEATED, FileReading
 
 BLOCK_CHARACTERS = 1 << 18
 _PADDING = " \t\r\n\ufeff\x1a"  # files that were joined have byte-order marks inside, and a DOS file ends in Ctrl-Z
@@ -45,13 +45,17 @@ def starts_with_record(start: str, reading: FileReading) -> bool:
         record = _DECODER.decode(first) if first.startswith("{") else {}
     except (ValueError, RecursionError):
         return False
-    is_chat = any(isinstance(record.get(key), list) for key in chat_keys)
+    is_chat = any(isinstance(record.get(key), list) for key in chat_keys) or not record.keys().isdisjoint(QUESTION_KEYS)
     return is_chat or set(parse_template(reading.options.text_key).keys) <= record.keys()
 
 
 def _is_conversation(line: str, reading: FileReading) -> bool:
     """Whether a line is one record, a bare list of messages, and not an array of records."""
-    if not (reading.renderer and reading.options.text_key == "text" and _LIST_OF_MESSAGES.match(line)):
+    if not (
+        (reading.renderer or reading.options.form != "text")
+        and reading.options.text_key == "text"
+        and _LIST_OF_MESSAGES.match(line)
+    ):
         return False
     try:
         first, _ = _DECODER.raw_decode(line, line.index("{"))

@@ -13,6 +13,9 @@ log = logging.getLogger(__name__)
 
 _SKIPS_SHOWN = 5
 
+REPEATED = object()
+"""The value of a key that a record has twice."""
+
 Part = tuple[bytes, bool]
 """Some UTF-8 text, and whether it ends a document."""
 
@@ -33,9 +36,11 @@ class ReadOptions:
     prompt_key: str | None = None
     packing: str = "whole"
     form: str = "text"
-    """The objective's form of data: text, pairs or prompts."""
+    """The objective's form of data: text, pairs or prompts. `generate` reads questions."""
     needs_answer: bool = False
     """Whether the reward is `exact_answer`."""
+    chosen_key: str = "chosen"
+    rejected_key: str = "rejected"
 
     def format_of(self, file: InputFile) -> str:
         return file.format if self.format == "auto" else self.format
@@ -56,6 +61,18 @@ class Tally:
     file_bytes: int = 0
     """As stored, so before decompression."""
     warnings: set[str] = dataclasses.field(default_factory=set)
+    marked_bad: int = 0
+    fields: set[str] = dataclasses.field(default_factory=set)
+    used_fields: set[str] = dataclasses.field(default_factory=set)
+    """Only of records that are more than plain text."""
+
+    def notes(self) -> list[str]:
+        used = {key if key in self.fields else key.partition(".")[0] for key in self.used_fields} & self.fields
+        used_names, left = (", ".join(sorted(map(str, each))[:30]) for each in (used, self.fields - used))
+        fields = f"Fields used: {used_names}. Left out of the text: {left or 'none'}."
+        return [fields] * bool(used) + [f"Records that are marked as bad, and left out: {self.marked_bad:,}."] * bool(
+            self.marked_bad
+        )
 
 
 class BadRecord(Exception):
@@ -75,6 +92,8 @@ class FileReading(NamedTuple):
     unit: str = "line"
     renderer: Renderer | None = None
     """Without one, no conversation is recognised."""
+    is_table: bool = False
+    """Whether every value is a string, as in CSV."""
 
     def error(self, place: int, problem: object, kind: type[InputError] = InputError) -> InputError:
         return kind(f"{self.path}, {self.unit} {place}: {problem}")

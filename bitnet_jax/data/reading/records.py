@@ -1,179 +1,173 @@
 """A record -> its document: plain text, a prompt with its response, or a conversation."""
 
-import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from bitnet_jax.config import DataConfig
-from bitnet_jax.data.framed import Form, FramedRecord, plain_texts
 from bitnet_jax.data.prompts import CLOSING, MAX_PROMPT_BYTES, OPENING
-from bitnet_jax.data.reading.decoding import explain_surrogate, with_lf
+from bitnet_jax.data.reading.conversations import (
+    ANSWER_KEYS,
+    CONVERSATION_KEYS,
+    QUESTION_KEYS,
+    ConversationReader,
+    is_turns,
+)
 from bitnet_jax.data.reading.fields import (
     MISSING,
-    REPEATED,
-    Records,
     Template,
-    explain_missing,
     field_values,
     look_up,
     parse_template,
     spelled_tokens,
     template_of,
 )
-from bitnet_jax.data.reading.options import BadRecord, FileReading, MissingFieldError, Part
-from bitnet_jax.data.reading.preferences import PreferenceDocuments
-from bitnet_jax.data.rendering.messages import CONVERSATION_KEYS, read_conversation
+from bitnet_jax.data.reading.options import BadRecord, FileReading, ReadOptions
+from bitnet_jax.data.rendering.framed import Form, framed_record, tagged
+from bitnet_jax.data.rendering.messages import Conversation, is_marked_bad, read_conversation
 from bitnet_jax.data.rendering.pieces import Kind, Piece
-from bitnet_jax.data.rendering.renderer import Renderer
-from bitnet_jax.errors import InputError
 
-_RECORDS_SEARCHED = 100
-_QUESTION_KEYS = ("prompt", "question", "instruction")
-_WRITTEN_LIST = re.compile(r"\s*\[\s*\{")
+CHARACTERS_AHEAD = 1 << 17
+"""Conversations are read this far ahead, so that the template renders while they are."""
+NAME_THE_PROMPT = f"Put it in one of {', '.join(QUESTION_KEYS[:4])} or messages, or name its field in data.text_key."
+_USUAL_KEYS = frozenset((*CONVERSATION_KEYS, *ANSWER_KEYS))
 
-
-def record_documents(records: Records, reading: FileReading) -> Iterator[Part]:
-    documents = _Documents(reading) if reading.options.form == "text" else PreferenceDocuments(reading)
-    for number, (place, record) in enumerate(records):
-        try:
-            content = documents.of(record)
-            if len(content) > reading.options.max_record_bytes:
-                raise BadRecord(reading.too_large)
-        except (BadRecord, InputError) as problem:
-            reading.reject(place, problem)
-        except UnicodeEncodeError as error:
-            reading.reject(place, explain_surrogate(error, reading))
-        else:
-            if number < _RECORDS_SEARCHED:
-                _warn_of_a_written_template(content, reading)
-            yield content, True
+Document = bytes | Callable[[], bytes] | None
+"""A conversation's is still being rendered. None is a record that is left out."""
 
 
-def _warn_of_a_written_template(content: bytes, reading: FileReading) -> None:
-    renderer = reading.renderer
-    end = renderer and renderer.conventions.chat_template and renderer.template.turn_end
-    if end and any(end in text for text in plain_texts(content)):
-        reading.warn(
-            f"a record spells the chat template's {end}, which stays text there and doesn't become that token. If the "
-            "template has been applied to the records already, give them as messages instead."
-        )
+def named_prompt(options: ReadOptions) -> str | None:
+    return options.prompt_key or (None if options.text_key == DataConfig.text_key else options.text_key)
 
 
-def requiring_fields(records: Records, reading: FileReading) -> Records:
-    """Tell a file that is about something else from one that has a bad record."""
-    documents, first = _Documents(reading), list(itertools.islice(records, _RECORDS_SEARCHED))
-    missing = [documents.missing_key(record) for _, record in first]
-    if first and all(missing):
-        place, record = first[0]
-        raise reading.error(
-            place, explain_missing(str(missing[0]), record if isinstance(record, dict) else ()), MissingFieldError
-        )
-    return itertools.chain(first, records)
+def is_bad(record: dict[str, Any]) -> bool:
+    """A record's own `weight` is often a sampling weight, so any but 0 is accepted."""
+    return is_marked_bad({key: each for key, each in record.items() if "weight" not in key or each in (0, "0", "0.0")})
 
 
-class _Documents:
-    """Those of one file."""
+class Documents:
+    """Those of one file, for next-token training."""
 
     def __init__(self, reading: FileReading) -> None:
-        self._reading, self._options, self._renderer = reading, reading.options, reading.renderer
-        self._template, text = template_of(self._options), parse_template(self._options.text_key)
-        self._lone_key = text.keys[0] if self._template.literals == ("", "") else None
-        both = map(parse_template, filter(None, (self._options.prompt_key, self._options.text_key)))
-        self._pair_keys = [each.keys[0] for each in both if each.literals == ("", "")]
+        self._reading, self._options, self._reader = reading, reading.options, ConversationReader(reading)
+        self._renderer: Any = reading.renderer
+        self._is_chat_model = bool(self._renderer and self._renderer.conventions.chat_template)
+        self._template, self._named = template_of(self._options), named_prompt(self._options)
+        both = [*map(parse_template, filter(None, (self._options.prompt_key, self._options.text_key)))]
+        # Only a field that is named alone, with no text around it, can hold messages.
+        self._text_field = both[-1].keys[0] if all(each.literals == ("", "") for each in both) else None
         is_whole = self._renderer is not None and self._options.packing == "whole"
         self._is_framed = is_whole and bool(self._options.prompt_key or spelled_tokens(self._options, self._renderer))
+        self.characters = 0
+        """In the conversations so far."""
 
-    def of(self, record: Any) -> bytes:
-        if self._renderer and (turns := self._turns(record)) is not None:
-            return self._conversation(self._renderer, turns, record).to_bytes()
-        if self._renderer and self._is_framed:
-            return self._framed(self._renderer, record).to_bytes()
+    def of(self, record: Any) -> Document:
+        if self._renderer and (key := self._conversation_key(record)):
+            fields = record if isinstance(record, dict) else {key: record}
+            conversation = self._conversation(fields, key)
+            roles = {each["role"] for each in conversation.messages}
+            if "assistant" not in roles:
+                raise BadRecord("the conversation has no assistant's message to learn from. Add one, or remove it.")
+            if len(roles) == 1 and not (key in CONVERSATION_KEYS and fields is record):  # These may teach a first turn.
+                raise BadRecord(f"the conversation has an answer, and no question. {NAME_THE_PROMPT}")
+            is_good = conversation.scored and (len(fields) == 1 or not is_bad(fields))
+            return self._rendered([conversation]) if is_good else self._leave_out()
+        if self._options.prompt_key and self._is_framed and isinstance(record, dict):
+            self._reading.tally.used_fields.update(self._template.keys)
+            if is_bad({key: each for key, each in record.items() if key not in self._template.keys}):
+                return self._leave_out()
+        if self._is_framed:
+            return self._framed(record)
         literals, values = self._template.literals, field_values(record, self._template)
-        text = self._with_line_ends(literals[0] + "".join(map(str.__add__, values, literals[1:])))
+        text = self._reader.with_line_ends(literals[0] + "".join(map(str.__add__, values, literals[1:])))
         content = text.encode()
         if self._options.prompt_key:
             _check_prompt(text)
         return content
 
     def missing_key(self, record: Any) -> str | None:
-        if isinstance(record, str) or (self._renderer and self._turns(record) is not None):
+        if isinstance(record, str) or (self._renderer and self._conversation_key(record)):
             return None
         fields = record if isinstance(record, dict) else {}
         return next((key for key in self._template.keys if look_up(fields, key) is MISSING), None)
 
-    def _turns(self, record: Any) -> Any:
-        """The record's conversation: in the field that `text_key` names, or in a usual one if it has no text."""
+    def _conversation_key(self, record: Any) -> str | None:
+        """The field with the record's messages or its answer. None if the record is read as text."""
         if not isinstance(record, dict):
-            return record if _is_list_of_objects(record) else None
-        if self._lone_key and _is_list_of_objects(named := look_up(record, self._lone_key)):
-            return named
-        if len(self._pair_keys) == 2:  # A prompt's messages and a completion's, as TRL has them.
-            prompt, completion = (look_up(record, key) for key in self._pair_keys)
-            if isinstance(prompt, str) and _is_list_of_objects(completion) and completion[0].get("role") == "assistant":
-                prompt = [{"role": "user", "content": prompt}]
-            if _is_list_of_objects(prompt) and _is_list_of_objects(completion):
-                return [*(each | {"weight": 0} if isinstance(each, dict) else each for each in prompt), *completion]
-        key = next((key for key in CONVERSATION_KEYS if record.get(key) is not None), None)
-        if key is None:
-            if self._lone_key == "text" and "text" not in record and record.keys() & CONVERSATION_KEYS:
-                return []
+            return CONVERSATION_KEYS[0] if isinstance(record, list) and is_turns(record) else None
+        named = look_up(record, field) if (field := self._text_field) else None
+        if (not isinstance(named, str) or field in CONVERSATION_KEYS) and is_turns(named):
+            return field
+        if _USUAL_KEYS.isdisjoint(record):
             return None
-        if record[key] is REPEATED:
-            raise BadRecord(f"the field {key!r} is there twice. Keep one.")
-        is_listed = isinstance(record[key], list) or _is_written_list(record[key])
-        if key == self._lone_key:
-            return record[key] if is_listed else None
+        keys = [key for key in CONVERSATION_KEYS if key in record and key != field]
+        key, answer = next((key for key in keys if record[key] is not None), None), None
+        if not (key or self._named) and any(each in record for each in (*QUESTION_KEYS, "input", "inputs")):
+            answer = next((each for each in ANSWER_KEYS if each in record), None)
         if any(look_up(record, each) not in (None, MISSING) for each in self._template.keys):
-            if is_listed and (
-                self._lone_key == "text" or any(each.startswith(f"{key}.") for each in self._template.keys)
-            ):
+            if key and is_turns(record[key]) and (not self._named or f"{key}." in self._options.text_key):
                 self._reading.warn(
                     f"its {key} aren't read as conversations. For that, set data.text_key={key} and no prompt_key."
                 )
-            return None
-        if self._lone_key != DataConfig.text_key:
+            # Alpaca's `text` is its other fields in a prompt of its own.
+            is_repeat = answer and self._is_chat_model and "instruction" in record
+            return answer if is_repeat and str(record["instruction"]) in str(record["text"]) else None
+        if key and self._named:
             self._reading.warn(f"it lacks the fields that data.text_key and prompt_key name, so its {key} are read.")
-        return record[key]
+        return key or answer or next(iter(keys), None)
 
-    def _conversation(self, renderer: Renderer, turns: Any, record: Any) -> FramedRecord:
-        conversation = read_conversation(turns, record if isinstance(record, dict) else None)
-        if not conversation.scored:
-            raise BadRecord("the conversation has no assistant's message to learn from. Add one, or remove it.")
-        is_only_answers = all(each["role"] in ("system", "assistant") for each in conversation.messages)
-        if is_only_answers and (key := next((key for key in _QUESTION_KEYS if record.get(key)), None)):
-            raise BadRecord(
-                f"the conversation has only the answer. To read its question, set data.prompt_key={key}, and name the "
-                "answer's field in data.text_key."
-            )
-        messages = [each | {"content": self._with_line_ends(each["content"])} for each in conversation.messages]
-        return FramedRecord(Form.CONVERSATION, [renderer.frame(conversation._replace(messages=messages))])
+    def _conversation(self, record: dict[str, Any], key: str) -> Conversation:
+        """The field `key` has the whole conversation, or only its question or its answer."""
+        reader, is_named = self._reader, key == self._text_field
+        self._reading.tally.used_fields.add(key)
+        own: Conversation | None
+        if is_named or key in CONVERSATION_KEYS:
+            own = read_conversation(look_up(record, key) if is_named else reader.take(record, key))
+        elif (own := reader.answer(record)) is None:
+            raise BadRecord(f"the field {key!r} is empty, so there is no answer to learn from. Fill it in.")
+        roles = {each["role"] for each in own.messages}
+        if "assistant" not in roles:
+            return reader.completed(own, record).followed_by(reader.answer(record) or Conversation([], []))
+        has_question = own.messages[0]["role"] != "assistant" or key in CONVERSATION_KEYS
+        if "user" in roles and has_question and not (is_named and self._options.prompt_key):
+            return reader.completed(own, record)
+        if is_named and self._options.prompt_key:
+            self._reading.tally.used_fields.add(self._template.keys[0])
+            prompt = look_up(record, self._template.keys[0])
+            prompt = prompt if is_turns(prompt) else field_values(record, parse_template(self._options.prompt_key))[0]
+            asked: Conversation | None = reader.completed(reader.turns(prompt), record)
+        else:
+            asked, _ = reader.question({name: each for name, each in record.items() if name not in (key, "text")})
+        if asked is None:
+            return reader.completed(own, record)
+        return asked._replace(scored=asked.scored * ("history" in record)).followed_by(own)
 
-    def _framed(self, renderer: Renderer, record: Any) -> FramedRecord:
-        def pieces(template: Template, is_scored: bool) -> list[Piece]:
-            literals, values = (
-                map(self._with_line_ends, each) for each in (template.literals, field_values(record, template))
-            )
-            return renderer.frame_fields([*literals], [*values], is_scored)
-
+    def _framed(self, record: Any) -> bytes:
         if self._options.prompt_key:
-            prompt = pieces(parse_template(self._options.prompt_key), False)
-            response = pieces(parse_template(self._options.text_key), True)
-            return FramedRecord(Form.RESPONSE, [renderer.frame_response(prompt, response)])
-        text, end = pieces(self._template, True), Piece(renderer.tokenizer.eos_token, True, Kind.SPECIAL)
-        opening = [end] * (renderer.conventions.bos_id is None and text[0] != end)
-        return FramedRecord(Form.TEXT, [opening + (text[:-1] if text[1:][-1:] == [end] else text)])
+            prompt = self._filled(record, parse_template(self._options.prompt_key), False)
+            response = self._filled(record, parse_template(self._options.text_key), True)
+            return framed_record(Form.RESPONSE, [tagged(self._renderer.frame_response(prompt, response))])
+        text = self._filled(record, self._template, True)
+        end = Piece(self._renderer.tokenizer.eos_token, True, Kind.SPECIAL)
+        opening = [end] * (self._renderer.conventions.bos_id is None and text[0] != end)
+        return framed_record(Form.TEXT, [tagged(opening + (text[:-1] if text[1:][-1:] == [end] else text))])
 
-    def _with_line_ends(self, text: str) -> str:
-        return text if self._options.keep_line_ends else with_lf(text)
+    def _rendered(self, conversations: list[Conversation], fields: dict[str, Any] | None = None) -> Document:
+        """Only GRPO's prompts have `fields`."""
+        started = []
+        for conversation in map(self._reader.finished, conversations):
+            self.characters += sum(len(each["content"] or "") + 32 for each in conversation.messages)
+            self.characters += CHARACTERS_AHEAD // 16 * bool(conversation.tools)
+            started.append(self._renderer.template.start(conversation, fields is not None))
+        return lambda: framed_record(Form.CONVERSATION, [finish() for finish in started], fields)
 
+    def _leave_out(self) -> Document:
+        self._reading.tally.marked_bad += 1
+        return None
 
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _is_written_list(value: Any) -> bool:
-    return isinstance(value, str) and bool(_WRITTEN_LIST.match(value))
+    def _filled(self, record: Any, template: Template, is_scored: bool) -> list[Piece]:
+        both = template.literals, field_values(record, template)
+        literals, values = ([*map(self._reader.with_line_ends, each)] for each in both)
+        return self._renderer.frame_fields(literals, values, is_scored)
 
 
 def _check_prompt(text: str) -> None:

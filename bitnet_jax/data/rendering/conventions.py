@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from bitnet_jax.data.chat_templates import spelled_tokens
 from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.data.tokenizers.pretrained import PretrainedTokenizer
 
@@ -30,7 +31,11 @@ def conventions_of(tokenizer: Tokenizer) -> Conventions:
     if not isinstance(tokenizer, PretrainedTokenizer):
         return with_template_of(tokenizer, Conventions()) if tokenizer.chat_template else Conventions()
     variables = {role: spelling for role in TOKEN_ROLES if (spelling := tokenizer.named_token(role))}
-    own = Conventions(tokenizer.bos_id, frozenset(), tokenizer.special_tokens, tokenizer.chat_template, variables)
+    # A tokenizer may have a token that ends a turn without calling it special.
+    added = {each["content"] for each in tokenizer.added_entries} - tokenizer.special_tokens.keys()
+    ordinary = (token.encode() for token in spelled_tokens(tokenizer.chat_template or "") if token in added)
+    ids = {token.decode(): tokenizer.token_bytes.index(token) for token in ordinary if token in tokenizer.token_bytes}
+    own = Conventions(tokenizer.bos_id, frozenset(), tokenizer.special_tokens | ids, tokenizer.chat_template, variables)
     return with_template_of(tokenizer, own) if tokenizer.given_template else own
 
 

@@ -11,9 +11,9 @@ from bitnet_jax.errors import InputError
 
 Message = dict[str, Any]
 
-CONVERSATION_KEYS = ("messages", "conversations", "conversation")
-COMPANION_KEYS = ("system", "tools", "functions")
-"""The other fields of a record that belong to its conversation."""
+MOST_MESSAGES, LARGEST_CONVERSATION = 10_000, 8 << 20
+"""The latter is in characters, with the tools: about two million tokens."""
+THINK = "<think>", "</think>"
 
 _SPEAKERS = {
     "system": ("system", "developer"),
@@ -21,43 +21,93 @@ _SPEAKERS = {
     "assistant": ("assistant", "gpt", "ai", "chatgpt", "bing", "bard", "model", "function_call"),
     "tool": ("tool", "function", "ipython", "observation", "function_response"),
 }
+_ROLE_NAMES = tuple(_SPEAKERS)
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_KEPT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
+"""Templates differ in which they read. A message here has only the first."""
+MARKS_OF_BAD = ("weight", "loss_weight", "train", "training", "label", "kto_tag")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    """Each has a `role`, a `content` that is a string, and perhaps `tool_calls` whose arguments are JSON text."""
+    """Each has a `role` and a `content`: a string, or beside `tool_calls` perhaps None."""
     scored: list[int]
     """The places of the assistant's messages that count in the loss."""
     tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None
+    """For the template, such as enable_thinking."""
+
+    def followed_by(self, other: "Conversation") -> "Conversation":
+        scored = [*self.scored, *(len(self.messages) + place for place in other.scored)]
+        return Conversation(self.messages + other.messages, scored, self.tools or other.tools, self.variables)
+
+    def checked(self) -> "Conversation":
+        """Refuses one that is past the limits."""
+        extras = [each for each in self.messages if len(each) > 2]
+        size = sum(len(each["content"]) for each in self.messages if len(each) == 2)
+        if extras or self.tools or self.variables:
+            size += len(json.dumps([extras, self.tools, self.variables], ensure_ascii=False, default=str))
+        if size > LARGEST_CONVERSATION or len(self.messages) > MOST_MESSAGES:
+            raise InputError(
+                f"the conversation has {len(self.messages):,} messages and {size:,} characters with its tools, and the "
+                f"limits are {MOST_MESSAGES:,} and {LARGEST_CONVERSATION:,}. Shorten or split it."
+            )
+        return self
 
 
-def read_conversation(turns: Any, record: Mapping[str, Any] | None = None) -> Conversation:
-    """`turns` is a list of messages, or that written out in a string. `record` may hold its tools and system prompt."""
-    turns, record = _parsed(turns), record or {}
+def read_conversation(turns: Any) -> Conversation:
+    """`turns` is a message, a list of them, or that written out in a string."""
+    turns = [turns] if isinstance(turns := parsed(turns), Mapping) else turns
     if isinstance(turns, str) or not isinstance(turns, Sequence) or not turns:
         raise InputError(f"a conversation must be a list of one or more messages, not {brief(turns)}.")
+    if len(turns) > MOST_MESSAGES:
+        raise InputError(f"the conversation has {len(turns):,} messages, and the limit is {MOST_MESSAGES:,}. Split it.")
     messages, scored = [], []
-    for number, turn in enumerate(turns, 1):
+    for place, turn in enumerate(turns):
         try:
             messages.append(_message(turn))
-            if messages[-1]["role"] == "assistant" and _counts(turn.get("weight")):
-                scored.append(number - 1)
+            if messages[-1]["role"] == "assistant" and (len(turn) == 2 or not is_marked_bad(turn)):
+                scored.append(place)
         except InputError as error:
-            raise InputError(f"message {number} {error}") from None
-    if isinstance(system := record.get("system"), str) and system and messages[0]["role"] != "system":
-        messages, scored = [{"role": "system", "content": system}, *messages], [place + 1 for place in scored]
-    tools = _parsed(record.get("tools") or record.get("functions")) or None
-    if tools is not None and not isinstance(tools, list):
+            raise InputError(f"message {place + 1} {error}") from None
+    return Conversation(messages, scored)
+
+
+def read_tools(tools: Any) -> list[Any] | None:
+    """A bare schema is wrapped as templates expect it."""
+
+    def wrapped(tool: Any) -> Any:
+        if isinstance(tool := parsed(tool), dict) and "name" in tool and "function" not in tool:
+            schema = {key: value for key, value in tool.items() if (key, value) != ("type", "function")}
+            return {"type": "function", "function": schema}
+        return tool
+
+    if not isinstance(tools := parsed(tools) or [], list | dict):
         raise InputError(f"the tools must be a list, not {brief(tools)}.")
-    return Conversation(messages, scored, tools)
+    return [*map(wrapped, tools if isinstance(tools, list) else [tools])] or None
 
 
-def _parsed(value: Any) -> Any:
+def is_marked_bad(fields: Mapping[str, Any]) -> bool:
+    """Of a message or a record. A `label` may be a class, so only false counts there."""
+    marks = {key: str(fields[key]).strip().lower() for key in MARKS_OF_BAD if fields.get(key) not in (None, "")}
+    for key, mark in marks.items():
+        if key.endswith("weight") and mark not in ("0", "1", "0.0", "1.0", "true", "false"):
+            raise InputError(f"has the {key} {brief(fields[key])}. Use 1, or 0 to leave it out of the loss.")
+    return any(mark == "false" or (key != "label" and mark in ("0", "0.0")) for key, mark in marks.items())
+
+
+def split_reasoning(content: str) -> tuple[str, str, str, str]:
+    """The opening tag, the reasoning, the closing tag and the answer. Some sets leave the opening tag to the prompt."""
+    reasoning, closing, answer = content.partition(THINK[1])
+    lead, opening, rest = reasoning.partition(THINK[0])
+    if not closing or (opening and lead.strip()):
+        return "", "", "", content
+    return (lead + opening, rest, closing, answer) if opening else ("", reasoning, closing, answer)
+
+
+def parsed(value: Any) -> Any:
     """A table's cell holds a list as JSON, or as pandas writes it: a Python literal, which is parsed and never run."""
     if isinstance(value, str):
         for parse in (json.loads, _python_literal):
@@ -74,6 +124,8 @@ def _python_literal(text: str) -> Any:
 
 
 def _message(turn: Any) -> Message:
+    if type(turn) is dict and len(turn) == 2 and turn.get("role") in _ROLE_NAMES and type(turn.get("content")) is str:
+        return turn
     if not isinstance(turn, Mapping):
         raise InputError(f"is {brief(turn)}, not an object with a role and a content.")
     # Parquet gives every message every field, and fills them with null.
@@ -84,18 +136,20 @@ def _message(turn: Any) -> Message:
         raise InputError(f"has {found}. Use one of: {', '.join(_SPEAKERS)}.")
     speaker = speaker.strip().lower()
     content = fields.get("content", fields.get("value", fields.get("refusal")))
-    calls = _parsed(fields.get("tool_calls") or fields.get("function_call"))
+    calls = parsed(fields.get("tool_calls") or fields.get("function_call"))
     if speaker == "function_call":
-        content, calls = None, _parsed(content)
+        content, calls = None, parsed(content)
     if content is None and not calls:
         raise InputError("has no content. Give it a text, or remove it.")
     role = _ROLES[speaker]
     if role == "tool" and not isinstance(content, str) and not _has_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message: Message = {"role": role, "content": "" if content is None else _text(content)}
+    message: Message = {"role": role, "content": None if content is None else text_of(content)}
     if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message | {key: fields[key] for key in _KEPT_KEYS if isinstance(fields.get(key), str)}
+    if reasoning := next((fields[key] for key in REASONING_KEYS if fields.get(key)), None):
+        message[REASONING_KEYS[0]] = text_of(reasoning)
+    return message | {key: fields[key] for key in ("name", "tool_call_id") if isinstance(fields.get(key), str)}
 
 
 def _has_parts(content: Any) -> bool:
@@ -105,7 +159,7 @@ def _has_parts(content: Any) -> bool:
     return any(kind in _TEXT_PARTS or "image" in kind for kind in kinds)
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -113,7 +167,8 @@ def _text(content: Any) -> str:
     texts = []
     for part in content:
         kind = str(part.get("type") or "text") if isinstance(part, Mapping) else None
-        text = part.get(_TEXT_PARTS.get(kind)) if kind else part
+        texts_in = (part.get(key) for key in ("text", "value", "content", "refusal") if kind in _TEXT_PARTS)
+        text = next((each for each in texts_in if each is not None), None) if kind else part
         if not isinstance(text, str) and kind in _TEXT_PARTS:
             raise InputError(f"has a part with no text in it: {brief(part)}. Give it one, or remove it.")
         if not isinstance(text, str):
@@ -130,15 +185,8 @@ def _call(call: Any) -> dict[str, Any]:
         raise InputError(f"has a tool call that names no function: {brief(call)}.")
     arguments = function.get("arguments") or function.get("parameters") or {}
     try:
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        json.loads(text)
+        json.loads(arguments) if isinstance(arguments, str) else json.dumps(arguments)
     except (ValueError, TypeError, RecursionError):
         raise InputError(f"has a tool call whose arguments aren't JSON: {brief(arguments)}.") from None
     identity = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": text}}
-
-
-def _counts(weight: Any) -> bool:
-    if weight not in (None, 0, 1):
-        raise InputError(f"has the weight {brief(weight)}. Use 1, or 0 to leave it out of the loss.")
-    return weight != 0
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from bitnet_jax.data.chat_templates import BUILT_IN
+from bitnet_jax.data.flags import split_flags
 from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.rendering.framed import FramedEncoder, tagged, untagged
 from bitnet_jax.data.rendering.messages import Conversation, read_conversation
-from bitnet_jax.data.rendering.pieces import Kind, Piece, SpecialTokens, shared_length
+from bitnet_jax.data.rendering.pieces import Kind, Piece, SpecialTokens
+from bitnet_jax.data.rendering.probing import ANSWER, OTHER, QUESTION
 from bitnet_jax.data.rendering.turns import ChatTemplate
-from bitnet_jax.data.tokenizers.base import Place, Tokenizer, as_utf8
+from bitnet_jax.data.tokenizers.base import Tokenizer, as_utf8
 from bitnet_jax.errors import InputError
 
 Content = str | Conversation | Sequence[Mapping[str, Any]]
@@ -52,8 +54,8 @@ class Renderer:
         if isinstance(content, str):
             as_utf8(content)
             return SpecialTokens(set(as_tokens) & self.special_tokens.keys()).split(content, [(0, len(content))])
-        conversation = content if isinstance(content, Conversation) else read_conversation(content)
-        return self.template.pieces(conversation, add_generation_prompt)
+        conversation = content if isinstance(content, Conversation) else read_conversation(content).checked()
+        return untagged(self.template.start(conversation, add_generation_prompt)())
 
     def frame_fields(self, literals: Sequence[str], values: Sequence[str], is_scored: bool) -> list[Piece]:
         """A template such as `data.prompt_key`, with its fields' values between its literal parts."""
@@ -71,42 +73,45 @@ class Renderer:
         return [*prompt, *response, *[end] * (not has_end)]
 
     def encode(self, pieces: Sequence[Piece]) -> Rendered:
-        ids: list[int] = []
-        scored: list[bool] = []
-        for number, span in enumerate(_spans(pieces)):
-            if span[0].kind == Kind.SPECIAL:
-                ids.append(self.special_tokens[span[0].text])
-                scored.append(span[0].is_scored)
-            else:
-                own_ids, own_scored = self._encode_span(span, is_first=number == 0)
-                ids += own_ids
-                scored += own_scored
-        text, bos_id = "".join(piece.text for piece in pieces), self.conventions.bos_id
-        if bos_id is not None and ids[:1] != [bos_id]:  # Some templates write it, and some leave that to the caller.
-            ids, scored, text = [bos_id, *ids], [False, *scored], self.spell([bos_id]) + text
-        return Rendered(ids, [float(each and place > 0) for place, each in enumerate(scored)], text)
+        ids, scored = split_flags(self.encoder.encode(tagged(pieces)))
+        text, opening = "".join(piece.text for piece in pieces), self.spell(ids[:1])
+        lacks_bos = ids[:1].tolist() == [self.conventions.bos_id] and not (
+            pieces and pieces[0][::2] == (opening, Kind.SPECIAL)
+        )
+        return Rendered(ids.tolist(), scored.astype(float).tolist(), opening * lacks_bos + text)
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def spell(self, ids: Iterable[int]) -> str:
         """Like `Tokenizer.decode`, but it shows special tokens, and every space."""
-        content = b"".join(self._spellings.get(token) or self.tokenizer.token_bytes[token] for token in ids)
+        content = b"".join(self.spellings.get(token) or self.tokenizer.token_bytes[token] for token in ids)
         return content.decode(errors="replace")
 
-    def for_conversations(self) -> Conventions:
-        """With all that another program needs to frame conversations as this does, and to stop."""
-        ends = {self.special_tokens[self.template.turn_end]} if self.template.turn_end else set()
+    def for_conversations(self, last_turns: Iterable[tuple[str, str]] = ()) -> Conventions:
+        """With all that another program needs to frame conversations as this does, and to stop.
+
+        `last_turns` is a sample of training's prompts and answers, which the generation prompt is made to agree with.
+        """
+        ends = {self.special_tokens[end] for end in self.template.probe.turn_ends}
         return dataclasses.replace(
             self.conventions,
             stop_ids=self.conventions.stop_ids | ends - {self.tokenizer.eos_id},
             special_tokens=self.special_tokens,
-            chat_template=self._template_with_bos(),
+            chat_template=self.template.as_trained(self._template_with_bos(), last_turns),
             template_variables=self._variables,
         )
+
+    @property
+    def turn_end(self) -> str | None:
+        """The special token that closes the last answer."""
+        return next(iter(self.template.probe.turn_ends), None)
 
     def asks_within_a_token(self) -> bool:
         """Whether a prompt's last token isn't the one that stands before the answer in a whole conversation."""
         messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "the"}]
         try:
-            prompt, whole = self.render(messages[:1], add_generation_prompt=True), self.render(messages)
+            prompt, whole = (
+                self.render(messages[:1], add_generation_prompt=True),
+                self.render(Conversation(messages, [])),
+            )
         except InputError:  # A char tokenizer may lack these letters.
             return False
         return whole.text.startswith(prompt.text) and whole.ids[: len(prompt.ids)] != prompt.ids
@@ -114,8 +119,8 @@ class Renderer:
     def opening_id(self) -> int | None:
         """The token at which `model.document_mask` starts afresh. None if a conversation has it between its turns."""
         token = self.tokenizer.eos_id if self.conventions.bos_id is None else self.conventions.bos_id
-        is_between = self.conventions.chat_template and self.template.has_between_turns(self.spell([token]))
-        return None if is_between else token
+        text = self.conventions.chat_template and self.template.probe.tried([QUESTION, ANSWER, QUESTION])
+        return None if self.spell([token]) in (text or "").rpartition(OTHER)[0].rpartition(OTHER)[2] else token
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, int]:
@@ -146,38 +151,18 @@ class Renderer:
 
     def _template_with_bos(self) -> str:
         """transformers adds no BOS token to a conversation, so the template must."""
-        if self.conventions.bos_id is None or self.template.opens_with(self._variables["bos_token"]):
+        text = self.conventions.bos_id is not None and self.template.probe.tried([QUESTION])
+        if not text or text.startswith(self._variables["bos_token"]):
             return self._source
         # Llama 2's tokenizer puts a space before a text, but not after a token. The template must then write it.
-        loses_space = self.tokenizer.encode_part("a", "first") != self.tokenizer.encode_part("a", "after_token")
-        needs_space = loses_space and not self.template.opens_with((" ", *self.special_tokens))
+        first, later = (self.tokenizer.encode_parts([(b"a", place)])[0].tolist() for place in ("first", "after_token"))
+        needs_space = first != later and not text.startswith((" ", *self.special_tokens))
         return "{{- bos_token }}" + "{{- ' ' }}" * needs_space + self._source
 
     @functools.cached_property
-    def _spellings(self) -> dict[int, bytes]:
+    def spellings(self) -> dict[int, bytes]:
         return {token: spelling.encode() for spelling, token in self.special_tokens.items()}
 
-    def _encode_span(self, span: list[Piece], is_first: bool) -> tuple[list[int], list[bool]]:
-        """It is encoded whole, as other programs do. A token that spans two pieces goes with the later one."""
-        place: Place = "within" if span[0].kind == Kind.APART else "first" if is_first else "after_token"
-        texts = list(itertools.accumulate(piece.text for piece in span))
-        ids, scored = self.tokenizer.encode_part(texts[-1], place), list[bool]()
-        for piece, text in zip(span[:-1], texts, strict=False):
-            alone = self.tokenizer.encode_part(text, place)
-            count, spellings = shared_length(ids, alone), self.tokenizer.token_bytes
-            room = sum(len(spellings[token]) for token in alone[count:])  # What follows may split its last tokens.
-            while room and count < len(ids) and len(spellings[ids[count]]) <= room:
-                room, count = room - len(spellings[ids[count]]), count + 1
-            scored += [piece.is_scored] * (count - len(scored))
-        return ids, scored + [span[-1].is_scored] * (len(ids) - len(scored))
-
-
-def _spans(pieces: Sequence[Piece]) -> list[list[Piece]]:
-    """Each is a special token, or text that is encoded in one go."""
-    spans: list[list[Piece]] = []
-    for piece in pieces:
-        if spans and piece.kind == Kind.TEXT and spans[-1][0].kind != Kind.SPECIAL:
-            spans[-1].append(piece)
-        else:
-            spans.append([piece])
-    return spans
+    @functools.cached_property
+    def encoder(self) -> FramedEncoder:
+        return FramedEncoder(self.tokenizer, self.special_tokens, self.conventions.bos_id)

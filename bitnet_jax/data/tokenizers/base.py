@@ -6,7 +6,8 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -44,6 +45,8 @@ class Tokenizer(abc.ABC):
     """From `tokenizer.chat_template`."""
     added_tokens: tuple[str, ...] = ()
     """The special tokens that were added for it. They have the last ids."""
+    stripping: Mapping[str, tuple[bool, bool]] = MappingProxyType({})
+    """Whether a special token takes the white space on its left with it, and that on its right."""
     longest_segment = 4096
     """The most characters that are encoded in one go, which keeps the time linear in the text."""
 
@@ -51,9 +54,10 @@ class Tokenizer(abc.ABC):
         """The ids of `text`, with no special tokens. Text that spells a special token stays text."""
         return self.encode_utf8([(as_utf8(text), True)])[1:].tolist()
 
-    def encode_part(self, text: str, place: Place) -> list[int]:
-        """The place matters to tokenizers that put a space before a text."""
-        return self.encode_utf8([(as_utf8(text), False)]).tolist() if place == "within" else self.encode(text)
+    def encode_parts(self, parts: Sequence[tuple[bytes, Place]]) -> tuple[np.ndarray, np.ndarray]:
+        """Their ids end to end, and how many each has. The place matters where a text gets a space before it."""
+        ids = self.encode_utf8([(text, True) for text, _ in parts]) if parts else np.zeros(0, np.int32)
+        return ids[ids != self.eos_id], np.diff(np.flatnonzero(ids == self.eos_id), append=len(ids)) - 1
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special tokens give nothing, and a character that is cut short gives U+FFFD."""
@@ -76,7 +80,7 @@ class Tokenizer(abc.ABC):
     def with_template(self, template: str | None, tokens: Sequence[str]) -> Self:
         """A copy that has this chat template, and these special tokens after its own."""
         other = copy.copy(self)
-        for stale in ("fingerprint", "token_bytes"):
+        for stale in ("fingerprint", "token_bytes", "_byte_lengths"):
             vars(other).pop(stale, None)
         other.given_template, other.added_tokens = template, (*self.added_tokens, *tokens)
         other.special_tokens = self.special_tokens | {text: at for at, text in enumerate(tokens, self.vocab_size)}
@@ -85,6 +89,10 @@ class Tokenizer(abc.ABC):
 
     def byte_lengths(self) -> np.ndarray:
         """How many UTF-8 bytes each token stands for; 0 for special ones."""
+        return self._byte_lengths
+
+    @functools.cached_property
+    def _byte_lengths(self) -> np.ndarray:
         return np.array([len(spelling) for spelling in self.token_bytes], np.int32)
 
     @functools.cached_property
@@ -129,7 +137,9 @@ class Tokenizer(abc.ABC):
     def _segments(self, passages: Sequence[Utf8Passage]) -> list[Passage]:
         segments = []
         for content, starts_document in passages:
-            text = content.decode()
+            if len(text := content.decode()) <= self.longest_segment:
+                segments.append(Passage(text, starts_document))
+                continue
             for start, stop in itertools.pairwise([0, *self.cuts(text), len(text)]):
                 segments.append(Passage(text[start:stop], starts_document and start == 0))
         return segments

@@ -44,6 +44,13 @@ class PretrainedTokenizer(Tokenizer):
                 f"{', '.join(list(self.special_tokens)[:20]) or 'it has none, so add one'}."
             )
         self.eos_id = self.special_tokens[self.eos_token]
+        sides = {each["content"]: (bool(each.get("lstrip")), bool(each.get("rstrip"))) for each in self.added_entries}
+        self.stripping = {token: each for token, each in sides.items() if any(each)}
+
+    @property
+    def added_entries(self) -> list[dict[str, Any]]:
+        """Each added token's `content` and flags."""
+        return [each for each in (self.settings.get("added_tokens_decoder") or {}).values() if isinstance(each, dict)]
 
     def named_token(self, role: str) -> str | None:
         """The spelling of the token that has a role such as `bos_token` or `pad_token`."""
@@ -56,10 +63,7 @@ class PretrainedTokenizer(Tokenizer):
             return self.given_template
         if TEMPLATE_FILE in self._files:
             return self._files[TEMPLATE_FILE].decode("utf-8-sig")
-        template = self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+        return default_template(self.settings)
 
     @property
     @abc.abstractmethod
@@ -77,11 +81,15 @@ class PretrainedTokenizer(Tokenizer):
             return "never"
         return "always" if self.settings.get("legacy") else "first"
 
-    def encode_part(self, text: str, place: Place) -> list[int]:
-        if self._spacing is None or place == "within":
-            return super().encode_part(text, place)
-        wants_space = self._spacing == "always" or (self._spacing, place) == ("first", "first")
-        return super().encode_part(" " * (wants_space and not text.startswith(" ")) + text, "within")
+    def encode_parts(self, parts: Sequence[tuple[bytes, Place]]) -> tuple[np.ndarray, np.ndarray]:
+        segments, stops, spacing = list[Passage](), [0], self._spacing
+        for text, place in parts:
+            wants_space = place != "within" and (spacing == "always" or spacing == place == "first")
+            text = b" " * (wants_space and not text.startswith(b" ")) + text
+            segments += self._segments([(text, spacing is None and place != "within")])
+            stops.append(len(segments))
+        encoded = [np.zeros(0, np.int32), *self._encode_segments(segments)]
+        return np.concatenate(encoded, dtype=np.int32), np.diff(np.cumsum([*map(len, encoded)])[stops])
 
     @property
     def _spacing(self) -> str | None:
@@ -175,6 +183,11 @@ class JsonTokenizer(PretrainedTokenizer):
         self.special_tokens = {token: self._vocabulary[token] for token, special in self._added.items() if special}
 
     @property
+    def added_entries(self) -> list[dict[str, Any]]:
+        """transformers lets tokenizer_config.json override tokenizer.json."""
+        return [*(self._layout.get("added_tokens") or ()), *super().added_entries]
+
+    @property
     def bos_id(self) -> int | None:
         for step in steps_of(self._layout.get("post_processor")):
             if step["type"] == "TemplateProcessing":
@@ -199,8 +212,13 @@ class JsonTokenizer(PretrainedTokenizer):
         return bool(self._layout["model"].get("byte_fallback"))
 
     def _encode_plain(self, texts: list[str]) -> list[np.ndarray]:
-        encoded = [np.array(found.ids, np.int32) for found in self._encode_batch(texts, add_special_tokens=False)]
-        return [self._as_text(ids) if self._is_reserved[ids].any() else ids for ids in encoded]
+        found = self._encode_batch(texts, add_special_tokens=False)
+        # 1.x hands over its ids without making a Python int of each.
+        has_arrays = bool(found) and hasattr(found[0], "ids_dlpack")
+        encoded = [np.asarray(np.from_dlpack(each.ids_dlpack) if has_arrays else each.ids, np.int32) for each in found]
+        if encoded and self._is_reserved[np.concatenate(encoded)].any():
+            return [self._as_text(ids) if self._is_reserved[ids].any() else ids for ids in encoded]
+        return encoded
 
     @functools.cached_property
     def _is_reserved(self) -> np.ndarray:
@@ -248,6 +266,13 @@ class JsonTokenizer(PretrainedTokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True)
+
+
+def default_template(settings: Mapping[str, Any]) -> str | None:
+    """Of a tokenizer_config.json, which may list several."""
+    if isinstance(template := settings.get("chat_template"), list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
 
 
 def pretrained_from_files(files: Mapping[str, bytes], eos_token: str | None) -> PretrainedTokenizer:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bitnet_jax.data.tokenizers.base import Passage, Tokenizer
+from bitnet_jax.data.tokenizers.base import Passage, Place, Tokenizer
 from bitnet_jax.errors import InputError
 
 
@@ -20,6 +20,10 @@ class ByteTokenizer(Tokenizer):
 
     def to_files(self) -> dict[str, bytes]:
         return self._description()
+
+    def encode_parts(self, parts: Sequence[tuple[bytes, Place]]) -> tuple[np.ndarray, np.ndarray]:
+        texts = [text for text, _ in parts]
+        return np.frombuffer(b"".join(texts), np.uint8).astype(np.int32), np.array([*map(len, texts)], int)
 
     def _encode_segments(self, segments: Sequence[Passage]) -> list[np.ndarray]:
         return [np.frombuffer(segment.text.encode(), np.uint8) for segment in segments]

@@ -166,6 +166,13 @@ def _merged_for(source: StoredModel, format: str) -> StoredModel:
 def _write_gguf(source: StoredModel, path: Path, title: str, types: GgufTypes, without: Collection[str] = ()) -> None:
     write_gguf_model(source, path, title, types.ternary or "TQ2_0", types.embedding, without)
     _verify(source, path, types.embedding or "F16", "F16")
+    if types.ternary == "I2_S":
+        log.warning("bitnet.cpp misreads I2_S on Arm, so run this file on x86.")
+    if source.config.activation == "relu2":
+        log.warning(
+            "This model needs ReLU², as the file's hidden_activation says. A bitnet.cpp from July 2026 or later that "
+            "doesn't read that key runs it with SiLU, and writes worse text: use an earlier one, or transformers."
+        )
 
 
 def _write_ollama(source: StoredModel, folder: Path, title: str, types: GgufTypes) -> None:

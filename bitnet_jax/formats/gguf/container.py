@@ -139,9 +139,12 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise damaged(path, f"its header is unreadable ({error})") from error
     tensors, end = {}, 0
     renamed = {"Q2_0": "PQ2_0"} if _has_wide_blocks(entries, stamp[0] - start, alignment) else {}
+    # bitnet.cpp gave TL2 the number that llama.cpp later gave MXFP4.
+    is_tl2 = "bitnet" in str(metadata.get("general.architecture")) or not _fills_its_place(entries, 39, alignment)
+    unreadable = UNREADABLE_TYPES | ({39: "TL2"} if is_tl2 else {})
     for name, shape, number, offset in entries:
-        if number in UNREADABLE_TYPES or number not in _TYPE_NAMES:
-            raise unsupported(path, f"the tensor type {UNREADABLE_TYPES.get(number, number)}")
+        if number in unreadable or number not in _TYPE_NAMES:
+            raise unsupported(path, f"the tensor type {unreadable.get(number, number)}")
         kind = renamed.get(_TYPE_NAMES[number], _TYPE_NAMES[number])
         size = byte_size(TypeAndShape(kind, shape))
         if shape[-1] % TYPES[kind].values or offset != end or name in tensors:
@@ -151,6 +154,13 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors[name] = Tensor(path, name, kind, shape, start + offset, size - TYPES[kind].trailer, stamp)
         end += size + -size % alignment
     return metadata, tensors
+
+
+def _fills_its_place(entries: list[Entry], number: int, alignment: int) -> bool:
+    """Whether each tensor of this type has the size that llama.cpp would give it."""
+    pairs = ((entry, later[3]) for entry, later in itertools.pairwise(entries) if entry[2] == number)
+    kind = _TYPE_NAMES.get(number)
+    return all(kind and 0 <= end - each[3] - byte_size(TypeAndShape(kind, each[1])) < alignment for each, end in pairs)
 
 
 def _has_wide_blocks(entries: list[Entry], total: int, alignment: int) -> bool:

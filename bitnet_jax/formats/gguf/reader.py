@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.checks import check_model
 from bitnet_jax.core.quant import Quantizer
-from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
+from bitnet_jax.data.tokenizer_loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import sampling
 from bitnet_jax.formats.checksums import check_seal
@@ -61,6 +62,12 @@ SIZE_KEYS = {
     "norm_eps": "attention.layer_norm_rms_epsilon",
     "head_dim": "attention.key_length",
 }
+_SHAPE_OF_2B4T, _SHAPES_OF_1BITLLM = (2560, 6912), ((1536, 4096), (2048, 5460), (3200, 8640))
+"""The width, and the feed-forward's."""
+_VOCABULARY_OF_1BITLLM = 32_002
+_DESCRIBING_PREFIXES = ("general.", "tokenizer.", "quantize.", "imatrix.", "split.", "training.", "bitnet_jax.")
+_NOTE = re.compile(r"[._](by|at|on|url|author|date|note|comment|description|quantize_version|convert_type|vocab_type)$")
+"""The keys with which quantizers sign their files."""
 
 
 def open_gguf(path: Path) -> StoredModel:
@@ -91,12 +98,7 @@ def open_gguf(path: Path) -> StoredModel:
     else:
         tokenizer, conventions = gguf_tokenizer.read_tokenizer(metadata, origin)
         details = ExportDetails("float", False, DataConfig(), conventions)
-        if (config.activation, config.width, config.ffn, vocab_size) == (
-            "silu",
-            2560,
-            6912,
-            128_256,
-        ) and config.sub_norms:
+        if (config.width, config.ffn) == _SHAPE_OF_2B4T and config.activation == "silu" and config.sub_norms:
             log.warning("%s looks like BitNet b1.58 2B4T, which needs ReLU², but GGUF's bitnet means SiLU.", origin)
     check_vocabulary(origin, vocab_size, tokenizer, details.conventions)
     config = dataclasses.replace(config, weights=details.weights, document_mask=details.document_mask)  # type: ignore[arg-type]
@@ -167,12 +169,21 @@ def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], ori
     if metadata.get("split.count", 1) > 1:
         raise unsupported(origin, "several files (llama-gguf-split --merge joins them)")
     prefix = f"{architecture}."
+    for key, value in metadata.items():
+        if not key.startswith((prefix, *_DESCRIBING_PREFIXES)) and not (isinstance(value, str) and _NOTE.search(key)):
+            raise InputError(
+                f"{origin} has the key {key}, which bitnet_jax doesn't know, and which may change what the model "
+                "computes. If it is only a note, remove it with gguf-new-metadata --remove-metadata."
+            )
     keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     keys = {"attention.head_count_kv": None, "attention.key_length": None, "rope.freq_base": 10_000.0} | keys
     # The shortest decimal that gives the same float32, so that 1e-5 comes back as 1e-5.
     keys = {key: float(str(np.float32(value))) if isinstance(value, float) else value for key, value in keys.items()}
     is_tied = architecture == "bitnet" or gguf_name(None, "head") not in tensors
-    activation, block = ("relu2", "bitnet") if architecture in GGUF_RELU2 else ("silu", architecture)
+    activation, block = (
+        _activation(architecture, keys, metadata, origin),
+        "bitnet" if architecture in GGUF_RELU2 else architecture,
+    )
     known = {"tie_head": is_tied, "activation": activation, **ARCHITECTURES[block].settings}
     config = model_config(origin, keys, SIZE_KEYS, len(tensors), **known)
     neutral = {
@@ -192,6 +203,22 @@ def _read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], ori
     if architecture == "llama" and rope.SLOWDOWNS_TENSOR in tensors and not scaling:
         scaling = rope.scaling_from_tensor(decode_floats(tensors[rope.SLOWDOWNS_TENSOR])[0], metadata, config, origin)
     return dataclasses.replace(config, rope_scaling=scaling)
+
+
+def _activation(architecture: str, keys: Mapping[str, Any], metadata: Mapping[str, Any], origin: str) -> str:
+    """bitnet.cpp's converter gives one architecture to 2B4T, which has ReLU², and to 1bitLLM's models, with SiLU."""
+    stated, shape = keys.get("hidden_activation"), (keys.get("embedding_length"), keys.get("feed_forward_length"))
+    if architecture not in ("bitnet", *GGUF_RELU2):
+        return "silu"
+    if isinstance(stated, str) and stated in ("silu", "relu2"):
+        return stated
+    tokens = metadata.get(f"{gguf_tokenizer.PREFIX}tokens")
+    if architecture not in GGUF_RELU2 or DETAILS_KEY in metadata or shape == _SHAPE_OF_2B4T:
+        return "relu2" if architecture in GGUF_RELU2 else "silu"
+    is_1bitllm = shape in _SHAPES_OF_1BITLLM or (isinstance(tokens, list) and len(tokens) == _VOCABULARY_OF_1BITLLM)
+    guess = "SiLU, as 1bitLLM's models have" if is_1bitllm else "ReLU², as BitNet b1.58 2B4T has"
+    log.warning(f"{origin} doesn't state {architecture}.hidden_activation. It is taken to be {guess}.")
+    return "silu" if is_1bitllm else "relu2"
 
 
 def _read_projection(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:

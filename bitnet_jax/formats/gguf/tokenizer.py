@@ -1,6 +1,7 @@
 """A tokenizer as llama.cpp's `tokenizer.*` keys, and back."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +10,18 @@ from gguf import TokenType
 
 from bitnet_jax.data.chat_templates import BUILT_IN
 from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.rendering.probing import ANSWER, QUESTION
+from bitnet_jax.data.rendering.renderer import Renderer
+from bitnet_jax.data.tokenizer_loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, END_OF_TEXT, FORMAT_VERSION, Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, SPACE_MARK
-from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers.pretrained import JSON_FILE, steps_of
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import sampling, vocabulary
 from bitnet_jax.formats.tensor_files import damaged, unsupported
 from bitnet_jax.formats.vocabulary import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, Json, Pieces
+
+log = logging.getLogger(__name__)
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -28,6 +33,8 @@ _CHATML_WITHOUT_TOOLS = (
     " + '<|im_end|>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+_UNSTRIPPED, _STRIPPED = "{%- set unstripped %}\n", "{{ '' }}{% endset %}{{ unstripped"
+
 _GPT2_WORDS = BYTE_LEVEL | {"use_regex": True}
 _LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
@@ -36,15 +43,33 @@ _LLAMA3_PATTERN = (
 _LLAMA3_BOS = "<|begin_of_text|>"
 _LLAMA3_WORDS = {"type": "Split", "pattern": {"Regex": _LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False}
 _QWEN_WORDS = _LLAMA3_WORDS | {"pattern": {"Regex": _LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")}}
+_FALCON_E_WORDS = [
+    _LLAMA3_WORDS | {"pattern": {"Regex": r"[\p{P}$+<=>^~|`]+"}},
+    _GPT2_WORDS,
+    _LLAMA3_WORDS | {"pattern": {"Regex": "[0-9]"}},
+]
 # GGUF holds only the name of a byte-level pre-tokenizer. These are its steps, and whether whole words skip the merges.
 _SPLITTERS: dict[str, tuple[list[Json], bool]] = {
     **dict.fromkeys(("gpt-2", "olmo"), ([_GPT2_WORDS], False)),
     "smollm": ([{"type": "Digits", "individual_digits": True}, _GPT2_WORDS], False),
+    "falcon_e": (_FALCON_E_WORDS, False),
     "qwen2": ([_QWEN_WORDS, BYTE_LEVEL], False),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1"), ([_LLAMA3_WORDS, BYTE_LEVEL], True)),
 }
-# llama.cpp ends a generation at these whatever the file says.
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
+# llama.cpp ends a generation at these, whatever the file says of them.
+_TURN_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<EOT>"),
+    *("[EOT]", "<end_of_turn>", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>", "<|flush|>"),
+    "<|calls|>",
+)
+_ENDS_BESIDE_END = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
+"""With both of a pair, <|end|> only ends a thought."""
+# Microsoft's file of BitNet b1.58 2B4T has its converter's placeholder, and not the template that it was tuned in.
+_PLACEHOLDER_ROLE = "BITNETAssistant"
+_TEMPLATE_OF_2B4T = (
+    "{% for message in messages %}{{ (message.role | capitalize) + ': ' + (message.content | trim) + '<|eot_id|>' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant: ' }}{% endif %}"
+)
 
 
 def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
@@ -70,14 +95,35 @@ def vocabulary_keys(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
 def tokenizer_metadata(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> dict[str, Any]:
     bos_id = conventions.bos_id
     named_bos = conventions.special_tokens.get(conventions.template_variables.get("bos_token", ""), tokenizer.eos_id)
+    by_name = {conventions.special_tokens.get(spelling) for spelling in _TURN_ENDS}
+    stop_ids = sorted(conventions.stop_ids - {tokenizer.eos_id})
+    stop_ids = sorted(stop_ids, key=by_name.__contains__) if len(stop_ids) > 2 else stop_ids  # GGUF has keys for two.
     keys = vocabulary_keys(tokenizer, rows) | {
         "bos_token_id": named_bos if bos_id is None else bos_id,
         "eos_token_id": tokenizer.eos_id,
         "add_bos_token": bos_id is not None,
         "add_eos_token": False,
-        **dict(zip(("eot_token_id", "eom_token_id"), sorted(conventions.stop_ids - {tokenizer.eos_id}), strict=False)),
+        **dict(zip(("eot_token_id", "eom_token_id"), stop_ids, strict=False)),
     }
-    return {PREFIX + key: value for key, value in keys.items()} | _template_keys(conventions.chat_template)
+    if keys["pre"] == "falcon_e":
+        log.warning("llama.cpp and Ollama don't know Falcon-E's pre-tokenizer, so run this file in bitnet.cpp.")
+    template = conventions.chat_template and _without_stripped_space(Renderer(tokenizer, conventions))
+    return {PREFIX + key: value for key, value in keys.items()} | _template_keys(template)
+
+
+def _without_stripped_space(renderer: Renderer) -> str:
+    """GGUF has no place for a token's lstrip and rstrip, so the template leaves out the white space that they take."""
+    template, stripping = str(renderer.conventions.chat_template), renderer.tokenizer.stripping
+    messages = [QUESTION, ANSWER, QUESTION]
+    text, replaced = stripping and renderer.template.probe.tried(messages, add_generation_prompt=True), dict[str, str]()
+    for token, (left, right) in stripping.items() if text else ():
+        pattern = r"\s*" * left + re.escape(token) + r"\s*" * right
+        replaced |= dict.fromkeys({*re.findall(pattern, str(text))} - {token}, token)
+    if not replaced:
+        return template
+    pairs = sorted(replaced.items(), key=lambda pair: (-len(pair[0]), pair))
+    filters = "".join(f" | replace({old!r}, {new!r})" for old, new in pairs)
+    return _UNSTRIPPED + template.removesuffix("\n") + _STRIPPED + filters + " }}"
 
 
 def _template_keys(template: str | None) -> dict[str, Any]:
@@ -89,6 +135,8 @@ def _template_keys(template: str | None) -> dict[str, Any]:
 
 def read_template(metadata: Mapping[str, Any]) -> str | None:
     template, whole = metadata.get(TEMPLATE_KEY), metadata.get(_TOOLS_TEMPLATE_KEY)
+    if isinstance(template, str) and template.startswith(_UNSTRIPPED):  # Its tokenizer has the flags again.
+        return template.removeprefix(_UNSTRIPPED).rpartition(_STRIPPED)[0]
     return whole if isinstance(whole, str) and _template_keys(whole)[TEMPLATE_KEY] == template else template
 
 
@@ -164,14 +212,17 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
     for flag in ("add_eos_token", "remove_extra_whitespaces"):
         if keys.get(flag):
             raise unsupported(origin, PREFIX + flag)
-    defaults = {"bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": True} if model == "llama" else {}
+    defaults = {"bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": True}
+    defaults = defaults if model == "llama" else {"bos_token_id": 11, "eos_token_id": 11}  # As in llama.cpp.
     keys = defaults | {"add_bos_token": model == "llama" or _SPLITTERS[name][1]} | keys
     try:
         spellings = keys["tokens"]
         kinds = list(map(int, keys.get("token_type", [TokenType.NORMAL] * len(spellings))))
         roles = [role for role in ("bos_token", "eos_token", "eot_token", "eom_token") if f"{role}_id" in keys]
         named = {role: spellings[keys[f"{role}_id"]] for role in roles}
-        kinds[keys["eos_token_id"]] = TokenType.CONTROL
+        ends = {*_TURN_ENDS}.intersection(spellings)
+        for token in (keys["eos_token_id"], *map(spellings.index, ends)):
+            kinds[token] = TokenType.CONTROL
         if model == "llama":
             scores = list(map(float, keys.get("scores", [0] * len(spellings))))
             layout = vocabulary.pieces_json(Pieces(spellings, scores, kinds, keys["add_space_prefix"]))
@@ -188,8 +239,12 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
     files = {JSON_FILE: json.dumps(layout).encode(), DESCRIPTION_FILE: json.dumps(description).encode()}
     special = {added["content"]: added["id"] for added in layout["added_tokens"] if added["special"]}
     stop_ids = {keys[f"{role}_id"] for role in roles if role != "bos_token"}
-    stop_ids |= {special[spelling] for spelling in _TURN_ENDS if spelling in special}
+    ends -= {"<|end|>"} if any(pair <= ends for pair in _ENDS_BESIDE_END) else set()
+    stop_ids |= {special[spelling] for spelling in ends}
+    if _PLACEHOLDER_ROLE in str(template := read_template(metadata)) and "<|eot_id|>" in special:
+        log.warning("%s has a placeholder for a chat template. BitNet b1.58 2B4T's own is used instead.", origin)
+        template = _TEMPLATE_OF_2B4T
     variables: dict[str, str] = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
     options = sampling.from_gguf(metadata, origin)
-    conventions = Conventions(bos_id, frozenset(stop_ids), special, read_template(metadata), variables, options)
+    conventions = Conventions(bos_id, frozenset(stop_ids), special, template, variables, options)
     return tokenizer_from_files(files, origin), conventions

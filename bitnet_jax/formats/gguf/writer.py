@@ -99,6 +99,7 @@ def _metadata(model: StoredModel, architecture: str, title: str, file_type: int)
     sizes |= {
         "vocab_size": model.vocab_size,
         **dict.fromkeys(("rope.dimension_count", "attention.value_length"), ours["head_dim"]),
+        **({"hidden_activation": "relu2"} if config.activation == "relu2" else {}),
     }
     return {
         "general.name": title,

@@ -130,8 +130,11 @@ def _quantization(section: Any, origin: str) -> tuple[str, str | None]:
         "linear_class": ("bitlinear", "autobitlinear"),
         "quantization_mode": ("offline", "online"),
         "use_rms_norm": (False, None),
-        "modules_to_not_convert": (None, ["lm_head"]),
     }
+    # Only projections are ever converted here, so it may name the head and the embedding.
+    if isinstance(kept := settings.get("modules_to_not_convert") or [], list):
+        is_usual = all(str(name).removeprefix("model.") in ("lm_head", "embed_tokens") for name in kept)
+        allowed["modules_to_not_convert"] = (None, kept) * is_usual
     for key, value in {"quant_method": None, **settings}.items():
         if key != "rms_norm_eps" and value not in allowed.get(key, ()):
             raise unsupported(origin, f"quantization_config.{key}={value}")

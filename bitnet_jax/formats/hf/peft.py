@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from bitnet_jax.backends.tensors import projection_shapes
-from bitnet_jax.config import LoraConfig, ModelConfig
+from bitnet_jax.config import LoraConfig, ModelConfig, TokenizerConfig
 from bitnet_jax.config.fields import build
-from bitnet_jax.data.tokenizers.pretrained import TEMPLATE_FILE
+from bitnet_jax.data.chat_templates import load_template
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
+from bitnet_jax.data.tokenizers.pretrained import CONFIG_FILE, JSON_FILE, TEMPLATE_FILE, default_template
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, write_export_file
 from bitnet_jax.formats.details import describe, read_details
 from bitnet_jax.formats.hf.safetensors import read_safetensors, write_safetensors
+from bitnet_jax.formats.hf.tokenizer import GENERATION_FILE
 from bitnet_jax.formats.names import hf_name
+from bitnet_jax.formats.sampling import from_generation_config
 from bitnet_jax.formats.tensor_files import TypeAndShape, check_inventory, damaged, json_bytes, read_json, unsupported
 from bitnet_jax.lora.adapters import as_pairs, as_params
 from bitnet_jax.weights.stored import Adapters, BaseIdentity, StoredModel
@@ -25,6 +29,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # Anything else that is set would change what the adapters compute. Which layers are adapted shows in the tensors.
 _UNDERSTOOD = """peft_type task_type r lora_alpha use_rslora base_model_name_or_path target_modules exclude_modules
+    layers_to_transform layers_pattern
     lora_dropout inference_mode peft_version revision auto_mapping megatron_core qalora_group_size"""
 _NEUTRAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian")}
 
@@ -78,24 +83,29 @@ def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) 
         raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}. Pickled weights are never loaded: save it again in PEFT.")
     tensors = read_safetensors(folder / ADAPTER_WEIGHTS)
     shapes, layers = projection_shapes(base.config), base.config.layers
-    targets = [name for name in shapes if _tensor_name(0, name, "A") in tensors] or ["query"]
+    adapted = [(layer, name) for layer in range(layers) for name in shapes if _tensor_name(layer, name, "A") in tensors]
+    targets = [name for name in shapes if any(name == own for _, own in adapted)] or ["query"]
     lora = _read_lora(folder / ADAPTER_CONFIG, targets)
-    assert lora.rank
-    expected: dict[str, tuple[int, ...]] = {}
-    for layer in range(layers):
-        for name in targets:
-            expected[_tensor_name(layer, name, "A")] = lora.rank, shapes[name][0]
-            expected[_tensor_name(layer, name, "B")] = shapes[name][1], lora.rank
+    rank = lora.rank or 0
+
+    def shape(name: str, side: str) -> tuple[int, int]:
+        return (rank, shapes[name][0]) if side == "A" else (shapes[name][1], rank)
+
+    adapted = adapted or [(0, "query")]
+    expected = {_tensor_name(layer, name, side): shape(name, side) for layer, name in adapted for side in "AB"}
     check_inventory(str(folder), tensors, expected)
     check_export(folder, ADAPTER_WEIGHTS)
 
     def stacked(name: str, side: str) -> np.ndarray:
-        return np.stack([tensors[_tensor_name(layer, name, side)].floats().T for layer in range(layers)])
+        """A layer that PEFT left alone gets adapters that change nothing, and that can still learn."""
+        found = (tensors.get(_tensor_name(layer, name, side)) for layer in range(layers))
+        unused = np.random.default_rng(0).normal(0, shapes[name][0] ** -0.5, shape(name, side)) * (side == "A")
+        return np.stack([(each.floats() if each else unused.astype(np.float32)).T for each in found])
 
     params = as_params({name: (stacked(name, "A"), stacked(name, "B")) for name in targets})
     model = dataclasses.replace(base, origin=str(folder), adapters=Adapters(lora, params, identity), checkpoint=None)
     if not (folder / EXPORT_FILE).exists():
-        return model
+        return _with_own_text_files(model, folder)
     content = read_json(folder / EXPORT_FILE)
     details, reach = read_details(content, str(folder)), build(ModelConfig, content.get("reach") or {})
     config = dataclasses.replace(
@@ -103,6 +113,43 @@ def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) 
     )
     model = dataclasses.replace(model, conventions=details.conventions)
     return dataclasses.replace(model, config=config, reading=details.reading, source_context=base.longest_context)
+
+
+def _with_own_text_files(model: StoredModel, folder: Path) -> StoredModel:
+    """Trainers save the tokenizer beside the adapters, with the template and the end token that they tuned with."""
+    conventions = model.conventions
+    settings, generation = (
+        read_json(folder / name) if (folder / name).is_file() else {} for name in (CONFIG_FILE, GENERATION_FILE)
+    )
+    if (folder / JSON_FILE).is_file():
+        own = fixed_tokenizer(TokenizerConfig("pretrained", path=str(folder / JSON_FILE)))
+        if own and own.token_bytes[: model.tokenizer.vocab_size] != model.tokenizer.token_bytes[: own.vocab_size]:
+            raise InputError(f"{folder} has another tokenizer than its base. Name the right base with --base.")
+        if own and (
+            added := own.special_tokens.keys()
+            - conventions.special_tokens.keys()
+            - model.tokenizer.special_tokens.keys()
+        ):
+            raise unsupported(folder, f"tokens that its base lacks ({', '.join(sorted(added)[:5])})")
+    template = (
+        load_template(str(folder / TEMPLATE_FILE)) if (folder / TEMPLATE_FILE).is_file() else default_template(settings)
+    )
+    special, ends = model.tokenizer.special_tokens | dict(conventions.special_tokens), generation.get("eos_token_id")
+    stop_ids = {token for token in (ends if isinstance(ends, list) else [ends]) if isinstance(token, int)}
+    variables = dict(conventions.template_variables)
+    if end := settings.get("eos_token"):
+        variables["eos_token"] = end = end["content"] if isinstance(end, dict) else end
+        if end not in special:
+            raise unsupported(folder, f"an end token that its base lacks ({end})")
+        stop_ids.add(special[end])
+    conventions = dataclasses.replace(
+        conventions,
+        chat_template=template or conventions.chat_template,
+        stop_ids=conventions.stop_ids | stop_ids,
+        template_variables=variables,
+        sampling=from_generation_config(generation, f"{folder}/{GENERATION_FILE}") or conventions.sampling,
+    )
+    return dataclasses.replace(model, conventions=conventions)
 
 
 def _read_lora(path: Path, targets: list[str]) -> LoraConfig:

@@ -14,8 +14,8 @@ from bitnet_jax.config import DataConfig, ModelConfig
 from bitnet_jax.config.checks import check_model
 from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.tokenizer_loading import tokenizer_from_files
 from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, Tokenizer
-from bitnet_jax.data.tokenizers.loading import tokenizer_from_files
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, exported_files, sha256_of
 from bitnet_jax.formats.details import ExportDetails, read_details

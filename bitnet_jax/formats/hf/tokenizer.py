@@ -7,9 +7,9 @@ from typing import Any
 
 from bitnet_jax.config import TokenizerConfig
 from bitnet_jax.data.rendering.conventions import TOKEN_ROLES, Conventions, conventions_of
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.pretrained import (
     CONFIG_FILE,
     JSON_FILE,

@@ -93,9 +93,10 @@ class PromptExamples(TextExamples):
         """Each row's prompt, an answer and its reward. Every call of the reward gets fields of its own to change."""
         grpo, records = self.plan.config.grpo, [*map(read_record, rows)]
         prompts = [record.sequences[0][0].tolist() for record in records]
-        answers = model.complete(prompts, grpo.max_new_tokens, temperature, seed=seed)
+        answers = model.complete(prompts, grpo.max_new_tokens, temperature, seed=seed, as_replies=True)
         for prompt, answer, record in zip(prompts, answers, records, strict=True):
-            yield prompt, answer, reward_of(str(grpo.reward), answer.text, record.fields or {})
+            assert answer.reply is not None
+            yield prompt, answer, reward_of(str(grpo.reward), answer.reply, record.fields or {})
 
     def _watch_signal(self, tied_groups: float) -> None:
         if self._steps_without_signal < STEPS_WITHOUT_SIGNAL:  # It is said once.

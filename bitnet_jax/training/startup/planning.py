@@ -17,7 +17,7 @@ from bitnet_jax.conversion.layerwise import converted, draw_calibration, ternary
 from bitnet_jax.core.step import TrainState
 from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.preparation import prepare_for
-from bitnet_jax.data.tokenizers.loading import planned_vocab_size
+from bitnet_jax.data.tokenizer_loading import planned_vocab_size
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import conventions_to_json
 from bitnet_jax.runs.folder import RunFolder, RunRecord
@@ -54,7 +54,8 @@ def plan_run(
 
     # A run keeps its own tokenizer: another SentencePiece release might train a different one.
     own = resumed.read_tokenizer() if resumed and config.tokenizer == resumed.read_config().tokenizer else None
-    prepare_corpus = partial(prepare_for, config, sketch.objective.data, start.tokenizer or own, start.text_conventions)
+    given = start.tokenizer or own, start.text_conventions, saved.data if saved else None
+    prepare_corpus = partial(prepare_for, config, sketch.objective.data, *given)
     if jax.process_count() > 1 and config.data.is_cache_shared:
         with hosts.ending_together():  # One host builds the cache, for however long, and the others then find it.
             if hosts.is_primary():

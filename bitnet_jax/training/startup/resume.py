@@ -17,6 +17,11 @@ from bitnet_jax.training.optimizers import make_schedule
 
 log = logging.getLogger(__name__)
 
+_READ_ANEW = (
+    ", or its token cache is gone and this release reads its conversations differently, as CHANGELOG.md lists. To go "
+    "on with the new tokens, name this run in another's run.branch_from"
+)
+
 
 def changed_settings(saved: Config, current: Config) -> dict[str, str]:
     """Each differing key, with its old and new value."""
@@ -68,7 +73,8 @@ def check_content(folder: RunFolder, config: Config, record: RunRecord) -> None:
     ]
     if differences:
         settings = [change for key, change in changes.items() if key.startswith("data.")]
-        _refuse(folder, "other data", [*(settings or ["the files' content has changed"]), *differences])
+        cause = "the files' content has changed" + _READ_ANEW * (not saved.code)
+        _refuse(folder, "other data", [*(settings or [cause]), *differences])
 
 
 def _refuse(folder: RunFolder, what: str, differences: list[str]) -> None:

@@ -34,7 +34,7 @@ def with_untrained_end(
     if plan.objective.data == "prompts" or plan.untrained_end is not None or not corpus.conventions.chat_template:
         return plan, corpus, record
     renderer = Renderer(corpus.tokenizer, corpus.conventions)
-    spelling = renderer.template.turn_end
+    spelling = renderer.turn_end
     if spelling is None or (end := renderer.special_tokens[spelling]) == plan.eos_id:
         return plan, corpus, record
     end_nll, eos_nll = _nll_at_ends(plan, start, corpus, base, end)

@@ -18,8 +18,8 @@ from bitnet_jax.config.schema import FITTED_KEYS, MODEL_RULES
 from bitnet_jax.core.model import Tree
 from bitnet_jax.core.step import TrainState
 from bitnet_jax.data.rendering.conventions import Conventions
+from bitnet_jax.data.tokenizer_loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.base import Tokenizer
-from bitnet_jax.data.tokenizers.loading import fixed_tokenizer
 from bitnet_jax.data.tokenizers.pretrained import PretrainedTokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel
@@ -187,7 +187,7 @@ def _tokenizer(
     tokenizer, wanted, origin = source.tokenizer, config.tokenizer, config.model.init_from
     run = RunFolder(Location.of(origin)) if origin and not origin.startswith(("hf://", LATENT_PREFIX)) else None
     theirs = run.read_config().tokenizer if run and run.is_run() else _settings_of(tokenizer, origin)
-    settings = {f"tokenizer.{name}": value for name, value in vars(theirs).items() if name != "chat_template"}
+    settings = {f"tokenizer.{name}": value for name, value in vars(theirs).items() if "chat_template" not in name}
     if wanted.eos_token and isinstance(tokenizer, PretrainedTokenizer):
         if wanted.eos_token != tokenizer.eos_token:
             tokenizer = tokenizer.with_end(wanted.eos_token)

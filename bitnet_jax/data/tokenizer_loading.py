@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from bitnet_jax.config import TokenizerConfig
-from bitnet_jax.data.chat_templates import load_template, spelled_tokens
+from bitnet_jax.data.chat_templates import load_template
+from bitnet_jax.data.rendering.probing import written_tokens
 from bitnet_jax.data.tokenizers.base import DESCRIPTION_FILE, TEMPLATE_VERSION, Tokenizer
 from bitnet_jax.data.tokenizers.bpe import MODEL_FILE, BpeTokenizer
 from bitnet_jax.data.tokenizers.pretrained import (
@@ -24,6 +25,7 @@ from bitnet_jax.data.tokenizers.simple import ByteTokenizer, CharTokenizer
 from bitnet_jax.errors import InputError, check_format_version
 from bitnet_jax.system.files import explain_read_errors
 from bitnet_jax.system.hub import hub_file
+from bitnet_jax.system.jinja_sandbox import TemplateLimitError
 
 ESTIMATED_CHAR_VOCABULARY = 128
 _MODEL_NAMES = (JSON_FILE, MODEL_FILE, "spiece.model", "sentencepiece.bpe.model")
@@ -58,7 +60,13 @@ def with_chat_template(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
     if name is None:
         return tokenizer
     template = load_template(name)
-    missing = [token for token in spelled_tokens(template) if token not in tokenizer.special_tokens]
+    if template == tokenizer.given_template:
+        return tokenizer
+    try:
+        written = written_tokens(template, tokenizer)
+    except TemplateLimitError as error:
+        raise TemplateLimitError(f"tokenizer.chat_template={name}: {error}") from None
+    missing = [token for token in written if token not in tokenizer.special_tokens]
     if tokenizer.kind == "pretrained":  # It may have one as an ordinary token.
         missing = [token for token in missing if token.encode() not in tokenizer.token_bytes]
     return tokenizer.with_template(template, missing)
