@@ -17,7 +17,9 @@ def exact_answer(answer: str, record: dict[str, Any]) -> float:
     choices = choices_of(record)
     labels = [label for each in (*expected, *whole) if (label := chosen_label(each, choices))]
     chosen = [text for label in labels for text in (label, choices[label], f"{label}. {choices[label]}")]
-    return getattr(answer, "content", answer).strip() in [str(each).strip() for each in (*expected, *whole, *chosen)]
+    wrong = {str(each) for pair in choices.items() for each in pair} if labels else set()  # A place may spell one.
+    right = {str(each).strip() for each in (*expected, *whole)} - wrong | {str(each).strip() for each in chosen}
+    return getattr(answer, "content", answer).strip() in right
 
 
 REWARDS = Registry("grpo.reward", "register_reward", exact_answer)

@@ -74,6 +74,21 @@ QUESTIONS = {
         {"instruction": "Q", "history": [["a", "b"]], "system": "S"},
         [("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "Q")],
     ),
+    "a passage": ({"question": "Q", "passage": "P"}, [("user", "P\n\nQ")]),
+    "a context of objects": ({"question": "Q", "context": [{"text": "P"}]}, [("user", '[{"text": "P"}]\n\nQ')]),
+    "an input that spells messages": (
+        {"instruction": "Sum up", "input": json.dumps(chat("a"))},
+        [("user", "Sum up\n\n" + json.dumps(chat("a")))],
+    ),
+    "an input that is the messages": ({"input": chat("Q")}, [("user", "Q")]),
+    "a column for each choice": ({"question": "Q", "A": "x", "B": "y"}, [("user", "Q\n\nA. x\nB. y")]),
+    "choices as NumPy prints them": ({"question": "Q", "choices": "['x' 'y']"}, [("user", "Q\n\nA. x\nB. y")]),
+    "choices with their labels": ({"question": "Q", "options": ["A)3", "B)4"]}, [("user", "Q\n\nA. 3\nB. 4")]),
+    "choices that the question lists": ({"question": "(A) x (B) y", "choices": ["x", "y"]}, [("user", "(A) x (B) y")]),
+    "choices for the last question": (
+        {"prompt": chat("a", "b", "Q"), "choices": ["x"], "history": []},
+        [("user", "a"), ("assistant", "b"), ("user", "Q\n\nA. x")],
+    ),
     "messages with a context": ({"prompt": chat("Q"), "context": "C"}, [("user", "C\n\nQ")]),
 }
 
@@ -187,6 +202,44 @@ def test_a_choice_is_named_by_its_label_or_its_text(read):
     record = {"question": "Q", "choices": ["sky", "rose"], "answer": 1}
     assert read([record])[0][1] == "B. rose<|im_end|>"
     assert [reward_of("exact_answer", each, record) for each in ("B", "rose", "B. rose", "A", "sky")] == [1, 1, 1, 0, 0]
+
+
+def test_a_number_is_a_choices_place_and_a_table_that_cannot_tell_is_refused(read):
+    record = {"question": "Q", "choices": ["8", "2", "24"], "answer": 2}
+    assert read([record])[0][1] == "C. 24<|im_end|>" and read([record | {"answer": "2"}])[0][1] == "B. 2<|im_end|>"
+    assert [reward_of("exact_answer", each, record) for each in ("C", "24", "B", "2")] == [1, 1, 0, 0]
+    assert read([record | {"choices": ["B", "A"], "answer": "A"}])[0][1] == "A. B<|im_end|>"
+    assert read([record | {"choices": [8, 2, 24]}])[0][1] == "B. 2<|im_end|>"
+    with pytest.raises(InputError, match="a choice's text or its place"):
+        read([record], "text", "csv")
+
+
+SYSTEM = {"role": "system", "content": "S"}
+
+
+@pytest.mark.parametrize(
+    ("record", "same"),
+    [
+        ({"messages": chat("Q", "in the old red barn"), "context": "the old red barn"}, None),
+        ({"messages": chat("Q", "A"), "context": {"a": 1}, "options": {"seed": 1}, "history": "new"}, chat("Q", "A")),
+        ({"messages": chat("a", "b", "Q", "A"), "history": [["a", "b"]]}, chat("a", "b", "Q", "A")),
+        ({"messages": [SYSTEM, *chat("Q", "A")], "history": [["a", "b"]]}, [SYSTEM, *chat("a", "b", "Q", "A")]),
+        ({"messages": [SYSTEM, *A], "question": "Q"}, [SYSTEM, *chat("Q", "A")]),
+        ({"messages": chat("a", "b", "Q"), "answer": "A"}, chat("a", "b", "Q", "A")),
+        (
+            {"question": "Q", "input": float("nan"), "choices": {"label": None, "text": None}, "answer": "A"},
+            chat("Q", "A"),
+        ),
+    ],
+)
+def test_fields_beside_a_conversation(read, record, same):
+    assert read([record]) == read([{"messages": same or chat("the old red barn\n\nQ", "in the old red barn")}])
+
+
+@pytest.mark.parametrize("others", [{"instruction": "", "output": ""}, {"instruction": "Sum", "output": "short"}])
+def test_a_text_that_holds_more_than_its_instruction_stays(prepare, tmp_path, others):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "Sum this up", **others}])
+    assert bytes(prepare(path).train["all"].read(1).tolist()) == b"Sum this up"
 
 
 def test_only_a_run_that_began_on_an_earlier_readers_tokens_keeps_them(tmp_path, monkeypatch):

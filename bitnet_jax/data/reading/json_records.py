@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, TextIO
 
-from bitnet_jax.data.reading.conversations import CONVERSATION_KEYS, QUESTION_KEYS
+from bitnet_jax.data.reading.conversations import ANSWER_KEYS, CONVERSATION_KEYS, QUESTION_KEYS
 from bitnet_jax.data.reading.fields import Records, parse_template
 from bitnet_jax.data.reading.options import REPEATED, FileReading
 
@@ -45,7 +45,8 @@ def starts_with_record(start: str, reading: FileReading) -> bool:
         record = _DECODER.decode(first) if first.startswith("{") else {}
     except (ValueError, RecursionError):
         return False
-    is_chat = any(isinstance(record.get(key), list) for key in chat_keys) or not record.keys().isdisjoint(QUESTION_KEYS)
+    is_chat = any(isinstance(record.get(key), list) for key in chat_keys) or "prompt" in record
+    is_chat |= not (record.keys().isdisjoint(QUESTION_KEYS) or record.keys().isdisjoint(ANSWER_KEYS))
     return is_chat or set(parse_template(reading.options.text_key).keys) <= record.keys()
 
 

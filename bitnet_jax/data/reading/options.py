@@ -68,7 +68,10 @@ class Tally:
 
     def notes(self) -> list[str]:
         used = {key if key in self.fields else key.partition(".")[0] for key in self.used_fields} & self.fields
-        used_names, left = (", ".join(sorted(map(str, each))[:30]) for each in (used, self.fields - used))
+        # A table's column is also there in lower case.
+        names = self.fields - {str(key).lower() for key in self.fields if str(key).lower() != key}
+        used = {key for key in names if {key, str(key).lower()} & used}
+        used_names, left = (", ".join(sorted(map(str, each))[:30]) for each in (used, names - used))
         fields = f"Fields used: {used_names}. Left out of the text: {left or 'none'}."
         return [fields] * bool(used) + [f"Records that are marked as bad, and left out: {self.marked_bad:,}."] * bool(
             self.marked_bad

@@ -10,6 +10,7 @@ from bitnet_jax.data.reading.conversations import (
     ANSWER_KEYS,
     CONVERSATION_KEYS,
     QUESTION_KEYS,
+    choices_of,
     is_turns,
 )
 from bitnet_jax.data.reading.fields import (
@@ -71,6 +72,7 @@ class PromptDocuments(Documents):
                     "grpo.reward=exact_answer needs a text, a number or a list of them in the field 'answer', and "
                     f"finds {brief(fields.get('answer'))}. Add that, or register your own reward."
                 )
+            self._reader.label_of(record["answer"], choices_of(record))
             if str(record.get("label")) != str(record["answer"]) and is_bad(record):
                 return self._leave_out()
         if not isinstance(prompt, Conversation):

@@ -23,7 +23,7 @@ from bitnet_jax.data.reading.fields import (
 )
 from bitnet_jax.data.reading.options import BadRecord, FileReading, ReadOptions
 from bitnet_jax.data.rendering.framed import Form, framed_record, tagged
-from bitnet_jax.data.rendering.messages import Conversation, is_marked_bad, read_conversation
+from bitnet_jax.data.rendering.messages import Conversation, is_marked_bad, parsed, read_conversation
 from bitnet_jax.data.rendering.pieces import Kind, Piece
 
 CHARACTERS_AHEAD = 1 << 17
@@ -69,6 +69,10 @@ class Documents:
                 raise BadRecord("the conversation has no assistant's message to learn from. Add one, or remove it.")
             if len(roles) == 1 and not (key in CONVERSATION_KEYS and fields is record):  # These may teach a first turn.
                 raise BadRecord(f"the conversation has an answer, and no question. {NAME_THE_PROMPT}")
+            if "completion" in fields and fields.get("label") in (0, "0") and fields["label"] is not False:
+                self._reading.warn(
+                    "records with the label 0 are trained. If that marks bad answers, write it as false."
+                )
             is_good = conversation.scored and (len(fields) == 1 or not is_bad(fields))
             return self._rendered([conversation]) if is_good else self._leave_out()
         if self._options.prompt_key and self._is_framed and isinstance(record, dict):
@@ -109,8 +113,8 @@ class Documents:
                     f"its {key} aren't read as conversations. For that, set data.text_key={key} and no prompt_key."
                 )
             # Alpaca's `text` is its other fields in a prompt of its own.
-            is_repeat = answer and self._is_chat_model and "instruction" in record
-            return answer if is_repeat and str(record["instruction"]) in str(record["text"]) else None
+            parts = [record.get("instruction"), record[answer]] if answer and self._is_chat_model else [None]
+            return answer if all(each and str(each) in str(record["text"]) for each in parts) else None
         if key and self._named:
             self._reading.warn(f"it lacks the fields that data.text_key and prompt_key name, so its {key} are read.")
         return key or answer or next(iter(keys), None)
@@ -125,8 +129,10 @@ class Documents:
         elif (own := reader.answer(record)) is None:
             raise BadRecord(f"the field {key!r} is empty, so there is no answer to learn from. Fill it in.")
         roles = {each["role"] for each in own.messages}
+        if own.messages[-1]["role"] != "assistant" and (answer := reader.answer(record)):
+            return reader.completed(own, record).followed_by(answer)
         if "assistant" not in roles:
-            return reader.completed(own, record).followed_by(reader.answer(record) or Conversation([], []))
+            return own
         has_question = own.messages[0]["role"] != "assistant" or key in CONVERSATION_KEYS
         if "user" in roles and has_question and not (is_named and self._options.prompt_key):
             return reader.completed(own, record)
@@ -139,7 +145,7 @@ class Documents:
             asked, _ = reader.question({name: each for name, each in record.items() if name not in (key, "text")})
         if asked is None:
             return reader.completed(own, record)
-        return asked._replace(scored=asked.scored * ("history" in record)).followed_by(own)
+        return asked._replace(scored=asked.scored * bool(parsed(record.get("history")))).followed_by(own)
 
     def _framed(self, record: Any) -> bytes:
         if self._options.prompt_key:

@@ -26,7 +26,7 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """Templates differ in which they read. A message here has only the first."""
 MARKS_OF_BAD = ("weight", "loss_weight", "train", "training", "label", "kto_tag")
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?|\}\s+\{""")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
@@ -40,8 +40,11 @@ class Conversation(NamedTuple):
     """For the template, such as enable_thinking."""
 
     def followed_by(self, other: "Conversation") -> "Conversation":
-        scored = [*self.scored, *(len(self.messages) + place for place in other.scored)]
-        return Conversation(self.messages + other.messages, scored, self.tools or other.tools, self.variables)
+        """The other's system message comes first, if this has none."""
+        moved = [each["role"] for each in self.messages[:1] + other.messages[:1]] == ["user", "system"]
+        messages = other.messages[:moved] + self.messages + other.messages[moved:]
+        scored = [*(place + moved for place in self.scored), *(len(self.messages) + place for place in other.scored)]
+        return Conversation(messages, scored, self.tools or other.tools, self.variables)
 
     def checked(self) -> "Conversation":
         """Refuses one that is past the limits."""
@@ -120,7 +123,9 @@ def parsed(value: Any) -> Any:
 
 def _python_literal(text: str) -> Any:
     """Hugging Face's `to_csv` prints a NumPy array, which has no commas between its items."""
-    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
+    return ast.literal_eval(
+        _STRING_OR_GAP.sub(lambda found: found[1] + "," * bool(found[2]) if found[1] else "}, {", text)
+    )
 
 
 def _message(turn: Any) -> Message:
