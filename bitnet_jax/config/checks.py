@@ -174,7 +174,10 @@ def _check_adapters(config: Config) -> None:
             raise InputError(f"{key} doesn't work with lora.rank, whose base runs frozen, a layer at a time. Unset it.")
     if config.eval.tasks and config.streaming.tier != "resident":
         raise InputError("eval.tasks needs the whole base in memory. Unset it, or set streaming.tier=resident.")
-    if set(config.run.export) - {*ADAPTER_FORMATS, "ollama"}:
+    if config.lora.ternary:
+        for format in set(config.run.export) & {*ADAPTER_FORMATS}:
+            raise InputError(f"run.export={format} holds float adapters. With lora.ternary, export hf, gguf or ollama.")
+    elif set(config.run.export) - {*ADAPTER_FORMATS, "ollama"}:
         raise InputError(
             "A LoRA run exports only its adapters. Set run.export=peft, gguf-adapter or ollama, and merge with "
             "`bitnet-jax export`."

@@ -172,6 +172,7 @@ class LoraConfig:
     rank: int | None = setting(None, at_least=1, at_most=INT32)
     alpha: float | None = setting(None, above=0, at_most=FLOAT32)
     targets: tuple[str, ...] = ("query", "key", "value", "output", "gate", "up", "down")
+    ternary: bool = False
 
     @property
     def scale(self) -> float:

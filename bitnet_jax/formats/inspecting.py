@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from bitnet_jax.backends.grid import grid_of, packed_bytes, projection_bits
 from bitnet_jax.backends.tensors import parameter_count, projection_weights
 from bitnet_jax.config import ModelConfig
@@ -14,7 +16,6 @@ from bitnet_jax.formats.exporting.limits import check_exportable
 from bitnet_jax.formats.gguf.container import read_gguf
 from bitnet_jax.formats.names import architecture_of
 from bitnet_jax.formats.opening import LATENT_PREFIX
-from bitnet_jax.lora.adapters import as_pairs
 from bitnet_jax.weights.stored import StoredModel
 
 _FORMATS = {"transformers": "hf", "llama.cpp": "gguf", "Ollama": "ollama"}
@@ -63,11 +64,11 @@ def _quantization(config: ModelConfig) -> dict[str, Any]:
 
 
 def _adapters(model: StoredModel) -> dict[str, Any] | None:
-    if model.adapters is None:
+    if (adapters := model.adapters or model.merged_adapters) is None:
         return None
-    lora, params, base = model.adapters
-    count = sum(a.size + b.size for a, b in as_pairs(params).values())
-    return {"rank": lora.rank, "targets": [*lora.targets], "parameters": count, "base": base.origin}
+    lora, params, base = adapters
+    count, kind = sum(leaf.size for leaf in jax.tree.leaves(params)), {"ternary": True} if lora.ternary else {}
+    return {"rank": lora.rank, "targets": [*lora.targets], **kind, "parameters": count, "base": base.origin}
 
 
 def _verdict(model: StoredModel, program: str, gguf_types: list[str] | None) -> str:

@@ -140,9 +140,10 @@ def _base_of(found: RunFolder | Path | None) -> BaseIdentity | None:
 def _open_base(trained_on: BaseIdentity, name: str, adapters: str) -> tuple[StoredModel, BaseIdentity]:
     try:
         found = _find(name, "best") if name else None
-        if not name or _base_of(found):
+        is_whole = not _base_of(found) or (isinstance(found, RunFolder) and found.read_config().lora.ternary)
+        if not (name and is_whole):
             raise InputError(f"{name} holds adapters itself." if name else "They don't say what it is.")
-        stored = find_base(name, trained_on) or _open_whole(found, name, "best")
+        stored = find_base(name, trained_on) or open_model(name)
         check_base(stored)
     except InputError as error:
         raise InputError(f"{adapters} holds adapters, which need their base. {error} {_NAME_THE_BASE}") from error

@@ -20,6 +20,7 @@ from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.details import conventions_from_json
 from bitnet_jax.lora.adapters import init_adapters
+from bitnet_jax.lora.merging import merged_ternary
 from bitnet_jax.migrations.configs import stamped_text
 from bitnet_jax.runs.checkpoints import restore, saved_names
 from bitnet_jax.runs.folder import RunFolder
@@ -54,6 +55,10 @@ def open_adapted_run(
     record, adapters = folder.read_record(), Adapters(config.lora, params, identity)
     conventions = conventions_from_json(record.conventions or {})
     adapted = with_adapters(base, config, record.data_form, adapters, folder.read_tokenizer())
+    if config.lora.ternary:
+        checksums = CheckpointFolder(folder.checkpoints).checksums(step)
+        stamp = hashlib.sha256(f"{identity.fingerprints} {config.lora} {checksums}".encode()).hexdigest()
+        adapted = dataclasses.replace(adapted, stamp=stamp)
     return dataclasses.replace(adapted, origin=str(folder.root), conventions=conventions, checkpoint=step)
 
 
@@ -61,9 +66,10 @@ def with_adapters(
     base: StoredModel, config: Config, form: str, adapters: Adapters, tokenizer: Tokenizer
 ) -> StoredModel:
     model, base = _as_stored(config.model), dataclasses.replace(base, source_context=base.longest_context)
-    return dataclasses.replace(
-        base, config=model, tokenizer=tokenizer, reading=_reading(config, form), adapters=adapters
+    adapted = dataclasses.replace(
+        base, config=model, tokenizer=tokenizer, reading=_reading(config, form), adapters=adapters, merged_adapters=None
     )
+    return merged_ternary(adapted) if config.lora.ternary else adapted
 
 
 def _unedited_config(folder: RunFolder) -> Config:

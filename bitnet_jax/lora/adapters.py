@@ -1,4 +1,7 @@
-"""LoRA's trained weights: for each adapted projection, `a` [layers, ..., inputs, rank] and `b` [..., rank, outputs]."""
+"""LoRA's trained weights: for each adapted projection, `a` [layers, ..., inputs, rank] and `b` [..., rank, outputs].
+
+With `lora.ternary` there is also `scale_change`, of the shape of the projection's scales.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,10 +11,13 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from bitnet_jax.backends.grid import TERNARY, grid_of
 from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import LoraConfig, ModelConfig
-from bitnet_jax.core.model import Tree
+from bitnet_jax.core.model import Tree, entries, with_entries
+from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.errors import InputError
+from bitnet_jax.lora import ternary
 from bitnet_jax.weights.stored import StoredModel
 
 
@@ -42,7 +48,21 @@ def init_adapters(model: ModelConfig, lora: LoraConfig, key: jax.Array) -> Tree:
         a_LIR, drawn_LIR = jnp.split(drawn_LIR, [math.prod(experts) * inputs], axis=1)
         b_LRO = jnp.zeros((model.layers, *experts, lora.rank, outputs), jnp.float32)
         pairs[name] = a_LIR.reshape(model.layers, *experts, inputs, -1) * inputs**-0.5, b_LRO
-    return as_params(pairs)
+    if not lora.ternary:
+        return as_params(pairs)
+    scales = {name: (*shape[:-2], *Quantizer.of(model).scale_shape(*shape[-2:])) for name, shape in shapes.items()}
+    changes = {name: jnp.zeros((model.layers, *shape), jnp.float32) for name, shape in scales.items()}
+    return {"blocks": with_entries(as_params(pairs)["blocks"], "scale_change", changes)}
+
+
+def check_ternary(model: ModelConfig, lora: LoraConfig) -> None:
+    if model.weights == "float":
+        raise InputError("lora.ternary needs a ternary base. Make one with `bitnet-jax convert`, or unset it.")
+    if (grid := grid_of(model)) != TERNARY:
+        raise InputError(f"lora.ternary needs a ternary base, and this one has {grid}. Unset it.")
+    if floats := [name for name in lora.targets if name in model.float_projections]:
+        others = ",".join(name for name in lora.targets if name not in floats)
+        raise InputError(f"lora.ternary can't adapt {floats[0]}, which is float. Set lora.targets=[{others}].")
 
 
 def layer_of(params: Tree, index: Any) -> Tree:
@@ -52,6 +72,22 @@ def layer_of(params: Tree, index: Any) -> Tree:
 def scaled_pairs(layer: Tree, lora: LoraConfig) -> Tree:
     """What BitLinear reads as its "adapter", by the projection's name."""
     return {name: (a_IR, b_RO * lora.scale) for name, (a_IR, b_RO) in as_pairs(layer).items()}
+
+
+def ternary_adapter(layer: Tree, name: str) -> tuple[Any, Any, Any]:
+    own = entries(layer["blocks"], name)
+    return own["a"]["kernel"], own["b"]["kernel"], own["scale_change"]
+
+
+def attached(weights: Tree, layer: Tree, index: Any, lora: LoraConfig) -> Tree:
+    """A frozen layer's `weights` with its adapters, as its block reads them."""
+    if not lora.ternary:
+        return with_entries(weights, "adapter", scaled_pairs(layer, lora))
+    for name in as_pairs(layer):
+        base = entries(weights, name)["rounded"]
+        rounded, kernel = ternary.adapted(name, lora.scale, index, base, ternary_adapter(layer, name))
+        weights = with_entries(with_entries(weights, "rounded", {name: rounded}), "kernel", {name: kernel})
+    return weights
 
 
 def continued(fresh: Tree, lora: LoraConfig, trained: Tree, trained_with: LoraConfig) -> Tree:

@@ -1,15 +1,18 @@
 """Adapters folded into their base's weights, and a base apart from its adapters."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
-from bitnet_jax.core.quant import Quantizer
-from bitnet_jax.lora.adapters import as_pairs
+from bitnet_jax.core.quant import Quantized, Quantizer
+from bitnet_jax.lora import ternary
+from bitnet_jax.lora.adapters import as_pairs, layer_of, ternary_adapter
 from bitnet_jax.weights.latent import effective_weights, from_latent, latent_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 
@@ -33,6 +36,26 @@ def merged(model: StoredModel, all_floats: bool = False) -> StoredModel:
         return Projection(effective_weights(base) + _change(model, layer, name), None)
 
     return _without_adapters(model, config=config, projection=projection)
+
+
+def merged_ternary(model: StoredModel) -> StoredModel:
+    """The model that adapters with `lora.ternary` computed. It is an ordinary ternary one."""
+    assert model.adapters
+    lora, params, _ = model.adapters
+
+    def projection(layer: int, name: str) -> Projection:
+        base = model.projection(layer, name)
+        if name not in lora.targets:
+            return base
+        adapter = ternary_adapter(layer_of(params, layer), name)
+        return Projection(None, jax.device_get(_rounded(name, lora.scale, layer, base.ternary, adapter)))
+
+    return _without_adapters(model, projection=projection, merged_adapters=model.adapters)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _rounded(*arguments: Any) -> Quantized:
+    return ternary.adapted(*arguments)[0]
 
 
 def merged_into_latent(model: StoredModel) -> StoredModel:

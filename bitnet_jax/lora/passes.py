@@ -18,11 +18,11 @@ import optax
 from bitnet_jax.backends import routes
 from bitnet_jax.backends.attach import Accelerated
 from bitnet_jax.config import LoraConfig
-from bitnet_jax.core.model import Layer, Positions, Tree, layer_at, locate, stack_sown, with_entries
+from bitnet_jax.core.model import Layer, Positions, Tree, layer_at, locate, stack_sown
 from bitnet_jax.core.objectives import Batch, Objective
 from bitnet_jax.core.step import SOWN, sown_values
 from bitnet_jax.data.batch import with_target
-from bitnet_jax.lora.adapters import layer_of, scaled_pairs
+from bitnet_jax.lora.adapters import attached, layer_of
 from bitnet_jax.lora.base import Base
 from bitnet_jax.lora.streaming.layout import widened
 
@@ -123,7 +123,7 @@ class LayerwisePasses:
 
     def _layer(self, weights: Tree, layer: Layer, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> Any:
         """The output with the layer's sown loss, and all that it has sown."""
-        params = with_entries(weights, "adapter", scaled_pairs(own, self._lora))
+        params = attached(weights, own, layer.index, self._lora)
         key = None if key is None else jax.random.fold_in(key, layer.index)
         y_BTD, _, sown = self._model.run_layer(params, layer, x_BTD, self._positions(batch), key=key, mutable=SOWN)
         return (y_BTD, jnp.float32(sown_values(sown)[0])), sown

@@ -113,6 +113,7 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layer
     keeping = fixed + layers * kept_bytes + 2 * inputs
     limit = memory_limit(plan.mesh.local_devices[0], sharing=len(plan.mesh.local_devices)) or 0
     recompute = config.streaming.tier != "resident" or config.model.remat == "full" or keeping > limit * KEEPING_SHARE
+    recompute |= config.lora.ternary  # Or each layer's adapted weights would be kept, unpacked.
     needed = fixed + kept_bytes + (layers + 2) * config.train.accumulate * inputs if recompute else keeping
     return CompiledPasses(passes, update, matmul_types(forward.jaxpr), needed, recompute)
 

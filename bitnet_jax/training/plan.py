@@ -26,7 +26,7 @@ from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.pipeline import training_rows
 from bitnet_jax.data.tokenizer_loading import planned_vocab_size
 from bitnet_jax.formats import StoredModel
-from bitnet_jax.lora.adapters import init_adapters
+from bitnet_jax.lora.adapters import check_ternary, init_adapters
 from bitnet_jax.system.devices import Device
 from bitnet_jax.training.native_optimizer import NativeOptimizer
 from bitnet_jax.training.objectives import objective_of
@@ -110,6 +110,8 @@ class TrainingPlan:
         """The state's shapes, dtypes and shardings."""
         if self.config.model.weights == "ternary":
             check_quantization(self.config.model)
+        if self.config.lora.ternary:
+            check_ternary(self.config.model, self.config.lora)
         return self.placement.with_shardings(jax.eval_shape(self._init_state))
 
     @cached_property

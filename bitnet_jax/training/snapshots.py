@@ -42,7 +42,7 @@ class Snapshots:
         and the model's sampling defaults are off.
         """
         params = jax.tree.map(lambda leaf: hosts.to_host(leaf) if isinstance(leaf, jax.Array) else leaf, params)
-        if not (self.base and as_trained):
+        if not (self.base and as_trained) or self.plan.config.lora.ternary:
             return self._packed(params, as_trained)
         if not self._rollout_base:  # Only the adapters change from step to step.
             self._rollout_base.append(self._packed(params, as_trained))

@@ -76,6 +76,8 @@ class StoredModel:
     """How the training text was read, where that is known."""
     adapters: Adapters | None = None
     """If there are any, the tensors above are their base's."""
+    merged_adapters: Adapters | None = None
+    """Those of a run with `lora.ternary`. The tensors above already include them."""
     stamp: str | None = None
     """Changes whenever the weights may have, and is known without reading them."""
     packed: Callable[[int, str], Packed] | None = None

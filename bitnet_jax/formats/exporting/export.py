@@ -72,6 +72,7 @@ def export(
     with explain_out_of_memory("Export the model on a machine with more."):
         source = _source(model, checkpoint, base, path)
         _check_adapters(source, format, merge, path)
+        merge = merge and not source.merged_adapters
         if format == "peft":
             _export_adapters(source, path)
             return path
@@ -130,13 +131,20 @@ def _warn_of_differences(source: StoredModel, format: str) -> None:
 
 
 def _check_adapters(source: StoredModel, format: str, merge: bool, path: Path) -> None:
-    if source.adapters is None:
+    if (adapters := source.adapters or source.merged_adapters) is None:
         if merge or format in ADAPTER_FORMATS:
             raise InputError(f"{source.origin} has no adapters to {'merge' if merge else 'export'}. Name a LoRA run.")
         return
-    base = Path(source.adapters.base.origin.removeprefix(LATENT_PREFIX))
+    base = Path(adapters.base.origin.removeprefix(LATENT_PREFIX))
     if base.is_absolute() and base.is_relative_to(path):
         raise InputError(f"{path} holds the adapters' base, which they can't do without. Name another path.")
+    if source.adapters is None:
+        if format in ADAPTER_FORMATS:
+            raise InputError(
+                f"No other program runs the adapters of lora.ternary apart, so {format} can't hold them. "
+                "Export the whole model, which is as small as its base: choose gguf, hf or ollama."
+            )
+        return
     if merge and format in ADAPTER_FORMATS:
         raise InputError(f"{format} keeps the adapters apart. Leave out --merge, or choose another format.")
     if not (merge or format in (*ADAPTER_FORMATS, "ollama")):

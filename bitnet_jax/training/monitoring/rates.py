@@ -27,7 +27,9 @@ _REPEATS = 5
 def training_flops(config: Config, vocab_size: int) -> float:
     """Of one token, leaving out what is recomputed. Frozen weights get no gradient."""
     flops = forward_flops(config.model, vocab_size)
-    return 3 * flops["attention"] + (2 if config.lora.rank else 3) * (flops["projections"] + flops["head"])
+    lora = config.lora
+    passes = 2 if lora.rank and not lora.ternary else 3
+    return 3 * flops["attention"] + passes * flops["projections"] + (2 if lora.rank else 3) * flops["head"]
 
 
 def peak_flops(device: Device) -> float | None:

@@ -134,6 +134,8 @@ def _adapter_conflicts(config: Config, source: StoredModel) -> list[str]:
     if source.adapters is None:
         return []
     ours, theirs = config.lora, source.adapters.lora
+    if ours.ternary:
+        return ["lora.ternary: the source has float adapters, which ternary weights can't hold"]
     conflicts = [f"lora.rank: {ours.rank} in the config, below the source's {theirs.rank}"]
     conflicts *= (ours.rank or 0) < (theirs.rank or 0)
     return conflicts + [
