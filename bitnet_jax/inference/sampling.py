@@ -14,6 +14,7 @@ from bitnet_jax.errors import InputError
 NOT_FINITE = -1
 """Chosen in place of a token where a logit is NaN or infinite."""
 _EVERY_TOKEN = np.iinfo(np.int32).max
+_CHUNK_TOKENS = 256
 _HOTTEST = float(np.finfo(np.float32).max)
 
 
@@ -74,11 +75,7 @@ class Sampler(NamedTuple):
             return jnp.exp((logits_BV - logits_BV.max(-1, keepdims=True)) / self.temperature)
 
         def pick(odds_BV: jax.Array) -> jax.Array:
-            odds_BV *= odds_BV >= self.min_p  # The likeliest token's odds are 1.
-            sums_BV = jnp.cumsum(odds_BV, axis=-1)
-            # Rounding may put the goal past the last sum, or give a token with no odds a larger sum.
-            is_past_BV = (sums_BV > draws_B[:, None] * sums_BV[:, -1:]) & (odds_BV > 0)
-            return jnp.where(is_past_BV.any(-1), is_past_BV.argmax(-1), odds_BV.argmax(-1))
+            return _drawn(odds_BV * (odds_BV >= self.min_p), draws_B)  # The likeliest token's odds are 1.
 
         def among_the_likeliest() -> jax.Array:
             order_BV = jnp.argsort(-logits_BV, axis=-1, stable=True)
@@ -91,3 +88,19 @@ class Sampler(NamedTuple):
         ways = [lambda: logits_BV.argmax(-1), lambda: pick(odds()), among_the_likeliest]
         tokens_B = jax.lax.switch(jnp.where(self.temperature == 0, 0, 1 + is_truncated), ways)
         return jnp.where(jnp.isfinite(logits_BV).all(-1), tokens_B, NOT_FINITE)
+
+
+def _drawn(odds_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
+    """Finds a chunk of the vocabulary and then a token in it: a cumulative sum over all tokens is slow."""
+
+    def search(odds_BN: jax.Array, goal_B: jax.Array) -> tuple[jax.Array, jax.Array]:
+        sums_BN = jnp.cumsum(odds_BN, axis=-1)
+        # Rounding may put the goal past the last sum, or give a token with no odds a larger sum.
+        is_past_BN = (sums_BN > goal_B[:, None]) & (odds_BN > 0)
+        found_B = jnp.where(is_past_BN.any(-1), is_past_BN.argmax(-1), odds_BN.argmax(-1))
+        return found_B, goal_B - (sums_BN - odds_BN)[rows_B, found_B]
+
+    rows_B, padding = jnp.arange(len(odds_BV)), -odds_BV.shape[1] % _CHUNK_TOKENS
+    odds_BCN = jnp.pad(odds_BV, ((0, 0), (0, padding))).reshape(len(odds_BV), -1, _CHUNK_TOKENS)
+    chunk_B, rest_B = search(totals_BC := odds_BCN.sum(-1), draws_B * totals_BC.sum(-1))
+    return chunk_B * _CHUNK_TOKENS + search(odds_BCN[rows_B, chunk_B], rest_B)[0]
