@@ -97,7 +97,8 @@ class BlockRunner:
         def record(call: Any, arguments: Any, options: Any, context: Any) -> Any:
             nonlocal stream
             output, name = call(*arguments, **options), context.module.name
-            if isinstance(context.module, BitLinear) and context.method_name == "__call__":
+            is_traced_for_names = context.module.is_initializing()  # `run_layer` does that, once for each config.
+            if isinstance(context.module, BitLinear) and context.method_name == "__call__" and not is_traced_for_names:
                 found.inputs[name], found.before[name] = jnp.float32(arguments[0]), stream
                 found.after[name] = stream = stream + output if context.module.writes_residual else stream
             return output

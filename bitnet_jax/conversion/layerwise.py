@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import itertools
 import logging
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from bitnet_jax.backends.choosing import Setting, choose_compute
 from bitnet_jax.backends.tensors import outer_tensors, projection_shapes
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.checks import check_model
-from bitnet_jax.config.conversion import USUAL_CONTEXT, ConversionSettings
+from bitnet_jax.config.conversion import ConversionSettings
 from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, OuterWeights
 from bitnet_jax.conversion.fitting import STAGES, fit_block
 from bitnet_jax.conversion.rounding import Rounded, codes_of
@@ -40,7 +39,7 @@ from bitnet_jax.weights.latent import from_codes
 log = logging.getLogger(__name__)
 
 _SMALLEST_SCALE = 2.0**-16  # Below it, GGUF's float16 has too few digits.
-_BATCH_TOKENS = 1024
+BATCH_TOKENS = 1024
 _HELD_OUT_BATCHES = 4
 
 
@@ -48,23 +47,35 @@ class Calibration(NamedTuple):
     fitted: list[Batch]
     held_out: list[Batch]
 
+    @property
+    def digest(self) -> str:
+        rows = np.stack([batch.tokens for batch in self.fitted])
+        return hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest()
 
-def draw_calibration(corpus: Corpus, model: ModelConfig, settings: ConversionSettings) -> Calibration:
+
+class Converted(NamedTuple):
+    model: StoredModel
+    loss_before: float
+    loss_after: float
+    held_out_tokens: int
+
+
+def draw_calibration(corpus: Corpus, model: ModelConfig, settings: ConversionSettings, tokens: int) -> Calibration:
     """Rows from random places, so that a long text counts with more than its start."""
-    context, eos_id = settings.context or min(USUAL_CONTEXT, model.context), corpus.tokenizer.eos_id
-    rows, validation = max(_BATCH_TOKENS // context, 1), max(corpus.validation.values(), key=len)
-    wanted, available = -(-settings.tokens // (rows * context)), (corpus.train_tokens - 1) // (rows * context)
+    context, eos_id = settings.context_for(model), corpus.tokenizer.eos_id
+    rows, validation = max(BATCH_TOKENS // context, 1), max(corpus.validation.values(), key=len)
+    wanted, available = -(-tokens // (rows * context)), (corpus.train_tokens - 1) // (rows * context)
     if not available or len(validation) < 2:
         raise InputError(
             f"The text has {corpus.train_tokens:,} tokens to fit to and {len(validation):,} held out. A conversion "
             f"needs more than {rows * context:,}, and some held out. Add text."
         )
-    if available < wanted:
+    if available < wanted and settings.minutes == 0:
         log.warning(f"The text has only {corpus.train_tokens:,} tokens to fit to. More would give a better model.")
 
     def batch_of(rows: np.ndarray) -> Batch:
         batch = as_batch(rows, None)
-        return batch._replace(document_starts=starts_of(batch.tokens == eos_id))
+        return batch._replace(document_starts=starts_of((batch.tokens == eos_id) & model.document_mask))
 
     shuffled = training_rows(corpus, context, rows, settings.seed)
     held_out = itertools.islice(padded_batches(evaluation_rows(validation, context), context, rows), _HELD_OUT_BATCHES)
@@ -90,24 +101,46 @@ def ternary_config(source: StoredModel, scale_group: int | None) -> ModelConfig:
 @contextmanager
 def converted(
     source: StoredModel, config: ModelConfig, text: Calibration, steps: int, folder: Path
-) -> Iterator[tuple[StoredModel, float, float]]:
-    """The ternary model, and the held-out loss before and after. Its blocks lie in `folder` until this one ends."""
-    rows = np.stack([batch.tokens for batch in text.fitted])
-    digest = hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest()
+) -> Iterator[Converted]:
+    """The block-wise fit alone. Its blocks lie in `folder` until this one ends."""
     with working_in(
-        folder, {"model": source.stamp, "text": digest, "steps": steps, "scales": config.scale_group}
+        folder, {"model": source.stamp, "text": text.digest, "steps": steps, "scales": config.scale_group}
     ) as work:
-        losses = _convert_blocks(source, dataclasses.replace(config, context=rows.shape[-1] - 1), text, steps, work)
-        yield _as_stored(source, config, work), *losses
+        yield fit_blocks(source, config, text, steps, work)
 
 
-def _convert_blocks(
-    source: StoredModel, config: ModelConfig, text: Calibration, steps: int, work: WorkFolder
-) -> tuple[float, float]:
-    """Returns the held-out loss of the float model and of the ternary one."""
-    device, shape = jax.local_devices()[0], text.fitted[0].inputs[0].shape
-    runner = BlockRunner(attach(config, source.vocab_size, choose_compute(config, "auto", Setting([device], shape[0]))))
-    log.info(f"Converting on {describe_devices([device])}, with {len(text.fitted) * math.prod(shape):,} tokens.")
+def held_out_loss(model: StoredModel, batches: list[Batch]) -> float:
+    runner, outer = _runner(model.config, model.vocab_size, batches[0]), OuterWeights.of(model)
+    states = [runner.embed(outer, batch) for batch in batches]
+    for layer in range(model.config.layers):
+        weights, at = BlockWeights.of(model, layer), layer_at(model.config, layer)
+        rounded = {name: Rounded(*map(jnp.float32, model.projection(layer, name).frozen)) for name in weights.matrices}
+        states = [runner(weights._replace(matrices=rounded), hidden._replace(layer=at)) for hidden in states]
+    return runner.loss(outer, states, batches)
+
+
+def storable_scales(scale_GO: jax.Array) -> jax.Array:
+    """`load` holds scales in bfloat16, and with those every format is exact."""
+    return jnp.float32(jnp.bfloat16(jnp.maximum(scale_GO, _SMALLEST_SCALE)))
+
+
+def _runner(config: ModelConfig, vocab_size: int, batch: Batch) -> BlockRunner:
+    """The batches say where documents start, if anywhere."""
+    rows, context = batch.inputs[0].shape
+    config = dataclasses.replace(config, context=context, document_mask=True)
+    return BlockRunner(
+        attach(config, vocab_size, choose_compute(config, "auto", Setting(jax.local_devices()[:1], rows)))
+    )
+
+
+def fit_blocks(source: StoredModel, config: ModelConfig, text: Calibration, steps: int, work: WorkFolder) -> Converted:
+    runner, tokens = (
+        _runner(config, source.vocab_size, text.fitted[0]),
+        sum(each.inputs[0].size for each in text.fitted),
+    )
+    log.info(f"Fitting the blocks on {describe_devices(jax.local_devices()[:1])}, with {tokens:,} tokens.")
+    if all(map(work.has, range(config.layers))):  # Only the losses are missing.
+        text = text._replace(fitted=[])
     outer = OuterWeights.of(source)
     ours, our_held = ([runner.embed(outer, batch) for batch in part] for part in text)
     theirs, their_held, seconds = ours, our_held, []
@@ -133,7 +166,10 @@ def _convert_blocks(
         left = f"about {np.median(seconds or [0]) * (config.layers - layer - 1) / 60:.0f} min left"
         log.info(f"Block {layer + 1}/{config.layers}: error {error:.1%}, {'kept from before' if is_done else left}.")
     tuned = outer._replace(gain_D=jnp.asarray(work.read(config.layers - 1, "final_norm")))
-    return runner.loss(outer, their_held, text.held_out), runner.loss(tuned, our_held, text.held_out)
+    losses = runner.loss(outer, their_held, text.held_out), runner.loss(tuned, our_held, text.held_out)
+    return Converted(
+        _as_stored(source, config, work), *losses, sum(int((each.targets[1] > 0).sum()) for each in text.held_out)
+    )
 
 
 def _as_arrays(layer: int, weights: BlockWeights) -> Arrays:
@@ -142,8 +178,7 @@ def _as_arrays(layer: int, weights: BlockWeights) -> Arrays:
     arrays = dict(weights.gains)
     for name, (steps_IO, scale_GO) in weights.matrices.items():
         arrays[f"{name}.codes"] = codes_of(steps_IO).astype(jnp.int8)
-        # `load` holds scales in bfloat16. Rounded now, the later blocks make up for it, and every format is exact.
-        arrays[f"{name}.scale"] = jnp.float32(jnp.bfloat16(jnp.maximum(scale_GO, _SMALLEST_SCALE)))
+        arrays[f"{name}.scale"] = storable_scales(scale_GO)  # Rounded now, so that the later blocks make up for it.
     return jax.device_get(arrays)
 
 

@@ -1,7 +1,7 @@
-"""The folder that holds a conversion's finished blocks, so that it resumes and its memory stays flat."""
+"""The folder that holds a conversion's text, finished blocks and checkpoint, so that it resumes."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.system.files import TEMPORARY_SUFFIX, explain_write_errors, file_lock, remove, replacing
 from bitnet_jax.system.storage import Location, refuse_foreign_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SETTINGS = "conversion.json"
 _FIX = "name another output"
@@ -23,26 +23,40 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class WorkFolder:
+    """A piece is a block, by its layer's index, or has a name."""
+
     path: Path
 
-    def save(self, layer: int, arrays: Arrays) -> None:
-        with explain_write_errors(self.path, _FIX), replacing(self._file(layer)) as new, new.open("wb") as file:
+    def save(self, piece: int | str, arrays: Arrays) -> None:
+        with explain_write_errors(self.path, _FIX), replacing(self._file(piece)) as new, new.open("wb") as file:
             np.savez(file, allow_pickle=False, **arrays)
 
-    def has(self, layer: int) -> bool:
-        """A zip file carries checksums, so a damaged block counts as missing."""
+    def has(self, piece: int | str) -> bool:
+        """A zip file carries checksums, so a damaged piece counts as missing."""
         try:
-            with zipfile.ZipFile(self._file(layer)) as archive:
+            with zipfile.ZipFile(self._file(piece)) as archive:
                 return archive.testzip() is None
         except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
             return False
 
-    def read(self, layer: int, name: str) -> np.ndarray:
-        with np.load(self._file(layer), allow_pickle=False) as arrays:
+    def read(self, piece: int | str, name: str) -> np.ndarray:
+        with np.load(self._file(piece), allow_pickle=False) as arrays:
             return arrays[name]
 
-    def _file(self, layer: int) -> Path:
-        return self.path / f"block-{layer}.npz"
+    def decided(self, piece: str, decide: Callable[[], Sequence[int]]) -> list[int]:
+        """Numbers that depend on timing are kept, so that a resume goes on with the same."""
+        if not self.has(piece):
+            self.save(piece, {"numbers": np.array(decide())})
+        return self.read(piece, "numbers").tolist()
+
+    def _file(self, piece: int | str) -> Path:
+        return self.path / (f"block-{piece}.npz" if isinstance(piece, int) else f"{piece}.npz")
+
+
+def begun_with(path: Path) -> dict[str, Any] | None:
+    """The settings of an unfinished conversion."""
+    file = Location(str(path)) / _SETTINGS
+    return file.read_json(FORMAT_VERSION) if any(path.glob("*.npz")) and file.exists() else None
 
 
 @contextmanager
@@ -55,7 +69,7 @@ def working_in(path: Path, settings: dict[str, Any]) -> Iterator[WorkFolder]:
     with explain_write_errors(path, _FIX):
         path.mkdir(parents=True, exist_ok=True)
     with file_lock(path, if_busy=busy, wait=False, if_unsupported="Start no second conversion there."):
-        saved = (root / _SETTINGS).read_json(FORMAT_VERSION) if any(path.glob("block-*.npz")) else settings
+        saved = begun_with(path) or settings
         if changed := [key for key, value in settings.items() if saved.get(key) != value]:
             raise InputError(
                 f"{path} holds an unfinished conversion that differs in its {', '.join(changed)}. Undo that to "

@@ -31,11 +31,11 @@ class HiddenStates(NamedTuple):
     hidden_TD: np.ndarray
 
 
-def rows_that_fit(decoder: Decoder, wanted: int, longest: int) -> int:
+def rows_that_fit(decoder: Decoder, wanted: int, longest: int, cpu_rows: int = CPU_ROWS) -> int:
     """A batch size for `wanted` sequences. It is a power of two, so that few sizes are ever compiled."""
     shapes = jax.eval_shape(lambda: decoder.empty_caches(1, _slots(decoder, longest)))
     fitting = MAX_CACHE_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-    most = min(CPU_ROWS if decoder.on_cpu else ACCELERATOR_ROWS, 1 << max(fitting.bit_length() - 1, 0))
+    most = min(cpu_rows if decoder.on_cpu else ACCELERATOR_ROWS, 1 << max(fitting.bit_length() - 1, 0))
     return min(most, 1 << max(wanted - 1, 0).bit_length())
 
 

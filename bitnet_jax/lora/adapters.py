@@ -79,7 +79,7 @@ def ternary_adapter(layer: Tree, name: str) -> tuple[Any, Any, Any]:
     return own["a"]["kernel"], own["b"]["kernel"], own["scale_change"]
 
 
-def attached(weights: Tree, layer: Tree, index: Any, lora: LoraConfig) -> Tree:
+def attached(lora: LoraConfig, weights: Tree, layer: Tree, index: Any) -> Tree:
     """A frozen layer's `weights` with its adapters, as its block reads them."""
     if not lora.ternary:
         return with_entries(weights, "adapter", scaled_pairs(layer, lora))

@@ -17,12 +17,11 @@ import optax
 
 from bitnet_jax.backends import routes
 from bitnet_jax.backends.attach import Accelerated
-from bitnet_jax.config import LoraConfig
 from bitnet_jax.core.model import Layer, Positions, Tree, layer_at, locate, stack_sown
 from bitnet_jax.core.objectives import Batch, Objective
 from bitnet_jax.core.step import SOWN, sown_values
 from bitnet_jax.data.batch import with_target
-from bitnet_jax.lora.adapters import attached, layer_of
+from bitnet_jax.lora.adapters import layer_of
 from bitnet_jax.lora.base import Base
 from bitnet_jax.lora.streaming.layout import widened
 
@@ -52,15 +51,18 @@ class LayerwisePasses:
     def __init__(
         self,
         model: Accelerated,
-        lora: LoraConfig,
+        attach: Callable[[Tree, Tree, Any], Tree],
         objective: Objective,
         jit: Callable[..., Any] = jax.jit,
         untrained_end: int | None = None,
     ) -> None:
-        """Where `untrained_end` is the target, the end of text is scored instead."""
+        """`attach(frozen weights, trained ones, the layer's index)` gives a block's parameters.
+
+        Where `untrained_end` is the target, the end of text is scored instead.
+        """
         routes.check_layerwise(model.config)
         routes.check_layerwise_loss(model.config)
-        self._model, self._lora, self._objective, self._untrained_end = model, lora, objective, untrained_end
+        self._model, self._attach, self._objective, self._untrained_end = model, attach, objective, untrained_end
         self.embed, self.forward, self.head = jit(self._embed), jit(self._forward), jit(self._head)
         self.backward = jit(self._backward, donate_argnums=0)
         self._zeros, self._predict, self.score = jit(optax.tree.zeros_like), jit(self._prediction), jit(self._token_nll)
@@ -123,7 +125,7 @@ class LayerwisePasses:
 
     def _layer(self, weights: Tree, layer: Layer, batch: Batch, key: Any, own: Tree, x_BTD: jax.Array) -> Any:
         """The output with the layer's sown loss, and all that it has sown."""
-        params = attached(weights, own, layer.index, self._lora)
+        params = self._attach(weights, own, layer.index)
         key = None if key is None else jax.random.fold_in(key, layer.index)
         y_BTD, _, sown = self._model.run_layer(params, layer, x_BTD, self._positions(batch), key=key, mutable=SOWN)
         return (y_BTD, jnp.float32(sown_values(sown)[0])), sown

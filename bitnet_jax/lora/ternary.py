@@ -6,7 +6,7 @@ what this file computes, so neither the dither nor the rounding may change.
 
 import zlib
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,12 @@ import jax.numpy as jnp
 from bitnet_jax.backends.packed import Packed
 from bitnet_jax.core.quant import Quantized, einsum32, straight_through
 
-LATENT_STEPS = 32
 _FACTOR_BITS = 8
 _SMALLEST_SCALE_FACTOR = 1 / 16
 
 
-class Latent(NamedTuple):
-    """A base that knows its latent weights, as a conversion's does. They are (levels + 0.5) / LATENT_STEPS steps."""
-
-    levels: Any
-    scale: Any
-
-
 @partial(jax.jit, static_argnums=(0, 1))
-def adapted(name: str, lora_scale: float, layer: Any, base: Packed | Quantized | Latent, adapter: Any) -> Any:
+def adapted(name: str, lora_scale: float, layer: Any, base: Packed | Quantized, adapter: Any) -> Any:
     """The rounded weights, and the surrogate kernel that takes their gradient to the `adapter`.
 
     That is (a, b, the scales' relative change). Each array may have a leading axis for experts.
@@ -43,7 +35,7 @@ def adapted(name: str, lora_scale: float, layer: Any, base: Packed | Quantized |
 def _adapted_matrix(lora_scale: float, seed: Any, base: Any, a_IR: Any, b_RO: Any, change: Any) -> Any:
     shape = len(a_IR), b_RO.shape[1]
     base = base.unpack(shape[0]) if isinstance(base, Packed) else base
-    steps_IO = (base.levels + 0.5) / LATENT_STEPS if isinstance(base, Latent) else base.codes + _dither(seed, shape)
+    steps_IO = base.codes + _dither(seed, shape)
     # LoRA's rates suit weights of the size 1 / sqrt(inputs), so that is one step.
     b_RO = b_RO * (lora_scale * shape[0] ** 0.5)
     moved_IO = steps_IO + einsum32("ir,ro->io", _shortened(a_IR, 1), _shortened(b_RO, 0))

@@ -15,6 +15,7 @@ from bitnet_jax.core.model import Tree, layer_at
 from bitnet_jax.core.objectives import Batch
 from bitnet_jax.core.step import Step, StepMetrics, TrainState
 from bitnet_jax.errors import InputError
+from bitnet_jax.lora.adapters import attached
 from bitnet_jax.lora.base import Base, open_base
 from bitnet_jax.lora.merging import base_of
 from bitnet_jax.lora.passes import LayerwisePasses
@@ -75,7 +76,7 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layer
     """Compiles the large programs now, so that no step's time includes it. Floats of unknown type count as float32."""
     config, model, placement, state = plan.config, plan.model, plan.placement, plan.abstract_state
     jit = partial(jax.jit, compiler_options=plan.compiler_options)
-    passes = LayerwisePasses(model, config.lora, plan.objective, jit, plan.untrained_end)
+    passes = LayerwisePasses(model, partial(attached, config.lora), plan.objective, jit, plan.untrained_end)
 
     def like(shape: tuple[int, ...], dtype: Any = jnp.float32, axes: Any = ()) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=placement.sharding(*axes))

@@ -7,6 +7,7 @@ import pytest
 
 import bitnet_jax
 from bitnet_jax import InputError, cli
+from bitnet_jax.config import DataConfig
 from bitnet_jax.conversion import layerwise
 from bitnet_jax.conversion.blocks import Hidden
 from bitnet_jax.conversion.tuning import median_error
@@ -18,7 +19,7 @@ from bitnet_jax.weights.stored import Projection
 from tests.formats.models import random_model, weights_of
 from tests.support import sample_text, snapshot, tiny_overrides
 
-QUICK = {"tokens": 4096, "steps": 150}
+QUICK = {"minutes": 0, "tokens": 4096, "steps": 150}
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +104,8 @@ def test_a_stopped_conversion_resumes_exactly(
     def stop(*_):
         raise KeyboardInterrupt
 
-    command = f"convert {float_run} --data {text_file} --output {tmp_path / 'model'} --tokens 4096 --steps 150".split()
+    command = f"convert {float_run} --data {text_file} --output {tmp_path / 'model'} --minutes 0".split()
+    command += ["--tokens", "4096", "--steps", "150"]
     with monkeypatch.context() as patch:
         patch.setattr(layerwise, "tune_last_block", stop)
         assert cli.run(command) == 130
@@ -164,6 +166,10 @@ def test_sub_norms_an_untied_head_and_a_scale_for_each_output(text_file, tmp_pat
         ({}, {"context": 4096}, "the model's is only"),
         ({}, {"tokens": 0}, "tokens must be at least 1"),
         ({}, {"step": 3}, "steps"),
+        ({}, {"minutes": -1}, "minutes must be at least 0"),
+        ({}, {"data": None, "minutes": 0}, "Name it in --data"),
+        ({}, {"data": None, "reading": DataConfig(text_key="body")}, "the files of --data"),
+        ({}, {"output": None}, "Pass it as output="),
         ({}, {"data": "short.txt"}, "Add text"),
         ({}, {"data": "missing.txt"}, "missing.txt"),
         ({}, {"output": "source"}, "the float model itself"),

@@ -11,6 +11,8 @@ from tests.support import some_for_release
 
 pytestmark = pytest.mark.slow
 
+TERNARY_LORA = "lora.rank=8", "lora.ternary=true"
+
 
 def starts(result):
     return {"run": result.run_dir, "gguf": bitnet_jax.export(result.run_dir, "gguf", f"{result.run_dir}.gguf")}
@@ -56,3 +58,12 @@ def test_each_step_gains_what_it_should(seed, tmp_path):
         assert all(result.best_step == result.step for result in results.values())
         if objective == "dpo":
             check("dpo, fall of the loss", {kind: math.log(2) - each.val_loss for kind, each in results.items()}, 0.05)
+
+    tuned = {
+        objective: journey.tune_on_preferences(tmp_path / objective, chat["gguf"], objective, seeded, *TERNARY_LORA)
+        for objective in ("dpo", "grpo")
+    }
+    after = {objective: known(result, checkpoint="last") for objective, result in tuned.items()}
+    counts = {objective: (len(own & before), len(own - before)) for objective, own in after.items()}
+    print(f"\nSeed {seed}, lora.ternary, kept of {len(before)} and gained: {counts}")
+    assert all(kept >= 0.95 * len(before) and gained >= 12 for kept, gained in counts.values())

@@ -74,6 +74,17 @@ def test_a_lora_keeps_its_answers_merged_and_as_an_adapter(architecture, ollama,
     assert right_in_ollama(ollama, plain.parent, OLD[:20]) >= len(journey.known(tuned, OLD[:20])) - 1 >= 17
 
 
+def test_ternary_adapters_give_the_runs_answers_from_a_file_as_small_as_their_base(tmp_path):
+    settings = "model.ffn=256 tokenizer.chat_template=chatml train.steps=250"
+    tuned = journey.train(tmp_path / "chat", settings, ARCHITECTURES["bitnet"], data=facts.chats(OLD)).run_dir
+    base = export(tuned, "gguf", tmp_path / "base.gguf")
+    lora = journey.teach_new_facts(tmp_path / "lora", base, "lora.ternary=true").run_dir
+    merged = export(lora, "gguf", tmp_path / "tune.gguf", merge=True)
+    right = len(journey.known(lora, NEW)), right_in_llama_cpp(merged, NEW)
+    print(f"\nlora.ternary, right of 24 here and in llama.cpp: {right}")
+    assert right[0] == right[1] >= 22 and merged.stat().st_size == pytest.approx(base.stat().st_size, abs=512)
+
+
 @pytest.mark.parametrize("style", ["plain", "llama2", "llama3", "qwen3", "quotes"])
 def test_ollama_renders_the_prompt_that_training_had(style, ollama, tmp_path):
     tokenizer = fixed_tokenizer(TokenizerConfig("pretrained", path=getattr(folders, style, folders.llama3)(tmp_path)))

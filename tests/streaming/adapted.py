@@ -1,5 +1,7 @@
 """Adapters for the tests. The second matrix is non-zero, or the first would have no gradient."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -7,7 +9,7 @@ from bitnet_jax.backends.tensors import projection_shapes
 from bitnet_jax.config import Config, LoraConfig
 from bitnet_jax.core.objectives import Objective
 from bitnet_jax.data.batch import as_batch
-from bitnet_jax.lora.adapters import as_params
+from bitnet_jax.lora.adapters import as_params, attached
 from bitnet_jax.lora.passes import LayerwisePasses
 
 LORA = LoraConfig(rank=3, alpha=4.5)
@@ -32,7 +34,7 @@ class Passes(LayerwisePasses):
     """For micro-batches of ids with their flags, and the cross-entropy."""
 
     def __init__(self, model, lora):
-        super().__init__(model, lora, Objective(Config()))
+        super().__init__(model, partial(attached, lora), Objective(Config()))
 
     def loss_and_gradients(self, base, adapters, rows, recompute=True):
         batches = [as_batch(own, None) for own in rows]

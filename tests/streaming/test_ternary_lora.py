@@ -1,5 +1,7 @@
 """`lora.ternary`: the merged model is ternary, and is the trained one exactly."""
 
+# ruff: noqa: F811  (imported fixtures)
+
 import hashlib
 import json
 
@@ -73,14 +75,14 @@ def test_experts_are_adapted_each_on_its_own():
 
 
 @pytest.fixture(scope="module")
-def tuned(configure, trained, tmp_path_factory):  # noqa: F811
+def tuned(configure, trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ternary")
     base = bitnet_jax.export(trained, "gguf", folder / "base.gguf", embedding_type="F32")
     return bitnet_jax.train(configure(base, folder / "run", TERNARY, "train.steps=30", "run.export=hf"))
 
 
 @pytest.mark.slow
-def test_the_export_is_ternary_as_small_as_its_base_and_scores_what_the_run_did(configure, tuned, tmp_path):  # noqa: F811
+def test_the_export_is_ternary_as_small_as_its_base_and_scores_what_the_run_did(configure, tuned, tmp_path):
     base = tuned.run_dir.parent / "base.gguf"
     merged = bitnet_jax.export(tuned.run_dir, "gguf", tmp_path / "base.gguf", merge=True, embedding_type="F32")
     assert merged.stat().st_size == pytest.approx(base.stat().st_size, abs=512)
@@ -95,7 +97,7 @@ def test_the_export_is_ternary_as_small_as_its_base_and_scores_what_the_run_did(
 
 
 @pytest.mark.slow
-def test_streamed_and_resumed_it_is_the_same_run(configure, tuned, tmp_path):  # noqa: F811
+def test_streamed_and_resumed_it_is_the_same_run(configure, tuned, tmp_path):
     settings = TERNARY, "train.steps=30", "streaming.tier=disk"
     config = configure(tuned.run_dir.parent / "base.gguf", tmp_path / "run", *settings)
     with pytest.raises(KeyboardInterrupt):
@@ -125,7 +127,7 @@ def test_what_would_lose_the_tune_or_its_base_is_refused(tuned, tmp_path, capsys
         ({}, "lora.rank=null", r"no effect without lora\.rank"),
     ],
 )
-def test_unsuited_settings_are_refused(configure, tmp_path, base, settings, message):  # noqa: F811
+def test_unsuited_settings_are_refused(configure, tmp_path, base, settings, message):
     source = bitnet_jax.export(random_model(**base), "hf", tmp_path / "base")
     with pytest.raises(InputError, match=message):
         bitnet_jax.train(configure(source, tmp_path / "run", TERNARY, "model.context=16", *settings.split()))

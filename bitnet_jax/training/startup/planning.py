@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from bitnet_jax.backends.choosing import Compute, choose_for_run
 from bitnet_jax.config import Config
-from bitnet_jax.config.conversion import ConversionSettings
+from bitnet_jax.config.conversion import USUAL_STEPS, USUAL_TOKENS, ConversionSettings
 from bitnet_jax.conversion.layerwise import converted, draw_calibration, ternary_config
 from bitnet_jax.core.step import TrainState
 from bitnet_jax.data.corpus import Corpus
@@ -129,11 +129,11 @@ def converted_state(plan: TrainingPlan, start: warm_start.WarmStart, corpus: Cor
             "train.convert runs on one host. Run `bitnet-jax convert` first, name its output in model.init_from, and "
             "set train.convert=false."
         )
-    source, settings = warm_start.source_of(start), ConversionSettings(seed=plan.config.run.seed)
+    source, settings = warm_start.source_of(start), ConversionSettings(minutes=0, seed=plan.config.run.seed)
     config = ternary_config(source, plan.config.model.scale_group)
-    text = draw_calibration(corpus, plan.config.model, settings)
+    text = draw_calibration(corpus, plan.config.model, settings, USUAL_TOKENS)
     with tempfile.TemporaryDirectory() as if_in_a_bucket:
         work = (folder.root.local or Path(if_in_a_bucket)) / "converting"
-        with converted(source, config, text, settings.steps, work) as (stored, before, after):
+        with converted(source, config, text, USUAL_STEPS, work) as (stored, before, after, _):
             log.info(f"Converting took the held-out loss from {before:.4f} to {after:.4f}.")
             return first_state(plan, dataclasses.replace(start, source=stored))

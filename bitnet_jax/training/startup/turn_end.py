@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import logging
 import math
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.pipeline import evaluation_rows, padded_batches
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.formats.details import conventions_to_json
+from bitnet_jax.lora.adapters import attached
 from bitnet_jax.lora.base import Base
 from bitnet_jax.lora.passes import LayerwisePasses
 from bitnet_jax.runs.folder import RunRecord
@@ -63,7 +65,8 @@ def _nll_at_ends(plan: TrainingPlan, start: warm_start.WarmStart, corpus: Corpus
     if found is None:
         return [0.0, 0.0]
     batch, adapters = as_batch(found, None), warm_start.first_state(plan, start).params
-    passes, placed = LayerwisePasses(plan.model, plan.config.lora, plan.objective), plan.put_whole(batch)
+    passes = LayerwisePasses(plan.model, partial(attached, plan.config.lora), plan.objective)
+    placed = plan.put_whole(batch)
     [x_BTD] = passes.last_states(base, adapters, [placed])
     losses = (passes.score(base.tables, each, x_BTD) for each in (placed, with_target(placed, end, plan.eos_id)))
     return [float(np.asarray(nll_BT)[found[:, 1:] == end].mean()) for nll_BT in losses]

@@ -257,6 +257,7 @@ def first_params(start: WarmStart, abstract: Tree, fresh: Callable[[tuple[str, .
     leaves = flatten_dict(abstract)
     owners = {path: "/".join(path[1 : path.index("quantizer")]) for path in leaves if path not in tensors}
     learned = [path for path, name in owners.items() if shares_learned(source.config, model, name)]
+    learned *= not source.merged_adapters  # What the base's quantizer learned suits only the base's latent weights.
     tensors |= {path: Tensor("float", path[1:], leaves[path].shape[1:]) for path in learned}
 
     def read(tensor: Tensor, layer: int | None) -> np.ndarray:

@@ -1,0 +1,130 @@
+"""The default conversion: write text, rotate, fit the blocks and distil. This file sizes those stages and runs them."""
+
+import itertools
+import logging
+import math
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.conversion import USUAL_STEPS, USUAL_TOKENS, ConversionSettings
+from bitnet_jax.conversion.distilling import Distillation
+from bitnet_jax.conversion.layerwise import BATCH_TOKENS, Calibration, Converted, fit_blocks, held_out_loss
+from bitnet_jax.conversion.own_text import OwnText, recited
+from bitnet_jax.conversion.teacher import TaughtText, write_rows
+from bitnet_jax.conversion.work import WorkFolder
+from bitnet_jax.core.objectives import Batch
+from bitnet_jax.inference.cached_rows import rows_that_fit
+from bitnet_jax.inference.language_model import LanguageModel
+from bitnet_jax.inference.loading import pack_model
+from bitnet_jax.weights.stored import StoredModel
+
+log = logging.getLogger(__name__)
+
+USUAL_TAUGHT_TOKENS = 1 << 17
+_USUAL_EPOCHS = 2
+_PART_TOKENS = 1 << 15
+_LARGEST_CACHE_BYTES = 8 << 30
+_WRITING_SHARE, _DISTILLING_SHARE, _CLOSING_SHARE = 0.2, 0.33, 0.03
+"""Of --minutes. Distillation takes what the other stages leave, and its usual share only after a resume."""
+
+
+class Sizes(NamedTuple):
+    parts: int
+    part_rows: int
+    fitted_tokens: int
+    block_steps: int
+
+
+def convert_generally(
+    floats: StoredModel,
+    source: StoredModel,
+    config: ModelConfig,
+    data: Calibration | None,
+    settings: ConversionSettings,
+    work: WorkFolder,
+) -> Converted:
+    """`source` computes what `floats` does, and may be rotated. `config` is the ternary model's."""
+    began, is_resumed, context = time.monotonic(), work.has("sizes"), settings.context_for(config)
+    text, sizes = _write_text(floats, source, data, settings, work)
+    rows = max(BATCH_TOKENS // context, 1)
+    batches = (
+        part.rows(own).text
+        for number, part in enumerate(map(text.read, range(text.parts)))
+        for own in np.resize(text.trained_rows(number), (len(text.trained_rows(number)) // rows, rows))
+    )
+    held_out = data.held_out if data else [text.read(0).rows(slice(rows * at, rows * (at + 1))).text for at in (0, 1)]
+    fitted_text = Calibration([*itertools.islice(batches, math.ceil(sizes.fitted_tokens / (rows * context)))], held_out)
+    fitted = fit_blocks(source, config, fitted_text, sizes.block_steps, work)
+    log.info(f"The fitted blocks have a held-out loss of {fitted.loss_after:.4f}, from {fitted.loss_before:.4f}.")
+
+    distillation = Distillation(fitted.model, text, work, settings.seed)
+
+    def count_steps() -> list[int]:
+        if settings.minutes is None:
+            return [math.ceil(_USUAL_EPOCHS * text.parts * sizes.part_rows * context / distillation.step_tokens)]
+        step_seconds, seconds = distillation.seconds_per_step(), 60 * settings.minutes
+        left = (1 - _CLOSING_SHARE) * seconds - (time.monotonic() - began)
+        if left < step_seconds and not is_resumed:
+            log.warning("The fit took all of --minutes, so there is no time to distil. More gives a better model.")
+        return [max(int((_DISTILLING_SHARE * seconds if is_resumed else left) / step_seconds), 0)]
+
+    [steps] = work.decided("steps", count_steps)
+    distilled = distillation.run(steps)
+    if (loss := held_out_loss(distilled, held_out)) <= fitted.loss_after:
+        return fitted._replace(model=distilled, loss_after=loss)
+    log.warning(f"Distilling took the held-out loss to {loss:.4f}, so the fitted blocks are kept as they were.")
+    return fitted
+
+
+def _write_text(
+    floats: StoredModel, source: StoredModel, data: Calibration | None, settings: ConversionSettings, work: WorkFolder
+) -> tuple[TaughtText, Sizes]:
+    """Every other row is the user's, for as long as those last. The first two batches are held out."""
+    teacher, context = pack_model(floats, jax.local_devices()[0]), settings.context_for(floats.config)
+    head_VD = jnp.asarray(source.table("embedding" if source.config.tie_head else "head", slice(None)))
+    sizes = Sizes(*work.decided("sizes", lambda: _sizes(teacher, head_VD, settings)))
+    text, own = (
+        TaughtText(work, sizes.parts, sizes.part_rows, context, 2 * max(BATCH_TOKENS // context, 1)),
+        OwnText(teacher),
+    )
+    given: list[tuple[Batch, int]] = [
+        (batch, row) for batch in (data.fitted if data else ()) for row in range(len(batch.tokens))
+    ]
+    for part in itertools.filterfalse(text.has, range(sizes.parts)):
+        began, rng = time.monotonic(), np.random.default_rng([settings.seed, part])
+        numbers = range(part * sizes.part_rows - text.held_out_rows, (part + 1) * sizes.part_rows - text.held_out_rows)
+        scripts = [
+            recited(*given[number // 2]) if 0 <= number < 2 * len(given) and not number % 2 else own.script(row_rng)
+            for number, row_rng in zip(numbers, rng.spawn(len(numbers)), strict=True)
+        ]
+        text.save(part, write_rows(teacher, head_VD, scripts, context, rng))
+        left = (time.monotonic() - began) * (sizes.parts - part - 1) / 60
+        log.info(f"Writing text, part {part + 1}/{sizes.parts}: about {left:.0f} min left.")
+    return text, sizes
+
+
+def _sizes(teacher: LanguageModel, head_VD: jax.Array, settings: ConversionSettings) -> Sizes:
+    context, tokens = settings.context_for(teacher.config), float(USUAL_TAUGHT_TOKENS)
+    most_rows = max(_PART_TOKENS // context, 1)
+    rows = rows_that_fit(teacher.decoder, most_rows, context, most_rows)
+    if settings.minutes:
+        own, rng, length = OwnText(teacher), np.random.default_rng(0), min(context, 4)
+        for _ in range(2):  # The first compiles.
+            began = time.monotonic()
+            write_rows(teacher, head_VD, [own.script(rng) for _ in range(rows)], length, rng)
+        tokens = _WRITING_SHARE * 60 * settings.minutes * rows * length / (time.monotonic() - began)
+    factor = tokens / USUAL_TAUGHT_TOKENS
+    tokens = max(min(tokens, _LARGEST_CACHE_BYTES / (2 * teacher.config.width)), settings.tokens or 0)
+    fewest_rows = 4 * max(BATCH_TOKENS // context, 1)
+    parts = max(min(math.ceil(tokens / (rows * context)), int(tokens / (fewest_rows * context))), 1)
+    return Sizes(
+        parts,
+        max(math.ceil(tokens / (parts * context)), fewest_rows),
+        settings.tokens or math.ceil(USUAL_TOKENS * min(factor, 2)),
+        round(USUAL_STEPS * min(factor, 4)) if settings.steps is None else settings.steps,
+    )

@@ -1,0 +1,56 @@
+"""Rotations that fold into a float model's weights and leave its logits as they are (after QuaRot).
+
+They spread a few huge channels over all, so that each matrix's weights are about normal, and three levels fit them.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.conversion.fitting import STAGES
+from bitnet_jax.weights.latent import effective_weights
+from bitnet_jax.weights.stored import Projection, StoredModel
+
+_NORMS = {name: stage.norm for stage in STAGES if not stage.producer for name in stage.names}
+
+
+def can_rotate(config: ModelConfig) -> bool:
+    """The head has to be untied, which GGUF doesn't allow a model with sub-norms."""
+    return not config.sub_norms
+
+
+def rotated(source: StoredModel, seed: int) -> StoredModel:
+    """The residual stream, and each head's values. An RMS norm commutes with a rotation once its gain is folded."""
+    config, rng = source.config, np.random.default_rng(seed)
+    stream_DD, values_EE = (
+        np.linalg.qr(rng.normal(size=(size, size)))[0].astype(np.float32) for size in (config.width, config.head_size)
+    )
+
+    def folded(layer: int, name: str) -> np.ndarray:
+        w_IO = effective_weights(source.projection(layer, name))
+        return w_IO * source.gain(layer, _NORMS[name])[:, None] if name in _NORMS else w_IO
+
+    def with_rotated_values(layer: int, name: str) -> np.ndarray:
+        """A value's size is first shared evenly between its two matrices, or the largest would drown the others."""
+        value_DKE = folded(layer, "value").reshape(config.width, config.kv_head_count, -1)
+        output_KGED = folded(layer, "output").reshape(config.kv_head_count, -1, config.head_size, config.width)
+        factor_KE = ((np.square(output_KGED).mean((1, 3)) + 1e-20) / (np.square(value_DKE).mean(0) + 1e-20)) ** 0.25
+        if name == "value":
+            return ((value_DKE * factor_KE) @ values_EE).reshape(config.width, -1)
+        return (values_EE.T @ (output_KGED / factor_KE[:, None, :, None])).reshape(-1, config.width)
+
+    def projection(layer: int, name: str) -> Projection:
+        w_IO = with_rotated_values(layer, name) if name in ("value", "output") else folded(layer, name)
+        return Projection(stream_DD.T @ w_IO if name in _NORMS else w_IO @ stream_DD, None)
+
+    def table(name: str, rows: slice) -> np.ndarray:
+        values_VD = source.table("embedding" if config.tie_head else name, rows)
+        return (values_VD * source.gain(None, "final_norm") if name == "head" else values_VD) @ stream_DD
+
+    def gain(layer: int | None, name: str) -> np.ndarray:
+        own = source.gain(layer, name)
+        return np.ones_like(own) if name in (*_NORMS.values(), "final_norm") else own
+
+    untied = dataclasses.replace(config, tie_head=False)
+    return dataclasses.replace(source, config=untied, projection=projection, table=table, gain=gain, packed=None)
