@@ -76,8 +76,6 @@ class StoredModel:
     """How the training text was read, where that is known."""
     adapters: Adapters | None = None
     """If there are any, the tensors above are their base's."""
-    merged_adapters: Adapters | None = None
-    """Those of a run with `lora.ternary`. The tensors above already include them."""
     stamp: str | None = None
     """Changes whenever the weights may have, and is known without reading them."""
     packed: Callable[[int, str], Packed] | None = None
@@ -90,6 +88,8 @@ class StoredModel:
     """If the embedding and the head are ternary too: how many neighbours in a row share a scale."""
     as_floats: "StoredModel | None" = None
     """If it is a float checkpoint whose values turned out to be ternary: the same model, read as floats."""
+    merged_adapters: Adapters | None = None
+    """Those of a run with `lora.ternary`. The tensors above already include them."""
 
     @property
     def longest_context(self) -> int:
