@@ -33,6 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         flag, default = f"--{name.replace('_', '-')}", getattr(ConversionSettings, name)
         parser.add_argument(flag, type=float if name == "minutes" else int, default=default, metavar="N", help=purpose)
     parser.add_argument("--no-rotation", action="store_true", help="keep a tied head, for a smaller and worse model")
+    parser.add_argument("--all-ternary", action="store_true", help="give no projection four bits, for a worse model")
     add_reading(parser)
     add_json(parser)
 
@@ -45,7 +46,8 @@ def _convert(arguments: Namespace) -> int:
     reading = reading_of(arguments, DataConfig())
     from bitnet_jax.conversion.converting import convert
 
-    options = {name: getattr(arguments, name) for name in _OPTIONS} | {"rotate": not arguments.no_rotation}
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    options |= {"rotate": not arguments.no_rotation, "widen": not arguments.all_ternary}
     result = convert(
         arguments.model, arguments.data, arguments.output, arguments.checkpoint, reading=reading, **options
     )

@@ -24,6 +24,8 @@ class ConversionSettings:
     """Tokens in a row. By default 512, or the model's context if that is shorter."""
     seed: int = setting(0, at_least=0)
     rotate: bool = True
+    widen: bool = True
+    """Whether a few projections may have four bits."""
 
     def context_for(self, model: ModelConfig) -> int:
         return self.context or min(USUAL_CONTEXT, model.context)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from bitnet_jax.backends.attach import Accelerated
 from bitnet_jax.backends.tensors import block_tensors, outer_tensors
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.conversion.rounding import Rounded, codes_of, spread
+from bitnet_jax.conversion.rounding import Rounded, spread
 from bitnet_jax.core.model import BitLinear, Tree, locate, with_entries
 from bitnet_jax.core.objectives import Batch, Head
 from bitnet_jax.core.quant import Quantized, straight_through
@@ -131,11 +131,10 @@ class BlockRunner:
 def _ready(matrix: Any) -> Any:
     if not isinstance(matrix, Rounded):
         return matrix
-    steps_IO, scale_GO = jax.lax.stop_gradient(matrix)
-    return Quantized(codes_of(steps_IO).astype(jnp.int8), scale_GO)
+    matrix = jax.lax.stop_gradient(matrix)
+    return Quantized(matrix.codes_IO.astype(jnp.int8), matrix.scale_GO)
 
 
 def _surrogate(matrix: Rounded) -> jax.Array:
     """Takes the matmul's gradient to the scales, and straight through the rounding to the steps."""
-    steps_IO, scale_GO = matrix
-    return straight_through(steps_IO, codes_of(steps_IO)) * spread(scale_GO, len(steps_IO))
+    return straight_through(matrix.steps_IO, matrix.codes_IO) * spread(matrix.scale_GO, len(matrix.steps_IO))

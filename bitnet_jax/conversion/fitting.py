@@ -4,15 +4,16 @@ Each is fitted on what the ternary model so far feeds it, to what the float mode
 some of the error before it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, Hidden
-from bitnet_jax.conversion.rounding import Rounded, round_matrix
+from bitnet_jax.conversion.rounding import WIDE_TOP, Rounded, round_matrix
 
 _RIDGE = 0.05
 _LOUDEST_INPUT = 6
@@ -38,9 +39,12 @@ STAGES = (
 
 
 def fit_block(
-    runner: BlockRunner, floats: BlockWeights, ours: Sequence[Hidden], theirs: Sequence[Hidden]
+    runner: BlockRunner, floats: BlockWeights, ours: Sequence[Hidden], theirs: Sequence[Hidden], wide: Collection[str]
 ) -> tuple[BlockWeights, list[Hidden]]:
-    """The ternary block for the inputs `ours`, and what the float block makes of the inputs `theirs`."""
+    """The ternary block for the inputs `ours`, and what the float block makes of the inputs `theirs`.
+
+    The projections in `wide` get four bits.
+    """
     targets, weights = [_targets(runner, floats, hidden) for hidden in theirs], floats
     for index, stage in enumerate(STAGES):
         inputs, width = len(floats.matrices[stage.names[0]]), runner.config.width
@@ -48,7 +52,7 @@ def fit_block(
         for hidden, own in zip(ours, targets, strict=True):
             sums = _add_products(runner, stage, weights, hidden, own[index], sums)
         with jax.default_matmul_precision("highest"):
-            weights = _fit_stage(runner, stage, weights, *sums)
+            weights = _fit_stage(runner, stage, weights, wide, *sums)
     return weights, [hidden._replace(x_BTD=own[-1]) for hidden, own in zip(theirs, targets, strict=True)]
 
 
@@ -78,7 +82,12 @@ def _add_products(
 
 
 def _fit_stage(
-    runner: BlockRunner, stage: Stage, weights: BlockWeights, gram_II: jax.Array, cross_ID: jax.Array
+    runner: BlockRunner,
+    stage: Stage,
+    weights: BlockWeights,
+    wide: Collection[str],
+    gram_II: jax.Array,
+    cross_ID: jax.Array,
 ) -> BlockWeights:
     gains, matrices = dict(weights.gains), dict(weights.matrices)
     config, float_IO = runner.config, jnp.concatenate([matrices[name] for name in stage.names], axis=1)
@@ -97,11 +106,11 @@ def _fit_stage(
         factor_I = jnp.broadcast_to(shared, factor_I.reshape(shape).shape).reshape(-1)
         matrices[stage.producer] = source._replace(scale_GO=source.scale_GO / shared.reshape(-1))
 
-    group = config.scale_group or len(w_IO)
-    rounded, first = round_matrix(w_IO * factor_I[:, None], gram_II / factor_I / factor_I[:, None], group), 0
-    for name in stage.names:
-        last = first + matrices[name].shape[1]
-        matrices[name], first = Rounded(*(each[:, first:last] for each in rounded)), last
+    group, widths = config.scale_group or len(w_IO), [matrices[name].shape[1] for name in stage.names]
+    tops = np.float32([WIDE_TOP if name in wide else 1 for name in stage.names])
+    rounded = round_matrix(w_IO * factor_I[:, None], gram_II / factor_I / factor_I[:, None], group, tops.repeat(widths))
+    pieces = (jnp.split(each, np.cumsum(widths[:-1], dtype=int), axis=-1) for each in rounded)
+    matrices |= dict(zip(stage.names, map(Rounded, *pieces), strict=True))
     return BlockWeights(gains, matrices)
 
 

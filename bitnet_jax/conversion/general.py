@@ -16,6 +16,7 @@ from bitnet_jax.conversion.distilling import Distillation
 from bitnet_jax.conversion.layerwise import BATCH_TOKENS, Calibration, Converted, fit_blocks, held_out_loss
 from bitnet_jax.conversion.own_text import OwnText, recited
 from bitnet_jax.conversion.teacher import TaughtText, write_rows
+from bitnet_jax.conversion.widening import choose_wide, with_wide_as_floats
 from bitnet_jax.conversion.work import WorkFolder
 from bitnet_jax.core.objectives import Batch
 from bitnet_jax.inference.cached_rows import rows_that_fit
@@ -59,7 +60,8 @@ def convert_generally(
     )
     held_out = data.held_out if data else [text.read(0).rows(slice(rows * at, rows * (at + 1))).text for at in (0, 1)]
     fitted_text = Calibration([*itertools.islice(batches, math.ceil(sizes.fitted_tokens / (rows * context)))], held_out)
-    fitted = fit_blocks(source, config, fitted_text, sizes.block_steps, work)
+    wide = work.decided("wide", lambda: choose_wide(source, config, fitted_text) if settings.widen else ())
+    fitted = fit_blocks(source, config, fitted_text, sizes.block_steps, work, wide)
     log.info(f"The fitted blocks have a held-out loss of {fitted.loss_after:.4f}, from {fitted.loss_before:.4f}.")
 
     distillation = Distillation(fitted.model, text, work, settings.seed)
@@ -76,9 +78,10 @@ def convert_generally(
     [steps] = work.decided("steps", count_steps)
     distilled = distillation.run(steps)
     if (loss := held_out_loss(distilled, held_out)) <= fitted.loss_after:
-        return fitted._replace(model=distilled, loss_after=loss)
-    log.warning(f"Distilling took the held-out loss to {loss:.4f}, so the fitted blocks are kept as they were.")
-    return fitted
+        fitted = fitted._replace(model=distilled, loss_after=loss)
+    else:
+        log.warning(f"Distilling took the held-out loss to {loss:.4f}, so the fitted blocks are kept as they were.")
+    return fitted._replace(model=with_wide_as_floats(fitted.model, wide))
 
 
 def _write_text(

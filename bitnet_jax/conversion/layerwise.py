@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.conversion import ConversionSettings
 from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, OuterWeights
 from bitnet_jax.conversion.fitting import STAGES, fit_block
-from bitnet_jax.conversion.rounding import Rounded, codes_of
+from bitnet_jax.conversion.rounding import Rounded
 from bitnet_jax.conversion.tuning import median_error, tune_block, tune_last_block
 from bitnet_jax.conversion.work import Arrays, WorkFolder, working_in
 from bitnet_jax.core.model import layer_at
@@ -110,7 +110,7 @@ def converted(
 
 
 def held_out_loss(model: StoredModel, batches: list[Batch]) -> float:
-    runner, outer = _runner(model.config, model.vocab_size, batches[0]), OuterWeights.of(model)
+    runner, outer = block_runner(model.config, model.vocab_size, batches[0]), OuterWeights.of(model)
     states = [runner.embed(outer, batch) for batch in batches]
     for layer in range(model.config.layers):
         weights, at = BlockWeights.of(model, layer), layer_at(model.config, layer)
@@ -124,7 +124,7 @@ def storable_scales(scale_GO: jax.Array) -> jax.Array:
     return jnp.float32(jnp.bfloat16(jnp.maximum(scale_GO, _SMALLEST_SCALE)))
 
 
-def _runner(config: ModelConfig, vocab_size: int, batch: Batch) -> BlockRunner:
+def block_runner(config: ModelConfig, vocab_size: int, batch: Batch) -> BlockRunner:
     """The batches say where documents start, if anywhere."""
     rows, context = batch.inputs[0].shape
     config = dataclasses.replace(config, context=context, document_mask=True)
@@ -133,9 +133,16 @@ def _runner(config: ModelConfig, vocab_size: int, batch: Batch) -> BlockRunner:
     )
 
 
-def fit_blocks(source: StoredModel, config: ModelConfig, text: Calibration, steps: int, work: WorkFolder) -> Converted:
+def fit_blocks(
+    source: StoredModel,
+    config: ModelConfig,
+    text: Calibration,
+    steps: int,
+    work: WorkFolder,
+    wide: Collection[str] = (),
+) -> Converted:
     runner, tokens = (
-        _runner(config, source.vocab_size, text.fitted[0]),
+        block_runner(config, source.vocab_size, text.fitted[0]),
         sum(each.inputs[0].size for each in text.fitted),
     )
     log.info(f"Fitting the blocks on {describe_devices(jax.local_devices()[:1])}, with {tokens:,} tokens.")
@@ -151,7 +158,7 @@ def fit_blocks(source: StoredModel, config: ModelConfig, text: Calibration, step
         if is_done:
             targets = [runner(floats, hidden) for hidden in theirs]
         else:
-            weights, targets = fit_block(runner, floats, ours, theirs)
+            weights, targets = fit_block(runner, floats, ours, theirs, wide)
             weights = tune_block(runner, weights, ours, targets, steps)
             if layer == config.layers - 1:
                 log.info("Tuning the last block toward the float model's predictions. That takes several blocks' time.")
@@ -176,9 +183,9 @@ def _as_arrays(layer: int, weights: BlockWeights) -> Arrays:
     if not all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(weights)):
         raise BitnetError(f"Block {layer + 1} gave NaN or infinity. Check that the float model works on this text.")
     arrays = dict(weights.gains)
-    for name, (steps_IO, scale_GO) in weights.matrices.items():
-        arrays[f"{name}.codes"] = codes_of(steps_IO).astype(jnp.int8)
-        arrays[f"{name}.scale"] = storable_scales(scale_GO)  # Rounded now, so that the later blocks make up for it.
+    for name, matrix in weights.matrices.items():
+        arrays[f"{name}.codes"] = matrix.codes_IO.astype(jnp.int8)
+        arrays[f"{name}.scale"] = storable_scales(matrix.scale_GO)  # Now, so that the later blocks make up for it.
     return jax.device_get(arrays)
 
 

@@ -115,7 +115,8 @@ def _changed(weights: BlockWeights, outer: Any, changes: Any) -> tuple[BlockWeig
         return values * jnp.exp(_SCALE_RATE * change)
 
     def moved(matrix: Rounded, change: Rounded) -> Rounded:
-        return Rounded(matrix.steps_IO + _CODE_RATE * change.steps_IO, scaled(matrix.scale_GO, change.scale_GO))
+        steps_IO = matrix.steps_IO + _CODE_RATE * change.steps_IO
+        return matrix._replace(steps_IO=steps_IO, scale_GO=scaled(matrix.scale_GO, change.scale_GO))
 
     block, final_gain = changes
     matrices = {name: moved(matrix, block.matrices[name]) for name, matrix in weights.matrices.items()}

@@ -43,11 +43,11 @@ class WorkFolder:
         with np.load(self._file(piece), allow_pickle=False) as arrays:
             return arrays[name]
 
-    def decided(self, piece: str, decide: Callable[[], Sequence[int]]) -> list[int]:
-        """Numbers that depend on timing are kept, so that a resume goes on with the same."""
+    def decided(self, piece: str, decide: Callable[[], Sequence[Any]]) -> list[Any]:
+        """Numbers or names that were measured are kept, so that a resume goes on with the same."""
         if not self.has(piece):
-            self.save(piece, {"numbers": np.array(decide())})
-        return self.read(piece, "numbers").tolist()
+            self.save(piece, {"values": np.array(decide())})
+        return self.read(piece, "values").tolist()
 
     def _file(self, piece: int | str) -> Path:
         return self.path / (f"block-{piece}.npz" if isinstance(piece, int) else f"{piece}.npz")

@@ -71,6 +71,23 @@ def split_ternary(values_OI: np.ndarray, scale_shape: tuple[int, int]) -> tuple[
     return transposed(signs_OI * (sizes_OI != 0)), scale
 
 
+def split_four_bits(values_IO: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """int8 codes from -7 to 7 and a float16 scale for each `block` inputs, or None if that isn't exact."""
+    if len(values_IO) % block:
+        return None
+    values_GBO = values_IO.reshape(-1, block, values_IO.shape[1])
+    peak_G1O = np.abs(values_GBO).max(axis=1, keepdims=True)
+    scale_G1O = np.where(peak_G1O, np.nan, 1)
+    with np.errstate(all="ignore"):
+        for top in range(7, 0, -1):
+            trial = np.float32(np.float16(peak_G1O / top))
+            fits = (np.clip(np.rint(values_GBO / trial), -7, 7) * trial == values_GBO).all(axis=1, keepdims=True)
+            scale_G1O = np.where(fits, trial, scale_G1O)
+    if np.isnan(scale_G1O).any():
+        return None
+    return np.rint(values_GBO / scale_G1O).astype(np.int8).reshape(values_IO.shape), scale_G1O[:, 0]
+
+
 def transposed(bytes_RC: np.ndarray) -> np.ndarray:
     """Eight bytes at a time first, which is several times as fast."""
     if bytes_RC.shape[1] % 8:

@@ -6,14 +6,15 @@ import dataclasses
 import itertools
 import json
 
+import gguf
 import jax
 import numpy as np
 import pytest
 
 import bitnet_jax
 from bitnet_jax import cli
-from bitnet_jax.config import Config
-from bitnet_jax.conversion import distilling, general, layerwise
+from bitnet_jax.config import Config, ModelConfig
+from bitnet_jax.conversion import distilling, general, layerwise, widening
 from bitnet_jax.conversion.own_text import OwnText, recited
 from bitnet_jax.conversion.report import Reply
 from bitnet_jax.conversion.rotation import rotated
@@ -21,6 +22,7 @@ from bitnet_jax.conversion.teacher import CachedKl, write_rows
 from bitnet_jax.core.objectives import Batch, Head
 from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference.loading import pack_model
+from bitnet_jax.weights.stored import Projection
 from tests.conversion.test_convert import divergence, float_run, plainly_rounded  # noqa: F401
 from tests.formats.models import random_model
 from tests.support import sample_text
@@ -100,6 +102,10 @@ def test_with_no_text_it_distils_resumes_exactly_and_reports_what_it_wrote(
     assert (
         divergence(source, model) < divergence(source, plainly_rounded(open_model(float_run), tmp_path / "plain")) / 10
     )
+    exported = gguf.GGUFReader(bitnet_jax.export(tmp_path / "whole", "gguf", tmp_path / "whole.gguf"))
+    assert {each.tensor_type.name for each in exported.tensors if each.name.startswith("blk.")} == {"Q4_0", "F32"}
+    wide = open_model(tmp_path / "whole").projection(0, model.config.float_projections[0]).latent
+    assert 3 < len(np.unique(wide[:, 0])) <= 15
     ids = model.tokenizer.encode("DUKE:\nWho knocks so late, and will not give")[: model.config.context]
     logprob = model.score([(ids[:1], ids[1:])])[0].logprob
     assert summary["texts"]["play"]["loss_after"] == pytest.approx(-logprob / (len(ids) - 1), abs=0.01)
@@ -143,13 +149,42 @@ def test_a_users_text_is_every_other_row_and_minutes_size_the_stages(
     monkeypatch.setattr(general, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(distilling.Distillation, "seconds_per_step", lambda _: 2.0)
     monkeypatch.setattr(distilling.Distillation, "run", lambda self, steps: seen.update(steps=steps) or self._fitted)
-    result = bitnet_jax.convert(float_run, text_file, tmp_path / "model.gguf", minutes=2, rotate=False, steps=0)
+    result = bitnet_jax.convert(
+        float_run, text_file, tmp_path / "model.gguf", minutes=2, rotate=False, widen=False, steps=0
+    )
     assert seen["writing"] == pytest.approx(0.2 * 120, rel=0.05)
     assert now[0] + 2 * seen["steps"] == pytest.approx(120, rel=0.06)
     model = bitnet_jax.load(result.path)
     texts = [model.tokenizer.decode(row[1:].tolist()) for row in seen["rows"].tokens]
     is_given = np.array([each in sample_text(seed=0) for each in texts])
+    assert not model.config.float_projections
     assert model.config.tie_head and max(is_given[::2].mean(), is_given[1::2].mean()) > 0.95 > is_given.mean()
+
+
+def test_the_wide_projections_keep_smollm2s_blocks_within_2_6_bits():
+    config = ModelConfig(width=576, heads=9, kv_heads=3, ffn=1536, scale_group=64)
+    pairs = {each for each in widening.affordable(config) if len(each) > 1}
+    assert pairs == {("query", "key"), ("query", "value"), ("key", "value"), ("key", "output"), ("value", "output")}
+    assert widening.affordable(dataclasses.replace(config, scale_group=16)) == [()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sensitive", ["value", "output"])
+def test_four_bits_go_to_the_projection_that_rounding_hurts(sensitive):
+    """The other one is ternary already, and the rest do nothing."""
+    source, rng = random_model(weights="float", sub_norms=False), np.random.default_rng(0)
+
+    def projection(layer, name):
+        w = source.projection(layer, name).latent
+        return Projection(3 * w if name == sensitive else np.sign(w) / 4 * (name in ("value", "output")), None)
+
+    tokens = rng.integers(1, 200, (5, 64, 17))
+    held_out, *fitted = (Batch(each, np.ones(each.shape, "f4"), np.zeros_like(each)) for each in tokens)
+    stored = dataclasses.replace(source, projection=projection)
+    chosen = widening.choose_wide(
+        stored, layerwise.ternary_config(stored, 32), layerwise.Calibration(fitted, [held_out])
+    )
+    assert sensitive in chosen and not {"value", "output"} <= set(chosen)
 
 
 def test_a_reply_loops_if_its_phrases_recur():

@@ -34,7 +34,7 @@ def test_it_beats_gptq_at_that_ones_best_scale(seed, group):
     def error(q):
         return np.trace((q - w).T @ gram @ (q - w))
 
-    steps, scale = map(np.asarray, rounding.round_matrix(w, gram, group))
+    steps, scale, _ = map(np.asarray, rounding.round_matrix(w, gram, group))
     assert scale.shape == (96 // group, 20) and (scale > 0).all()
     mean = np.repeat(abs(w).reshape(-1, group, 20).mean(1), group, axis=0)
     plain, best = (
@@ -53,4 +53,17 @@ def test_a_matrix_that_is_ternary_already_stays_as_it_is():
     codes[:32, 0] = 0
     w = np.float32(codes * np.repeat(scale, 32, axis=0))
     found = rounding.round_matrix(w, gram, 32)
-    np.testing.assert_allclose(rounding.codes_of(found.steps_IO) * np.repeat(found.scale_GO, 32, axis=0), w, rtol=1e-4)
+    np.testing.assert_allclose(found.codes_IO * np.repeat(found.scale_GO, 32, axis=0), w, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_wide_outputs_beat_plain_four_bit_rounding_and_leave_the_others_ternary(seed):
+    w, gram = problem(seed)
+    mixed, narrow = (rounding.round_matrix(w, gram, 32, top) for top in (np.float32([1] * 10 + [7] * 10), 1.0))
+    np.testing.assert_array_equal(mixed.codes_IO[:, :10], narrow.codes_IO[:, :10])
+    step = np.repeat(abs(w).reshape(3, 32, 20).max(1), 32, axis=0) / 7
+    ours, plain = (
+        np.einsum("io,ij,jo->", (q - w)[:, 10:], gram, (q - w)[:, 10:])
+        for q in (mixed.codes_IO * np.repeat(mixed.scale_GO, 32, axis=0), np.rint(w / step) * step)
+    )
+    assert abs(mixed.codes_IO).max() == 7 and ours < plain / 2

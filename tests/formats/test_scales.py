@@ -59,6 +59,25 @@ def test_a_file_holds_the_codes_and_scales_exactly(tmp_path, settings, expected)
         np.testing.assert_array_equal(weights_of(back.projection(*place)), in_float16(model.projection(*place)))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_float_projection_on_a_grid_of_four_bits_is_stored_exactly_as_q4_0(tmp_path, seed):
+    model, rng = random_model(float_projections=("value", "down")), np.random.default_rng(seed)
+    tops = np.repeat(rng.integers(0, 8, (2, 32)), 32, axis=0)
+    scales = np.repeat(rng.integers(128, 256, (2, 32)) * 2.0 ** rng.integers(-23, -8, (2, 32)), 32, axis=0)
+    exact = np.float32(rng.integers(-tops, tops + 1) * scales)
+    nearly = exact.copy()
+    nearly[-2:, -1] = np.array([1, 8]) * scales[-1, -1]
+
+    def projection(layer, name):
+        return Projection((exact, nearly)[layer], None) if name == "down" else model.projection(layer, name)
+
+    path = export(dataclasses.replace(model, projection=projection), "gguf", tmp_path / "m.gguf")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    down, *others = (tensors[f"blk.{name}.weight"] for name in ("0.ffn_down", "1.ffn_down", "0.attn_v"))
+    assert [each.tensor_type.name for each in (down, *others)] == ["Q4_0", "F16", "F16"]
+    np.testing.assert_array_equal(gguf.dequantize(down.data, down.tensor_type).T, exact)
+
+
 @pytest.mark.parametrize(
     "settings", [{"per_channel": True}, {"scale_group": 16, "float_layers": (-1,)}, {"float_projections": ("key",)}]
 )

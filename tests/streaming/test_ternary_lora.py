@@ -118,11 +118,22 @@ def test_what_would_lose_the_tune_or_its_base_is_refused(tuned, tmp_path, capsys
     assert json.loads(capsys.readouterr().out)["adapters"]["ternary"]
 
 
+@pytest.mark.slow
+def test_by_default_a_float_projection_is_left_as_it_is_also_after_a_resume(configure, tmp_path):
+    source = bitnet_jax.export(random_model(float_projections=("value",)), "hf", tmp_path / "base")
+    config = configure(source, tmp_path / "run", TERNARY, "model.context=16")
+    for _ in range(2):
+        tuned = open_model(bitnet_jax.train(config).run_dir, "last")
+    base = open_model(source)
+    np.testing.assert_array_equal(*(each.projection(1, "value").latent for each in (tuned, base)))
+    assert (tuned.projection(1, "key").ternary.codes != base.projection(1, "key").ternary.codes).any()
+
+
 @pytest.mark.parametrize(
     ("base", "settings", "message"),
     [
         ({"weights": "float"}, "", "needs a ternary base. Make one"),
-        ({"float_projections": ("value",)}, "", r"lora\.targets=\[query,key,output,gate,up,down\]"),
+        ({"float_projections": ("value",)}, "lora.targets=[query,value]", r"lora\.targets=\[query\]"),
         ({}, "run.export=peft", "export hf, gguf or ollama"),
         ({}, "lora.rank=null", r"no effect without lora\.rank"),
     ],

@@ -21,7 +21,7 @@ from bitnet_jax.formats.gguf.blocks import encode_codes, encode_floats, interlea
 from bitnet_jax.formats.gguf.container import CODE_TYPES, TYPES, file_type, read_gguf, type_for_codes, write_gguf
 from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
-from bitnet_jax.formats.grids import split_ternary
+from bitnet_jax.formats.grids import split_four_bits, split_ternary
 from bitnet_jax.formats.names import Part, architecture_of, gguf_architecture_of, gguf_name, parts
 from bitnet_jax.formats.tensor_files import Chunks, TypeAndShape
 from bitnet_jax.lora.adapters import as_pairs
@@ -57,6 +57,8 @@ def write_gguf_model(
     def type_of(part: Part) -> str:
         if part.kind == "table" and table_group:
             return type_for_codes(TERNARY, table_group, ternary_type, without) or "F16"
+        if grid and part.kind == "projection" and not is_quantized(part) and _holds_four_bits(model, part):
+            return "Q4_0"
         if grid is None or not is_quantized(part):
             return {"table": embedding_type or "F16", "projection": "F16"}.get(part.kind, "F32")
         kind = type_for_codes(grid, config.scale_group or part.shape[1], ternary_type, without)
@@ -74,6 +76,12 @@ def write_gguf_model(
     layouts |= {name: TypeAndShape("F32", values.shape) for name, values in rope.scaling_tensors(config).items()}
     write_gguf(path, architecture, metadata | {SEAL_KEY: BLANK_SEAL}, layouts, _chunks(model, types, table_group))
     seal(path, read_gguf(path)[1])
+
+
+def _holds_four_bits(model: StoredModel, part: Part) -> bool:
+    """As the wide projections of `convert` do. Ordinary floats fail on their first output."""
+    values_IO = effective_weights(model.projection(part.layer or 0, part.name))
+    return all(split_four_bits(each, TYPES["Q4_0"].values) for each in (values_IO[:, :1], values_IO))
 
 
 def _announce_fallback(config: ModelConfig, wanted: str, used: list[str]) -> None:
@@ -148,7 +156,9 @@ def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
     config, projection = model.config, model.projection(part.layer, part.name)
     in_their_order = partial(with_outputs_reordered, config, part.name)
     if config.is_float(part.layer, part.name):
-        return encode_floats(in_their_order(effective_weights(projection)).T, kind)
+        values_IO = in_their_order(effective_weights(projection))
+        codes = kind == "Q4_0" and split_four_bits(values_IO, TYPES[kind].values)
+        return encode_codes(*codes, kind) if codes else encode_floats(values_IO.T, kind)
     assert projection.ternary is not None
     name = gguf_name(part.layer, part.name)
     codes_IO, scale_GO = np.asarray(projection.ternary.codes, np.int8), np.atleast_2d(projection.ternary.scale)

@@ -101,6 +101,9 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         )
     resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
     _announce(resolved, source)
+    if config.lora.ternary and "lora.targets" not in given and (floats := resolved.model.float_projections):
+        log.info(f"lora.ternary leaves what isn't ternary as it is: {', '.join(floats)}.")
+        resolved = _with(resolved, {"lora.targets": tuple(name for name in config.lora.targets if name not in floats)})
     # A float model that is made ternary has much to learn again, so it keeps pretraining's settings.
     if (source.config.weights, resolved.model.weights, objective_of(config).data) != ("float", "ternary", "text"):
         resolved = _with_tuning_defaults(resolved, given)
@@ -163,7 +166,8 @@ def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> St
 
 
 def _with(config: Config, settings: dict[str, Any]) -> Config:
-    own = {key: value for key, value in settings.items() if key.startswith(("model.", "tokenizer.", "optimizer."))}
+    inheritable = ("model.", "tokenizer.", "optimizer.", "lora.targets")
+    own = {key: value for key, value in settings.items() if key.startswith(inheritable)}
     return checked(dataclasses.replace(config.with_settings(own), implied=frozenset()))
 
 
