@@ -150,7 +150,13 @@ class NextToken(Objective):
 
 class PairObjective(Objective):
     data = "pairs"
-    learning_rates: ClassVar = {"ternary": 3e-5, "float": 1.5e-5, "lora": 2e-4, "float_lora": 2e-4}
+    learning_rates: ClassVar = {
+        "ternary": 3e-5,
+        "float": 1.5e-5,
+        "lora": 2e-4,
+        "float_lora": 2e-4,
+        "ternary_lora": 4e-4,
+    }
     adam_update_rms = 0.5  # Its gradient keeps its direction from step to step.
 
     def pair_loss(self, chosen: Answer, rejected: Answer) -> tuple[jax.Array, Metrics]:

@@ -81,6 +81,7 @@ def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: i
     """A value for each of TUNING_KEYS that isn't `given`. docs/finetuning.md has the ablations that chose them."""
     objective, rank, weights = objective_of(config), config.lora.rank, config.model.weights
     lr = objective.learning_rates[("float_lora" if weights == "float" else "lora") if rank else weights]
+    lr = objective.learning_rates.get("ternary_lora", lr) if config.lora.ternary else lr
     lr *= min(math.sqrt(REFERENCE_WEIGHTS / projection_weights), 1)
     if objective.data == "pairs" and config.train.steps:
         lr *= min(max(_PAIR_STEPS / config.train.steps, 0.1), 1)
