@@ -140,7 +140,7 @@ def _converting(
         )
     config = dataclasses.replace(config, tie_head=source.config.tie_head)
     with working_in(folder, {"model": floats.stamp, "text": text and text.digest, **vars(settings)}) as work:
-        yield convert_generally(floats, source, config, text, settings, work)
+        yield convert_generally(source, config, text, settings, work)
 
 
 def _report(source: StoredModel, path: Path, settings: ConversionSettings) -> Report:

@@ -15,22 +15,21 @@ from bitnet_jax.config.conversion import USUAL_STEPS, USUAL_TOKENS, ConversionSe
 from bitnet_jax.conversion.distilling import Distillation
 from bitnet_jax.conversion.layerwise import BATCH_TOKENS, Calibration, Converted, fit_blocks, held_out_loss
 from bitnet_jax.conversion.own_text import OwnText, recited
-from bitnet_jax.conversion.teacher import TaughtText, write_rows
+from bitnet_jax.conversion.teacher import TaughtText, load_teacher, write_rows
 from bitnet_jax.conversion.widening import choose_wide, with_wide_as_floats
 from bitnet_jax.conversion.work import WorkFolder
 from bitnet_jax.core.objectives import Batch
 from bitnet_jax.inference.cached_rows import rows_that_fit
 from bitnet_jax.inference.language_model import LanguageModel
-from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.weights.stored import StoredModel
 
 log = logging.getLogger(__name__)
 
-USUAL_TAUGHT_TOKENS = 1 << 17
-_USUAL_EPOCHS = 2
-_PART_TOKENS = 1 << 15
+USUAL_TAUGHT_TOKENS = 6 << 16
+_USUAL_EPOCHS = 1.5
+_PART_TOKENS = 1 << 16
 _LARGEST_CACHE_BYTES = 8 << 30
-_WRITING_SHARE, _DISTILLING_SHARE, _CLOSING_SHARE = 0.2, 0.33, 0.03
+_WRITING_SHARE, _DISTILLING_SHARE, _CLOSING_SHARE = 0.25, 0.4, 0.04
 """Of --minutes. Distillation takes what the other stages leave, and its usual share only after a resume."""
 
 
@@ -42,16 +41,15 @@ class Sizes(NamedTuple):
 
 
 def convert_generally(
-    floats: StoredModel,
     source: StoredModel,
     config: ModelConfig,
     data: Calibration | None,
     settings: ConversionSettings,
     work: WorkFolder,
 ) -> Converted:
-    """`source` computes what `floats` does, and may be rotated. `config` is the ternary model's."""
+    """`source` is the float model, which may be rotated. `config` is the ternary model's."""
     began, is_resumed, context = time.monotonic(), work.has("sizes"), settings.context_for(config)
-    text, sizes = _write_text(floats, source, data, settings, work)
+    text, sizes = _write_text(source, data, settings, work)
     rows = max(BATCH_TOKENS // context, 1)
     batches = (
         part.rows(own).text
@@ -85,11 +83,11 @@ def convert_generally(
 
 
 def _write_text(
-    floats: StoredModel, source: StoredModel, data: Calibration | None, settings: ConversionSettings, work: WorkFolder
+    source: StoredModel, data: Calibration | None, settings: ConversionSettings, work: WorkFolder
 ) -> tuple[TaughtText, Sizes]:
     """Every other row is the user's, for as long as those last. The first two batches are held out."""
-    teacher, context = pack_model(floats, jax.local_devices()[0]), settings.context_for(floats.config)
     head_VD = jnp.asarray(source.table("embedding" if source.config.tie_head else "head", slice(None)))
+    teacher, context = load_teacher(source, head_VD), settings.context_for(source.config)
     sizes = Sizes(*work.decided("sizes", lambda: _sizes(teacher, head_VD, settings)))
     text, own = (
         TaughtText(work, sizes.parts, sizes.part_rows, context, 2 * max(BATCH_TOKENS // context, 1)),

@@ -5,6 +5,7 @@ hidden . (the head's mean row under the teacher). So that one vector stands for 
 """
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,15 +14,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.conversion.own_text import Script
+from bitnet_jax.conversion.own_text import OwnText, Script
 from bitnet_jax.conversion.work import WorkFolder
 from bitnet_jax.core.model import Tree
 from bitnet_jax.core.objectives import Batch, Head, Metrics, Objective
+from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.data.batch import starts_of
 from bitnet_jax.errors import BitnetError
 from bitnet_jax.inference.decoder import Chunk, Decoder
 from bitnet_jax.inference.language_model import LanguageModel
+from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.inference.sampling import Sampler
+from bitnet_jax.weights.latent import effective_weights, from_latent
+from bitnet_jax.weights.stored import Projection, StoredModel
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 128
+_LARGEST_INT8_KL = 0.05
 
 
 class TaughtBatch(NamedTuple):
@@ -79,6 +89,27 @@ class CachedKl(Objective):
         target_rows_BTD = table.rows(targets_BT) if hasattr(table, "rows") else table[targets_BT]
         gap_BT = (hidden_BTD * (target_rows_BTD - batch.mean_row_BTD)).sum(-1) - batch.entropy_BT
         return head.cross_entropy(hidden_BTD, targets_BT, weights_BT)[0] + (weights_BT * gap_BT).sum(), {}
+
+
+def load_teacher(source: StoredModel, head_VD: jax.Array) -> LanguageModel:
+    """On a CPU, int8 weights and activations write twice as fast. They are used if they barely change a prediction."""
+    floats = pack_model(source, device := jax.local_devices()[0])
+    if device.platform != "cpu":
+        return floats
+    config = dataclasses.replace(source.config, weights="ternary", quantizer="eight_bit", per_channel=True)
+
+    def projection(layer: int, name: str) -> Projection:
+        return from_latent(effective_weights(source.projection(layer, name)), Quantizer.of(config))
+
+    int8 = pack_model(dataclasses.replace(source, config=config, projection=projection), device, head="bfloat16")
+    rng, length = np.random.default_rng(0), min(_PROBE_TOKENS, config.context)
+    ids = write_rows(floats, head_VD, [OwnText(floats).script(rng)], length, rng).tokens[0, :-1].tolist()
+    wanted_TV, found_TV = (jax.nn.log_softmax(each.logits(ids)) for each in (floats, int8))
+    kl = float((jnp.exp(wanted_TV) * (wanted_TV - found_TV)).sum(-1).mean())
+    log.info(
+        f"In int8 the teacher has a KL of {kl:.3f}, so it runs in {'int8' if kl <= _LARGEST_INT8_KL else 'floats'}."
+    )
+    return int8 if kl <= _LARGEST_INT8_KL else floats
 
 
 def write_rows(

@@ -152,7 +152,7 @@ def test_a_users_text_is_every_other_row_and_minutes_size_the_stages(
     result = bitnet_jax.convert(
         float_run, text_file, tmp_path / "model.gguf", minutes=2, rotate=False, widen=False, steps=0
     )
-    assert seen["writing"] == pytest.approx(0.2 * 120, rel=0.05)
+    assert seen["writing"] == pytest.approx(0.25 * 120, rel=0.05)
     assert now[0] + 2 * seen["steps"] == pytest.approx(120, rel=0.06)
     model = bitnet_jax.load(result.path)
     texts = [model.tokenizer.decode(row[1:].tolist()) for row in seen["rows"].tokens]

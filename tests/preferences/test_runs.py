@@ -10,6 +10,7 @@ from bitnet_jax.cli import run as run_command
 from bitnet_jax.config import dump_config
 from bitnet_jax.training.examples.pairs import PairExamples
 from bitnet_jax.training.examples.prompts import PromptExamples
+from tests.chat.styles import write_jsonl
 from tests.support import read_rows, some_for_release, train_until, untimed_rows
 
 pytestmark = pytest.mark.slow
@@ -105,7 +106,7 @@ def test_a_run_that_gains_nothing_says_so_and_does_not_score_its_questions(tunin
     assert run_command(["train", "--config", str(tmp_path / "whole.yaml")]) == 0
     assert "No checkpoint beats model.init_from" in capsys.readouterr().out
     with pytest.raises(InputError, match="no field 'text'"):
-        bitnet_jax.load(config.run.dir).evaluate(tmp_path / "held.jsonl")
+        bitnet_jax.load(config.run.dir).evaluate(write_jsonl(tmp_path / "questions.jsonl", [{"prompt": "123="}]))
 
 
 def test_a_reward_that_fails_loses_no_step(tuning):
