@@ -77,23 +77,25 @@ class Distillation:
         self._recompute = kept_bytes > (memory_limit(devices[0]) or 0) / 3
 
     def seconds_per_step(self) -> float:
-        state, batch = self._first_state(), next(self._batches())
+        state, batch = self._first_state(), next(self._batches(self._text))
         for _ in range(2):  # The first compiles.
             began = time.monotonic()
             state, _ = jax.block_until_ready(self._step(state, batch, 0.0))
         return time.monotonic() - began
 
-    def run(self, steps: int) -> StoredModel:
+    def run(self, steps: int, until: int, corrections: TaughtText | None = None) -> StoredModel:
+        """From the checkpoint `until` a step of the schedule's `steps`. Every other step takes any `corrections`."""
         state, done = self._restored()
-        losses, saved_at, first_step = list[float](), time.monotonic(), done
-        began = saved_at
-        for step, batch in enumerate(itertools.islice(self._batches(done), steps - done), done + 1):
-            state, loss = self._step(state, batch, min(step / _WARMUP_STEPS, 1 - (step - 1) / steps))
+        losses, saved_at = list[float](), (began := time.monotonic())
+        texts = [self._batches(text, done) for text in (self._text, corrections) if text]
+        for step, *batches in zip(range(done + 1, until + 1), *texts, strict=False):
+            rate = min(step / _WARMUP_STEPS, 1 - (step - 1) / steps)
+            state, loss = self._step(state, batches[step % len(batches)], rate)
             losses.append(float(loss))
-            if step == steps or time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
+            if step == until or time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
                 arrays = {str(place): leaf for place, leaf in enumerate(jax.device_get(jax.tree.leaves(state)))}
                 self._work.save(_CHECKPOINT, arrays | {"step": np.array(step)})
-                left = ((saved_at := time.monotonic()) - began) / (step - first_step) * (steps - step) / 60
+                left = ((saved_at := time.monotonic()) - began) / (step - done) * (steps - step) / 60
                 log.info(f"Distilling, step {step:,}/{steps:,}: KL {np.mean(losses):.3f}, about {left:.0f} min left.")
                 losses.clear()
         return self._merged(jax.device_get(state[0]))
@@ -104,18 +106,18 @@ class Distillation:
         (loss, _), grads = self._passes.loss_and_gradients(self._base, state[0], inputs, token_weight, self._recompute)
         return _updated(state, grads, rate), loss
 
-    def _batches(self, first_step: int = 0) -> Iterator[TaughtBatch]:
+    def _batches(self, text: TaughtText, first_step: int = 0) -> Iterator[TaughtBatch]:
         """Shuffled within a part, and part by part, so that only one part is in memory."""
 
         def places() -> Iterator[tuple[int, np.ndarray]]:
             for epoch in itertools.count():
                 rng = np.random.default_rng([self._seed, epoch])
-                for part in rng.permutation(self._text.parts).tolist():
-                    rows = rng.permutation(self._text.trained_rows(part))
+                for part in rng.permutation(text.parts).tolist():
+                    rows = rng.permutation(text.trained_rows(part))
                     steps = math.ceil(len(rows) / self._rows)
                     yield from ((part, own) for own in np.resize(rows, (steps, self._rows)))
 
-        read = functools.lru_cache(maxsize=1)(self._text.read)
+        read = functools.lru_cache(maxsize=1)(text.read)
         return (read(part).rows(rows) for part, rows in itertools.islice(places(), first_step, None))
 
     def _first_state(self) -> Any:

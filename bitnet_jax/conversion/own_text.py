@@ -5,7 +5,7 @@ Prompts name random words of the vocabulary, so the text ranges as widely as the
 
 import logging
 import re
-from collections.abc import Generator
+from collections.abc import Container, Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 _CHAT_SHARE = 0.18
 """Of the documents. A chat is about twice as long as a piece of prose."""
 _LONGEST_ANSWER, _USUAL_PROSE = 160, 96
+_LONGEST_DRAFT, _LONGEST_CORRECTION = 48, 64
 _ANSWER_TEMPERATURE, _PROSE_TEMPERATURE = 0.7, 1.05
 """Answers are like those that users get. Prose is hot, as a model's own samples vary far less than real text."""
-_ENDING_WEIGHT = 8
+_ENDING_WEIGHT = 16
 """An end of turn is one target in hundreds, and a model that misses it loops."""
 _WORD = re.compile(rb" [^\W\d_]{4,}")
 _QUESTIONS = (
@@ -57,22 +58,39 @@ class OwnText:
     def script(self, rng: np.random.Generator) -> Script:
         """Documents that don't see one another. Each has a first token, which the rest use as an attention sink."""
         while True:
-            is_chat, sample = bool(self._words) and rng.random() < _CHAT_SHARE, -1
-            temperature = _ANSWER_TEMPERATURE if is_chat else _PROSE_TEMPERATURE
+            is_chat = bool(self._words) and rng.random() < _CHAT_SHARE
             # Some prose is long, so that distant attention is distilled too.
             longest = _LONGEST_ANSWER if is_chat else _USUAL_PROSE * (1 if rng.integers(12) else 5)
             for turn in range(rng.integers(1, 4) if is_chat else 1):
                 prompt = (is_chat and self._question(rng, is_first=not turn)) or self._first_tokens(rng)
-                for place, token in enumerate(prompt):
-                    opens = not (turn or place)
-                    sample = yield Token(token, float(not opens), opens, temperature)
-                for _ in range(longest):
-                    if sample in self._ends:
-                        yield Token(sample, _ENDING_WEIGHT if is_chat else 1)
-                        break
-                    sample = yield Token(sample, temperature=temperature)
-                else:
+                if not (yield from self._turn(prompt, not turn, longest, is_chat)):
                     break
+
+    def drafts(self, student: LanguageModel, tokens: int, context: int, rng: np.random.Generator) -> list[list[int]]:
+        """For about `tokens` of corrections. Each is a question, and the student's greedy answer until it loops."""
+        count = tokens // (_LONGEST_DRAFT + _LONGEST_CORRECTION) + 1
+        questions = (self._question(rng, is_first=True) for _ in range(count if self._words else 0))
+        prompts = [each for each in questions if 0 < len(each) < context - _LONGEST_DRAFT]
+        answers = student.without_sampling_defaults().complete(prompts, _LONGEST_DRAFT, 0) if prompts else ()
+        return [prompt + before_repeat(each.ids, self._ends) for prompt, each in zip(prompts, answers, strict=True)]
+
+    def corrections(self, drafts: Iterator[list[int]]) -> Script:
+        """The teacher finishes each draft, so the student learns to recover from its own mistakes."""
+        for draft in drafts:
+            yield from self._turn(draft, True, _LONGEST_CORRECTION, True)
+
+    def _turn(self, prompt: list[int], is_first: bool, longest: int, is_chat: bool) -> Generator[Token, int, bool]:
+        """Returns whether the teacher ended it."""
+        temperature = _ANSWER_TEMPERATURE if is_chat else _PROSE_TEMPERATURE
+        for place, token in enumerate(prompt):
+            opens = is_first and not place
+            sample = yield Token(token, float(not opens), opens, temperature)
+        for _ in range(longest):
+            if sample in self._ends:
+                yield Token(sample, _ENDING_WEIGHT if is_chat else 1)
+                return True
+            sample = yield Token(sample, temperature=temperature)
+        return False
 
     def _first_tokens(self, rng: np.random.Generator) -> list[int]:
         bos_id = self._teacher.conventions.bos_id
@@ -95,6 +113,13 @@ def recited(batch: Batch, row: int) -> Script:
     """A row of the user's text."""
     for place, (token, weight, start) in enumerate(zip(*(field[row].tolist() for field in batch[:3]), strict=True)):
         yield Token(token, weight, start == place)
+
+
+def before_repeat(ids: list[int], ends: Container[int]) -> list[int]:
+    """Up to an end, or a trigram's second use. Once a loop is under way, the teacher would go on with it too."""
+    trigrams = [tuple(ids[max(place - 2, 0) : place + 1]) for place in range(len(ids))]
+    stops = (place for place, token in enumerate(ids) if token in ends or trigrams[place] in trigrams[:place])
+    return ids[: next(stops, None)]
 
 
 def _common_first(rng: np.random.Generator, count: int) -> int:

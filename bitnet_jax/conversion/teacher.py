@@ -67,18 +67,19 @@ class TaughtText(NamedTuple):
     part_rows: int
     context: int
     held_out_rows: int
+    name: str = "text"
 
     def trained_rows(self, part: int) -> np.ndarray:
         return np.arange(0 if part else self.held_out_rows, self.part_rows)
 
     def has(self, part: int) -> bool:
-        return self.work.has(f"text-{part}")
+        return self.work.has(f"{self.name}-{part}")
 
     def save(self, part: int, batch: TaughtBatch) -> None:
-        self.work.save(f"text-{part}", batch._asdict())
+        self.work.save(f"{self.name}-{part}", batch._asdict())
 
     def read(self, part: int) -> TaughtBatch:
-        return TaughtBatch(*(self.work.read(f"text-{part}", field) for field in TaughtBatch._fields))
+        return TaughtBatch(*(self.work.read(f"{self.name}-{part}", field) for field in TaughtBatch._fields))
 
 
 class CachedKl(Objective):
@@ -91,31 +92,37 @@ class CachedKl(Objective):
         return head.cross_entropy(hidden_BTD, targets_BT, weights_BT)[0] + (weights_BT * gap_BT).sum(), {}
 
 
-def load_teacher(source: StoredModel, head_VD: jax.Array) -> LanguageModel:
-    """On a CPU, int8 weights and activations write twice as fast. They are used if they barely change a prediction."""
-    floats = pack_model(source, device := jax.local_devices()[0])
-    if device.platform != "cpu":
-        return floats
+class Teacher(NamedTuple):
+    model: LanguageModel
+    head_VD: jax.Array
+
+    @staticmethod
+    def of(source: StoredModel) -> "Teacher":
+        """On a CPU, int8 weights and activations write twice as fast. They are used if the logits barely change."""
+        head_VD = jnp.asarray(source.table("embedding" if source.config.tie_head else "head", slice(None)))
+        floats = Teacher(pack_model(source, device := jax.local_devices()[0]), head_VD)
+        if device.platform != "cpu":
+            return floats
+        int8, rng = pack_model(_in_int8(source), device, head="bfloat16"), np.random.default_rng(0)
+        probe = write_rows(floats, [OwnText(floats.model).script(rng)], min(_PROBE_TOKENS, source.config.context), rng)
+        wanted_TV, found_TV = (jax.nn.log_softmax(each.logits(probe.tokens[0, :-1])) for each in (floats.model, int8))
+        is_close = (kl := (jnp.exp(wanted_TV) * (wanted_TV - found_TV)).sum(-1).mean()) <= _LARGEST_INT8_KL
+        log.info(f"In int8 the teacher has a KL of {kl:.3f}, so it runs in {'int8' if is_close else 'floats'}.")
+        return Teacher(int8, head_VD) if is_close else floats
+
+
+def _in_int8(source: StoredModel) -> StoredModel:
     config = dataclasses.replace(source.config, weights="ternary", quantizer="eight_bit", per_channel=True)
 
     def projection(layer: int, name: str) -> Projection:
         return from_latent(effective_weights(source.projection(layer, name)), Quantizer.of(config))
 
-    int8 = pack_model(dataclasses.replace(source, config=config, projection=projection), device, head="bfloat16")
-    rng, length = np.random.default_rng(0), min(_PROBE_TOKENS, config.context)
-    ids = write_rows(floats, head_VD, [OwnText(floats).script(rng)], length, rng).tokens[0, :-1].tolist()
-    wanted_TV, found_TV = (jax.nn.log_softmax(each.logits(ids)) for each in (floats, int8))
-    kl = float((jnp.exp(wanted_TV) * (wanted_TV - found_TV)).sum(-1).mean())
-    log.info(
-        f"In int8 the teacher has a KL of {kl:.3f}, so it runs in {'int8' if kl <= _LARGEST_INT8_KL else 'floats'}."
-    )
-    return int8 if kl <= _LARGEST_INT8_KL else floats
+    return dataclasses.replace(source, config=config, projection=projection)
 
 
-def write_rows(
-    teacher: LanguageModel, head_VD: jax.Array, scripts: Sequence[Script], context: int, rng: np.random.Generator
-) -> TaughtBatch:
+def write_rows(writer: Teacher, scripts: Sequence[Script], context: int, rng: np.random.Generator) -> TaughtBatch:
     """A row for each script. All rows advance a token at a time, so a prompt needs no prefill."""
+    teacher, head_VD = writer
     model = teacher.decoder.model.clone(config=dataclasses.replace(teacher.config, document_mask=True))
     decoder, rows = dataclasses.replace(teacher.decoder, model=model), len(scripts)
     caches, columns, predictions = decoder.empty_caches(rows, context), [[next(each) for each in scripts]], []

@@ -127,7 +127,13 @@ class Objective:
     config: Config
     data: ClassVar[str] = "text"
     """Or "pairs" of a chosen and a rejected answer, or "prompts", whose answers the model samples."""
-    learning_rates: ClassVar[dict[str, float]] = {"ternary": 3e-3, "float": 1e-3, "lora": 1e-2, "float_lora": 1e-2}
+    learning_rates: ClassVar = {
+        "ternary": 3e-3,
+        "float": 1e-3,
+        "lora": 1e-2,
+        "float_lora": 1e-2,
+        "ternary_lora": 2.5e-2,
+    }
     """AdamW's defaults for tuning a model of the quick start's size."""
     adam_update_rms: ClassVar[float] = 0.2
 

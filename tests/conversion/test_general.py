@@ -15,10 +15,10 @@ import bitnet_jax
 from bitnet_jax import cli
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.conversion import distilling, general, layerwise, widening
-from bitnet_jax.conversion.own_text import OwnText, recited
+from bitnet_jax.conversion.own_text import OwnText, before_repeat, recited
 from bitnet_jax.conversion.report import Reply
 from bitnet_jax.conversion.rotation import rotated
-from bitnet_jax.conversion.teacher import CachedKl, write_rows
+from bitnet_jax.conversion.teacher import CachedKl, Teacher, write_rows
 from bitnet_jax.core.objectives import Batch, Head
 from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference.loading import pack_model
@@ -56,7 +56,7 @@ def test_the_cached_loss_and_its_gradient_are_the_kl_over_the_whole_vocabulary()
     source, rng = random_model(weights="float"), np.random.default_rng(0)
     teacher, head = loaded(source), source.table("embedding", slice(None))
     text = Batch(rng.integers(1, 200, (1, 9)), np.float32(rng.integers(0, 3, (1, 9))), np.array([[0] * 5 + [5] * 4]))
-    taught = write_rows(teacher, head, [recited(text, 0)], 8, rng)
+    taught = write_rows(Teacher(teacher, head), [recited(text, 0)], 8, rng)
     jax.tree.map(np.testing.assert_array_equal, taught.text, text)
 
     wanted = log_softmax(np.concatenate([teacher.logits(text.tokens[0, own]) for own in (slice(5), slice(5, 8))]))
@@ -139,16 +139,18 @@ def test_a_users_text_is_every_other_row_and_minutes_size_the_stages(
     """Writing takes a second for each 400 tokens of this clock, and a step 2 s."""
     now, seen = [0.0], {}
 
-    def write(teacher, head, scripts, context, rng):
+    def write(teacher, scripts, context, rng):
         now[0] += len(scripts) * context / 400
         seen["writing"] = seen.get("writing", 0) + len(scripts) * context / 400 * (context > 4)  # Less the timing.
-        seen["rows"] = write_rows(teacher, head, scripts, context, rng)
+        seen["rows"] = write_rows(teacher, scripts, context, rng)
         return seen["rows"]
 
     monkeypatch.setattr(general, "write_rows", write)
     monkeypatch.setattr(general, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(distilling.Distillation, "seconds_per_step", lambda _: 2.0)
-    monkeypatch.setattr(distilling.Distillation, "run", lambda self, steps: seen.update(steps=steps) or self._fitted)
+    monkeypatch.setattr(
+        distilling.Distillation, "run", lambda self, steps, *_: seen.update(steps=steps) or self._fitted
+    )
     result = bitnet_jax.convert(
         float_run, text_file, tmp_path / "model.gguf", minutes=2, rotate=False, widen=False, steps=0
     )
@@ -185,6 +187,52 @@ def test_four_bits_go_to_the_projection_that_rounding_hurts(sensitive):
         stored, layerwise.ternary_config(stored, 32), layerwise.Calibration(fitted, [held_out])
     )
     assert sensitive in chosen and not {"value", "output"} <= set(chosen)
+
+
+def test_a_draft_stops_before_its_end_or_the_second_use_of_a_trigram():
+    assert before_repeat([1, 2, 3, 4, 2, 3, 5, 2, 3, 4, 6], {9}) == [1, 2, 3, 4, 2, 3, 5, 2, 3]
+    assert before_repeat([1, 1, 9, 2], {9}) == before_repeat([1, 1], {9}) == [1, 1]
+
+
+@pytest.mark.parametrize(("loudest", "weights"), [(1, "ternary"), (300, "float")])
+def test_the_teacher_stays_float_where_int8_would_change_it(loudest, weights):
+    source = random_model(weights="float")
+
+    def loud(name):
+        return np.float32(
+            [loudest if name in ("attention_norm", "ffn_norm", "query", "key", "value", "gate", "up") else 1] + [1] * 31
+        )
+
+    def gain(layer, name):
+        own = source.gain(layer, name)
+        return own * loud(name) if len(own) == 32 else own
+
+    def projection(layer, name):
+        own = source.projection(layer, name).latent
+        return Projection(own / loud(name)[:, None] if len(own) == 32 else own, None)
+
+    assert Teacher.of(dataclasses.replace(source, gain=gain, projection=projection)).model.config.weights == weights
+
+
+@pytest.mark.slow
+def test_the_finish_corrects_the_students_own_answers_and_resumes_exactly(tiny, small, tmp_path, monkeypatch):
+    settings = "model.weights=float tokenizer.kind=bpe tokenizer.vocab_size=320 tokenizer.chat_template=chatml"
+    run = bitnet_jax.train(tiny(*settings.split(), "model.context=128", "train.steps=40")).run_dir
+    drafted, taken, draft, step = [], [], OwnText.drafts, distilling.Distillation._step
+    monkeypatch.setattr(OwnText, "drafts", lambda *each: drafted.extend(found := draft(*each)) or found)
+
+    def noting(self, state, batch, rate):
+        taken.append(batch.tokens.tolist())
+        if len(taken) == 18 + 17:
+            raise KeyboardInterrupt
+        return step(self, state, batch, rate)
+
+    monkeypatch.setattr(distilling.Distillation, "_step", noting)
+    for name, status in (("whole", 0), ("stopped", 130), ("stopped", 0)):
+        assert cli.run(f"convert {run} --output {tmp_path / name} --tokens 1024 --steps 0".split()) == status
+    on_policy = [all(any(row[: len(each)] == each for each in drafted) for row in rows) for rows in taken[:18]]
+    assert on_policy == [False] * 14 + [True, False] * 2 and taken[-4:] == taken[14:18]
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "stopped")}) == 1
 
 
 def test_a_reply_loops_if_its_phrases_recur():
