@@ -127,13 +127,7 @@ class Objective:
     config: Config
     data: ClassVar[str] = "text"
     """Or "pairs" of a chosen and a rejected answer, or "prompts", whose answers the model samples."""
-    learning_rates: ClassVar = {
-        "ternary": 3e-3,
-        "float": 1e-3,
-        "lora": 1e-2,
-        "float_lora": 1e-2,
-        "ternary_lora": 2.5e-2,
-    }
+    learning_rates: ClassVar[dict[str, float]] = {"ternary": 3e-3, "float": 1e-3, "lora": 1e-2, "float_lora": 1e-2}
     """AdamW's defaults for tuning a model of the quick start's size."""
     adam_update_rms: ClassVar[float] = 0.2
 
@@ -156,13 +150,7 @@ class NextToken(Objective):
 
 class PairObjective(Objective):
     data = "pairs"
-    learning_rates: ClassVar = {
-        "ternary": 3e-5,
-        "float": 1.5e-5,
-        "lora": 2e-4,
-        "float_lora": 2e-4,
-        "ternary_lora": 4e-4,
-    }
+    learning_rates: ClassVar = {"ternary": 3e-5, "float": 1.5e-5, "lora": 2e-4, "float_lora": 2e-4}
     adam_update_rms = 0.5  # Its gradient keeps its direction from step to step.
 
     def pair_loss(self, chosen: Answer, rejected: Answer) -> tuple[jax.Array, Metrics]:

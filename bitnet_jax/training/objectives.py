@@ -14,6 +14,7 @@ from bitnet_jax.training.rewards import REWARDS
 
 REFERENCE_WEIGHTS = 1_310_720
 """In the quick start's projections. Above that, a learning rate falls with the square root of the model's size."""
+_TERNARY_LORA_FACTORS = {"text": 2.5, "pairs": 2}
 _PAIR_STEPS = 200
 """DPO has no minimum, and Adam goes on at full speed as its gradient vanishes. So a longer run takes smaller steps."""
 
@@ -81,7 +82,7 @@ def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: i
     """A value for each of TUNING_KEYS that isn't `given`. docs/finetuning.md has the ablations that chose them."""
     objective, rank, weights = objective_of(config), config.lora.rank, config.model.weights
     lr = objective.learning_rates[("float_lora" if weights == "float" else "lora") if rank else weights]
-    lr = objective.learning_rates.get("ternary_lora", lr) if config.lora.ternary else lr
+    lr *= _TERNARY_LORA_FACTORS.get(objective.data, 1) if config.lora.ternary else 1
     lr *= min(math.sqrt(REFERENCE_WEIGHTS / projection_weights), 1)
     if objective.data == "pairs" and config.train.steps:
         lr *= min(max(_PAIR_STEPS / config.train.steps, 0.1), 1)
