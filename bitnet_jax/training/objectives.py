@@ -15,6 +15,7 @@ from bitnet_jax.training.rewards import REWARDS
 REFERENCE_WEIGHTS = 1_310_720
 """In the quick start's projections. Above that, a learning rate falls with the square root of the model's size."""
 _TERNARY_LORA_FACTORS = {"text": 2.5, "pairs": 2}
+"""For Muon. AdamW does worse with them."""
 _PAIR_STEPS = 200
 """DPO has no minimum, and Adam goes on at full speed as its gradient vanishes. So a longer run takes smaller steps."""
 
@@ -82,7 +83,6 @@ def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: i
     """A value for each of TUNING_KEYS that isn't `given`. docs/finetuning.md has the ablations that chose them."""
     objective, rank, weights = objective_of(config), config.lora.rank, config.model.weights
     lr = objective.learning_rates[("float_lora" if weights == "float" else "lora") if rank else weights]
-    lr *= _TERNARY_LORA_FACTORS.get(objective.data, 1) if config.lora.ternary else 1
     lr *= min(math.sqrt(REFERENCE_WEIGHTS / projection_weights), 1)
     if objective.data == "pairs" and config.train.steps:
         lr *= min(max(_PAIR_STEPS / config.train.steps, 0.1), 1)
@@ -93,7 +93,10 @@ def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: i
     }
     if config.optimizer.name in ("muon", "normuon") and "optimizer.lr" not in given:
         # Muon's update has an RMS of 1 / sqrt(a matrix's inputs). This learning rate makes its steps AdamW's size.
-        settings["optimizer.lr"] = _rounded(lr * objective.adam_update_rms * math.sqrt(rank or config.model.width))
+        factor = _TERNARY_LORA_FACTORS.get(objective.data, 1) if config.lora.ternary else 1
+        settings["optimizer.lr"] = _rounded(
+            factor * lr * objective.adam_update_rms * math.sqrt(rank or config.model.width)
+        )
         settings["optimizer.adamw_lr"] = None if rank else _rounded(lr)
     return {key: value for key, value in settings.items() if key not in given}
 

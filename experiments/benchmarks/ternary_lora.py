@@ -1,6 +1,6 @@
 """What `lora.ternary` gains, as a share of what float adapters gain, from a GGUF export and at the default rates.
 
-    python -m experiments.benchmarks.ternary_lora stories.txt optimizer.name=adamw
+    python -m experiments.benchmarks.ternary_lora stories.txt train.batch_size=8
 
 The quick start's model learns 24 made-up facts, and apart from that the text, of which some is held out.
 """
