@@ -91,7 +91,7 @@ def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str
     if config.run.branch_from:
         keys = {key for key in _KEY_TYPES if key in INHERITED_KEYS or key.startswith("model.")} - {*chosen}
     else:
-        replaceable = ("model.", "tokenizer.", "lora.targets", *TUNING_KEYS, *FITTED_KEYS)
+        replaceable = ("model.", "tokenizer.", *TUNING_KEYS, *FITTED_KEYS)
         keys = {key for key in _KEY_TYPES if key.startswith(replaceable)} - {*chosen, "model.init_from"}
     return frozenset((key, value) for key, value in flatten(config).items() if key in keys)
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors, projection_weights
-from bitnet_jax.config import Config, TokenizerConfig, checked, flatten
+from bitnet_jax.config import Config, LoraConfig, TokenizerConfig, checked, flatten
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
 from bitnet_jax.config.schema import FITTED_KEYS, MODEL_RULES
@@ -83,7 +83,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         return WarmStart(config, unset=unset)
     if resumed is not None:
         inherited = {key: value for key, value in flatten(resumed.read_config()).items() if key not in given}
-        return _taken_from(resumed, _with(config, inherited))
+        return _taken_from(resumed, _without_float_targets(_with(config, inherited)))
     source = _open(origin, is_base=bool(config.lora.rank))
     if config.train.convert and not source.adapters:
         source = source.as_floats or source
@@ -100,10 +100,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
             + "\nRemove these settings, and they are taken from the source."
         )
     resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
-    _announce(resolved, source)
-    if config.lora.ternary and "lora.targets" not in given and (floats := resolved.model.float_projections):
-        log.info(f"lora.ternary leaves what isn't ternary as it is: {', '.join(floats)}.")
-        resolved = _with(resolved, {"lora.targets": tuple(name for name in config.lora.targets if name not in floats)})
+    _announce(resolved := _without_float_targets(resolved), source)
     # A float model that is made ternary has much to learn again, so it keeps pretraining's settings.
     if (source.config.weights, resolved.model.weights, objective_of(config).data) != ("float", "ternary", "text"):
         resolved = _with_tuning_defaults(resolved, given)
@@ -118,6 +115,14 @@ def as_source(stored: StoredModel, config: Config) -> StoredModel:
     if stored.conventions.untrained_end is not None and not config.lora.rank:  # This run trains the embedding.
         stored = dataclasses.replace(stored, conventions=dataclasses.replace(stored.conventions, untrained_end=None))
     return with_template(stored, config.tokenizer.chat_template, is_frozen=bool(config.lora.rank))
+
+
+def _without_float_targets(config: Config) -> Config:
+    lora, floats = config.lora, config.model.float_projections
+    if not (lora.ternary and floats and lora.targets == LoraConfig.targets):
+        return config
+    log.info(f"lora.ternary leaves what isn't ternary as it is: {', '.join(floats)}.")
+    return config.with_settings({"lora.targets": tuple(name for name in lora.targets if name not in floats)})
 
 
 def _stays_ternary(config: Config) -> bool:
@@ -166,8 +171,7 @@ def _open(model: str, is_base: bool, identity: BaseIdentity | None = None) -> St
 
 
 def _with(config: Config, settings: dict[str, Any]) -> Config:
-    inheritable = ("model.", "tokenizer.", "optimizer.", "lora.targets")
-    own = {key: value for key, value in settings.items() if key.startswith(inheritable)}
+    own = {key: value for key, value in settings.items() if key.startswith(("model.", "tokenizer.", "optimizer."))}
     return checked(dataclasses.replace(config.with_settings(own), implied=frozenset()))
 
 
