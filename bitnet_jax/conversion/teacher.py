@@ -86,9 +86,8 @@ class CachedKl(Objective):
     """KL(teacher || student)."""
 
     def loss(self, hidden_BTD: jax.Array, head: Head, batch: Any) -> tuple[jax.Array, Metrics]:
-        (targets_BT, weights_BT), table = batch.targets, head.table_VD
-        target_rows_BTD = table.rows(targets_BT) if hasattr(table, "rows") else table[targets_BT]
-        gap_BT = (hidden_BTD * (target_rows_BTD - batch.mean_row_BTD)).sum(-1) - batch.entropy_BT
+        targets_BT, weights_BT = batch.targets
+        gap_BT = (hidden_BTD * (head.table_VD[targets_BT] - batch.mean_row_BTD)).sum(-1) - batch.entropy_BT
         return head.cross_entropy(hidden_BTD, targets_BT, weights_BT)[0] + (weights_BT * gap_BT).sum(), {}
 
 
