@@ -14,6 +14,8 @@ FLAGS = "-std=c++17 -O3 -g0 -ffp-contract=fast -fno-math-errno -fno-strict-alias
 AVX2 = "-mavx2 -mfma"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni"
 X86 = {"avx512_bf16": f"{AVX512} -mavx512bf16", "avx512_vnni": AVX512, "avx2": AVX2}
+if platform.system() == "Linux":
+    X86["amx"] = f"{X86['avx512_bf16']} -mamx-tile -mamx-int8 -mamx-bf16"
 ARM = {"neon": "-march=armv8.2-a+dotprod"}
 # Without a compiler the package still installs, and runs on XLA's own code. A wheel must have everything.
 OPTIONS = {"optional": not os.environ.get("BITNET_JAX_REQUIRE_KERNELS"), "py_limited_api": True}

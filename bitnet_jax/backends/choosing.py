@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.backends import flash
-from bitnet_jax.backends.kernels.library import why_none
+from bitnet_jax.backends.kernels.library import BFLOAT16_VARIANTS, why_none
 from bitnet_jax.backends.vetting import vetted_variant
 from bitnet_jax.config import Config, ModelConfig
 from bitnet_jax.errors import InputError, first_line
@@ -96,7 +96,7 @@ def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: 
     fast_kernels = variant not in (None, "portable") and len(devices) == 1 and precision != "float16"
     fast_precision, xla_matmul = _fastest_in_xla(devices[0])
     if model.matmul == "native" or (model.matmul == "auto" and fast_kernels):
-        fast_precision = "bfloat16" if variant == "avx512_bf16" else "float32"
+        fast_precision = "bfloat16" if variant in BFLOAT16_VARIANTS else "float32"
     xla_matmul = "float" if model.weights == "float" else "int8" if model.backward == "int8" else xla_matmul
     chosen = Compute(precision=(saved.precision if saved else fast_precision) if precision == "auto" else precision)
 

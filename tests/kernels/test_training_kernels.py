@@ -281,7 +281,7 @@ def test_adamw(variant):
 def test_orthogonalize(variant, precision, bound, shape):
     x = normal(np.random.default_rng(0), *shape)
     expected = orthogonalize_in_python(
-        x, precision if variant == "avx512_bf16" else "float32"
+        x, precision if variant in ("amx", "avx512_bf16") else "float32"
     )  # No other has bfloat16 dots.
     assert relative_error(orthogonalize(variant, x, precision), expected) < bound
 

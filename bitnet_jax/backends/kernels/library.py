@@ -20,12 +20,14 @@ _AVX2 = {"avx2", "fma"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_vnni"}
 # Fastest first, each with the CPU flags that it needs.
 VARIANTS = {
+    "amx": _AVX512 | {"avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"},
     "avx512_bf16": _AVX512 | {"avx512_bf16"},
     "avx512_vnni": _AVX512,
     "avx2": _AVX2,
     "neon": {"asimddp"},
     "portable": set(),
 }
+BFLOAT16_VARIANTS = ("amx", "avx512_bf16")
 _DTYPES = {"int8", "int32", "uint32", "float32", "bfloat16"}
 _TAKES_FLOAT16 = {"packed_projection"}  # As its scales.
 NOT_BUILT = "The native kernels weren't built. Install a C++17 compiler (g++ or clang++), then reinstall bitnet_jax."
@@ -95,6 +97,8 @@ def load(variant: str) -> ctypes.CDLL:
     if variant not in available_variants():
         raise InputError(f"The native kernels {variant!r} don't run here. These do: {available_variants()}.")
     library = ctypes.CDLL(_path(variant))
+    if variant == "amx" and not library.bitnet_request_tiles():
+        raise OSError("the system doesn't let this process use AMX")
     library.bitnet_set_threads(ctypes.c_long(thread_count()))
     return library
 

@@ -187,6 +187,53 @@ struct DoNothing {
   void operator()(Span, Span) const {}
 };
 
+#ifdef __AMX_TILE__
+constexpr long kMostTileWords = 1024;
+
+// `multiply` on AMX. `left` points at the first word of the first of `rows`.
+template <class Kind, class Emit, class Before>
+INLINE void multiply_on_tiles(const uint32_t* left, long stride, Span rows, const Panels<Kind>& right, Span columns,
+                              long right_word, long words, Emit emit, Before before) {
+  const long lines = ceil_div(32, ceil_div(rows.size(), 32));
+  for (long column = columns.begin; column < columns.end; column += kPanel) {
+    const uint32_t* panel = right.at(column, right_word);
+    const char* upcoming = reinterpret_cast<const char*>(panel + right.stride);
+    Ints offsets[kTileVectors];
+    column_offsets<Kind>(panel, words, offsets);
+    for (long row = rows.begin; row < rows.end; row += 32, upcoming += 4 * lines * words) {
+      const Span own{row, std::min(row + 32, rows.end)};
+      const auto tiles = own.size() > 16 ? multiply_tiles<Kind::kInteger, true> : multiply_tiles<Kind::kInteger, false>;
+      typename Kind::Sum sums[32][kTileVectors];
+      before(own, Span{column, column + kPanel});
+      tiles(left + (row - rows.begin) * stride, stride, panel, words, upcoming, lines, sums);
+      for (long r = 0; r < own.size(); ++r) {
+        UNROLL for (long v = 0; v < kTileVectors; ++v) {
+          emit(row + r, column + v * kLanes, Kind::finish(sums[r][v], offsets[v]));
+        }
+      }
+    }
+  }
+}
+
+// Up to 32 rows of a transposed left operand, laid out as rows.
+template <class Kind>
+__attribute__((noinline)) const uint32_t* as_rows(const Panels<Kind>& left, Span rows, long first_word, long words) {
+  static thread_local Scratch scratch;
+  uint32_t* into = scratch.get<uint32_t>(32 * (kMostTileWords + 16));
+  FOR_VECTORS(row, rows.size()) {
+    FOR_VECTORS(word, words) {
+      Words square[kLanes];
+      UNROLL for (long at = 0; at < kLanes; ++at) {
+        square[at] = load<Words>(left.at(rows.begin + row, first_word + word + at));
+      }
+      transpose(square);
+      UNROLL for (long at = 0; at < kLanes; ++at) store(into + (row + at) * (words + 16) + word, square[at]);
+    }
+  }
+  return into;
+}
+#endif
+
 // Calls emit(row, column, products) for each vector of a block of the product, summed over `depth`, which starts at
 // `right_depth` in the right operand. Spans start on 16 rows, a panel and a word. Vectors may pass the last column.
 // before(rows, columns) precedes each tile: memory that it asks for arrives while the tile is multiplied.
@@ -194,6 +241,24 @@ template <class Kind, class Left, class Emit, class Before = DoNothing>
 FLATTEN void multiply(const Left& left, Span rows, const Panels<Kind>& right, Span columns, Span depth,
                       long right_depth, Emit emit, Before before = {}) {
   const long words = words_for<Kind>(depth.size());
+#ifdef __AMX_TILE__
+  if constexpr (Kind::kGroup > 1) {
+    if (words % 16 == 0 && (!Left::kTransposed || words <= kMostTileWords)) {
+      const long first = depth.begin / Kind::kGroup, right_word = right_depth / Kind::kGroup;
+      if constexpr (Left::kTransposed) {
+        for (long row = rows.begin; row < rows.end; row += 32) {
+          const Span own{row, std::min(row + 32, rows.end)};
+          const uint32_t* laid_out = as_rows(left, own, first, words);
+          multiply_on_tiles(laid_out, words + 16, own, right, columns, right_word, words, emit, before);
+        }
+      } else {
+        const uint32_t* start = left.at(rows.begin, first);
+        multiply_on_tiles(start, left.stride, rows, right, columns, right_word, words, emit, before);
+      }
+      return;
+    }
+  }
+#endif
   for (long column = columns.begin, count; column < columns.end; column += count * kPanel) {
     count = columns.end - column > kPanel ? kTilePanels : 1;
     const uint32_t* panel = right.at(column, right_depth / Kind::kGroup);

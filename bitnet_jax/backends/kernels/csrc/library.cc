@@ -15,6 +15,7 @@
   EXPORT void* bitnet_##name(xla_abi::Frame* frame) {                \
     return handle(frame, [](Call& call) {                            \
       std::lock_guard<std::mutex> turn(Pool::instance().one_kernel); \
+      const TileShapes tiles;                                        \
       name(call);                                                    \
     });                                                              \
   }
@@ -34,3 +35,6 @@ KERNEL(dense_matmul)
 KERNEL(cached_attention)
 
 EXPORT void bitnet_set_threads(long threads) { Pool::instance().threads = threads; }
+#ifdef __AMX_TILE__
+EXPORT int bitnet_request_tiles() { return request_tiles(); }
+#endif

@@ -15,6 +15,8 @@
 #include <thread>
 #include <vector>
 
+#include "amx.h"
+
 inline long ceil_div(long a, long b) { return (a + b - 1) / b; }
 inline long round_up(long a, long b) { return ceil_div(a, b) * b; }
 
@@ -143,6 +145,7 @@ class Pool {
   }
 
   [[noreturn]] void serve() {
+    const TileShapes tiles;
     for (;;) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       for (long spins = 0; !is_open(ticket_) && std::chrono::steady_clock::now() < deadline; ++spins) relax(spins);
