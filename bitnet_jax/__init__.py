@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bitnet_jax.ablation.running import ablate
     from bitnet_jax.config import Config, load_config
     from bitnet_jax.conversion.converting import ConversionResult, convert
+    from bitnet_jax.core.model import register_layer_type
     from bitnet_jax.core.objectives import Objective, PairObjective, register_objective
     from bitnet_jax.core.quant import register_quantizer
     from bitnet_jax.formats.exporting.export import export
@@ -34,6 +35,7 @@ _NAMES = {
     "ablation.running": "ablate",
     "config": "Config load_config",
     "conversion.converting": "ConversionResult convert",
+    "core.model": "register_layer_type",
     "core.objectives": "Objective PairObjective register_objective",
     "core.quant": "register_quantizer",
     "formats.exporting.export": "export",

@@ -76,7 +76,7 @@ def trace_decoding(device: Any, compute: Compute, config: ModelConfig = DECODED,
     table = Dense(like((vocab_size, config.width), np.int8), like((vocab_size,), np.float32))
     outer = outer_params(config, vocab_size, lambda tensor: like(tensor.shape, np.float32), lambda _: table)
     arguments = (
-        {"params": outer | {"blocks": (LayerLayout(config).shapes,) * config.layers}},
+        {"params": outer | {"blocks": tuple(map(LayerLayout(config).shapes, range(config.layers)))}},
         Chunk(*np.ones((2, 1, 1), np.int32), *np.ones((2, 1), np.int32)),
         Sampler.of(),
         Burst.of(np.zeros((LONGEST_BURST, 1), np.float32)),

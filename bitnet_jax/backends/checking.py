@@ -132,10 +132,12 @@ def tie_free_rows(width: int, top_code: int) -> np.ndarray:
     return x * ROW_SCALES[:, None]
 
 
-def attention_probe(heads: int, kv_heads: int, size: int, length: int = 8, window: int | None = 5) -> tuple[Any, ...]:
+def attention_probe(
+    heads: int, kv_heads: int, size: int, length: int = 8, window: int | None = 5, pairs: int | None = None
+) -> tuple[Any, ...]:
     """Queries, keys, values and positions. The second row's scores are large, but differ little."""
     qkv = [draw(2, length, count, size, seed=seed) for seed, count in enumerate((heads, kv_heads, kv_heads))]
-    angles = draw(1, length, size // 2)
+    angles = draw(1, length, pairs or size // 2)
     angles[..., 0] = 0
     qkv[0][1, ..., 0], qkv[1][1, ..., 0] = 4 * size**0.5, 4 + qkv[1][1, ..., 0] / 8
     index_BT: Any = np.arange(length, dtype=np.int32)[None]

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.backends.linear import Linear, Pair, RawInput
+from bitnet_jax.backends.one_pass import OnePassHead
 from bitnet_jax.backends.packed import SHIFTS, WORD_INPUTS, Packed
-from bitnet_jax.core.objectives import Head, token_nll
+from bitnet_jax.core.objectives import token_nll
 from bitnet_jax.core.quant import MIN_SCALE, Quantized, einsum32
 
 MAX_LOGITS_PER_DEVICE = 1 << 28
@@ -168,7 +169,7 @@ def _integer_word_sums(codes: jax.Array, words: jax.Array) -> Any:
 
 
 def cross_entropy(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: Any, weights_BT: Any, shards: int = 1) -> Any:
-    head = Head(head_VD, lambda *operands: operands, MAX_LOGITS_PER_DEVICE * shards)  # type: ignore[arg-type]
+    head = OnePassHead(head_VD, lambda *operands: operands, MAX_LOGITS_PER_DEVICE * shards)  # type: ignore[arg-type]
     return head.weighted_sum(lambda pair, targets: _token_nll(*pair, targets), hidden_BTD, targets_BT, weights_BT)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.backends.tensors import parameter_count, projection_shapes, projection_weights
+from bitnet_jax.backends.tensors import block_tensors, parameter_count, projection_shapes, projection_weights
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.fields import nearest
 from bitnet_jax.core.quant import Quantizer
@@ -101,10 +101,11 @@ def _check_results(quantizer: Quantizer, w_IO: jax.Array) -> None:
 def projection_bits(model: ModelConfig) -> int:
     """Codes take the bits of their range, and floats and scales sixteen. A matrix's lone scale isn't counted."""
     bits, (lowest, highest) = 0, grid_of(model)
-    for name, shape in projection_shapes(model).items():
+    for tensor in block_tensors(model, "projection"):
+        name, shape = tensor.name, tensor.shape
         scales = math.prod(Quantizer.of(model).scale_shape(*shape[-2:]))
         packed = math.prod(shape) * (highest - lowest).bit_length() + 16 * math.prod(shape[:-2]) * scales * (scales > 1)
-        bits += sum(16 * math.prod(shape) if model.is_float(layer, name) else packed for layer in range(model.layers))
+        bits += sum(16 * math.prod(shape) if model.is_float(layer, name) else packed for layer in tensor.layers)
     return bits
 
 

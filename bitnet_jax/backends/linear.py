@@ -44,6 +44,8 @@ class RawInput(NamedTuple):
     gain: jax.Array | None = None
     activation: str | None = None
     eps: float = 0.0
+    sizes: jax.Array | None = None
+    """For weights that are stacked by expert: how many of the rows each expert has."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ class Linear:
             return False
         return linear._multiplies_right(min(width, _WIDEST_PROBE), group, rounded)
 
-    def fused(self, x: jax.Array, pairs: Sequence[Pair], prologue: Prologue | None) -> list[jax.Array]:
+    def fused(
+        self, x: jax.Array, pairs: Sequence[Pair], prologue: Prologue | None, sizes: Any = None
+    ) -> list[jax.Array]:
         """Gives the kernel as much of the work as it does right."""
         linear = self
         if _is_soft(pairs[0][1]) and self.activation_bits:  # The float kernel doesn't round the activations itself.
@@ -94,7 +98,7 @@ class Linear:
             linear, prologue = replace(self, activation_bits=None), None
         is_fusable = prologue and self._exact._prepares_right(prologue)
         raw = _raw(prologue, prologue.params, prologue.inputs) if prologue and is_fusable else RawInput([x])
-        return self.kernel(linear, raw, [linear._for_kernel(*pair) for pair in pairs])
+        return self.kernel(linear, raw._replace(sizes=sizes), [linear._for_kernel(*pair) for pair in pairs])
 
     @property
     def _exact(self) -> "Linear":

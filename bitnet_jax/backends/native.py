@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from bitnet_jax.backends.int8 import split_scales, without_groups
 from bitnet_jax.backends.kernels.library import call, like
 from bitnet_jax.backends.linear import Linear, Pair, RawInput
+from bitnet_jax.backends.one_pass import scale_gradients
 from bitnet_jax.backends.packed import Dense, Packed, PackedTable
 from bitnet_jax.core.model import KVCache, Positions, Tree
-from bitnet_jax.core.objectives import scale_gradients
 from bitnet_jax.core.quant import Quantized
 
 GATES = {None: 0, "silu": 1, "relu2": 2}
@@ -46,10 +46,19 @@ def linear(variant: str, unrounded_bits: int, how: Linear, raw: RawInput, pairs:
     dtype, int8_backward = jnp.dtype(how.dtype).name, how.path.startswith("all_int8")
     fusion = Fusion(variant, raw.eps, raw.activation, dtype, int8_backward, how.activation_bits, unrounded_bits)
     latent, ready = ([item for item in column if item is not None] for column in zip(*pairs, strict=True))
-    gain = no_gain() if raw.gain is None else raw.gain
+    operands = fusion, list(raw.arrays), no_gain() if raw.gain is None else raw.gain
     if ready and isinstance(ready[0], Packed):
-        return project_packed(fusion, list(raw.arrays), gain, ready)
-    return project(fusion, list(raw.arrays), gain, latent, ready)
+        return project_packed(*operands, ready, raw.sizes)
+    return project(*operands, latent, ready, raw.sizes)
+
+
+def _call(variant: str, kernel: str, sizes: Any, inputs: Any, outputs: Any, attributes: Any) -> list[jax.Array]:
+    """With `sizes`, the weights are stacked by expert, and those say how many rows each expert has."""
+    return call(variant, kernel, jax.tree.leaves([sizes, inputs]), outputs, attributes | {"experts": sizes is not None})
+
+
+def _each_expert(function: Any, sizes: Any) -> Any:
+    return function if sizes is None else jax.vmap(function)
 
 
 def no_gain() -> jax.Array:
@@ -63,27 +72,30 @@ def per_output(scale: jax.Array, outputs: int) -> jax.Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def project(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes) -> list[jax.Array]:
+def project(
+    fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes, sizes: Any = None
+) -> list[jax.Array]:
     """Multiplies by the (codes, scale) pairs, or by the float32 `kernels` if there are none.
 
     The kernels receive the gradients. Frozen codes come without them.
     """
-    weights = _weights(kernels, codes)
-    outputs = [like((*inputs[0].shape[:-1], matrix.shape[1]), fusion.dtype) for matrix in weights[::2]]
-    operands = [*inputs, gain, *weights]
-    return call(fusion.variant, "projection", operands, outputs, fusion.attributes | {"matrices": len(outputs)})
+    weights = _weights(kernels, codes, sizes)
+    outputs = [like((*inputs[0].shape[:-1], matrix.shape[-1]), fusion.dtype) for matrix, _ in weights]
+    attributes = fusion.attributes | {"matrices": len(outputs)}
+    return _call(fusion.variant, "projection", sizes, [inputs, gain, weights], outputs, attributes)
 
 
-def _weights(kernels: Arrays, codes: Codes) -> list[jax.Array]:
-    pairs = [(values, per_output(scale, values.shape[1])) for values, scale in codes]
-    return [array for pair in pairs or [(kernel, no_gain()) for kernel in kernels] for array in pair]
+def _weights(kernels: Arrays, codes: Codes, sizes: Any) -> Codes:
+    scales = (_each_expert(partial(per_output, outputs=values.shape[-1]), sizes)(scale) for values, scale in codes)
+    return [(values, scale) for (values, _), scale in zip(codes, scales, strict=True)] or [
+        (w, no_gain()) for w in kernels
+    ]
 
 
-def _forward(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes) -> tuple[Any, Any]:
-    trained = [None] * len(
-        kernels
-    )  # Keeps the number of kernels, without keeping ternary layers' latent weights alive.
-    return project(fusion, inputs, gain, kernels, codes), (inputs, gain, _weights(kernels, codes), trained)
+def _forward(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes, sizes: Any) -> Any:
+    trained = [None] * len(kernels)  # Keeps their number, without keeping the latent weights alive.
+    residuals = inputs, gain, _weights(kernels, codes, sizes), trained, sizes
+    return project(fusion, inputs, gain, kernels, codes, sizes), residuals
 
 
 def _ungrouped(fusion: Fusion, values: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -97,48 +109,49 @@ def _ungrouped(fusion: Fusion, values: jax.Array, scale: jax.Array) -> tuple[jax
 
 
 def _backward(fusion: Fusion, residuals: Any, d_outputs: Arrays) -> tuple[Any, ...]:
-    inputs, gain, weights, trained = residuals
-    weights = [array for pair in zip(weights[::2], weights[1::2], strict=True) for array in _ungrouped(fusion, *pair)]
-    matrices = weights[::2]
-    gradients = call(
+    inputs, gain, weights, trained, sizes = residuals
+    weights = [_each_expert(partial(_ungrouped, fusion), sizes)(*pair) if pair[1].size else pair for pair in weights]
+    d_gains = like((1 if sizes is None else sizes.size, gain.size))
+    is_integer = fusion.int8_backward and weights[0][0].dtype == jnp.int8
+    gradients = _call(
         fusion.variant,
         "projection_backward",
-        [*inputs, gain, *weights, *d_outputs],
-        [*inputs, gain, *(like(matrix.shape) for matrix in matrices if trained)],
-        fusion.attributes
-        | {"matrices": len(matrices), "integer": fusion.int8_backward and matrices[0].dtype == jnp.int8},
+        sizes,
+        [inputs, gain, weights, d_outputs],
+        [*inputs, d_gains, *(like(matrix.shape) for matrix, _ in weights if trained)],
+        fusion.attributes | {"matrices": len(weights), "integer": is_integer},
     )
-    return gradients[: len(inputs)], gradients[len(inputs)], gradients[len(inputs) + 1 :], None
+    return gradients[: len(inputs)], gradients[len(inputs)].sum(0), gradients[len(inputs) + 1 :], None, None
 
 
 project.defvjp(_forward, _backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def project_packed(fusion: Fusion, inputs: Arrays, gain: jax.Array, packed: Codes) -> list[jax.Array]:
+def project_packed(fusion: Fusion, inputs: Arrays, gain: Any, packed: Codes, sizes: Any = None) -> list[jax.Array]:
     """Like `project`, for (words, scales) at two bits a weight. Only the inputs have gradients."""
     outputs = [like((*inputs[0].shape[:-1], scale.shape[-1]), fusion.dtype) for _, scale in packed]
     attributes = fusion.attributes | {"parts": 1 if fusion.activation_bits else fusion.unrounded_bits // 8}
-    return call(fusion.variant, "packed_projection", jax.tree.leaves([inputs, gain, packed]), outputs, attributes)
+    return _call(fusion.variant, "packed_projection", sizes, [inputs, gain, packed], outputs, attributes)
 
 
 def _packed_backward(fusion: Fusion, operands: Any, d_outputs: Arrays) -> tuple[Any, ...]:
-    (inputs, gain, packed), factors = operands, []
-    if packed[0][1].ndim > 1:  # As in `_ungrouped`, but the kernel applies the factors while it unpacks.
-        split = [split_scales(jnp.float32(scale), 2) for _, scale in packed]
+    (inputs, gain, packed, sizes), factors = operands, []
+    if packed[0][1].ndim > 1 + (sizes is not None):  # As in `_ungrouped`, but the kernel applies the factors.
+        split = [_each_expert(partial(split_scales, largest_code=2), sizes)(jnp.float32(each)) for _, each in packed]
         factors = [factors_GO for factors_GO, _ in split]
-        packed = [(words, scale_1O[0]) for (words, _), (_, scale_1O) in zip(packed, split, strict=True)]
-    flags = {"matrices": len(d_outputs), "integer": fusion.int8_backward, "grouped": bool(factors)}
-    arrays = jax.tree.leaves([inputs, gain, packed, d_outputs, factors])
-    return call(fusion.variant, "packed_projection_backward", arrays, inputs, fusion.attributes | flags), None, None
+        packed = [(words, scale_1O) for (words, _), (_, scale_1O) in zip(packed, split, strict=True)]
+    flags = fusion.attributes | {"matrices": len(d_outputs), "integer": fusion.int8_backward, "grouped": bool(factors)}
+    arrays = inputs, gain, packed, d_outputs, factors
+    return _call(fusion.variant, "packed_projection_backward", sizes, arrays, inputs, flags), None, None, None
 
 
 project_packed.defvjp(lambda fusion, *operands: (project_packed(fusion, *operands), operands), _packed_backward)
 
 
-def dense_matmul(variant: str, x: jax.Array, weights: Dense) -> jax.Array:
-    [y] = call(variant, "dense_matmul", [x.astype(jnp.float32), *weights], [like((*x.shape[:-1], weights.shape[0]))])
-    return y
+def dense_matmul(variant: str, x: jax.Array, weights: Dense, sizes: Any = None) -> jax.Array:
+    output = like((*x.shape[:-1], weights.shape[-2]))
+    return _call(variant, "dense_matmul", sizes, [x.astype(jnp.float32), weights], [output], {})[0]
 
 
 def packed_table_matmul(variant: str, unrounded_bits: int, x: jax.Array, table: PackedTable) -> jax.Array:
@@ -186,6 +199,15 @@ def _cached_attention(
     in_place = {index: index + 1 for index in range(4)}
     out, *arrays = call(variant, "cached_attention", inputs, [like(q.shape), *cache], in_place=in_place)
     return out, KVCache(*arrays)
+
+
+def delta_rule(variant: str, q: Any, k: Any, v: Any, log_decay: Any, beta: Any, positions: Any, states: Any) -> Any:
+    """On cached states, as `LinearAttention.recur` returns it."""
+    is_first_BT = positions.index_BT == (0 if positions.document_start_BT is None else positions.document_start_BT)
+    row_B = jnp.arange(len(q)) if positions.cache_row_B is None else positions.cache_row_B
+    floats = map(jnp.float32, (q, k, v, jnp.where(is_first_BT[..., None], 0, jnp.exp(log_decay)), beta))
+    inputs = [states, *floats, jnp.int32(positions.count_B), jnp.int32(row_B)]
+    return tuple(call(variant, "delta_rule", inputs, [like(v.shape), states], in_place={0: 1}))
 
 
 def cross_entropy(variant: str, *operands: jax.Array, sixteen_bits: bool = False) -> Any:

@@ -114,7 +114,9 @@ class Placement:
             return params
         gathered = {}
         for tensor in block_tensors(self.config, "projection"):
-            if isinstance(weights := entries(params, tensor.name).get("rounded"), Quantized):
+            if tensor.path[0] in params and isinstance(
+                weights := entries(params, tensor.name).get("rounded"), Quantized
+            ):
                 # Without the first constraint the compiler may gather the float weights and round them afterwards.
                 codes = self._constrain(weights.codes, *self._matrix_axes(tensor, "fsdp"))
                 gathered[tensor.name] = weights._replace(codes=self._constrain(codes, *self._matrix_axes(tensor, None)))

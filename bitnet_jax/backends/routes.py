@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from bitnet_jax.backends.checking import LONG_PROBE_TOKENS, TOLERANCE, difference, draw
 from bitnet_jax.backends.tensors import Outline, projection_weights
 from bitnet_jax.config import Config, ModelConfig
-from bitnet_jax.core.model import Block, Transformer, Tree, layer_at, locate, projections, with_entries
+from bitnet_jax.core.model import Block, KVCache, Transformer, Tree, layer_at, locate, projections, with_entries
 from bitnet_jax.core.objectives import Batch, Objective
 from bitnet_jax.core.step import SOWN, Step, sown_values
 from bitnet_jax.errors import InputError, first_line
@@ -23,17 +24,31 @@ VOCABULARY = 12
 SEEDS = 3
 """A router's near tie can fall either way, so only a difference under every seed counts."""
 _MOST_PRODUCTS = 1 << 30
+_MOST_SENSITIVE_TOKENS = 64
 
 Route = Callable[[Tree, Any], Any]
 
 
+def is_sensitive(config: ModelConfig) -> bool:
+    """Whether a rare token amplifies rounding errors, as at a router's near tie. A long probe would always meet one."""
+    return bool(config.experts or config.is_hybrid)
+
+
 def probe_config(config: ModelConfig) -> ModelConfig:
     """The real config, with narrower layers if a pass would take more than a moment."""
-    length = min(config.context, LONG_PROBE_TOKENS)
-    config = dataclasses.replace(config, dropout=0.0, remat="none", init_from=None)
+    context = min(config.context, _MOST_SENSITIVE_TOKENS) if is_sensitive(config) else config.context
+    config = dataclasses.replace(config, context=context, dropout=0.0, remat="none", init_from=None)
+    length = min(context, LONG_PROBE_TOKENS)
     if length * (projection_weights(config) + 32 * config.layers * config.heads * length) <= _MOST_PRODUCTS:
         return config
     size: Any = {"width": 16, "heads": 2, "kv_heads": 1, "ffn": 24, "head_dim": None if config.heads_fill_width else 6}
+    for is_used, own in (
+        (config.rope_fraction < 1, {"rope_fraction": 0.75 if config.heads_fill_width else 0.7}),
+        (config.is_hybrid, {"linear_heads": 4, "linear_key_heads": 2, "linear_head_dim": 8, "linear_value_dim": 10}),
+        (config.experts, {"experts": 4, "experts_per_token": 2, "shared_ffn": config.shared_ffn and 8}),
+        (config.rotation, {"rotation": 4, "rotation_signs": ()}),
+    ):
+        size |= own if is_used else {}
     return dataclasses.replace(config, **size, scale_group=None)
 
 
@@ -44,9 +59,10 @@ def probe(model: Transformer, seed: int = 0) -> tuple[Tree, Any]:
 
     def values(path: Any, leaf: Any) -> Any:
         drawn = draw(*leaf.shape, seed=int(rng.integers(1 << 30)))
-        return {"kernel": drawn * (leaf.shape[-2:] or [1])[0] ** -0.5, "gain": 1 + drawn / 4}.get(
-            path[-1].key, drawn / 2
-        )
+        # Gated DeltaNet's norm amplifies the rounding errors of a state that reads out nearly 0, layer after layer.
+        damping = 8 if "delta_output" in str(path) else 1
+        others = {"gain": 1 + drawn / 4, "a_log": drawn / 2 - 4}
+        return {"kernel": drawn * (leaf.shape[-2:] or [1])[0] ** -0.5 / damping, **others}.get(path[-1].key, drawn / 2)
 
     params = jax.tree.map_with_path(values, shapes)
     if not isinstance(model, Outline):
@@ -79,7 +95,7 @@ def _in_stages(model: Transformer, ids_BT: Any) -> Any:
     positions = locate(model.config, jnp.zeros_like(ids_BT))
     x_BTD = model.embed(ids_BT, positions)
     for index in range(model.config.layers):
-        params = jax.tree.map(lambda stacked, index=index: stacked[index], model.blocks.value)
+        params = jax.tree.map(itemgetter(index), model.blocks.value)
         x_BTD = model.run_layer(params, layer_at(model.config, index), x_BTD, positions)[0]
     return model.finish(x_BTD), model.head()
 
@@ -125,19 +141,32 @@ def check_decoding(config: ModelConfig) -> None:
             return model.apply({"params": params}, inputs[0], positions, caches, method="read")[::-1]
 
         length, head = ids_BT.size, model.bind({"params": params}).head()
-        # Other tokens first take the second chunk's positions, as generating rewinds a cache to a shared prefix.
-        (first, second), index = ids_BT.reshape(2, 1, -1), jnp.arange(length).reshape(2, 1, -1)
-        chunks = jnp.stack([first, first, second]), index[jnp.array([0, 1, 1])]
-        hidden = jax.lax.scan(read, empty_caches(config, 1, length, "float32"), chunks)[1]
-        return head.logits(hidden[::2].reshape(1, length, -1))
+        caches, padded = (
+            empty_caches(config, 1, length, "float32"),
+            jnp.pad(ids_BT.reshape(2, 1, -1), [(0, 0), (0, 0), (0, 1)]),
+        )
+        # Other tokens come first. A KV cache is then rewound to a shared prefix, and a recurrent state starts afresh.
+        order = [[1, 0, 1], [0, 0, 1]] if recurrent_states(caches) else [[0, 0, 1], [0, 1, 1]]
+        index = jnp.array(order[1])[:, None, None] * (length // 2) + jnp.arange(length // 2 + 1)
+        hidden = jax.lax.scan(read, caches, (padded[jnp.array(order[0])], index))[1][:, :, :-1]
+        return head.logits((hidden[1:] if recurrent_states(caches) else hidden[::2]).reshape(1, length, -1))
 
     _require_same(
         model,
         in_chunks,
         "Generating and scoring read a few tokens at a time, through Transformer.read and a cache. Take positions "
-        "from `positions`, and keep any state in the block's cache by position, as the cache gets rewound. "
-        "`as_flax` works as it is.",
+        "from `positions`. Keep state in a KVCache by position, as the cache gets rewound, or in other arrays that "
+        "start afresh at position 0 and ignore the tokens past `count_B`. `as_flax` works as it is.",
     )
+
+
+def is_kv_cache(node: Any) -> bool:
+    return isinstance(node, KVCache)
+
+
+def recurrent_states(caches: Any) -> list[Any]:
+    """The arrays that aren't kept by position, and so can't be rewound."""
+    return [leaf for leaf in jax.tree.leaves(caches, is_kv_cache) if not is_kv_cache(leaf)]
 
 
 def empty_caches(config: ModelConfig, batch: int, slots: int, dtype: str) -> tuple[Any, ...]:

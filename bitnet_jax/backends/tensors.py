@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -13,8 +14,19 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.architecture import LINEAR_ATTENTION
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
-from bitnet_jax.core.model import Attention, BitLinear, Layer, Transformer, Tree, init_block, layer_at, projections
+from bitnet_jax.core.model import (
+    Attention,
+    BitLinear,
+    Layer,
+    Transformer,
+    Tree,
+    init_block,
+    layer_at,
+    layers_by_name,
+    projections,
+)
 from bitnet_jax.core.step import SOWN
 from bitnet_jax.errors import InputError
 
@@ -29,13 +41,22 @@ class Tensor:
     """In the parameters of a block, or of the model outside its blocks."""
     shape: tuple[int, ...]
     writes_residual: bool = False
-    input: int = 0
-    """The projections that read the same array have the same number."""
+    input: str = ""
+    """The name of the first projection that reads the same array."""
+    matrices_per_token: int = 1
+    """Of a stack of experts: how many of them a token is multiplied by."""
+    layers: tuple[int, ...] = ()
+    """Those that have it, in the order of its stack."""
 
     @property
     def name(self) -> str:
         """Such as "query", "ffn_norm" or "attention/temperature"."""
         return "/".join(self.path).removesuffix("/kernel" if self.kind == "projection" else "/gain")
+
+    @property
+    def size(self) -> int:
+        """Over all the layers."""
+        return max(len(self.layers), 1) * math.prod(self.shape)
 
 
 @jax.tree_util.register_static
@@ -62,9 +83,40 @@ class Outline(Transformer):
         return {"gain": jnp.zeros(self.config.layers), "rounded": None}
 
 
-def block_tensors(config: ModelConfig, kind: str) -> list[Tensor]:
-    """One layer's, in the order in which the block makes them."""
-    return [tensor for tensor in _trace_blocks.eval_shape(config).tensors if tensor.kind == kind]
+def block_tensors(config: ModelConfig, kind: str, layer: int | None = None) -> list[Tensor]:
+    """One `layer`'s, or else those that any layer has, in the order in which the blocks make them."""
+    found = _trace_blocks.eval_shape(config).tensors
+    return [tensor for tensor in found if tensor.kind == kind and layer in (None, *tensor.layers)]
+
+
+def layers_with(config: ModelConfig, name: str) -> tuple[int, ...]:
+    return layers_by_name(config).get(name.split("/")[0], tuple(range(config.layers)))
+
+
+def first_of_kind(config: ModelConfig, layer: Layer) -> int:
+    """A layer with the same tensors, whose index isn't traced."""
+    return next(index for index in range(config.layers) if layer_at(config, index).kind == layer.kind)
+
+
+def one_of_each_kind(config: ModelConfig) -> list[Layer]:
+    firsts = {first_of_kind(config, layer_at(config, index)) for index in range(config.layers)}
+    return [layer_at(config, index) for index in sorted(firsts)]
+
+
+def rows_in_stacks(config: ModelConfig, layer: Layer) -> dict[str, Any]:
+    """For each name at the top of "blocks" that the layer has, its row in that stack. The index may be traced."""
+    alike = first_of_kind(config, layer)
+    held = {name: layers for name, layers in layers_by_name(config).items() if alike in layers}
+    return {
+        name: layer.index if len(layers) == config.layers else sum(layer.index > each for each in layers)
+        for name, layers in held.items()
+    }
+
+
+def layer_of(config: ModelConfig, blocks: Tree, layer: Layer) -> Tree:
+    """One layer's part of arrays that are stacked as "blocks" is."""
+    rows = rows_in_stacks(config, layer)
+    return {name: jax.tree.map(itemgetter(rows[name]), stack) for name, stack in blocks.items() if name in rows}
 
 
 def outer_tensors(config: ModelConfig, vocab_size: int, kind: str) -> list[Tensor]:
@@ -83,7 +135,7 @@ def quantized_names(config: ModelConfig) -> list[str]:
 
 
 def attention_windows(config: ModelConfig) -> tuple[int | None, ...]:
-    """Each layer's. None also stands for one that is known only when the layer runs."""
+    """Each layer's. None also stands for one that is known only when the layer runs, and 0 for no attention."""
     return _trace_blocks.eval_shape(config).windows
 
 
@@ -92,24 +144,30 @@ def init_params(model: Transformer, key: jax.Array) -> Tree:
 
 
 def projection_weights(config: ModelConfig) -> int:
-    return config.layers * sum(map(math.prod, projection_shapes(config).values()))
+    return sum(tensor.size for tensor in block_tensors(config, "projection"))
 
 
 def parameter_count(config: ModelConfig, vocab_size: int) -> int:
     """Of the model itself, embedding included, and neither its adapters nor what its quantizer learns."""
     outer = [*outer_tensors(config, vocab_size, "table"), *outer_tensors(config, vocab_size, "float")]
-    floats = outer + config.layers * block_tensors(config, "float")
-    return projection_weights(config) + sum(math.prod(tensor.shape) for tensor in floats)
+    return projection_weights(config) + sum(tensor.size for tensor in outer + block_tensors(config, "float"))
+
+
+def active_weights(config: ModelConfig) -> int:
+    """Those of the projections that one token is multiplied by."""
+    found = block_tensors(config, "projection")
+    return sum(len(each.layers) * each.matrices_per_token * math.prod(each.shape[-2:]) for each in found)
 
 
 def forward_flops(config: ModelConfig, vocab_size: int) -> dict[str, float]:
-    """Of one token's forward matmuls, every expert's included. Attention counts only the keys that are visible."""
-    kernels = [each.shape for each in block_tensors(config, "float") if each.path[-1] == "kernel"]
-    spans = [min(window or config.context, config.context) for window in attention_windows(config)]
+    """Of one token's forward matmuls. Attention counts only the keys that are visible."""
+    kernels = sum(each.size for each in block_tensors(config, "float") if each.path[-1] == "kernel")
+    spans = [min(window or config.context, config.context) for window in attention_windows(config) if window != 0]
     keys = sum(span - span * (span - 1) / (2 * config.context) for span in spans)
+    states = config.resolved["layer_types"].count(LINEAR_ATTENTION) * config.linear_sizes.value_width
     return {
-        "projections": 2 * (projection_weights(config) + config.layers * sum(map(math.prod, kernels))),
-        "attention": 4 * config.attention_width * keys,
+        "projections": 2 * (active_weights(config) + kernels),
+        "attention": 4 * config.attention_width * keys + 6 * states * config.linear_sizes.key_size,
         "head": 2 * config.width * vocab_size,
     }
 
@@ -117,23 +175,28 @@ def forward_flops(config: ModelConfig, vocab_size: int) -> dict[str, float]:
 # These two are jitted for the cache, which `jax.clear_caches` empties after an edit in a notebook.
 @partial(jax.jit, static_argnums=0)
 def _trace_blocks(config: ModelConfig) -> _Blocks:
-    layers = [layer_at(config, index) for index in range(config.layers)]
-    traces = {kind: _trace_block(config, layer) for kind, layer in {each.kind: each for each in layers}.items()}
-    (tensors, _), *others = traces.values()
-    if any(
-        {(each.path, each.shape) for each in own} != {(each.path, each.shape) for each in tensors} for own, _ in others
-    ):
-        raise InputError(f"The layers are stored as one stack, so give the kinds {', '.join(traces)} the same tensors.")
-    return _Blocks(tensors, tuple(traces[layer.kind][1] for layer in layers))
+    traces, tensors = {each.kind: _trace_block(config, each) for each in one_of_each_kind(config)}, dict[str, Any]()
+    for kind, (own, _) in traces.items():
+        for name in {each.path[0] for each in own}:
+            shapes = {(each.path, each.shape) for each in own if each.path[0] == name}
+            if tensors.setdefault(name, shapes) != shapes:
+                raise InputError(
+                    f"The layers' {name} is stored as one stack, and has other tensors or shapes in {kind} layers. "
+                    "Give it another name there."
+                )
+    found = {each.path: each for own, _ in traces.values() for each in own}.values()
+    stacked = (dataclasses.replace(each, layers=layers_with(config, each.path[0])) for each in found)
+    return _Blocks(tuple(stacked), tuple(traces[layer_at(config, index).kind][1] for index in range(config.layers)))
 
 
 def _trace_block(config: ModelConfig, layer: Layer) -> tuple[tuple[Tensor, ...], int | None]:
-    inputs, linears, windows = [], {}, list[Any]()
+    readers, linears, windows = dict[int, tuple[str, Any]](), dict[Any, Any](), list[Any]()
 
     def record(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
-        if isinstance(module := context.module, BitLinear) and context.method_name == "multiply":
-            inputs.append(arguments[0])
-            linears[*module.path, "kernel"] = module.writes_residual, [*map(id, inputs)].index(id(arguments[0]))
+        if isinstance(module := context.module, BitLinear) and context.method_name.startswith("multiply"):
+            first, _ = readers.setdefault(id(arguments[0]), ("/".join(module.path), arguments[0]))
+            rows = arguments[0].shape[1] if context.method_name == "multiply_groups" else None  # Of the one token.
+            linears.setdefault((*module.path, "kernel"), (module.writes_residual, first, rows))
         if isinstance(module, Attention) and context.method_name == "attend":
             windows.extend(each.window for each in (*arguments, *options.values()) if hasattr(each, "window"))
         return call(*arguments, **options)
@@ -141,11 +204,15 @@ def _trace_block(config: ModelConfig, layer: Layer) -> tuple[tuple[Tensor, ...],
     with nn.intercept_methods(record):
         variables = init_block(config, layer.replace(index=jnp.int32(layer.index)), jax.random.key(0))
     _refuse_lost_values(variables)
-    tensors = tuple(
-        Tensor("projection" if path in linears else "float", path, leaf.shape, *linears.get(path, ()))
-        for path, leaf in flatten_dict(variables["params"]).items()
-    )
-    return tensors, max(windows) if windows and all(isinstance(each, int) for each in windows) else None
+
+    def described(path: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
+        if path not in linears:
+            return Tensor("float", path, shape)
+        writes_residual, first, rows = linears[path]
+        return Tensor("projection", path, shape, writes_residual, first, rows or math.prod(shape[:-2]))
+
+    tensors = tuple(described(path, leaf.shape) for path, leaf in flatten_dict(variables["params"]).items())
+    return tensors, max(windows, default=0) if all(isinstance(each, int) for each in windows) else None
 
 
 @partial(jax.jit, static_argnums=(0, 1))

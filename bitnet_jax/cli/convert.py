@@ -18,6 +18,7 @@ _OPTIONS = {
     "steps": f"gradient steps for each block; default: {USUAL_STEPS}, or by --minutes",
     "scale_group": f"how many inputs share a scale, or 0 for all of an output's; default: up to {USUAL_GROUP}",
     "context": f"tokens in a row of the text; default: up to {USUAL_CONTEXT}",
+    "hadamard": "rotate each projection's input in blocks of this size, as Bonsai 2 does; needs a .gguf output",
     "seed": "chooses the rows; default: %(default)s",
 }
 

@@ -2,6 +2,7 @@
 
 import math
 
+from bitnet_jax.config.architecture import check_architecture
 from bitnet_jax.config.data import check_data
 from bitnet_jax.config.rope import check_rope_scaling
 from bitnet_jax.config.schema import (
@@ -81,6 +82,7 @@ def check_model(model: ModelConfig) -> None:
         raise InputError(f"model.matmul={model.matmul} doesn't suit model.weights={model.weights}. Leave it at auto.")
     if model.backward == "int8" and (model.weights == "float" or model.matmul == "fake"):
         raise InputError("model.backward=int8 needs ternary weights on an integer matmul path. Leave it at auto.")
+    check_architecture(model)
     if model.weights == "ternary":
         _check_quantization(model)
 
@@ -142,6 +144,11 @@ def _check_recipe(config: Config) -> None:
     for key, (is_unmet, needed) in requirements.items():
         if is_unmet:
             raise InputError(f"{key} has no effect without {needed}. Set that, or restore the default.")
+    if model.experts and model.experts_per_token == 1 and model.normalize_routing and not model.init_from:
+        raise InputError(
+            "With model.experts_per_token=1, a normalized share is always 1, so the router would learn nothing. "
+            "Set model.normalize_routing=false, or give a token two experts."
+        )
     is_convertible = model.init_from and (model.scale_group or model.per_channel) and not config.lora.rank
     if config.train.convert and not (is_convertible and not model.float_layers and not model.float_projections):
         raise InputError(

@@ -26,6 +26,8 @@ class ConversionSettings:
     rotate: bool = True
     widen: bool = True
     """Whether a few projections may have four bits."""
+    hadamard: int | None = setting(None, at_least=2)
+    """The block of a `model.rotation`, which takes the place of the rotation that folds into the weights."""
 
     def context_for(self, model: ModelConfig) -> int:
         return self.context or min(USUAL_CONTEXT, model.context)

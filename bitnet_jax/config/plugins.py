@@ -1,4 +1,4 @@
-"""The quantizers, optimizers, objectives and rewards that a config can name.
+"""The layer types, quantizers, optimizers, objectives and rewards that a config can name.
 
 A config only names them. Users' code comes from their script or from BITNET_JAX_PLUGINS, so opening someone else's
 config or run executes nothing.
@@ -21,15 +21,16 @@ from bitnet_jax.errors import InputError
 log = logging.getLogger(__name__)
 
 PLUGINS_VARIABLE = "BITNET_JAX_PLUGINS"
+DELTA_NET = "bitnet_jax.architectures.delta_net"
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Registry:
-    def __init__(self, key: str, decorator: str, *built_in: Any, shipped: str = __name__) -> None:
+    def __init__(self, key: str, decorator: str, *built_in: Any, shipped: str = __name__, **named: Any) -> None:
         """`shipped` is a module that registers more."""
         self._key, self._decorator, self._shipped = key, decorator, shipped
-        self._all = {_name_of(each): each for each in built_in}
+        self._all = named | {_name_of(each): each for each in built_in}
 
     def add(self, function: F) -> F:
         """Offers a function or a class under its own name. `MyClass` becomes my_class."""
@@ -51,6 +52,11 @@ class Registry:
                 f"with @bitnet_jax.{self._decorator}, in your script or in a file that {PLUGINS_VARIABLE} names."
             )
         return self._all[name]
+
+
+def architecture(name: str) -> Any:
+    """A module of `bitnet_jax.architectures`. Those build on the core, so the core can't import them."""
+    return importlib.import_module(f"bitnet_jax.architectures.{name}")
 
 
 def is_shipped(definition: Any) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from typing import Any, Literal, get_args
 
+from bitnet_jax.config.architecture import FULL_ATTENTION, LINEAR_ATTENTION, LINEAR_SETTINGS, LinearSizes
 from bitnet_jax.config.data import DataConfig, TokenizerConfig
 from bitnet_jax.config.fields import build, rules_of, setting
 from bitnet_jax.config.rope import RopeScaling
@@ -70,6 +71,21 @@ class ModelConfig:
     head_dim: int | None = _shape(None, at_least=2, at_most=2**16)
     qk_norm: bool = _shape(False, inherit="adds_weights")
     rope_scaling: RopeScaling | None = _shape(None, inherit="fixed_for_lora")
+    layer_types: tuple[str, ...] = _shape(())
+    attention_gate: bool = _shape(False)
+    rope_fraction: float = _shape(1.0, above=0, at_most=1)
+    linear_heads: int | None = _shape(None, at_least=1, at_most=2**12)
+    linear_key_heads: int | None = _shape(None, at_least=1, at_most=2**12)
+    linear_head_dim: int | None = _shape(None, at_least=1, at_most=2**12)
+    linear_value_dim: int | None = _shape(None, at_least=1, at_most=2**12)
+    linear_conv: int = _shape(4, at_least=2, at_most=64)
+    experts: int | None = _shape(None, at_least=2, at_most=2**12)
+    experts_per_token: int = _shape(2, at_least=1)
+    shared_ffn: int | None = _shape(None, at_least=1, at_most=2**22)
+    normalize_routing: bool = _shape(True)
+    balance_loss: float = setting(0.01, at_least=0, at_most=FLOAT32, inherit="no", export="ignored")
+    rotation: int | None = _shape(None, at_least=2, at_most=2**16)
+    rotation_signs: tuple[str, ...] = _shape(())
     # In every section, add a field last, with a default that changes nothing.
 
     def __post_init__(self) -> None:
@@ -79,7 +95,9 @@ class ModelConfig:
     @property
     def resolved(self) -> dict[str, Any]:
         """The fields, with the sizes that an unset one stands for."""
-        return vars(self) | {"kv_heads": self.kv_head_count, "head_dim": self.head_size}
+        sizes = {"kv_heads": self.kv_head_count, "head_dim": self.head_size}
+        linear = self.linear_settings if self.is_hybrid else {}
+        return vars(self) | sizes | linear | {"layer_types": [*map(self.layer_type, range(self.layers))]}
 
     @property
     def changed_settings(self) -> dict[str, Any]:
@@ -111,6 +129,34 @@ class ModelConfig:
     @property
     def heads_fill_width(self) -> bool:
         return self.attention_width == self.width
+
+    @property
+    def rope_size(self) -> int:
+        """How many of a head's values RoPE turns."""
+        return int(self.head_size * self.rope_fraction)
+
+    def layer_type(self, layer: int) -> str:
+        return self.layer_types[layer % len(self.layer_types)] if self.layer_types else FULL_ATTENTION
+
+    @property
+    def is_hybrid(self) -> bool:
+        return LINEAR_ATTENTION in self.layer_types
+
+    @property
+    def linear_sizes(self) -> LinearSizes:
+        heads, size = self.linear_heads or self.heads, self.linear_head_dim or self.head_size
+        return LinearSizes(heads, self.linear_key_heads or heads, size, self.linear_value_dim or size, self.linear_conv)
+
+    @property
+    def linear_settings(self) -> dict[str, Any]:
+        return dict(zip(LINEAR_SETTINGS, self.linear_sizes, strict=True))
+
+    @property
+    def input_widths(self) -> set[int]:
+        """Of the projections."""
+        attends = set(self.layer_types) != {LINEAR_ATTENTION}
+        others = attends * self.attention_width, self.is_hybrid * self.linear_sizes.value_width, self.shared_ffn or 0
+        return {self.width, self.ffn, *others} - {0}
 
 
 @dataclass(frozen=True)

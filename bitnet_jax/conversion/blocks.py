@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from bitnet_jax.backends.attach import Accelerated
-from bitnet_jax.backends.tensors import block_tensors, outer_tensors
+from bitnet_jax.backends.tensors import block_tensors, first_of_kind, outer_tensors
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.conversion.rounding import Rounded, spread
-from bitnet_jax.core.model import BitLinear, Tree, locate, with_entries
+from bitnet_jax.core.model import BitLinear, Sublayer, Tree, locate, with_entries
 from bitnet_jax.core.objectives import Batch, Head
 from bitnet_jax.core.quant import Quantized, straight_through
 from bitnet_jax.weights.latent import effective_weights
@@ -28,7 +28,7 @@ class BlockWeights(NamedTuple):
     @staticmethod
     def of(stored: StoredModel, layer: int) -> "BlockWeights":
         gains, matrices = (
-            [each.name for each in block_tensors(stored.config, kind)] for kind in ("float", "projection")
+            [each.name for each in block_tensors(stored.config, kind, layer)] for kind in ("float", "projection")
         )
         return BlockWeights(
             {name: jnp.asarray(stored.gain(layer, name)) for name in gains},
@@ -45,11 +45,12 @@ class Hidden(NamedTuple):
 
 
 class BlockActivations(NamedTuple):
-    """By projection: its input, and the residual stream just before it and just after."""
+    """By projection: what it was called with, and the residual stream around those whose output is added to it."""
 
-    inputs: dict[str, jax.Array]
+    inputs: dict[str, tuple[jax.Array, ...]]
     before: dict[str, jax.Array]
     after: dict[str, jax.Array]
+    output: Any = None
 
 
 class OuterWeights(NamedTuple):
@@ -83,7 +84,10 @@ class BlockRunner:
 
     def run(self, weights: BlockWeights, hidden: Hidden, with_gradients: bool = False) -> Hidden:
         params = block_params(
-            self.config, lambda tensor: weights.gains[tensor.name], lambda tensor: _ready(weights.matrices[tensor.name])
+            self.config,
+            first_of_kind(self.config, hidden.layer),
+            lambda tensor: weights.gains[tensor.name],
+            lambda tensor: _ready(weights.matrices[tensor.name]),
         )
         if with_gradients:
             params = with_entries(params, "kernel", {name: _surrogate(each) for name, each in weights.matrices.items()})
@@ -92,20 +96,22 @@ class BlockRunner:
 
     def activations(self, weights: BlockWeights, hidden: Hidden) -> BlockActivations:
         """Under `jit`, the block is computed only as far as the part of the result that is used."""
-        found, stream = BlockActivations({}, {}, {}), hidden.x_BTD
+        found, outputs = BlockActivations({}, {}, {}), dict[str, jax.Array]()
 
         def record(call: Any, arguments: Any, options: Any, context: Any) -> Any:
-            nonlocal stream
-            output, name = call(*arguments, **options), context.module.name
-            is_traced_for_names = context.module.is_initializing()  # `run_layer` does that, once for each config.
-            if isinstance(context.module, BitLinear) and context.method_name == "__call__" and not is_traced_for_names:
-                found.inputs[name], found.before[name] = jnp.float32(arguments[0]), stream
-                found.after[name] = stream = stream + output if context.module.writes_residual else stream
+            output, module = call(*arguments, **options), context.module
+            if context.method_name != "__call__" or module.is_initializing():  # `run_layer` traces names once.
+                return output
+            if isinstance(module, BitLinear):
+                name = "/".join(module.path)
+                found.inputs[name], outputs[name] = (jnp.float32(arguments[0]), *arguments[1:]), output
+            if isinstance(module, Sublayer):
+                for name in [name for name, own in outputs.items() if own is jax.tree.leaves(output)[0]]:
+                    found.before[name], found.after[name] = arguments[0], arguments[0] + outputs[name]
             return output
 
         with nn.intercept_methods(record):
-            self.run(weights, hidden)
-        return found
+            return found._replace(output=self.run(weights, hidden).x_BTD)
 
     @partial(jax.jit, static_argnums=0)
     def embed(self, outer: OuterWeights, batch: Batch) -> Hidden:
@@ -137,4 +143,4 @@ def _ready(matrix: Any) -> Any:
 
 def _surrogate(matrix: Rounded) -> jax.Array:
     """Takes the matmul's gradient to the scales, and straight through the rounding to the steps."""
-    return straight_through(matrix.steps_IO, matrix.codes_IO) * spread(matrix.scale_GO, len(matrix.steps_IO))
+    return straight_through(matrix.steps_IO, matrix.codes_IO) * spread(matrix.scale_GO, matrix.steps_IO.shape[-2])

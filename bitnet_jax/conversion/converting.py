@@ -13,6 +13,7 @@ import jax
 
 from bitnet_jax.backends.packed import WORD_INPUTS
 from bitnet_jax.config import DataConfig, ModelConfig, TokenizerConfig
+from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.conversion import USUAL_GROUP, USUAL_STEPS, USUAL_TOKENS, ConversionSettings
 from bitnet_jax.config.fields import build
 from bitnet_jax.conversion.general import USUAL_TAUGHT_TOKENS, convert_generally
@@ -32,6 +33,7 @@ from bitnet_jax.system.compile_cache import caching_compiles
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.devices import explain_out_of_memory
 from bitnet_jax.system.signals import stopping_on_signals
+from bitnet_jax.weights.rotating import with_rotation
 from bitnet_jax.weights.stored import StoredModel
 
 log = logging.getLogger(__name__)
@@ -82,6 +84,10 @@ def convert(
         caching_compiles(),
     ):
         source, folder = open_model(model, checkpoint), path.with_name(f"{path.name}.converting")
+        if settings.hadamard:
+            source = _with_hadamard(source, settings.hadamard)
+        if source.config.rotation and format != "gguf":
+            raise InputError("Only GGUF holds a Hadamard rotation. Name an --output that ends in .gguf.")
         config = ternary_config(source, _scale_group(source.config, settings.scale_group))
         check_exportable(config, source.tokenizer, format)
         if (settings.context or 0) > config.context:
@@ -102,6 +108,16 @@ def convert(
         return ConversionResult(
             path, result.loss_before, result.loss_after, result.held_out_tokens, _report(source, path, settings)
         )
+
+
+def _with_hadamard(source: StoredModel, block: int) -> StoredModel:
+    if source.config.rotation or source.config.weights != "float":
+        raise InputError(f"--hadamard needs a float model that isn't rotated yet, which {source.origin} isn't.")
+    try:
+        check_model(dataclasses.replace(source.config, rotation=block))
+    except InputError as error:
+        raise InputError(f"--hadamard sets model.rotation. {error}") from error
+    return dataclasses.replace(with_rotation(source, block), stamp=f"{source.stamp} in blocks of {block}")
 
 
 def _reading(
@@ -154,5 +170,5 @@ def _report(source: StoredModel, path: Path, settings: ConversionSettings) -> Re
 def _scale_group(config: ModelConfig, asked: int | None) -> int | None:
     if asked is not None:
         return asked or None
-    fitting = math.gcd(USUAL_GROUP, config.width, config.attention_width, config.ffn)
+    fitting = math.gcd(USUAL_GROUP, *config.input_widths, config.is_hybrid * config.linear_sizes.value_size)
     return fitting if fitting >= WORD_INPUTS else None  # The fast kernels take no smaller one.

@@ -22,12 +22,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from bitnet_jax.backends.attach import attach
 from bitnet_jax.backends.choosing import Setting, choose_compute
 from bitnet_jax.backends.placement import BATCH_AXES, Placement, make_mesh
+from bitnet_jax.backends.tensors import layers_with, one_of_each_kind
 from bitnet_jax.config import Config, TrainConfig
 from bitnet_jax.conversion.blocks import OuterWeights
 from bitnet_jax.conversion.layerwise import BATCH_TOKENS, storable_scales
 from bitnet_jax.conversion.teacher import CachedKl, TaughtBatch, TaughtText
 from bitnet_jax.conversion.work import WorkFolder
-from bitnet_jax.core.model import Tree, entries
+from bitnet_jax.core.model import Tree
 from bitnet_jax.core.quant import Quantized
 from bitnet_jax.lora.base import Base
 from bitnet_jax.lora.identity import identity_of
@@ -66,14 +67,16 @@ class Distillation:
         def layer(index: int) -> Tree:
             params = block_params(
                 config,
+                index,
                 lambda each: fitted.gain(index, each.name),
                 lambda each: fitted.projection(index, each.name).frozen,
             )
             return self._placed(params)
 
         layers, tables = [*map(layer, range(config.layers))], self._placed(OuterWeights.of(fitted).variables)
-        self._base = Base(identity_of(fitted, []), tables, Resident(layers), {}, lambda: layers[0])
-        kept_bytes = config.layers * (4 * rows * text.context + config.width) * (8 * config.width + 4 * config.ffn)
+        self._base = Base(identity_of(fitted, []), tables, Resident(layers), {}, layers.__getitem__)
+        active_ffn = config.ffn * (config.experts_per_token if config.experts else 1) + (config.shared_ffn or 0)
+        kept_bytes = config.layers * (4 * rows * text.context + config.width) * (8 * config.width + 4 * active_ffn)
         self._recompute = kept_bytes > (memory_limit(devices[0]) or 0) / 3
 
     def seconds_per_step(self) -> float:
@@ -121,9 +124,13 @@ class Distillation:
         return (read(part).rows(rows) for part, rows in itertools.islice(places(), first_step, None))
 
     def _first_state(self) -> Any:
-        layers, flat = self._fitted.config.layers, flatten_dict(self._base.first_layer())
-        trained = {_trained_path(path): leaf.scale if path[-1] == "rounded" else leaf for path, leaf in flat.items()}
-        params = unflatten_dict({path: jnp.zeros((layers, *leaf.shape)) for path, leaf in trained.items()})
+        config, zeros = self._fitted.config, {}
+        for layer in one_of_each_kind(config):
+            for path, leaf in flatten_dict(self._base.read_layer(layer.index)).items():
+                if path[-1] in ("rounded", "gain"):
+                    shape = (leaf.scale if path[-1] == "rounded" else leaf).shape
+                    zeros[_trained_path(path)] = jnp.zeros((len(layers_with(config, path[0])), *shape))
+        params = {"blocks": unflatten_dict(zeros)}
         return self._placed((params, _ADAM.init(params)))
 
     def _restored(self) -> tuple[Any, int]:
@@ -136,8 +143,13 @@ class Distillation:
         return self._placed(jax.tree.unflatten(structure, map(jnp.array, saved))), step
 
     def _merged(self, params: Tree) -> StoredModel:
-        def factor(layer: int, name: str, kind: str) -> np.ndarray:
-            return np.exp(entries(params, name)[kind][layer])
+        flat = flatten_dict(params["blocks"], sep="/")
+
+        def factor(layer: int, name: str, kind: str) -> Any:
+            stack = flat.get(f"{name}/{kind}")
+            return (
+                np.float32(1) if stack is None else np.exp(stack[layers_with(self._fitted.config, name).index(layer)])
+            )
 
         def projection(layer: int, name: str) -> Projection:
             codes_IO, scale_GO = self._fitted.projection(layer, name).frozen
@@ -157,7 +169,7 @@ def _trained_path(path: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _rescaled(weights: Tree, log_factors: Tree, _: Any) -> Tree:
-    factors, params = flatten_dict(jax.tree.map(jnp.exp, log_factors)), {}
+    factors, params = flatten_dict(jax.tree.map(jnp.exp, log_factors["blocks"])), {}
     for path, leaf in flatten_dict(weights).items():
         if path[-1] == "rounded":
             scaled = leaf._replace(scale=leaf.scale * factors[_trained_path(path)])
@@ -165,7 +177,7 @@ def _rescaled(weights: Tree, log_factors: Tree, _: Any) -> Tree:
             params[*path[:-1], "kernel"] = jax.checkpoint(Quantized.dequantize)(scaled)
             params[path] = scaled._replace(scale=jax.lax.stop_gradient(scaled.scale))
         else:
-            params[path] = leaf * factors[path]
+            params[path] = leaf * factors.get(path, 1)
     return unflatten_dict(params)
 
 

@@ -5,15 +5,19 @@ some of the error before it.
 """
 
 from collections.abc import Collection, Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.architectures.experts import by_expert
+from bitnet_jax.backends.tensors import Tensor, block_tensors, first_of_kind
+from bitnet_jax.config import ModelConfig
 from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, Hidden
 from bitnet_jax.conversion.rounding import WIDE_TOP, Rounded, round_matrix
+from bitnet_jax.core.model import Layer
 
 _RIDGE = 0.05
 _LOUDEST_INPUT = 6
@@ -21,21 +25,34 @@ _LOUDEST_INPUT = 6
 _WIDEST_FACTOR = 64
 
 
-class Stage(NamedTuple):
-    """Projections that read the same input."""
+class Source(NamedTuple):
+    """Where a projection's input comes from, so that a factor for each input can be folded in there."""
 
-    names: tuple[str, ...]
     norm: str
     producer: str | None = None
-    """For one that writes to the residual stream: the projection whose outputs it reads, if that norm is absent."""
+    """The projection whose outputs it reads, if that norm is absent."""
+    float_readers: tuple[str, ...] = ()
+    """Other matrices that read the norm's output."""
 
 
-STAGES = (
-    Stage(("query", "key", "value"), "attention_norm"),
-    Stage(("output",), "attention_sub_norm", "value"),
-    Stage(("gate", "up"), "ffn_norm"),
-    Stage(("down",), "ffn_sub_norm", "up"),
-)
+_SOURCES = {
+    "query": Source("attention_norm"),
+    "output": Source("attention_sub_norm", "value"),
+    "gate": Source("ffn_norm"),
+    "down": Source("ffn_sub_norm", "up"),
+    "delta_qkv": Source("attention_norm", None, ("delta_beta/kernel", "delta_decay/kernel")),
+    "shared_down": Source("shared_sub_norm", "shared_up"),
+}
+
+Stage = tuple[Tensor, ...]
+"""Projections that read the same input."""
+
+
+def stages_of(config: ModelConfig, layer: Layer) -> list[Stage]:
+    tensors = block_tensors(config, "projection", first_of_kind(config, layer))
+    return [
+        tuple(each for each in tensors if each.input == first.name) for first in tensors if first.input == first.name
+    ]
 
 
 def fit_block(
@@ -45,73 +62,98 @@ def fit_block(
 
     The projections in `wide` get four bits.
     """
-    targets, weights = [_targets(runner, floats, hidden) for hidden in theirs], floats
-    for index, stage in enumerate(STAGES):
-        inputs, width = len(floats.matrices[stage.names[0]]), runner.config.width
-        sums = jnp.zeros((inputs, inputs)), jnp.zeros((inputs, width))
-        for hidden, own in zip(ours, targets, strict=True):
-            sums = _add_products(runner, stage, weights, hidden, own[index], sums)
+    stages, weights = stages_of(runner.config, ours[0].layer), floats
+    targets = [_targets(runner, floats, hidden) for hidden in theirs]
+    for stage in stages:
+        products = (
+            _products(runner, stage, weights, x, own.get(stage[0].name))
+            for x, (own, _) in zip(ours, targets, strict=True)
+        )
+        sums = reduce(_added, products)
         with jax.default_matmul_precision("highest"):
-            weights = _fit_stage(runner, stage, weights, wide, *sums)
-    return weights, [hidden._replace(x_BTD=own[-1]) for hidden, own in zip(theirs, targets, strict=True)]
+            weights = _fit_stage(runner.config, stage, weights, wide, *sums)
+    return weights, [hidden._replace(x_BTD=output) for hidden, (_, output) in zip(theirs, targets, strict=True)]
+
+
+_added = jax.jit(partial(jax.tree.map, jnp.add), donate_argnums=0)
 
 
 @partial(jax.jit, static_argnums=0)
-def _targets(runner: BlockRunner, floats: BlockWeights, hidden: Hidden) -> list[jax.Array]:
-    """For each stage, the residual stream that it should leave, or else the input that it should have had."""
-    seen = runner.activations(floats, hidden)
-    return [(seen.after if stage.producer else seen.inputs)[stage.names[0]] for stage in STAGES]
+def _targets(runner: BlockRunner, floats: BlockWeights, hidden: Hidden) -> tuple[dict[str, jax.Array], jax.Array]:
+    """For each stage, the residual stream that it should leave, or else the input that it should have had.
+
+    Experts have none, as the two models may route a token differently.
+    """
+    seen, firsts = runner.activations(floats, hidden), (stage[0] for stage in stages_of(runner.config, hidden.layer))
+    return {
+        each.name: seen.after.get(each.name, seen.inputs[each.name][0]) for each in firsts if len(each.shape) == 2
+    }, seen.output
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
-def _add_products(
-    runner: BlockRunner,
-    stage: Stage,
-    weights: BlockWeights,
-    hidden: Hidden,
-    target: jax.Array,
-    sums: tuple[jax.Array, ...],
-) -> tuple[jax.Array, jax.Array]:
-    seen = runner.activations(weights, hidden)
-    x = seen.inputs[stage.names[0]]
-    if stage.producer:  # The next norm divides by the stream's size, so a token's error counts relative to that.
+@partial(jax.jit, static_argnums=(0, 1))
+def _products(runner: BlockRunner, stage: Stage, weights: BlockWeights, hidden: Hidden, target: Any) -> Any:
+    """The inputs' Gram matrix, and their products with the outputs that the stage should give."""
+    seen, name = runner.activations(weights, hidden), stage[0].name
+    (x, *sizes), float_IO = seen.inputs[name], _side_by_side(stage, weights)
+    if sizes:  # The gradient of x @ w for each expert, given x itself.
+        multiply = partial(by_expert, jnp.matmul, x, sizes_GN=sizes[0])
+        [gram_NII] = jax.vjp(multiply, jnp.zeros((*float_IO.shape[:-1], x.shape[-1])))[1](x)
+        return gram_NII, None
+    if name in seen.after:  # The next norm divides by the stream's size, so a token's error counts relative to that.
         share = jax.lax.rsqrt(jnp.square(target).mean(-1, keepdims=True) + runner.config.norm_eps)
-        x, target = x * share, (target - seen.before[stage.names[0]]) * share
+        x, target = x * share, (target - seen.before[name]) * share
     x_TI, target_TD = (each.reshape(-1, each.shape[-1]) for each in (x, target))
-    return sums[0] + x_TI.T @ x_TI, sums[1] + x_TI.T @ target_TD
+    cross_ID = x_TI.T @ target_TD
+    return x_TI.T @ x_TI, {"outputs" if name in seen.after else "inputs": cross_ID}
+
+
+def _side_by_side(stage: Stage, weights: BlockWeights) -> jax.Array:
+    return jnp.concatenate([weights.matrices[each.name] for each in stage], axis=-1)
 
 
 def _fit_stage(
-    runner: BlockRunner,
-    stage: Stage,
-    weights: BlockWeights,
-    wide: Collection[str],
-    gram_II: jax.Array,
-    cross_ID: jax.Array,
+    config: ModelConfig, stage: Stage, weights: BlockWeights, wide: Collection[str], gram_II: jax.Array, cross: Any
 ) -> BlockWeights:
-    gains, matrices = dict(weights.gains), dict(weights.matrices)
-    config, float_IO = runner.config, jnp.concatenate([matrices[name] for name in stage.names], axis=1)
-    w_IO, gram_II = _least_squares(gram_II, cross_ID if stage.producer else cross_ID @ float_IO, float_IO)
-
-    # Dividing an input by a factor, and multiplying its weights by it, changes nothing until they are rounded.
-    factor_I = _evening_factors(w_IO, gram_II)
-    if stage.norm in gains:
-        gains[stage.norm] /= factor_I
+    float_IO, widths = _side_by_side(stage, weights), [each.shape[-1] for each in stage]
+    tops = np.float32([WIDE_TOP if each.name in wide else 1 for each in stage]).repeat(widths)
+    group = config.scale_group or float_IO.shape[-2]
+    if cross is None:
+        each = (
+            round_matrix(*_least_squares(gram, gram @ w, w), group, tops)
+            for gram, w in zip(gram_II, float_IO, strict=True)
+        )
+        rounded = jax.tree.map(lambda *experts: jnp.stack(experts), *each)._replace(top=jnp.asarray(tops))
     else:
-        assert stage.producer
-        source = matrices[stage.producer]
+        w_IO, gram_II = _least_squares(
+            gram_II, cross["outputs"] if "outputs" in cross else cross["inputs"] @ float_IO, float_IO
+        )
+        weights, factor_I = _evened(config, stage[0].name, weights, _evening_factors(w_IO, gram_II))
+        rounded = round_matrix(w_IO * factor_I[:, None], gram_II / factor_I / factor_I[:, None], group, tops)
+    pieces = (jnp.split(each, np.cumsum(widths[:-1], dtype=int), axis=-1) for each in rounded)
+    fitted = dict(zip((each.name for each in stage), map(Rounded, *pieces), strict=True))
+    return weights._replace(matrices=weights.matrices | fitted)
+
+
+def _evened(config: ModelConfig, name: str, weights: BlockWeights, factor_I: jax.Array) -> tuple[BlockWeights, Any]:
+    """Divides each input by a factor, where there is a place for that. Returns the factors that it used.
+
+    With its weights multiplied by the same factor, nothing changes until they are rounded.
+    """
+    if config.rotation or not (source := _SOURCES.get(name)):
+        return weights, jnp.ones_like(factor_I)
+    gains, matrices = dict(weights.gains), dict(weights.matrices)
+    if source.norm in gains:
+        gains[source.norm] /= factor_I
+        gains |= {reader: gains[reader] * factor_I[:, None] for reader in source.float_readers}
+    else:
+        assert source.producer
         # Several heads may read the same value, and then need the same factor.
-        shape = (config.kv_head_count, -1, config.head_size) if stage.producer == "value" else (1, 1, -1)
+        shape = (config.kv_head_count, -1, config.head_size) if source.producer == "value" else (1, 1, -1)
         shared = jnp.exp(jnp.log(factor_I).reshape(shape).mean(1, keepdims=True))
         factor_I = jnp.broadcast_to(shared, factor_I.reshape(shape).shape).reshape(-1)
-        matrices[stage.producer] = source._replace(scale_GO=source.scale_GO / shared.reshape(-1))
-
-    group, widths = config.scale_group or len(w_IO), [matrices[name].shape[1] for name in stage.names]
-    tops = np.float32([WIDE_TOP if name in wide else 1 for name in stage.names])
-    rounded = round_matrix(w_IO * factor_I[:, None], gram_II / factor_I / factor_I[:, None], group, tops.repeat(widths))
-    pieces = (jnp.split(each, np.cumsum(widths[:-1], dtype=int), axis=-1) for each in rounded)
-    matrices |= dict(zip(stage.names, map(Rounded, *pieces), strict=True))
-    return BlockWeights(gains, matrices)
+        producer = matrices[source.producer]
+        matrices[source.producer] = producer._replace(scale_GO=producer.scale_GO / shared.reshape(-1))
+    return BlockWeights(gains, matrices), factor_I
 
 
 @jax.jit

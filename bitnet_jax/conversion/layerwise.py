@@ -17,12 +17,13 @@ import numpy as np
 from bitnet_jax.backends import routes
 from bitnet_jax.backends.attach import attach
 from bitnet_jax.backends.choosing import Setting, choose_compute
+from bitnet_jax.backends.grid import check_quantization
 from bitnet_jax.backends.tensors import outer_tensors, projection_shapes
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.conversion import ConversionSettings
 from bitnet_jax.conversion.blocks import BlockRunner, BlockWeights, OuterWeights
-from bitnet_jax.conversion.fitting import STAGES, fit_block
+from bitnet_jax.conversion.fitting import fit_block
 from bitnet_jax.conversion.rounding import Rounded
 from bitnet_jax.conversion.tuning import median_error, tune_block, tune_last_block
 from bitnet_jax.conversion.work import Arrays, WorkFolder, working_in
@@ -88,9 +89,9 @@ def ternary_config(source: StoredModel, scale_group: int | None) -> ModelConfig:
         raise InputError(f"{source.origin} is already quantized. Name a model with float weights.")
     config = dataclasses.replace(source.config, weights="ternary", per_channel=not scale_group, scale_group=scale_group)
     check_model(config)
+    check_quantization(config)
     routes.check_layerwise(config)
-    fitted = {name for stage in STAGES for name in stage.names}
-    others = [name for name, shape in projection_shapes(config).items() if name not in fitted or len(shape) > 2]
+    others = [name for name, shape in projection_shapes(config).items() if len(shape) > 2 and not config.experts]
     if others := others + [each.name for each in outer_tensors(config, 1, "float") if each.name != "final_norm"]:
         raise InputError(
             f"A conversion can't fit {', '.join(others)}. Use train.ramp_steps instead, or undo that edit."

@@ -7,21 +7,31 @@ import dataclasses
 
 import numpy as np
 
+from bitnet_jax.backends.tensors import block_tensors
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.conversion.fitting import STAGES
 from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 
-_NORMS = {name: stage.norm for stage in STAGES if not stage.producer for name in stage.names}
+_READERS = {
+    "attention_norm": ("query", "key", "value", "delta_qkv", "delta_gate", "delta_beta/kernel", "delta_decay/kernel"),
+    "ffn_norm": ("gate", "up", "router/kernel", "shared_gate", "shared_up", "shared_router/kernel"),
+}
+"""The matrices that read the residual stream, by the norm that they read it through."""
+_NORMS = {name: norm for norm, names in _READERS.items() for name in names}
+_WRITERS = ("output", "down", "delta_output", "shared_down")
 
 
 def can_rotate(config: ModelConfig) -> bool:
-    """The head has to be untied, which GGUF doesn't allow a model with sub-norms."""
-    return not config.sub_norms
+    """The head has to be untied, which GGUF doesn't allow a model with sub-norms. Added projections aren't known."""
+    are_known = all(each.name in (*_NORMS, *_WRITERS) for each in block_tensors(config, "projection"))
+    return are_known and not (config.sub_norms or config.rotation)
 
 
 def rotated(source: StoredModel, seed: int) -> StoredModel:
-    """The residual stream, and each head's values. An RMS norm commutes with a rotation once its gain is folded."""
+    """The residual stream, and each head's values unless they are gated.
+
+    An RMS norm commutes with a rotation once its gain is folded.
+    """
     config, rng = source.config, np.random.default_rng(seed)
     stream_DD, values_EE = (
         np.linalg.qr(rng.normal(size=(size, size)))[0].astype(np.float32) for size in (config.width, config.head_size)
@@ -41,7 +51,11 @@ def rotated(source: StoredModel, seed: int) -> StoredModel:
         return (values_EE.T @ (output_KGED / factor_KE[:, None, :, None])).reshape(-1, config.width)
 
     def projection(layer: int, name: str) -> Projection:
-        w_IO = with_rotated_values(layer, name) if name in ("value", "output") else folded(layer, name)
+        w_IO = (
+            with_rotated_values(layer, name)
+            if name in ("value", "output") and not config.attention_gate
+            else folded(layer, name)
+        )
         return Projection(stream_DD.T @ w_IO if name in _NORMS else w_IO @ stream_DD, None)
 
     def table(name: str, rows: slice) -> np.ndarray:
@@ -50,6 +64,8 @@ def rotated(source: StoredModel, seed: int) -> StoredModel:
 
     def gain(layer: int | None, name: str) -> np.ndarray:
         own = source.gain(layer, name)
+        if name in _NORMS:
+            return stream_DD.T @ (own * source.gain(layer, _NORMS[name])[:, None])
         return np.ones_like(own) if name in (*_NORMS.values(), "final_norm") else own
 
     untied = dataclasses.replace(config, tie_head=False)

@@ -36,7 +36,7 @@ def _codes(steps: jax.Array, top: Any) -> jax.Array:
 
 
 def spread(scale_GO: jax.Array, inputs: int) -> jax.Array:
-    return jnp.repeat(scale_GO, inputs // len(scale_GO), axis=0)
+    return jnp.repeat(scale_GO, inputs // scale_GO.shape[-2], axis=-2)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -19,6 +19,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.plugins import DELTA_NET, Registry, architecture
 from bitnet_jax.core.objectives import Head
 from bitnet_jax.core.quant import FINISHED, Quantizer, einsum32, quantize_activations, ternary_matmul
 
@@ -37,7 +38,7 @@ class Layer(struct.PyTreeNode):
 
 
 def layer_at(config: ModelConfig, index: int) -> Layer:
-    return Layer(index, "global")
+    return Layer(index, config.layer_type(index))
 
 
 class Positions(struct.PyTreeNode):
@@ -59,20 +60,20 @@ class Positions(struct.PyTreeNode):
 
 def locate(config: ModelConfig, document_start_BT: jax.Array, index_BT: jax.Array | None = None) -> Positions:
     index_BT = jnp.arange(document_start_BT.shape[1])[None] if index_BT is None else index_BT
-    half, scaling = config.head_size // 2, config.rope_scaling
+    half, scaling = config.rope_size // 2, config.rope_scaling
     frequencies = config.rope_base ** (-jnp.arange(half, dtype=jnp.float32) / half)
     if scaling:
-        frequencies /= jnp.array(scaling.slowdowns(config.head_size, config.rope_base), jnp.float32)
+        frequencies /= jnp.array(scaling.slowdowns(config.rope_size, config.rope_base), jnp.float32)
     angles, amplitude = index_BT[..., None] * frequencies, scaling.amplitude if scaling else 1
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
     return Positions(index_BT, cos, sin, document_start_BT if config.document_mask else None, window=config.window)
 
 
 def rotate(x_BTHE: jax.Array, positions: Positions) -> jax.Array:
-    """RoPE, pairing dimension i with i + E / 2 as transformers does."""
+    """RoPE on a head's first n values, pairing i with i + n / 2 as transformers does."""
     cos, sin = positions.cos_BTE[:, :, None], positions.sin_BTE[:, :, None]
-    first, second = jnp.split(x_BTHE.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHE.dtype)
+    a, b, rest = jnp.split(x_BTHE.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x_BTHE.dtype)
 
 
 class KVCache(NamedTuple):
@@ -134,18 +135,16 @@ class BitLinear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weights = Weights(*(self.get_variable("params", name) for name in Weights._fields))
-        if weights.arithmetic is None:  # No Transformer has quantized its kernel.
-            kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features), jnp.float32)
-            weights = Weights(kernel, Quantizer().rounded(kernel), Arithmetic(self.dtype))
-        y = self.multiply(x, weights)
-        if self.has_variable("params", "adapter"):  # LoRA. As in PEFT, its input isn't quantized.
-            x, a_IR, b_RO = (
-                each.astype(weights.arithmetic.dtype) for each in (x, *self.variables["params"]["adapter"])
-            )
-            narrow = einsum32("...i,ir->...r", x, a_IR).astype(x.dtype)
-            y = (y + einsum32("...r,ro->...o", narrow, b_RO)).astype(y.dtype)
+        y = self.multiply(x, weights := self.weights(x.shape[-1]))
+        if adapter := self.variables["params"].get("adapter"):
+            y = (y + low_rank(weights.arithmetic.dtype, x, adapter)).astype(y.dtype)
         return checkpoint_name(y, "projection")
+
+    def weights(self, *inputs: int) -> Weights:
+        if self.has_variable("params", "arithmetic"):  # A Transformer has quantized its kernel.
+            return Weights(*(self.get_variable("params", name) for name in Weights._fields))
+        kernel = self.param("kernel", self.kernel_init, (*inputs, self.features), jnp.float32)
+        return Weights(kernel, Quantizer().rounded(kernel), Arithmetic(self.dtype))
 
     def multiply(self, x: jax.Array, weights: Weights) -> jax.Array:
         x = x.astype(self.result_dtype(weights.arithmetic))
@@ -156,6 +155,12 @@ class BitLinear(nn.Module):
     def result_dtype(self, arithmetic: Arithmetic) -> Any:
         """A trained model's residual stream outgrows float16."""
         return "float32" if self.writes_residual and arithmetic.dtype == "float16" else arithmetic.dtype
+
+
+def low_rank(dtype: Any, x: jax.Array, adapter: Any) -> jax.Array:
+    """LoRA. As in PEFT, its input isn't quantized."""
+    x, a_IR, b_RO = (each.astype(dtype) for each in (x, *adapter))
+    return einsum32("...r,ro->...o", einsum32("...i,ir->...r", x, a_IR).astype(dtype), b_RO)
 
 
 class Sublayer(nn.Module):
@@ -171,21 +176,24 @@ class Sublayer(nn.Module):
         init = nn.initializers.normal(INIT_STD / (2 * self.config.layers) ** 0.5 if writes_residual else INIT_STD)
         return cls(features, kernel_init=init, writes_residual=writes_residual, name=name, parent=self.parent)
 
+    def rotated(self, x: jax.Array) -> jax.Array:
+        return architecture("rotation").rotated(self.config, x) if self.config.rotation else x
+
 
 class Attention(Sublayer):
     @nn.compact
     def __call__(self, x_BTD: jax.Array, positions: Positions, cache: KVCache | None) -> tuple[jax.Array, Any]:
-        config, x_BTD = self.config, self.norm("attention_norm")(x_BTD)
-        q, k, v = (
-            self.linear(name, heads * config.head_size)(x_BTD).reshape(*x_BTD.shape[:2], heads, -1)
-            for name, heads in (("query", config.heads), ("key", config.kv_head_count), ("value", config.kv_head_count))
-        )
+        config, x_BTD, by_head = self.config, self.rotated(self.norm("attention_norm")(x_BTD)), x_BTD.shape[:2]
+        q = self.linear("query", (1 + config.attention_gate) * config.attention_width)(x_BTD)
+        q, *gate = jnp.split(q.reshape(*by_head, config.heads, -1), 1 + config.attention_gate, axis=-1)
+        k, v = (self.linear(name, config.kv_head_count * config.head_size)(x_BTD) for name in ("key", "value"))
+        k, v = (each.reshape(*by_head, -1, config.head_size) for each in (k, v))
         if config.qk_norm:
             q, k = self.norm("query_norm")(q).astype(v.dtype), self.norm("key_norm")(k).astype(v.dtype)
         out, cache = self.attend(q, k, v, positions, cache)
-        out = out.reshape(*x_BTD.shape[:2], -1)
+        out = (out * jax.nn.sigmoid(jnp.float32(*gate)) if gate else out).reshape(*by_head, -1)
         out = self.norm("attention_sub_norm")(out) if config.sub_norms else out
-        return self.linear("output", config.width, writes_residual=True)(out), cache
+        return self.linear("output", config.width, writes_residual=True)(self.rotated(out)), cache
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, positions: Positions, cache: Any) -> Any:
         q, k, key_index_BS = rotate(q, positions), rotate(k, positions), positions.index_BT
@@ -199,14 +207,22 @@ class Attention(Sublayer):
         probabilities = jax.nn.softmax(jnp.where(visible_BTS[:, None, None], scores, -1e30)).astype(q.dtype)
         return einsum32("bkgts,bske->btkge", probabilities, v.astype(q.dtype)).reshape(q.shape).astype(q.dtype), cache
 
+    def empty_cache(self, batch: int, slots: int, dtype: str) -> Any:
+        shape = batch, self.config.kv_head_count, slots, self.config.head_size
+        return KVCache(*(array for _ in "kv" for array in (jnp.zeros(shape, dtype), jnp.ones(shape[:3], jnp.float32))))
+
+
+LAYER_TYPES = Registry("model.layer_types", "register_layer_type", shipped=DELTA_NET, full_attention=Attention)
+register_layer_type = LAYER_TYPES.add
+
 
 class FeedForward(Sublayer):
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        config, x_BTD = self.config, self.norm("ffn_norm")(x_BTD)
+        config, x_BTD = self.config, self.rotated(self.norm("ffn_norm")(x_BTD))
         hidden = self.gated(self.linear("gate", config.ffn)(x_BTD), self.linear("up", config.ffn)(x_BTD))
         hidden = self.norm("ffn_sub_norm")(hidden) if config.sub_norms else hidden
-        return self.linear("down", config.width, writes_residual=True)(hidden)
+        return self.linear("down", config.width, writes_residual=True)(self.rotated(hidden))
 
     def gated(self, gate_BTF: jax.Array, up_BTF: jax.Array) -> jax.Array:
         """float32 until the sub-norm has shrunk the product: ReLU squared overflows float16."""
@@ -222,21 +238,20 @@ class Block(nn.Module):
     def __call__(self, x_BTD: jax.Array, layer: Layer, positions: Positions, cache: Any = None) -> Any:
         dropout = nn.Dropout(self.config.dropout, deterministic=not self.has_rng("dropout"))
         # The residual stream stays float32, so that small updates to it survive in any precision.
-        attended_BTD, cache = Attention(self.config, name="attention")(x_BTD, positions, cache)
+        attended_BTD, cache = LAYER_TYPES.named(layer.kind)(self.config, name="attention")(x_BTD, positions, cache)
         x_BTD += dropout(attended_BTD)
-        x_BTD += dropout(FeedForward(self.config, name="feed_forward")(x_BTD))
-        return x_BTD, cache
+        feed_forward = architecture("experts").Experts if self.config.experts else FeedForward
+        return x_BTD + dropout(feed_forward(self.config, name="feed_forward")(x_BTD)), cache
 
     def empty_cache(self, layer: Layer, batch: int, slots: int, dtype: str) -> Any:
-        shape = batch, self.config.kv_head_count, slots, self.config.head_size
-        return KVCache(*(array for _ in "kv" for array in (jnp.zeros(shape, dtype), jnp.ones(shape[:3], jnp.float32))))
+        return LAYER_TYPES.named(layer.kind)(self.config, parent=None).empty_cache(batch, slots, dtype)
 
 
 class Transformer(nn.Module):
     """Token ids [B, T] to float32 logits. Dropout is on when `apply` is given a "dropout" key.
 
-    The parameter "blocks" is stacked by layer, for a scan. A loaded model has a tuple of layers there instead, as
-    slicing a stack would copy the weights for every token.
+    Each tensor in "blocks" is stacked over the layers that have it, for a scan. A loaded model has a tuple of layers
+    there instead, as slicing a stack would copy the weights for every token.
     """
 
     config: ModelConfig
@@ -266,10 +281,11 @@ class Transformer(nn.Module):
         return self.finish(x_BTD), caches
 
     def embed(self, tokens_BT: jax.Array, positions: Positions) -> jax.Array:
-        return self.embedding.rows(tokens_BT) if hasattr(self.embedding, "rows") else self.embedding[tokens_BT]
+        x_BTD = self.embedding.rows(tokens_BT) if hasattr(self.embedding, "rows") else self.embedding[tokens_BT]
+        return architecture("rotation").unrotated(self.config, x_BTD) if self.config.rotation else x_BTD
 
     def finish(self, x_BTD: jax.Array) -> jax.Array:
-        return self.final_norm(x_BTD).astype(self.dtype)
+        return Sublayer(self.config, parent=None).rotated(self.final_norm(x_BTD)).astype(self.dtype)
 
     def head(self) -> Head:
         return Head(self.head_VD, self.logits)
@@ -339,8 +355,12 @@ class Transformer(nn.Module):
     @nn.nowrap
     def _init_blocks(self) -> Tree:
         config, keys = self.config, jax.random.split(self.make_rng("params"), self.config.layers)
-        layers = layer_at(config, 0).replace(index=jnp.arange(config.layers))
-        return with_learned(config, jax.vmap(partial(init_block, config))(layers, keys)["params"], keys[0])
+        blocks, holders = Tree(), layers_by_name(config)
+        for layers in set(holders.values()):
+            stacked = layer_at(config, layers[0]).replace(index=jnp.array(layers))
+            params = jax.vmap(partial(init_block, config))(stacked, keys[stacked.index])["params"]
+            blocks |= {name: own for name, own in params.items() if holders[name] == layers}
+        return with_learned(config, blocks, keys[0])
 
 
 def init_block(config: ModelConfig, layer: Layer, key: jax.Array) -> Any:
@@ -349,22 +369,28 @@ def init_block(config: ModelConfig, layer: Layer, key: jax.Array) -> Any:
 
 
 def projections(config: ModelConfig) -> list[str]:
-    """The name of each BitLinear in a block, such as "query", found by tracing the block."""
-    return [*_trace_projections.eval_shape(config)]
+    """The name of each BitLinear in a block of any kind, such as "query"."""
+    return [*_trace_names.eval_shape(config)[0]]
+
+
+def layers_by_name(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """For each name at the top of "blocks", the layers that have it. Those are the rows of its stack."""
+    return dict([*_trace_names.eval_shape(config)[1]])
 
 
 @partial(jax.jit, static_argnums=0)  # For the cache, which `jax.clear_caches` empties after an edit in a notebook.
-def _trace_projections(config: ModelConfig) -> OrderedDict[str, None]:
-    names = OrderedDict[str, None]()
+def _trace_names(config: ModelConfig) -> Any:
+    linears, kinds = OrderedDict[str, None](), [layer_at(config, index).kind for index in range(config.layers)]
 
     def record(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
         if isinstance(context.module, BitLinear) and context.method_name == "__call__":
-            names["/".join(context.module.path)] = None
+            linears["/".join(context.module.path)] = None
         return call(*arguments, **options)
 
     with nn.intercept_methods(record):
-        init_block(config, layer_at(config, 0), jax.random.key(0))
-    return names
+        names = {kind: init_block(config, Layer(0, kind), jax.random.key(0))["params"] for kind in dict.fromkeys(kinds)}
+    held = ((name, tuple(i for i, k in enumerate(kinds) if name in names[k])) for own in names.values() for name in own)
+    return linears, OrderedDict.fromkeys(held)
 
 
 def each_projection(config: ModelConfig, function: Callable[[jax.Array, Tree], Any], blocks: Tree) -> Tree:
@@ -379,16 +405,15 @@ def entries(blocks: Tree, name: str) -> Tree:
 
 def with_entries(blocks: Tree, key: str, values: Tree) -> Tree:
     """Sets `key` in the parameters of each projection that `values` names."""
-    new = {(*name.split("/"), key): value for name, value in values.items()}
-    return unflatten_dict(flatten_dict(blocks) | new)
+    return unflatten_dict(flatten_dict(blocks) | {(*name.split("/"), key): value for name, value in values.items()})
 
 
 def with_kernels(config: ModelConfig, blocks: Tree, kernels: Tree) -> Tree:
     """The layers of `config.float_layers` keep their own."""
     if config.float_layers:
-        is_float_L = jnp.array([config.is_float(layer) for layer in range(config.layers)])
-        keep = partial(jax.vmap(jnp.where), is_float_L)
-        kernels = {name: keep(entries(blocks, name)["kernel"], new) for name, new in kernels.items()}
+        is_float = {name: jnp.array([*map(config.is_float, own)]) for name, own in layers_by_name(config).items()}
+        old = {name: (is_float[name.split("/")[0]], entries(blocks, name)["kernel"]) for name in kernels}
+        kernels = {name: jax.vmap(jnp.where)(*old[name], new) for name, new in kernels.items()}
     return with_entries(blocks, "kernel", kernels)
 
 
@@ -413,6 +438,9 @@ def stack_sown(by_layer: Sequence[Tree]) -> Tree:
 
 
 def _unstack(config: ModelConfig, blocks: Tree) -> list[Tree]:
-    (leaves, structure), floats = jax.tree.flatten(blocks), dict.fromkeys(projections(config))
-    layers = map(partial(jax.tree.unflatten, structure), zip(*map(jnp.unstack, leaves), strict=True))
+    layers, holders = [Tree() for _ in range(config.layers)], layers_by_name(config)
+    for name, (leaves, structure) in zip(blocks, map(jax.tree.flatten, blocks.values()), strict=True):
+        for index, *row in zip(holders.get(name, range(config.layers)), *map(jnp.unstack, leaves), strict=True):
+            layers[index][name] = jax.tree.unflatten(structure, row)
+    floats = dict.fromkeys(projections(config))
     return [with_entries(own, "rounded", floats) if config.is_float(index) else own for index, own in enumerate(layers)]

@@ -63,8 +63,12 @@ class Head:
         count = next((n for n in range(1, length) if length % n == 0 and length // n <= most), length)
         whole = hidden_BTD, others, weights_BT
         chunks = jax.tree.map(lambda x: x.reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1), whole)
-        total, losses = _chunked(lambda x, table, own: loss_of(self.logits_of(x, table), own), self.table_VD, *chunks)
-        return total, jax.lax.stop_gradient(losses).swapaxes(0, 1).reshape(rows, length)
+        total, losses = self.sum_chunks(lambda x, w, own: loss_of(self.logits_of(x, w), own), self.table_VD, *chunks)
+        return total, losses.swapaxes(0, 1).reshape(rows, length)
+
+    def sum_chunks(self, loss_of: Any, table: Any, hidden: jax.Array, others: Any, weights: jax.Array) -> Any:
+        losses = jax.lax.map(jax.checkpoint(lambda chunk: loss_of(chunk[0], table, chunk[1])), (hidden, others))
+        return (losses * jax.lax.stop_gradient(weights)).sum(), jax.lax.stop_gradient(losses)
 
     def loss_from_token_nll(self, loss_of: Any, hidden_BTD: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics]:
         """`loss_of(nll_BT)`, by the chain rule: dLoss/dNLL becomes the token weights of the chunked cross-entropy."""
@@ -73,33 +77,6 @@ class Head:
         (loss, metrics), d_nll_BT = jax.value_and_grad(loss_of, has_aux=True)(nll_BT)
         weighted, _ = self.cross_entropy(hidden_BTD, batch.targets[0], d_nll_BT)
         return loss + (weighted - jax.lax.stop_gradient(weighted)), metrics
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(loss_of: Any, table: Any, hidden: jax.Array, others: Any, weights: jax.Array) -> Any:
-    losses = jax.lax.map(lambda chunk: loss_of(chunk[0], table, chunk[1]), (hidden, others))
-    return (losses * weights).sum(), losses
-
-
-def _chunked_forward(loss_of: Any, table: Any, hidden: jax.Array, others: Any, weights: jax.Array) -> Any:
-    """Takes the gradients while each chunk's logits exist, so that none is computed twice."""
-    trained = table if hasattr(table, "dtype") else None  # A frozen table is no array.
-
-    def add_chunk(d_table: Any, chunk: Any) -> Any:
-        losses, pull_back = jax.vjp(lambda x, w: loss_of(x, table if w is None else w, chunk[1]), chunk[0], trained)
-        d_hidden, d_table_here = pull_back(chunk[2])
-        return jax.tree.map(jnp.add, d_table, d_table_here), (losses, d_hidden)
-
-    zeros = jax.tree.map(jnp.zeros_like, trained)
-    d_table, (losses, d_hidden) = jax.lax.scan(add_chunk, zeros, (hidden, others, weights))
-    return ((losses * weights).sum(), losses), (d_table, d_hidden)
-
-
-def scale_gradients(grads: Any, factor: jax.Array) -> Any:
-    return jax.tree.map(lambda grad: (grad * factor).astype(grad.dtype), grads)
-
-
-_chunked.defvjp(_chunked_forward, lambda _, grads, d: (*scale_gradients(grads, d[0]), None, None))
 
 
 def kl(ours: tuple[jax.Array, Head], theirs: tuple[jax.Array, Head], weights_BT: Any, temperature: float) -> Any:
@@ -142,10 +119,6 @@ class Objective:
     def validate(self, *answers: Any) -> Metrics:
         """Each example's `val_loss`, which chooses the best checkpoint, and any other metrics."""
         return {"val_loss": answers[0].nll / answers[0].tokens}
-
-
-class NextToken(Objective):
-    pass
 
 
 class PairObjective(Objective):
@@ -211,5 +184,5 @@ class Grpo(Objective):
         return {"val_loss": -rewards[0], "val_reward": rewards[0]}
 
 
-OBJECTIVES = Registry("train.objective", "register_objective", NextToken, Dpo, Grpo)
+OBJECTIVES = Registry("train.objective", "register_objective", Dpo, Grpo, next_token=Objective)
 register_objective = OBJECTIVES.add

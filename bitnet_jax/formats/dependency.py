@@ -75,8 +75,8 @@ def fingerprint_of(stored: StoredModel) -> str:
             add(stored.table(tensor.name, rows))
     add([stored.gain(None, tensor.name) for tensor in outer_tensors(config, stored.vocab_size, "float")])
     for layer in range(config.layers):
-        add([stored.gain(layer, tensor.name) for tensor in block_tensors(config, "float")])
-        for tensor in block_tensors(config, "projection"):
+        add([stored.gain(layer, tensor.name) for tensor in block_tensors(config, "float", layer)])
+        for tensor in block_tensors(config, "projection", layer):
             latent, rounded = stored.projection(layer, tensor.name)
             add(rounded if latent is None else latent)  # Another machine may round a few weights the other way.
     if stored.adapters:

@@ -1,5 +1,6 @@
 """The MODEL `random:width=8192,layers=80,...`: a ternary model of any size, drawn a tensor at a time."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,20 @@ import numpy as np
 from bitnet_jax.backends.packed import PANEL_OUTPUTS, WORD_INPUTS, Packed, pack, words_shape
 from bitnet_jax.backends.tensors import block_tensors, outer_tensors, projection_shapes
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.architecture import LINEAR_SETTINGS
 from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.fields import Unquoted, build, convert, nearest
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.weights.latent import from_codes
-from bitnet_jax.weights.stored import Projection, StoredModel
+from bitnet_jax.weights.stored import Projection, StoredModel, by_expert
 
 PREFIX = "random:"
 _KEYS = (
     *("width", "layers", "heads", "kv_heads", "head_dim", "ffn", "context", "vocab", "seed"),
     *("activation", "tie_head", "sub_norms", "qk_norm", "scale_group", "table_group", "activation_bits"),
+    *("layer_types", "attention_gate", "rope_fraction", *LINEAR_SETTINGS),
+    *("experts", "experts_per_token", "shared_ffn", "rotation"),
 )
 _LOW_BITS = np.uint32(0x55555555)
 
@@ -27,8 +31,6 @@ def open_generated(origin: str) -> StoredModel:
     tokenizer = ByteTokenizer()
     config, vocab_size, seed, table_group = _parse(origin, tokenizer.vocab_size)
     shapes = projection_shapes(config)
-    if any(len(shape) > 2 for shape in shapes.values()):
-        raise InputError(f"{origin} can't draw the experts of the edited model. Train one for a step instead.")
     sizes = {
         each.name: each.shape for each in block_tensors(config, "float") + outer_tensors(config, vocab_size, "float")
     }
@@ -46,10 +48,10 @@ def open_generated(origin: str) -> StoredModel:
         codes = (values & 1) - (values >> 1 & 1)
         return (codes.reshape(-1, groups, table_group) * scale).reshape(values.shape)
 
-    def packed(layer: int, name: str) -> Packed:
-        inputs, outputs = shapes[name]
+    def packed_matrix(layer: int, name: str, expert: int | None) -> Packed:
+        inputs, outputs = shapes[name][-2:]
         panels, steps, _ = words_shape(inputs, outputs)
-        stream = np.random.PCG64([seed, layer + 1, list(shapes).index(name)])
+        stream = np.random.PCG64([seed, layer + 1, list(shapes).index(name), *[expert or 0] * (expert is not None)])
         words: Any = stream.random_raw((panels, steps, PANEL_OUTPUTS // 2)).view(np.uint32)
         for panel in words:  # A field of 3 becomes 1, which leaves half of the codes zero.
             panel ^= (panel & panel >> 1 & _LOW_BITS) << 1
@@ -60,16 +62,19 @@ def open_generated(origin: str) -> StoredModel:
         is_padded = inputs % WORD_INPUTS or outputs % PANEL_OUTPUTS
         return pack(Packed(words, scale).unpack(inputs)) if is_padded else Packed(words, scale)
 
-    def projection(layer: int, name: str) -> Projection:
-        weights = packed(layer, name).unpack(shapes[name][0])
+    def projection(layer: int, name: str, expert: int | None) -> Projection:
+        weights = packed_matrix(layer, name, expert).unpack(shapes[name][-2])
         return from_codes(
             np.asarray(weights.codes), np.asarray(weights.scale if config.scale_group else weights.scale[0, 0])
         )
 
     def gain(layer: int | None, name: str) -> np.ndarray:
-        return np.ones(sizes[name], np.float32)
+        if name.endswith("norm"):
+            return np.ones(sizes[name], np.float32)
+        drawn = np.random.PCG64([seed, (layer or 0) + 1, zlib.crc32(name.encode())]).random_raw(sizes[name]) / 2.0**63
+        return ((drawn - 1) * (3 / sizes[name][0]) ** 0.5).astype(np.float32)
 
-    readers = table, gain, projection
+    readers, packed = (table, gain, by_expert(config, projection)), by_expert(config, packed_matrix)
     return StoredModel(
         origin, config, vocab_size, tokenizer, *readers, stamp=origin, packed=packed, table_group=table_group
     )
@@ -81,13 +86,13 @@ def _scales(stream: np.random.PCG64, shape: tuple[int, ...], typical: float) -> 
 
 
 def _parse(origin: str, least_vocabulary: int) -> tuple[ModelConfig, int, int, int | None]:
-    values = {"context": "8192", "vocab": str(least_vocabulary), "seed": "0"}
+    values: dict[str, Any] = {"context": "8192", "vocab": str(least_vocabulary), "seed": "0"}
     try:
         for item in filter(None, origin.removeprefix(PREFIX).split(",")):
             key, _, value = map(str.strip, item.partition("="))
             if key not in _KEYS:
                 raise InputError(f"it has no key {key}. {nearest(key, _KEYS)}")
-            values[key] = Unquoted(value)
+            values[key] = value.split("+") if key == "layer_types" else Unquoted(value)
         vocab_size, seed = (convert(values.pop(key), int, key) for key in ("vocab", "seed"))
         if vocab_size < least_vocabulary or seed < 0:
             raise InputError(f"vocab must be at least {least_vocabulary}, and seed at least 0.")

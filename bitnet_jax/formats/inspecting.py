@@ -12,9 +12,9 @@ from bitnet_jax.data.chat_templates import BUILT_IN
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats import ollama
+from bitnet_jax.formats.architectures import architecture_name
 from bitnet_jax.formats.exporting.limits import check_exportable
-from bitnet_jax.formats.gguf.container import read_gguf
-from bitnet_jax.formats.names import architecture_of
+from bitnet_jax.formats.gguf.container import read_whole_gguf, split_names
 from bitnet_jax.formats.opening import LATENT_PREFIX
 from bitnet_jax.weights.stored import StoredModel
 
@@ -24,16 +24,19 @@ _FORMATS = {"transformers": "hf", "llama.cpp": "gguf", "Ollama": "ollama"}
 def inspect_model(model: StoredModel) -> dict[str, Any]:
     config, conventions = model.config, model.conventions
     renderer, path = Renderer(model.tokenizer, conventions), Path(model.origin.removeprefix(LATENT_PREFIX)).expanduser()
-    types = sorted({tensor.type for tensor in read_gguf(path)[1].values()}) if path.is_file() else None
-    files = filter(Path.is_file, (path, *path.rglob("*")))
+    types = sorted({tensor.type for tensor in read_whole_gguf(path)[1].values()}) if path.is_file() else None
+    files = filter(Path.is_file, (*(path.parent / name for name in split_names(path.name)), *path.rglob("*")))
     return {
         "model": model.origin,
         "checkpoint": model.checkpoint,
-        "architecture": architecture_of(config),
+        "architecture": architecture_name(config),
         **{name: getattr(config, name) for name in ("layers", "width", "ffn", "heads")},
         "kv_heads": config.kv_head_count,
         "head_dim": config.head_size,
         "activation": config.activation,
+        **({"layer_types": [*config.layer_types]} if config.layer_types else {}),
+        **({"experts": config.experts, "experts_per_token": config.experts_per_token} if config.experts else {}),
+        **({"rotation": config.rotation} if config.rotation else {}),
         "context": config.context,
         "vocab_size": model.vocab_size,
         "tokenizer": model.tokenizer.kind,
@@ -81,7 +84,7 @@ def _verdict(model: StoredModel, program: str, gguf_types: list[str] | None) -> 
     except InputError as error:
         return f"no: {str(error).splitlines()[:2][-1].strip()}"
     types = {*(gguf_types or ())}
-    if format == "gguf" and types and not types & {"I2_S", "PQ2_0"}:
+    if format == "gguf" and types and not types & {"I2_S", "PQ2_0", "PTQ1_0"}:
         return "yes, as it is" + " (Q2_0 needs a recent build)" * ("Q2_0" in types)
     verdict = f"yes, after export --format {format}" + " --merge" * bool(model.adapters and format != "ollama")
     lacking = types & {*ollama.lacking_types(config)} if format == "ollama" else None

@@ -1,11 +1,11 @@
-"""What transformers and llama.cpp call our architectures and our tensors."""
+"""What transformers and llama.cpp call our tensors, and the shapes that they give them."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from bitnet_jax.backends.tensors import block_tensors, outer_tensors
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.formats.architectures import architecture_of
 from bitnet_jax.weights.stored import MissingTensorError
 
 _NAMES = {
@@ -25,70 +25,43 @@ _NAMES = {
     "gate": ("mlp.gate_proj", "ffn_gate"),
     "up": ("mlp.up_proj", "ffn_up"),
     "down": ("mlp.down_proj", "ffn_down"),
+    "delta_qkv": ("linear_attn.in_proj_qkv", "attn_qkv"),
+    "delta_gate": ("linear_attn.in_proj_z", "attn_gate"),
+    "delta_output": ("linear_attn.out_proj", "ssm_out"),
+    "delta_beta/kernel": ("linear_attn.in_proj_b", "ssm_beta"),
+    "delta_decay/kernel": ("linear_attn.in_proj_a", "ssm_alpha"),
+    "delta_conv": ("linear_attn.conv1d", "ssm_conv1d"),
+    "delta_norm": ("linear_attn.norm", "ssm_norm"),
+    "dt_bias": ("linear_attn.dt_bias", "ssm_dt.bias"),
+    "a_log": ("linear_attn.A_log", "ssm_a"),
+    "router/kernel": ("mlp.gate", "ffn_gate_inp"),
+    "shared_router/kernel": ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    "shared_gate": ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    "shared_up": ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    "shared_down": ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
 }
-
-
-class Architecture(NamedTuple):
-    title: str
-    sub_norms: bool
-    qk_norm: bool
-
-    @property
-    def hf_class(self) -> str:
-        return f"{self.title}ForCausalLM"
-
-    @property
-    def settings(self) -> dict[str, bool]:
-        """Of ModelConfig."""
-        return {"sub_norms": self.sub_norms, "qk_norm": self.qk_norm}
-
-
-ARCHITECTURES = {
-    "bitnet": Architecture("BitNet", sub_norms=True, qk_norm=False),
-    "llama": Architecture("Llama", sub_norms=False, qk_norm=False),
-    "qwen3": Architecture("Qwen3", sub_norms=False, qk_norm=True),
-}
-GGUF_RELU2 = ("bitnet-b1.58", "bitnet-25")
-"""bitnet.cpp's names for `bitnet` with ReLU². The second is the older."""
-_LACKING = {
-    "moe|mixtral": "a mixture of experts",
-    "^qwen2": "biases in its attention",
-    "minicpm": "scalings of its embedding, residuals and logits",
-}
-
-
-def describe_unknown(name: object) -> str:
-    """For refusing an architecture: its name, what it would need if that is known, and those that load."""
-    needs = [f", with {need}" for pattern, need in _LACKING.items() if re.search(pattern, str(name).lower())]
-    return f"{name}{''.join(needs[:1])} ({', '.join(ARCHITECTURES)} load)"
-
-
-def gguf_architecture_of(config: ModelConfig) -> str:
-    return GGUF_RELU2[0] if config.activation == "relu2" else architecture_of(config)
-
-
-def architecture_of(config: ModelConfig) -> str:
-    """`check_exportable` refuses a block that has both kinds of norm."""
-    return "bitnet" if config.sub_norms else "qwen3" if config.qk_norm else "llama"
+_WITHOUT_SUFFIX = ("dt_bias", "a_log")
 
 
 class Part(NamedTuple):
-    """One of a model's tensors: a "table", a "gain" or a "projection". Both formats hold matrices [outputs, inputs]."""
+    """One of a model's tensors: a "table", a "gain" (any other floats) or a "projection".
+
+    Both formats hold matrices [outputs, inputs], and `shape` is in that order, after any axis for experts.
+    """
 
     kind: str
     layer: int | None
     name: str
     shape: tuple[int, ...]
 
+    @property
+    def experts(self) -> list[int | None]:
+        return [*range(self.shape[0])] if self.kind == "projection" and len(self.shape) > 2 else [None]
+
 
 def parts(config: ModelConfig, vocab_size: int) -> Iterator[Part]:
     """Those of the model's tensors that the formats have a name for."""
     return (part for part in _all_parts(config, vocab_size) if part.name in _NAMES)
-
-
-def matrices(config: ModelConfig, tensors: Mapping[str, Any], name_of: Callable[..., str], kind: str) -> list[Any]:
-    """A file's tensors of one kind. `name_of` is `hf_name` or `gguf_name`."""
-    return [tensors[name_of(part.layer, part.name)] for part in parts(config, 1) if part.kind == kind]
 
 
 def unnamed_tensors(config: ModelConfig) -> list[str]:
@@ -98,18 +71,21 @@ def unnamed_tensors(config: ModelConfig) -> list[str]:
 def _all_parts(config: ModelConfig, vocab_size: int) -> Iterator[Part]:
     yield from (Part("table", None, each.name, each.shape) for each in outer_tensors(config, vocab_size, "table"))
     yield from (Part("gain", None, each.name, each.shape) for each in outer_tensors(config, vocab_size, "float"))
-    gains, projections = block_tensors(config, "float"), block_tensors(config, "projection")
+    kinds = ("gain", block_tensors(config, "float")), ("projection", block_tensors(config, "projection"))
     for layer in range(config.layers):
-        yield from (Part("gain", layer, each.name, each.shape) for each in gains)
-        yield from (Part("projection", layer, each.name, each.shape[::-1]) for each in projections)
+        for kind, tensors in kinds:
+            held = (each for each in tensors if layer in each.layers)
+            yield from (Part(kind, layer, each.name, (*each.shape[:-2], *each.shape[:-3:-1])) for each in held)
 
 
-def hf_name(layer: int | None, name: str, suffix: str = "weight") -> str:
-    return ("" if layer is None else f"model.layers.{layer}.") + f"{_names(name)[0]}.{suffix}"
+def hf_name(layer: int | None, name: str, suffix: str = "weight", expert: int | None = None) -> str:
+    own = _names(name)[0] if expert is None else _names(name)[0].replace("mlp.", f"mlp.experts.{expert}.")
+    return ("" if layer is None else f"model.layers.{layer}.") + own + f".{suffix}" * (name not in _WITHOUT_SUFFIX)
 
 
-def gguf_name(layer: int | None, name: str, suffix: str = "weight") -> str:
-    return ("" if layer is None else f"blk.{layer}.") + f"{_names(name)[1]}.{suffix}"
+def gguf_name(config: ModelConfig, layer: int | None, name: str, suffix: str = "weight") -> str:
+    own = architecture_of(config).gguf_names.get(name, _names(name)[1])
+    return ("" if layer is None else f"blk.{layer}.") + own + f".{suffix}" * (name not in _WITHOUT_SUFFIX)
 
 
 def stored_as(tensors: Mapping[str, Any], stored_name: str) -> Any:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.data.rendering.renderer import Renderer
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.architectures import architecture_name
 from bitnet_jax.formats.gguf.container import TQ_TYPES
-from bitnet_jax.formats.names import architecture_of
 from bitnet_jax.formats.sampling import OPTIONS
 from bitnet_jax.weights.stored import StoredModel
 
@@ -35,7 +35,7 @@ class Frame(NamedTuple):
 
 def has_own_engine(config: ModelConfig) -> bool:
     """Before 0.30, Ollama runs Qwen3 without llama.cpp: with no adapters or ternary types, and Qwen's tokenizer."""
-    return architecture_of(config) == "qwen3"
+    return architecture_name(config).startswith("qwen3")
 
 
 def lacking_types(config: ModelConfig) -> tuple[str, ...]:

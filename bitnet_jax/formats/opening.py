@@ -96,12 +96,13 @@ def _find(origin: str, checkpoint: str | int) -> RunFolder | Path | None:
         if folder.root.local is None:
             raise InputError(f"{origin} has no run.json, and only a run is read from a bucket. Copy it to a disk.")
     path = Path(origin).expanduser()
-    # If its first part is a folder here, it is a mistyped path such as runs/name, and not a Hub name.
-    name = None if path.exists() or (path.parts and Path(path.parts[0]).is_dir()) else HUB_NAME.fullmatch(origin)
-    if not (is_generated or name or path.exists()):
-        raise InputError(f"{origin} doesn't exist. {_CHOICES}")
-    if path.is_dir() and not ((path / CONFIG_FILE).exists() or (path / peft.ADAPTER_CONFIG).exists()):
-        raise InputError(f"{origin} has no run.json or {CONFIG_FILE}. {_CHOICES}")
+    if not is_generated:
+        # If its first part is a folder here, it is a mistyped path such as runs/name, and not a Hub name.
+        name = None if path.exists() or (path.parts and Path(path.parts[0]).is_dir()) else HUB_NAME.fullmatch(origin)
+        if not (name or path.exists()):
+            raise InputError(f"{origin} doesn't exist. {_CHOICES}")
+        if path.is_dir() and not ((path / CONFIG_FILE).exists() or (path / peft.ADAPTER_CONFIG).exists()):
+            raise InputError(f"{origin} has no run.json or {CONFIG_FILE}. {_CHOICES}")
     if checkpoint != "best":
         raise InputError(f"{origin} isn't a run, so it has no checkpoint {checkpoint}. Leave that out.")
     return None if is_generated else (download(name) if name else path).absolute()

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from bitnet_jax.backends.tensors import init_params
+from bitnet_jax.backends.tensors import init_params, layers_with
 from bitnet_jax.config import Config, DataConfig, ModelConfig, flatten
 from bitnet_jax.config.data import READING_KEYS
 from bitnet_jax.config.schema import COMPUTE_SETTINGS
@@ -114,13 +114,14 @@ def from_params(origin: str, config: Config, form: str, params: Tree, tokenizer:
     def gain(layer: int | None, name: str) -> np.ndarray:
         if (array := by_name.get(name if layer is None else f"blocks/{name}")) is None:
             raise MissingTensorError(name)
-        return array if layer is None else array[layer]
+        return array if layer is None else array[layers_with(model, name).index(layer)]
 
     def projection(layer: int, name: str) -> Projection:
         latent_IO = gain(layer, f"{name}/kernel")
         if model.is_float(layer, name):
             return Projection(latent_IO, None)
-        learned = jax.tree.map(lambda stacked: stacked[layer], entries(params["blocks"], name).get("quantizer", {}))
+        row = layers_with(model, name).index(layer)
+        learned = jax.tree.map(lambda stacked: stacked[row], entries(params["blocks"], name).get("quantizer", {}))
         return from_latent(latent_IO, Quantizer.of(model), learned)
 
     model = _as_stored(config.model)

@@ -5,8 +5,8 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.architecture import FULL_ATTENTION, LINEAR_ATTENTION, LINEAR_SETTINGS, shortest_pattern
 from bitnet_jax.config.checks import check_model
 from bitnet_jax.config.fields import build
 from bitnet_jax.data.rendering.conventions import Conventions
@@ -61,6 +62,15 @@ class Tensor:
             if file.readinto(content) != content.size or stamp_of(self.path) != self.stamp:
                 raise InputError(f"{self.path} changed while it was being read. Try again once it is complete.")
         return content
+
+    def split(self, shapes: Sequence[tuple[int, ...]]) -> "list[Tensor]":
+        """Its rows, as consecutive matrices."""
+        row_bytes = self.size // math.prod(self.shape[:-1])
+        starts = itertools.accumulate((rows * row_bytes for rows, _ in shapes), initial=self.offset)
+        return [
+            replace(self, shape=own, offset=at, size=own[0] * row_bytes)
+            for own, at in zip(shapes, starts, strict=False)
+        ]
 
     def values(self, rows: slice = slice(None)) -> np.ndarray:
         """In the file's own type, and unchecked."""
@@ -157,6 +167,7 @@ def model_config(
         except InputError as error:
             raise InputError(f"{origin} has an invalid {theirs}: {error} Correct it.") from error
     settings = {ours: values[theirs] for ours, theirs in keys.items()} | known
+    settings = _without_unused(settings, origin)
     config = build(ModelConfig, settings)
     if config.heads_fill_width and config.head_size % 2 == 0:
         config = build(ModelConfig, settings | {"head_dim": None})
@@ -166,9 +177,31 @@ def model_config(
         raise InputError(f"{origin} has sizes that don't fit together: {error}") from error
     for ours in ("width", "ffn", "heads", "head_dim"):
         checked_size(origin, keys[ours], config.resolved[ours])
+    if config.is_hybrid:
+        checked_size(origin, "size of linear attention", config.linear_sizes.channels)
     if config.layers > tensor_count:
         raise InputError(f"{origin} states {config.layers} layers and has {tensor_count} tensors. Get a complete copy.")
     return config
+
+
+def layer_types_by_interval(layers: int, interval: int) -> list[str]:
+    """Every `interval`th layer has full attention."""
+    return [LINEAR_ATTENTION if (layer + 1) % interval else FULL_ATTENTION for layer in range(min(layers, MAX_SIZE))]
+
+
+def _without_unused(settings: dict[str, Any], origin: str) -> dict[str, Any]:
+    """A file lists each layer's type, and states the sizes of linear attention even if no layer has it."""
+    if "layer_types" not in settings:
+        return settings
+    types = list(settings["layer_types"])
+    if len(types) != settings["layers"]:
+        raise InputError(f"{origin} states {settings['layers']} layers and {len(types)} layer types. Correct it.")
+    if others := set(types) - {FULL_ATTENTION, LINEAR_ATTENTION}:
+        raise unsupported(origin, f"the layer type {min(others)}")
+    unused = LINEAR_SETTINGS * (LINEAR_ATTENTION not in types)
+    return {name: value for name, value in settings.items() if name not in unused} | {
+        "layer_types": shortest_pattern(types)
+    }
 
 
 def check_vocabulary(origin: str, rows: int, tokenizer: Tokenizer, conventions: Conventions) -> None:

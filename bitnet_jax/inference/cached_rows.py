@@ -1,7 +1,7 @@
 """A batch of sequences with their KV caches, fed to the decoder in chunks of a few fixed shapes."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from bitnet_jax.core.model import Tree
 from bitnet_jax.data.batch import starts_of
 from bitnet_jax.inference.decoder import UNWRITTEN, Burst, Chunk, Decoder, Written
 from bitnet_jax.inference.sampling import Sampler
+from bitnet_jax.inference.snapshots import Snapshots
 
 # Each shape compiles once, whatever the lengths of the prompts.
 SHORT_CHUNK, LONG_CHUNK, ACCELERATOR_CHUNK = 16, 128, 512
@@ -70,6 +71,7 @@ class CachedRows:
             decoder, batch, self.slots
         )
         self._held: list[list[int]] = [[] for _ in range(batch)]
+        self._snapshots = Snapshots(self._caches, batch) if routes.recurrent_states(self._caches) else None
 
     def has_room(self, tokens: int) -> bool:
         return _slots(self._decoder, tokens) <= self.slots
@@ -127,7 +129,7 @@ class CachedRows:
         # A few short chunks cost less than a long one's padding, but one row alone wouldn't keep an accelerator busy.
         short_enough = 4 * SHORT_CHUNK if self._decoder.on_cpu or self.batch > 1 else 1
 
-        def advance(starts: dict[int, int], batch: int, length: int) -> Iterator[HiddenStates]:
+        def advance(starts: dict[int, int], batch: int, length: int, rows: Any = rows) -> Iterator[HiddenStates]:
             chunk = self._chunk(rows, starts, batch, length)
             for index in starts:
                 self._held[index] = []  # Stays so if Ctrl-C interrupts the call.
@@ -142,6 +144,12 @@ class CachedRows:
 
         for index, row in enumerate(rows):
             start = self._reuse(index, row[: wanted_from[index]]) if row else 0
+            if self._snapshots and row and not start == len(row) == len(self._held[index]):
+                restored = self._restore(self._snapshots, index, start)
+                length = long_chunk if start - restored > short_enough else min(SHORT_CHUNK, long_chunk)
+                for at in range(restored, start, length):
+                    yield from advance({index: at}, 1, length, {index: row[:start]})
+                self._snapshots.take(index, row[:start], self._caches)
             while len(row) - start > short_enough:
                 yield from advance({index: start}, 1, long_chunk)
                 start += long_chunk
@@ -160,8 +168,19 @@ class CachedRows:
             if most - own > SHORT_CHUNK:
                 self._held[index] = []
                 self._caches = self._decoder.copy_row(source, index, self._caches)
+                if self._snapshots:
+                    self._snapshots.copy_row(source, index)
                 self._held[index], own = self._held[source], most
         return own
+
+    def _restore(self, snapshots: Snapshots, index: int, start: int) -> int:
+        """Takes the row's recurrent states back to `start` or earlier. Returns their position."""
+        if start == len(held := self._held[index]):
+            return start
+        self._held[index] = []
+        position, self._caches = snapshots.restore(index, held[:start], self._caches)
+        self._held[index] = held[:position]
+        return position
 
     def _shared(self, held: list[int], tokens: list[int]) -> int:
         # A ring buffer that has wrapped has overwritten the keys that an earlier position needs.

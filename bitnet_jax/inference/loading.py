@@ -96,8 +96,9 @@ def pack_model(
     def layer(index: int) -> Tree:
         params = block_params(
             config,
+            index,
             lambda tensor: stored.gain(index, tensor.name),
-            lambda tensor: per_matrix(ready, stored.projection(index, tensor.name)),
+            lambda tensor: ready(stored.projection(index, tensor.name)),
         )
         return jax.device_put(with_entries(params, "adapter", adapters_of(stored, index)), device)
 
@@ -148,7 +149,7 @@ def _opening_id(stored: StoredModel) -> int:
 def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Packed | Quantized | Dense:
     ternary = projection.ternary
     if ternary is not None and fits_two_bits(Grid.of(ternary.codes)):
-        words, scale = pack(ternary)
+        words, scale = per_matrix(pack, ternary)
         if ternary.groups > 1 and float_type != "float32":
             # Decoding is bound by what it reads, and a float32 scale for each 64 inputs would add a quarter.
             scale = narrowed(scale)
@@ -157,10 +158,10 @@ def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Pack
     if ternary is not None and config.activation_bits:
         return ternary
     if ternary is not None and ternary.groups == 1:
-        codes_IO, scale = ternary
-        return Dense(np.ascontiguousarray(codes_IO.T), scale.reshape(-1) * np.ones(codes_IO.shape[1], np.float32))  # type: ignore[arg-type]
-    values_OI = np.ascontiguousarray(effective_weights(projection).T, jnp.dtype(float_type))
-    return Dense(values_OI, np.ones(len(values_OI), np.float32))  # type: ignore[arg-type]
+        values_OI = np.ascontiguousarray(np.swapaxes(ternary.codes, -1, -2))
+        return Dense(values_OI, ternary.scale[..., 0, :] * np.ones(values_OI.shape[:-1], np.float32))  # type: ignore[arg-type]
+    values_OI = np.ascontiguousarray(effective_weights(projection).mT, jnp.dtype(float_type))
+    return Dense(values_OI, np.ones(values_OI.shape[:-1], np.float32))  # type: ignore[arg-type]
 
 
 def _table(stored: StoredModel, name: str, dtype: str) -> Dense | PackedTable:

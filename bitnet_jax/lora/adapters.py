@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bitnet_jax.backends.grid import TERNARY, grid_of
-from bitnet_jax.backends.tensors import projection_shapes
+from bitnet_jax.backends.tensors import layer_of, layers_with, projection_shapes
 from bitnet_jax.config import LoraConfig, ModelConfig
-from bitnet_jax.core.model import Tree, entries, with_entries
+from bitnet_jax.core.model import Layer, Tree, entries, layer_at, with_entries
 from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.errors import InputError
 from bitnet_jax.lora import ternary
@@ -43,16 +43,14 @@ def init_adapters(model: ModelConfig, lora: LoraConfig, key: jax.Array) -> Tree:
         )
     # One draw, as each takes half a second to compile.
     rows = sum(math.prod(shape[:-1]) for shape in shapes.values())
-    drawn_LIR, pairs = jax.random.uniform(key, (model.layers, rows, lora.rank), jnp.float32, -1, 1), {}
+    drawn_LIR, pairs, changes = jax.random.uniform(key, (model.layers, rows, lora.rank), jnp.float32, -1, 1), {}, {}
     for name, (*experts, inputs, outputs) in shapes.items():
         a_LIR, drawn_LIR = jnp.split(drawn_LIR, [math.prod(experts) * inputs], axis=1)
-        b_LRO = jnp.zeros((model.layers, *experts, lora.rank, outputs), jnp.float32)
-        pairs[name] = a_LIR.reshape(model.layers, *experts, inputs, -1) * inputs**-0.5, b_LRO
-    if not lora.ternary:
-        return as_params(pairs)
-    scales = {name: (*shape[:-2], *Quantizer.of(model).scale_shape(*shape[-2:])) for name, shape in shapes.items()}
-    changes = {name: jnp.zeros((model.layers, *shape), jnp.float32) for name, shape in scales.items()}
-    return {"blocks": with_entries(as_params(pairs)["blocks"], "scale_change", changes)}
+        stack = len(layers_with(model, name)), *experts
+        b_LRO = jnp.zeros((*stack, lora.rank, outputs), jnp.float32)
+        pairs[name] = a_LIR[: stack[0]].reshape(*stack, inputs, -1) * inputs**-0.5, b_LRO
+        changes[name] = jnp.zeros((*stack, *Quantizer.of(model).scale_shape(inputs, outputs)), jnp.float32)
+    return {"blocks": with_entries(as_params(pairs)["blocks"], "scale_change", changes if lora.ternary else {})}
 
 
 def check_ternary(model: ModelConfig, lora: LoraConfig) -> None:
@@ -65,8 +63,10 @@ def check_ternary(model: ModelConfig, lora: LoraConfig) -> None:
         raise InputError(f"lora.ternary can't adapt {floats[0]}, which is float. Set lora.targets=[{others}].")
 
 
-def layer_of(params: Tree, index: Any) -> Tree:
-    return jax.tree.map(lambda stacked: stacked[index], params)
+def adapters_at(config: ModelConfig, params: Tree, layer: Layer | int) -> Tree:
+    return {
+        "blocks": layer_of(config, params["blocks"], layer if isinstance(layer, Layer) else layer_at(config, layer))
+    }
 
 
 def scaled_pairs(layer: Tree, lora: LoraConfig) -> Tree:
@@ -100,4 +100,6 @@ def continued(fresh: Tree, lora: LoraConfig, trained: Tree, trained_with: LoraCo
 
 
 def adapters_of(stored: StoredModel, layer: int) -> Tree:
-    return scaled_pairs(layer_of(stored.adapters.params, layer), stored.adapters.lora) if stored.adapters else {}
+    if stored.adapters is None:
+        return {}
+    return scaled_pairs(adapters_at(stored.config, stored.adapters.params, layer), stored.adapters.lora)

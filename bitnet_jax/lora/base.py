@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from bitnet_jax.backends.packed import FrozenTable
-from bitnet_jax.backends.tensors import Tensor
-from bitnet_jax.config import StreamingConfig
-from bitnet_jax.core.model import Tree
+from bitnet_jax.backends.tensors import Tensor, one_of_each_kind
+from bitnet_jax.config import ModelConfig, StreamingConfig
+from bitnet_jax.core.model import Tree, layer_at
 from bitnet_jax.lora.identity import identity_of, read_base
 from bitnet_jax.lora.streaming.disk import DiskReader
 from bitnet_jax.lora.streaming.layout import LayerLayout, page_aligned
@@ -33,15 +33,16 @@ class Base:
     layers: Layers
     path: dict[str, Any]
     """How the layers really come: their tier, and from a disk the drives and the kind of I/O."""
-    first_layer: Callable[[], Tree]
+    read_layer: Callable[[int], Tree]
     layout: LayerLayout | None = None
 
     def close(self) -> None:
         self.layers.close()
 
-    def without_reads(self, layers: int) -> "Base":
-        """Closes this base. The result is only for timing: its first layer stands for them all."""
-        resident = Resident([self.first_layer()] * layers)
+    def without_reads(self, config: ModelConfig) -> "Base":
+        """Closes this base. The result is only for timing: the first layer of a kind stands for them all."""
+        first = {layer.kind: self.read_layer(layer.index) for layer in one_of_each_kind(config)}
+        resident = Resident([first[layer_at(config, index).kind] for index in range(config.layers)])
         self.close()
         return dataclasses.replace(self, layers=resident)
 
@@ -73,15 +74,15 @@ def open_layers(
     held: list[Any] = []
     layers: Layers
 
-    def place(block: np.ndarray) -> Tree:
-        return jax.block_until_ready(jax.device_put(layout.view(block), sharding))
+    def place(index: int, block: np.ndarray) -> Tree:
+        return jax.block_until_ready(jax.device_put(layout.view(index, block), sharding))
 
     if config.tier == "resident":
-        identity = read_base(stored, lambda _, layer: held.append(place(layout.join(layer))))
-        layers, first_layer = Resident(held), lambda: held[0]
+        identity = read_base(stored, lambda index, layer: held.append(place(index, layout.join(index, layer))))
+        layers, read_layer = Resident(held), lambda index: held[index]
     else:
         if store is None:
-            identity = read_base(stored, lambda _, layer: held.append(layout.join(layer)))
+            identity = read_base(stored, lambda index, layer: held.append(layout.join(index, layer)))
             read: Callable[[int, np.ndarray], np.ndarray] = lambda index, _: held[index]  # noqa: E731
         else:
             reader = DiskReader(store, config)
@@ -92,12 +93,14 @@ def open_layers(
                 "io": reader.io,
                 "simulated_mb_per_second": config.simulated_mb_per_second,
             }
-        layers = ReadAhead(lambda *into: place(read(*into)), count, layout.size, config.pool_size, config.drives)
-        first_layer = lambda: place(read(0, page_aligned(layout.size)))  # noqa: E731
+        layers = ReadAhead(
+            lambda *into: place(into[0], read(*into)), count, layout.size, config.pool_size, config.drives
+        )
+        read_layer = lambda index: place(index, read(index, page_aligned(layout.size)))  # noqa: E731
     pool = "" if config.tier == "resident" else f", through {config.pool_size} buffer(s)"
     size = format_bytes(layout.size) + (f" in {layout.float_type}" if stored.config.weights == "float" else "")
     log.info("Base: %d frozen layers of %s, %s%s.", count, size, describe_path(path), pool)
-    return Base(identity, {}, layers, path, first_layer, layout)
+    return Base(identity, {}, layers, path, read_layer, layout)
 
 
 def describe_path(path: dict[str, Any]) -> str:

@@ -61,10 +61,10 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
 
     def read_layer(index: int) -> Tree:
         # Stored fingerprints have the sub-norms last.
-        tensors = sorted(block_tensors(config, "float"), key=lambda tensor: "sub_norm" in tensor.name)
+        tensors = sorted(block_tensors(config, "float", index), key=lambda tensor: "sub_norm" in tensor.name)
         gains = {tensor: np.asarray(stored.gain(index, tensor.name), np.float32) for tensor in tensors}
         floats.update(b"".join(map(_bytes, gains.values())))
-        return block_params(config, gains.__getitem__, partial(read_packed, index))
+        return block_params(config, index, gains.__getitem__, partial(read_packed, index))
 
     for index in range(config.layers):
         take_layer(index, read_layer(index))

@@ -12,7 +12,7 @@ from bitnet_jax.config import ModelConfig
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.core.quant import Quantized, Quantizer
 from bitnet_jax.lora import ternary
-from bitnet_jax.lora.adapters import as_pairs, layer_of, ternary_adapter
+from bitnet_jax.lora.adapters import adapters_at, as_pairs, ternary_adapter
 from bitnet_jax.weights.latent import effective_weights, from_latent, latent_weights
 from bitnet_jax.weights.stored import Projection, StoredModel
 
@@ -47,7 +47,7 @@ def merged_ternary(model: StoredModel) -> StoredModel:
         base = model.projection(layer, name)
         if name not in lora.targets:
             return base
-        adapter = ternary_adapter(layer_of(params, layer), name)
+        adapter = ternary_adapter(adapters_at(model.config, params, layer), name)
         return Projection(None, jax.device_get(_rounded(name, lora.scale, layer, base.ternary, adapter)))
 
     return _without_adapters(model, projection=projection, merged_adapters=model.adapters)
@@ -78,9 +78,9 @@ def base_of(model: StoredModel) -> StoredModel:
 def _change(model: StoredModel, layer: int, name: str) -> np.ndarray:
     """In float64 first, so that the order of a library's sums doesn't show in a fingerprint."""
     assert model.adapters
-    if name not in (pairs := as_pairs(model.adapters.params)):
+    if name not in (pairs := as_pairs(adapters_at(model.config, model.adapters.params, layer))):
         return np.zeros((), np.float32)
-    a_IR, b_RO = (np.asarray(stacked[layer], np.float64) for stacked in pairs[name])
+    a_IR, b_RO = (np.asarray(each, np.float64) for each in pairs[name])
     return (a_IR @ (b_RO * model.adapters.lora.scale)).astype(np.float32)
 
 

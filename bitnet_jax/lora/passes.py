@@ -17,11 +17,12 @@ import optax
 
 from bitnet_jax.backends import routes
 from bitnet_jax.backends.attach import Accelerated
+from bitnet_jax.backends.tensors import rows_in_stacks
 from bitnet_jax.core.model import Layer, Positions, Tree, layer_at, locate, stack_sown
 from bitnet_jax.core.objectives import Batch, Objective
 from bitnet_jax.core.step import SOWN, sown_values
 from bitnet_jax.data.batch import with_target
-from bitnet_jax.lora.adapters import layer_of
+from bitnet_jax.lora.adapters import adapters_at
 from bitnet_jax.lora.base import Base
 from bitnet_jax.lora.streaming.layout import widened
 
@@ -84,7 +85,7 @@ class LayerwisePasses:
         states = [self.embed(base.tables, *each) for each in inputs]
         with closing(base.layers.visit([*range(last), *range(last, -1, -1)])) as visits:
             for visit, (index, weights) in enumerate(visits):
-                forward = partial(self.forward, weights, adapters, layer_at(self._model.config, index))
+                forward = partial(self.forward, weights, adapters, layer := layer_at(self._model.config, index))
                 if visit <= last:
                     saved.append(list(states))
                     for place, each in enumerate(inputs):
@@ -99,7 +100,7 @@ class LayerwisePasses:
                     for place, kept in enumerate(saved.pop()):
                         kept = forward(*inputs[place], kept)[2] if recompute else kept
                         grads, states[place] = jax.block_until_ready(
-                            self.backward(grads, weights, index, kept, states[place])
+                            self.backward(grads, weights, layer, kept, states[place])
                         )
                 jax.block_until_ready(states)
         return values, grads
@@ -131,22 +132,27 @@ class LayerwisePasses:
         return (y_BTD, jnp.float32(sown_values(sown)[0])), sown
 
     def _prediction(self, weights: Tree, adapters: Tree, layer: Layer, batch: Batch, x_BTD: jax.Array) -> jax.Array:
-        return self._layer(widened(weights), layer, batch, None, layer_of(adapters, layer.index), x_BTD)[0][0]
+        return self._layer(
+            widened(weights), layer, batch, None, adapters_at(self._model.config, adapters, layer), x_BTD
+        )[0][0]
 
     def _forward(self, weights: Tree, adapters: Tree, layer: Layer, batch: Batch, key: Any, x_BTD: jax.Array) -> Any:
         run = partial(self._layer, weights := widened(weights), layer, batch, key)
-        (y_BTD, _), pull_back, sown = jax.vjp(run, layer_of(adapters, layer.index), x_BTD, has_aux=True)
+        (y_BTD, _), pull_back, sown = jax.vjp(
+            run, adapters_at(self._model.config, adapters, layer), x_BTD, has_aux=True
+        )
         return y_BTD, sown, Residuals.of(pull_back, weights)
 
-    def _backward(self, grads: Tree, weights: Tree, index: int, kept: Residuals, d_outputs: Any) -> tuple[Tree, Any]:
-        d_own, d_BTD = kept.pull_back(widened(weights), d_outputs)
+    def _backward(self, grads: Tree, weights: Tree, layer: Layer, kept: Residuals, d_outputs: Any) -> tuple[Tree, Any]:
+        (d_own, d_BTD), placement = kept.pull_back(widened(weights), d_outputs), self._model.placement
 
-        def add(stacked: jax.Array, own: jax.Array) -> jax.Array:
-            return self._model.placement.everywhere(
-                jax.lax.dynamic_update_index_in_dim(stacked, stacked[index] + own, index, 0)
-            )
+        def add(row: Any, stacked: jax.Array, own: jax.Array) -> jax.Array:
+            return placement.everywhere(jax.lax.dynamic_update_index_in_dim(stacked, stacked[row] + own, row, 0))
 
-        return jax.tree.map(add, grads, d_own), (self._model.placement.activations(d_BTD), d_outputs[1])
+        rows, blocks = rows_in_stacks(self._model.config, layer), dict(grads["blocks"])
+        for name, own in d_own["blocks"].items():
+            blocks[name] = jax.tree.map(partial(add, rows[name]), blocks[name], own)
+        return {"blocks": blocks}, (placement.activations(d_BTD), d_outputs[1])
 
     def _features(self, tables: Tree, batch: Batch, key: Any, x_BTD: jax.Array) -> Any:
         def finish(model: Accelerated) -> Any:

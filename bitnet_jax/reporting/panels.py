@@ -12,6 +12,7 @@ from bitnet_jax.reporting.style import distinct_colour
 
 _FIRST, _SECOND = distinct_colour(0), distinct_colour(1)
 _LEAST_POINTS_TO_ZOOM = 3
+_ELEMENT = re.compile(r"(metrics/.*)/\d+")
 _USUAL = re.compile(
     r"step|loss|learning_rate|grad_norm|loss_scale|skipped_updates|tokens_seen|mfu|peak_memory_bytes|weight_bytes_read"
     r"|(tokens|model_flops)_per_second|(step_time|data_wait|weight_wait)\w*_ms|(ternary|task)/.*"
@@ -85,9 +86,27 @@ def further_metrics(runs: Sequence[RecordedRun]) -> str:
         "answer_tokens": "Tokens in an answer",
         "cut_off": "Answers cut off",
         "accuracy": "Training pairs ranked right",
+        "losses/feed_forward/balance": "Balance loss",
+        "metrics/feed_forward/busiest_load": "Load of a layer's busiest expert",
+        "metrics/feed_forward/load": "Each expert's load, averaged over the layers",
     }
-    titles |= {key: key for run in runs for key in run.curves if key not in titles and not _USUAL.fullmatch(key)}
-    return grid((line_chart(title, run_lines(runs, key)) for key, title in titles.items()), wide=True)
+    keys = dict.fromkeys(key for run in runs for key in run.curves if not _USUAL.fullmatch(key))
+    # A single run draws the elements of an array together.
+    arrays = {key: found[1] for key in keys if len(runs) == 1 and (found := _ELEMENT.fullmatch(key))}
+    shown = [key for key in dict.fromkeys([*titles, *keys]) if key not in arrays]
+    charts = [line_chart(titles.get(key, key), run_lines(runs, key)) for key in shown]
+    for array in dict.fromkeys(arrays.values()):
+        charts.append(
+            _elements_chart(titles.get(array, array), runs[0], [key for key in arrays if arrays[key] == array])
+        )
+    return grid(charts, wide=True)
+
+
+def _elements_chart(title: str, run: RecordedRun, keys: list[str]) -> str:
+    by_index = sorted((int(key.rpartition("/")[2]), key) for key in keys)
+    lines = [Line(str(at), run.curves[key], distinct_colour(at), first_step=run.first_step) for at, key in by_index]
+    has_legend = len({line.colour for line in lines}) == len(lines)
+    return line_chart(title, lines, key=legend([(line.label, line.colour) for line in lines]) * has_legend)
 
 
 def optimization(runs: Sequence[RecordedRun]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from bitnet_jax.config import Config
 from bitnet_jax.config.plugins import is_shipped
+from bitnet_jax.core.model import LAYER_TYPES
 from bitnet_jax.core.objectives import OBJECTIVES
 from bitnet_jax.core.quant import QUANTIZERS
 from bitnet_jax.system.version import __version__
@@ -18,7 +19,7 @@ from bitnet_jax.training.optimizers import OPTIMIZERS
 from bitnet_jax.training.rewards import REWARDS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_FILES = """core/**/*.py quantizers.py data/pipeline.py
+_FILES = """core/**/*.py architectures/*.py quantizers.py data/pipeline.py
     training/optimizers.py training/recipe_step.py training/examples/*.py training/rewards.py"""
 
 Code = dict[str, Any]
@@ -29,7 +30,8 @@ def code_of(config: Config) -> Code:
     files = sorted(file for pattern in _FILES.split() for file in _PACKAGE.glob(pattern))
     parts = {file.relative_to(_PACKAGE).as_posix(): _syntax(file) for file in files}
     names = config.model.quantizer, config.optimizer.name, config.train.objective, config.grpo.reward
-    for registry, name in zip((QUANTIZERS, OPTIMIZERS, OBJECTIVES, REWARDS), names, strict=True):
+    layer_types = ((LAYER_TYPES, name) for name in config.model.layer_types)
+    for registry, name in (*zip((QUANTIZERS, OPTIMIZERS, OBJECTIVES, REWARDS), names, strict=True), *layer_types):
         if name and not is_shipped(definition := registry.named(name)):
             parts[f"the plug-in {name}"] = _bytecode(definition, definition.__module__, ())
     hashes = {name: hashlib.sha256(ascii(part).encode()).hexdigest()[:16] for name, part in parts.items()}

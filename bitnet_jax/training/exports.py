@@ -12,7 +12,7 @@ from bitnet_jax.errors import InputError
 from bitnet_jax.formats import StoredModel
 from bitnet_jax.formats.exporting.destination import checked_destination
 from bitnet_jax.formats.exporting.export import export
-from bitnet_jax.formats.exporting.limits import check_exportable
+from bitnet_jax.formats.exporting.limits import check_exportable, check_peft
 from bitnet_jax.formats.opening import open_model
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.lock import Lock
@@ -31,6 +31,8 @@ def check(config: Config, tokenizer: Tokenizer | None) -> None:
     for format in config.run.export:
         try:
             check_exportable(config.model, tokenizer, format)
+            if format == "peft":
+                check_peft(config.model, config.lora)
         except InputError as error:
             raise InputError(f"{error}\nChange that, or take {format} out of run.export.") from error
 

@@ -1,6 +1,7 @@
 """LoRA in the training loop: opening the base, the memory that a step needs, the step and the validation."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 
 from bitnet_jax.backends.packed import FrozenTable
 from bitnet_jax.backends.placement import BATCH_AXES
+from bitnet_jax.backends.tensors import one_of_each_kind
 from bitnet_jax.core.model import Tree, layer_at
 from bitnet_jax.core.objectives import Batch
 from bitnet_jax.core.step import Step, StepMetrics, TrainState
@@ -88,11 +90,9 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layer
         config.model, plan.vocab_size, lambda tensor: like(tensor.shape), lambda tensor: FrozenTable(like(tensor.shape))
     )
     tables, layout = tables or {"params": outer}, layout or LayerLayout(config.model)
-    weights = jax.tree.map(lambda leaf: like(leaf.shape, leaf.dtype), layout.shapes)
     key = like((), jax.random.key(0).dtype)
     update = jit(plan.step.update, donate_argnums=0, out_shardings=(plan.state_shardings, placement.sharding()))
-    forward = passes.forward.trace(weights, state.params, layer_at(config.model, 0), tokens, key, x)
-    programs = [forward.lower().compile()]
+    programs, by_kind, kept_bytes, matmuls = [], {}, 0, Counter[str]()
 
     def placed(shapes: Any, shardings: Any) -> Any:
         def place(leaf: Any, sharding: Any) -> Any:
@@ -100,23 +100,29 @@ def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: Layer
 
         return jax.tree.map(place, shapes, shardings)
 
-    _, sown, kept = placed(forward.out_info, programs[0].output_shardings)
-    head = passes.head.trace(tables, tokens, key, x, [sown] * config.model.layers, like(()))
+    for layer in one_of_each_kind(config.model):
+        weights = jax.tree.map(lambda leaf: like(leaf.shape, leaf.dtype), layout.shapes(layer.index))
+        forward = passes.forward.trace(weights, state.params, layer, tokens, key, x)
+        programs.append(forward.lower().compile())
+        _, by_kind[layer.kind], kept = placed(forward.out_info, programs[-1].output_shardings)
+        programs.append(passes.backward.trace(state.params, weights, layer, kept, (x, like(()))).lower().compile())
+        kept_bytes = max(kept_bytes, bytes_per_device(kept))
+        matmuls.update(matmul_types(forward.jaxpr))
+    sown = [by_kind[layer_at(config.model, index).kind] for index in range(config.model.layers)]
+    head = passes.head.trace(tables, tokens, key, x, sown, like(()))
     values = jax.tree.map(lambda leaf: like(leaf.shape), head.out_info[0])
-    backward = passes.backward.trace(state.params, weights, 0, kept, (x, like(())))
     programs += [
-        each.lower().compile()
-        for each in (backward, head, update.trace(state, plan.abstract_batch, values, state.params))
+        each.lower().compile() for each in (head, update.trace(state, plan.abstract_batch, values, state.params))
     ]
     temporary, layers = max(each.memory_analysis().temp_size_in_bytes for each in programs), config.model.layers
     fixed = temporary + bytes_per_device((state, state.params, tables)) + _layer_bytes(plan, layout)
-    inputs, kept_bytes = bytes_per_device(x), bytes_per_device(kept)
+    inputs = bytes_per_device(x)
     keeping = fixed + layers * kept_bytes + 2 * inputs
     limit = memory_limit(plan.mesh.local_devices[0], sharing=len(plan.mesh.local_devices)) or 0
     recompute = config.streaming.tier != "resident" or config.model.remat == "full" or keeping > limit * KEEPING_SHARE
     recompute |= config.lora.ternary  # Or each layer's adapted weights would be kept, unpacked.
     needed = fixed + kept_bytes + (layers + 2) * config.train.accumulate * inputs if recompute else keeping
-    return CompiledPasses(passes, update, matmul_types(forward.jaxpr), needed, recompute)
+    return CompiledPasses(passes, update, dict(matmuls), needed, recompute)
 
 
 class AdapterRunner:

@@ -16,7 +16,7 @@ from bitnet_jax.formats.run_folder import from_params, with_adapters
 from bitnet_jax.inference.language_model import LanguageModel
 from bitnet_jax.inference.loading import pack_model
 from bitnet_jax.inference.tasks import Tasks, metrics_of
-from bitnet_jax.lora.adapters import layer_of, scaled_pairs
+from bitnet_jax.lora.adapters import adapters_at, scaled_pairs
 from bitnet_jax.lora.base import Base
 from bitnet_jax.runs.metrics_log import Row
 from bitnet_jax.training import hosts
@@ -47,7 +47,7 @@ class Snapshots:
         if not self._rollout_base:  # Only the adapters change from step to step.
             self._rollout_base.append(self._packed(params, as_trained))
         [model], config = self._rollout_base, self.plan.config
-        layers = [scaled_pairs(layer_of(params, index), config.lora) for index in range(config.model.layers)]
+        layers = [scaled_pairs(adapters_at(config.model, params, at), config.lora) for at in range(config.model.layers)]
         old, adapters = model.weights["params"], jax.device_put(layers, self.plan.mesh.local_devices[0])
         blocks = tuple(with_entries(block, "adapter", own) for block, own in zip(old["blocks"], adapters, strict=True))
         return dataclasses.replace(model, weights={"params": old | {"blocks": blocks}})

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from bitnet_jax.backends.attach import Accelerated
-from bitnet_jax.backends.tensors import Tensor
+from bitnet_jax.backends.tensors import Tensor, one_of_each_kind
 from bitnet_jax.config import Config
 from bitnet_jax.core.model import Transformer, Tree, with_entries
 from bitnet_jax.data.tokenizers.base import Tokenizer
@@ -70,11 +70,11 @@ def _params(stored: StoredModel, layers: int, stack: Callable[..., Any], table: 
     def layer(index: int) -> Tree:
         floats, projections = partial(stored.gain, index), partial(stored.projection, index)
         params = block_params(
-            config, lambda tensor: floats(tensor.name), lambda tensor: projections(tensor.name).frozen
+            config, index, lambda tensor: floats(tensor.name), lambda tensor: projections(tensor.name).frozen
         )
         return with_entries(params, "adapter", adapters_of(stored, index))
 
     outer = outer_params(config, stored.vocab_size, lambda tensor: stored.gain(None, tensor.name), table)
-    if config.float_layers:  # Unlike layers can't be stacked.
+    if config.float_layers or len(one_of_each_kind(config)) > 1:  # Unlike layers can't be stacked.
         return outer | {"blocks": tuple(map(layer, range(config.layers)))}
     return outer | {"blocks": jax.tree.map(stack, *map(layer, range(layers)))}

@@ -57,6 +57,8 @@ def latent_weights(projection: Projection) -> np.ndarray:
         return np.asarray(projection.latent, np.float32)
     assert projection.ternary is not None
     codes_IO, scale = map(np.asarray, projection.ternary)
+    if codes_IO.ndim > 2:
+        return np.stack([*map(latent_weights, projection.matrices)])
     if not Grid.of(codes_IO).within(TERNARY):
         return effective_weights(projection)
     codes = by_scale(codes_IO, scale.shape)

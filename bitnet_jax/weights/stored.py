@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from bitnet_jax.backends.packed import Packed, PackedTable, pack_table
-from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors
+from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors, projection_shapes
 from bitnet_jax.config import DataConfig, LoraConfig, ModelConfig
 from bitnet_jax.core.model import Tree
 from bitnet_jax.core.quant import Quantized
@@ -17,6 +19,7 @@ from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.errors import InputError
 
 _ROWS_AT_ONCE = 1024
+T = TypeVar("T")
 Read = Callable[[Tensor], Any]
 
 
@@ -40,6 +43,13 @@ class Projection(NamedTuple):
     @property
     def frozen(self) -> Any:
         return self.ternary or self.latent
+
+    @property
+    def matrices(self) -> "list[Projection]":
+        """Each expert's, or the one."""
+        if (first := jax.tree.leaves(self)[0]).ndim == 2:
+            return [self]
+        return [jax.tree.map(itemgetter(expert), self) for expert in range(len(first))]
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,17 @@ class StoredModel:
         return self.config.context if self.config.window else max(self.config.context, self.source_context or 0)
 
 
+def by_expert(config: ModelConfig, read: Callable[[int, str, Any], T]) -> Callable[[int, str], T]:
+    """A StoredModel's `projection`, from `read(layer, name, expert)`. The expert is None for a plain matrix."""
+
+    def projection(layer: int, name: str) -> T:
+        if len(shape := projection_shapes(config).get(name, ())) < 3:
+            return read(layer, name, None)
+        return jax.tree.map(lambda *each: np.stack(each), *(read(layer, name, expert) for expert in range(shape[0])))
+
+    return projection
+
+
 def row_ranges(rows: int) -> Iterator[slice]:
     """For reading a table a little at a time."""
     return (slice(start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE))
@@ -108,10 +129,10 @@ def packed_table(stored: StoredModel, name: str) -> PackedTable:
     return pack_table(pieces, (stored.vocab_size, stored.config.width), stored.table_group)
 
 
-def block_params(config: ModelConfig, floats: Read, projections: Read) -> Tree:
+def block_params(config: ModelConfig, layer: int, floats: Read, projections: Read) -> Tree:
     """`projections` gives an array for a float projection, and otherwise its rounded form."""
-    flat = {tensor.path: floats(tensor) for tensor in block_tensors(config, "float")}
-    for tensor in block_tensors(config, "projection"):
+    flat = {tensor.path: floats(tensor) for tensor in block_tensors(config, "float", layer)}
+    for tensor in block_tensors(config, "projection", layer):
         weights = projections(tensor)
         flat[*tensor.path[:-1], "kernel" if hasattr(weights, "dtype") else "rounded"] = weights
     return unflatten_dict(flat)

@@ -49,11 +49,28 @@ class Shape(NamedTuple):
 # SiLU is the only activation that llama.cpp runs. It costs no less than ReLU squared.
 _2B4T = ModelConfig(width=2560, layers=30, heads=20, kv_heads=5, ffn=6912, context=4096, rope_base=500_000.0)
 _QWEN3 = ModelConfig(width=2048, layers=28, heads=16, kv_heads=8, ffn=6144, context=4096, sub_norms=False, qk_norm=True)
+_GROUPED = dataclasses.replace(_QWEN3, scale_group=128, activation_bits=None)
+_BONSAI_2 = dataclasses.replace(
+    _GROUPED,
+    layers=24,
+    layer_types=("linear_attention",) * 3 + ("full_attention",),
+    heads=8,
+    kv_heads=2,
+    head_dim=256,
+    attention_gate=True,
+    rope_fraction=0.25,
+    linear_heads=16,
+    linear_head_dim=128,
+    rotation=512,
+)
+_MIXTURE = dataclasses.replace(
+    _GROUPED, layers=12, heads=32, kv_heads=4, head_dim=128, ffn=768, experts=64, experts_per_token=8
+)
 SHAPES = {
     "2b4t": Shape(_2B4T, VOCAB_SIZE, {"embedding_type": "Q8_0"}),
-    "bonsai": Shape(
-        dataclasses.replace(_QWEN3, scale_group=128, activation_bits=None), 151_669, {"ternary_type": "Q2_0"}, 128
-    ),
+    "bonsai": Shape(_GROUPED, 151_669, {"ternary_type": "Q2_0"}, 128),
+    "bonsai2": Shape(_BONSAI_2, 248_320, {"ternary_type": "Q2_0"}, 128),
+    "experts": Shape(_MIXTURE, 151_669, {"ternary_type": "Q2_0"}, 128),
 }
 
 
@@ -64,23 +81,34 @@ def write_random_model(path: Path, shape: Shape, layers: int | None) -> None:
         tokenizer = prepare(DataConfig(train=(str(text),)), TokenizerConfig(vocab_size=VOCAB_SIZE)).tokenizer
     rng = np.random.default_rng(0)
 
-    def ternary(inputs: int, outputs: int) -> Quantized:
-        scales = (inputs // config.scale_group, outputs) if config.scale_group else (1, 1)
-        arrays: Any = rng.integers(-1, 2, (inputs, outputs), np.int8), np.float16(rng.uniform(0.01, 0.02, scales))
+    def ternary(*shape: int) -> Quantized:
+        *stack, inputs, outputs = shape
+        scales = (*stack, inputs // config.scale_group, outputs) if config.scale_group else (*stack, 1, 1)
+        arrays: Any = rng.integers(-1, 2, shape, np.int8), np.float16(rng.uniform(0.01, 0.02, scales))
         return Quantized(arrays[0], arrays[1].astype(np.float32))
 
     # The layers have equal values, each in bytes of its own. The table repeats itself too.
     matrices = {name: ternary(*size) for name, size in projection_shapes(config).items()}
     table = effective_weights(Projection(None, ternary(config.width, 4096))).T
     table = table if shape.table_group else rng.standard_normal(table.shape, np.float32) / 50
-    gains = {tensor.name: tensor.shape for tensor in block_tensors(config, "float")}
+    shapes = {tensor.name: tensor.shape for tensor in block_tensors(config, "float")}
+
+    def floats(layer: int | None, name: str) -> np.ndarray:
+        size = shapes.get(name, (config.width,))
+        # Each layer's router is random, so that tokens spread over the experts.
+        return (
+            np.random.default_rng(layer).standard_normal(size, np.float32) / 50
+            if len(size) > 1
+            else np.ones(size, "f4")
+        )
+
     model = StoredModel(
         "random",
         config,
         shape.vocab_size,
         tokenizer,
         table=lambda _, rows: table[np.arange(shape.vocab_size)[rows] % len(table)],
-        gain=lambda _, name: np.ones(gains.get(name, config.width), np.float32),
+        gain=floats,
         projection=lambda _, name: Projection(None, matrices[name]),
         table_group=shape.table_group,
     )
@@ -121,6 +149,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
             read_rates += [read_rate(variant, stream)] if variant else []
 
     size, results = path.stat().st_size, {}
+    reads_whole_file = arguments.batch == 1 and not SHAPES[arguments.shape].config.experts
     for arm, runs in samples.items():
         row: dict[str, Any] = {}
         for phase in ("prompt", "decoding"):
@@ -132,7 +161,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
                 f"{phase}_first_arm_speed_up": round(statistics.median(ratios), 2),
             }
         row["peak_mib"] = int(runs[-1]["peak_bytes"]) >> 20
-        if arm not in ("float32", "grouped") and read_rates and arguments.batch == 1:
+        if arm not in ("float32", "grouped") and read_rates and reads_whole_file:
             row["share_of_bandwidth"] = round(row["decoding_tokens_per_second"] * size / max(read_rates), 2)
         results[arm] = row
     if not variant:
@@ -149,7 +178,12 @@ def _ask(process: subprocess.Popen[str], line: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", choices=SHAPES, default="2b4t", help="2B4T's blocks, or Ternary-Bonsai 1.7B")
+    parser.add_argument(
+        "--shape",
+        choices=SHAPES,
+        default="2b4t",
+        help="2B4T's blocks, Ternary-Bonsai 1.7B, Bonsai 2 2B, or a Qwen3-MoE",
+    )
     parser.add_argument("--layers", type=int, help="fewer than the shape has; the float32 arm needs 280 MB for each")
     parser.add_argument("--arms", nargs="+", choices=[*ARMS, "grouped"], default=list(ARMS))
     parser.add_argument("--scale-group", type=int, default=128, help="inputs that share a scale in the grouped arm")

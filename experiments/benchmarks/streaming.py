@@ -111,7 +111,7 @@ def _overlap_of(config: Config, rounds: int) -> dict[str, Any]:
     plan, corpus, _ = plan_run(start, make_mesh(start.config, find_devices(config.run.device)))
     layers, state = plan.config.model.layers, first_state(plan, start)
     batch = plan.batches(corpus)[0]
-    floor = AdapterRunner(plan, open_frozen_base(plan, warm_start.source_of(start)).without_reads(layers))
+    floor = AdapterRunner(plan, open_frozen_base(plan, warm_start.source_of(start)).without_reads(plan.config.model))
 
     def step_of(runner: AdapterRunner) -> Callable[[], None]:
         def step() -> None:

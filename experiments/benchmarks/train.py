@@ -50,6 +50,9 @@ ARMS = {
     "XLA only": (["ours"], "BITNET_JAX_KERNELS=off"),
     "trust mask": (["ours"], "model.quantizer=trust_mask"),
     "groups": (["ours"], "model.scale_group=64"),
+    "experts": (["ours"], "model.experts=8 model.ffn={half}"),
+    "hybrid": (["ours"], "model.layer_types=[linear_attention,linear_attention,linear_attention,full_attention]"),
+    "rotation": (["ours"], "model.rotation=64"),
     "Muon": (["ours"], "optimizer.name=muon"),
     "NorMuon and trust mask": (["ours"], "optimizer.name=normuon model.quantizer=trust_mask"),
     "PyTorch BitNet with Muon": (["eager", "compiled"], "optimizer.name=muon"),
@@ -122,6 +125,7 @@ def race(settings: list[str], arguments: argparse.Namespace, rates: dict[str, fl
     with ExitStack() as running:
         for name in arguments.arms:
             kinds, changes = ARMS[name]
+            changes = changes.replace("{half}", str(config.model.ffn // 2))  # For two experts a token.
             changes = re.sub(r"{(\w+)}", lambda weights: one_step_run(settings, weights[1], scratch), changes)
             for kind in kinds:
                 print(f"Starting {name} ({kind})", file=sys.stderr, flush=True)

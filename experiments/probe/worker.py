@@ -80,7 +80,7 @@ def arm(job: Record) -> Record:
         state, steps = _take_steps(plan, runner, state, (feed.take(None)[0] for _ in range(count)))
         last_batch, floor = steps[-1]["batch"], list[Record]()
         if job["floor"]:
-            runner = make_runner(plan, base.without_reads(plan.config.model.layers)) if base else runner
+            runner = make_runner(plan, base.without_reads(plan.config.model)) if base else runner
             _, floor = _take_steps(plan, runner, state, itertools.repeat(last_batch, count))
     for index, step in enumerate(steps):
         tokens, weights, *_ = jax.device_get(step.pop("batch"))

@@ -7,9 +7,10 @@ import random
 import sysconfig
 from pathlib import Path
 
+import jax
 import numpy as np
 
-from bitnet_jax.backends.tensors import block_tensors, projection_shapes
+from bitnet_jax.backends.tensors import block_tensors
 from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.core.quant import Quantized
 from bitnet_jax.data.tokenizers.bpe import train_bpe
@@ -66,6 +67,10 @@ def random_model(tokenizer=None, spare_rows=0, **settings):
         return rng.standard_normal(shape, np.float32) * np.float32(0.1)
 
     def projection(layer, name, shape):
+        if len(shape) > 2:
+            return jax.tree.map(
+                lambda *each: np.stack(each), *(projection(layer, name, shape[1:]) for _ in range(shape[0]))
+            )
         latent = draw(*shape)
         if config.is_float(layer, name):
             return Projection(latent, None)
@@ -80,12 +85,18 @@ def random_model(tokenizer=None, spare_rows=0, **settings):
 
     layers = range(config.layers)
     tables = {name: draw(rows, config.width) for name in ("embedding", "head")}
-    gains = {(layer, name): 1 + draw(size) for layer in layers for name, size in norm_sizes(config).items()}
+    gains = {
+        (layer, each.name): 1 + draw(*each.shape)
+        if "norm" in each.name
+        else 4 * draw(*each.shape) - 2 * (each.name == "a_log")
+        for layer in layers
+        for each in block_tensors(config, "float", layer)
+    }
     gains[None, "final_norm"] = 1 + draw(config.width)
     matrices = {
-        (layer, name): projection(layer, name, shape)
+        (layer, each.name): projection(layer, each.name, each.shape)
         for layer in layers
-        for name, shape in projection_shapes(config).items()
+        for each in block_tensors(config, "projection", layer)
     }
     readers = (lambda name, rows: tables[name][rows], lambda *key: gains[key], lambda *key: matrices[key])
     return StoredModel("a test", config, rows, tokenizer, *readers)

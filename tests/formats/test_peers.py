@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import dataclasses
+import importlib
 import io
 import math
 import os
@@ -119,8 +120,9 @@ def transformers_logits(model):
     return lambda ids: model(torch.tensor([ids])).logits[0]
 
 
-def llama_logits(path):
-    model = llama_cpp.Llama(str(path), n_ctx=CONTEXT, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+def llama_logits(path, **options):
+    threads = {"n_threads": 1, "n_threads_batch": 1}
+    model = llama_cpp.Llama(str(path), n_ctx=CONTEXT, logits_all=True, verbose=False, **threads, **options)
 
     def logits(ids):
         model.reset()
@@ -349,14 +351,13 @@ def llama_style_sentencepiece(folder):
     return str(folder / "own.model")
 
 
-def llama3_style_json(folder, is_qwen=False):
+def llama3_style_json(folder, qwen=None):
     import tokenizers
 
     tokenizer, pattern = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True)), gguf_tokenizer._LLAMA3_PATTERN
-    if is_qwen:
-        from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
-
-        tokenizer, pattern = tokenizers.Tokenizer(tokenizers.models.BPE()), PRETOKENIZE_REGEX
+    if qwen:
+        pattern = importlib.import_module(f"transformers.models.{qwen}.tokenization_{qwen}").PRETOKENIZE_REGEX
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
         tokenizer.normalizer = tokenizers.normalizers.NFC()
     splitters = tokenizers.pre_tokenizers
     words = splitters.Split(tokenizers.Regex(pattern), "isolated")
@@ -380,7 +381,8 @@ PRETRAINED = {
     "neox": lambda _: "EleutherAI/pythia-70m",
     "llama2": llama_style_sentencepiece,
     "llama3": llama3_style_json,
-    "qwen": lambda folder: llama3_style_json(folder, is_qwen=True),
+    "qwen": lambda folder: llama3_style_json(folder, "qwen2"),
+    "qwen3.5": lambda folder: llama3_style_json(folder, "qwen3_5"),
     "bpe again": exported_json(bpe),
     "byte again": exported_json(lambda: None),
 }

@@ -41,7 +41,7 @@ def foreign_gguf(tmp_path, architecture="bitnet", keys=None, model=None):
     return path
 
 
-@pytest.mark.parametrize("key", ["prism.hadamard.block_size", "prism.hadamard.transform", "acme.rotation"])
+@pytest.mark.parametrize("key", ["prism.givens.block_size", "acme.rotation"])
 def test_an_unknown_key_is_refused_and_a_quantizers_signature_is_not(tmp_path, key):
     with pytest.raises(InputError, match=f"has the key {key}"):
         open_model(foreign_gguf(tmp_path, keys={key: 512 if "size" in key else "walsh"}))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 import struct
 
 import gguf
@@ -89,13 +90,14 @@ ENCODERS = {
 
 def as_gguf(path, model, tensors, kind, table_kind="F16", architecture="qwen3"):
     file = gguf.GGUFWriter(path, architecture)
-    for key, value in writer._metadata(model, architecture, "m", 1).items():
+    for key, value in writer._metadata(model, "m", 1).items():
+        key = re.sub(r"^(qwen3|llama|bitnet)\.", f"{architecture}.", key)
         if not key.startswith("bitnet_jax"):
             file.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for (layer, name), values in tensors.items():
         number, encode = ENCODERS[table_kind if layer is None else kind]
         number, content = (number, encode(values)) if values.ndim == 2 else (0, np.float32(values).tobytes())
-        file.add_tensor(gguf_name(layer, name), np.frombuffer(content, np.int8), values.shape, number)
+        file.add_tensor(gguf_name(ModelConfig(), layer, name), np.frombuffer(content, np.int8), values.shape, number)
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
@@ -191,7 +193,7 @@ def test_exports_keep_ternary_tables_float_activations_and_every_scale(tmp_path,
     assert "stored as Q2_0" in caplog.text
     written = read_gguf(path)[1]
     for at in (None, "embedding"), (None, "head"), (0, "up"):
-        assert written[gguf_name(*at)].raw().tobytes() == q2_0(tensors[at])
+        assert written[gguf_name(ModelConfig(), *at)].raw().tobytes() == q2_0(tensors[at])
     assert json.loads((folder / "bitnet_export.json").read_text())["format_version"] == 3
     wide = export(source, "gguf", tmp_path / "wide.gguf", ternary_type="Q4_0", embedding_type="F32")
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(wide).tensors} == {"Q4_0", "F32"}
@@ -296,7 +298,7 @@ def test_the_rest_is_refused_by_name(tmp_path, capsys):
     cut.write_bytes(cut.read_bytes()[:-100])
     refusals = {
         as_gguf(tmp_path / "a.gguf", model, tensors, "Q1_0"): "type Q1_0",
-        as_gguf(tmp_path / "b.gguf", model, tensors, "F16", architecture="qwen3moe"): "mixture of experts",
+        as_gguf(tmp_path / "b.gguf", model, tensors, "F16", architecture="qwen2moe"): "mixture of experts",
         as_folder(tmp_path / "c", model, tensors, model_type="qwen2"): "biases",
         as_folder(tmp_path / "d", model, tensors, model_type=None, architectures=["MiniCPMForCausalLM"]): "scalings",
         as_folder(tmp_path / "f", model, tensors, head_dim=10**12): "invalid head_dim",

@@ -9,8 +9,8 @@ import pytest
 
 from bitnet_jax import InputError
 from bitnet_jax.backends import flash
-from bitnet_jax.backends.attach import _Overrides, attach
 from bitnet_jax.backends.choosing import Compute, Setting, choose_compute
+from bitnet_jax.backends.overrides import Overrides
 from bitnet_jax.backends.placement import Placement, make_mesh
 from bitnet_jax.backends.routes import empty_caches
 from bitnet_jax.config import ModelConfig
@@ -35,7 +35,7 @@ def operands(config, dtype="float32"):
 
 def attend(config, compute, placement, positions, *qkv, cache=None):
     """Through the back end's override of `Attention.attend`."""
-    with nn.intercept_methods(_Overrides(attach(config, 1, compute, placement), {}, positions)):
+    with nn.intercept_methods(Overrides(config, compute, placement, {}, positions)):
         return Attention(config).apply({}, *qkv, positions, cache, method="attend")
 
 

@@ -90,7 +90,7 @@ def differs_unedited(run_dir, held_out, found):
 
 
 def test_every_diff_has_a_test():
-    assert len(DIFFS) == len(re.findall(r"= run_edited\(\"", Path(__file__).read_text("utf-8"))) == 6
+    assert len(DIFFS) == len(re.findall(r"= run_edited\(\"", Path(__file__).read_text("utf-8"))) == 5
 
 
 @pytest.mark.release
@@ -108,21 +108,12 @@ def test_a_new_parameter(run_edited, tmp_path):
         bitnet_jax.load(tmp_path / "run")
 
 
-def test_ternary_experts(run_edited, tmp_path):
-    found, log = run_edited("Ternary experts")
-    assert "Running the Python" not in log and refusals(found, "the experts of gate")
-    assert "Packed(words=(4, 2, 2, 32)" in found["block"]["up"] and "(4, 32, 2)" in found["block"]["up"]
-    for name in ("run", "lora"):
-        row = [row for row in read_rows(tmp_path / name) if "loss" in row][-1]
-        assert sum(row[f"metrics/feed_forward/load/{expert}"] for expert in range(4)) == pytest.approx(1)
-        assert 0.019 < row["losses/feed_forward/balance"] < 0.04  # A balanced layer's is 0.01.
-        assert "losses/feed_forward/balance" in (tmp_path / name / "report.html").read_text("utf-8")
-
-
-def test_local_and_global_attention(run_edited, tmp_path, held_out):
-    found, log = run_edited("Local and global attention", "model.context=48 train.steps=60 eval.every=0")
-    assert "Running the Python" not in log and refusals(found, "doesn't compute BitNet's")
-    assert differs_unedited(tmp_path / "run", held_out, found)
+def test_a_type_of_layer(run_edited, tmp_path):
+    settings = "model.layer_types=[local_attention,full_attention] model.context=48 train.steps=60 eval.every=0"
+    found, log = run_edited("A type of layer", settings)
+    assert "Running the Python" not in log and refusals(found, "no layer type local_attention")
+    with pytest.raises(InputError, match="register_layer_type"):
+        bitnet_jax.load(tmp_path / "run")
 
 
 def test_a_new_key(run_edited, tmp_path):

@@ -39,7 +39,7 @@ def edit(tmp_path, monkeypatch):
 def test_a_resume_names_an_edited_file_and_no_comment(finished_run, tiny, tmp_path, edit, capsys):
     shutil.copytree(finished_run.run_dir, tmp_path / "run")
     edit("# The residual stream stays", "# It stays")
-    edit('"""RoPE, pairing', '"""Pairs')
+    edit('"""RoPE on a', '"""Pairs')
     bitnet_jax.train(tiny())
     assert "code has changed" not in capsys.readouterr().err
     edit("INIT_STD = 0.02", "INIT_STD = 0.03")

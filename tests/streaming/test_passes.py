@@ -148,7 +148,7 @@ def test_keeping_the_activations_changes_no_bit_and_copies_no_weights(path):
     with opened(stored) as base:
         both = [passes.loss_and_gradients(base, adapters, ROWS, recompute=choice) for choice in (True, False)]
         x = passes.embed(base.tables, batch, None)
-        *_, kept = passes.forward(base.first_layer(), adapters, layer_at(stored.config, 0), batch, None, x)
+        *_, kept = passes.forward(base.read_layer(0), adapters, layer_at(stored.config, 0), batch, None, x)
     jax.tree.map(np.testing.assert_array_equal, *both)
     assert not any(leaf.dtype == np.uint32 for leaf in jax.tree.leaves(kept))
 

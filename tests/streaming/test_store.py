@@ -43,7 +43,7 @@ def test_layers_alternate_and_hold_the_models_codes_whatever_the_folders_order(r
     store = open_store(dataclasses.replace(stored, packed=None, projection=None), roots[::-1])
     assert snapshot(tmp_path) == before
     for layer in range(5):
-        packed = LayerLayout(stored.config).view(read(store, layer))["down"]["rounded"]
+        packed = LayerLayout(stored.config).view(layer, read(store, layer))["down"]["rounded"]
         np.testing.assert_array_equal(packed.unpack(72).codes, stored.projection(layer, "down").ternary.codes)
 
 

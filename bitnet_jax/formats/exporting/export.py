@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 
 from bitnet_jax.backends.grid import TERNARY, grid_of
-from bitnet_jax.backends.tensors import projection_shapes
+from bitnet_jax.backends.tensors import block_tensors, projection_shapes
 from bitnet_jax.config.schema import ADAPTER_FORMATS, EXPORT_FORMATS, FILE_FORMATS, ModelConfig
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.formats import ollama
@@ -20,7 +19,7 @@ from bitnet_jax.formats.checksums import write_export_file
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.exporting import target
 from bitnet_jax.formats.exporting.destination import checked_destination, writing_export
-from bitnet_jax.formats.exporting.limits import GGUF_FORMATS, check_exportable
+from bitnet_jax.formats.exporting.limits import GGUF_FORMATS, check_exportable, check_peft
 from bitnet_jax.formats.exporting.target import ROUNDING, first_difference
 from bitnet_jax.formats.gguf.container import TERNARY_TYPES
 from bitnet_jax.formats.gguf.writer import write_gguf_adapter, write_gguf_model
@@ -32,6 +31,7 @@ from bitnet_jax.formats.opening import LATENT_PREFIX, Name, open_file, open_mode
 from bitnet_jax.lora.merging import base_of, merged
 from bitnet_jax.system.console import format_bytes
 from bitnet_jax.system.devices import explain_out_of_memory
+from bitnet_jax.weights.rotating import without_rotation
 from bitnet_jax.weights.stored import StoredModel
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,9 @@ def export(
         if merge and source.config.weights == "float" and types.ternary not in (None, "I2_S"):
             log.warning("The ternary type has no effect, as merging leaves no projection ternary.")
         check_exportable(source.config, source.tokenizer, format, types.ternary)
+        if source.config.rotation and format not in GGUF_FORMATS:
+            log.warning("transformers has no rotation, so it is folded into the weights, which become floats.")
+            source = without_rotation(source)
         _warn_of_differences(source, format)
         source = dataclasses.replace(source, config=dataclasses.replace(source.config, context=source.longest_context))
         with writing_export(path) as partial:
@@ -152,6 +155,8 @@ def _check_adapters(source: StoredModel, format: str, merge: bool, path: Path) -
             f"{source.origin} has LoRA adapters. Add --merge, or keep them apart from their base "
             f"({source.adapters.base.origin}) with --format peft, gguf-adapter or ollama."
         )
+    if format == "peft":
+        check_peft(source.config, source.adapters.lora)
     target.check_adapters()
     if added := set(source.adapters.lora.targets) & set(unnamed_tensors(source.config)):
         raise InputError(f"No other program has the projection {min(added)}. Load the run with bitnet_jax.")
@@ -161,7 +166,7 @@ def _merged_for(source: StoredModel, format: str) -> StoredModel:
     """transformers trains a model that is all ternary or all float."""
     result, shapes = merged(source, all_floats=format == "hf-latent"), projection_shapes(source.config)
     widened = [name for name in shapes if result.config.is_float(0, name) and not source.config.is_float(0, name)]
-    if weights := source.config.layers * sum(math.prod(shapes[name]) for name in widened):
+    if weights := sum(each.size for each in block_tensors(source.config, "projection") if each.name in widened):
         bits = 16 if format in GGUF_FORMATS else 32
         log.info(
             f"Ternary weights can't hold the adapters, so {len(widened)} of each layer's {len(shapes)} projections are "

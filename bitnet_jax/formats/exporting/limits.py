@@ -2,12 +2,14 @@
 
 from bitnet_jax.backends.grid import TERNARY, grid_of
 from bitnet_jax.backends.tensors import projection_shapes, quantized_names
-from bitnet_jax.config import ModelConfig
+from bitnet_jax.config import LoraConfig, ModelConfig
 from bitnet_jax.data.tokenizers.base import Tokenizer
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.architectures import architecture_of
 from bitnet_jax.formats.exporting.target import departures
 from bitnet_jax.formats.gguf import rope
 from bitnet_jax.formats.gguf.container import TYPES, type_for_codes
+from bitnet_jax.formats.gguf.layout import splits_groups
 from bitnet_jax.formats.gguf.tokenizer import vocabulary_keys
 from bitnet_jax.formats.hf.config import fits_bitlinear
 from bitnet_jax.formats.ollama import has_own_engine, lacking_types
@@ -29,7 +31,8 @@ def check_exportable(
         return
     if format == "gguf-adapter" and config.activation == "relu2":  # Its base is for bitnet.cpp.
         ternary_type = "I2_S"
-    is_gguf, reasons = format in GGUF_FORMATS, departures(config, latent=format == "hf-latent")
+    is_gguf = format in GGUF_FORMATS
+    reasons = _beyond_architecture(config, format) or departures(config, latent=format == "hf-latent")
     if config.window is not None and config.window < config.context:
         runtime = "llama.cpp" if is_gguf else "transformers"
         reasons.append(f"{runtime} has no sliding window for this architecture. Train with model.window=null.")
@@ -42,8 +45,6 @@ def check_exportable(
         )
     if is_gguf and config.sub_norms and not config.tie_head:
         reasons.append("llama.cpp's bitnet has no untied head. Train with model.tie_head=true, or export as hf.")
-    if config.sub_norms and config.qk_norm:
-        reasons.append("BitNet has no model.qk_norm, and Qwen3 no sub-norms. Train with model.sub_norms=false.")
     if config.sub_norms and not config.heads_fill_width:
         reasons.append("BitNet has no model.head_dim other than width / heads. Train with model.sub_norms=false.")
     if is_gguf:
@@ -64,7 +65,12 @@ def check_exportable(
     if tokenizer is not None:
         try:
             keys = vocabulary_keys(tokenizer, tokenizer.vocab_size) if is_gguf else tokenizer_json(tokenizer)
-            if format == "ollama" and has_own_engine(config) and tokenizer.kind != "byte" and keys["pre"] != "qwen2":
+            if (
+                format == "ollama"
+                and has_own_engine(config)
+                and tokenizer.kind != "byte"
+                and not keys["pre"].startswith("qwen")
+            ):
                 reasons.append(_NEEDS_QWENS_TOKENIZER)
         except InputError as error:
             reasons.append(str(error))
@@ -74,6 +80,46 @@ def check_exportable(
         reasons.append(f"Ollama doesn't load {ternary_type} in this architecture. Leave out the ternary type.")
     if reasons:
         raise InputError(f"This model can't be exported as {format}:" + "".join(f"\n  {reason}" for reason in reasons))
+
+
+def check_peft(config: ModelConfig, lora: LoraConfig) -> None:
+    shapes = projection_shapes(config)
+    if config.rotation or any(len(shapes.get(name, ())) > 2 for name in lora.targets):
+        raise InputError(
+            "peft holds no adapters for experts or for a model.rotation. Export as gguf-adapter, or merge."
+        )
+
+
+def _beyond_architecture(config: ModelConfig, format: str) -> list[str]:
+    architecture, reasons = architecture_of(config), []
+    if architecture.title == "BitNet" and config.qk_norm:
+        return ["BitNet has no model.qk_norm, and Qwen3 no sub-norms. Train with model.sub_norms=false."]
+    needed = [
+        f"model.{name}={str(value).lower()}"
+        for name, value in architecture.fixed.items()
+        if vars(config)[name] != value
+    ]
+    needed += ["a model.shared_ffn"] * ("shared_ffn" in architecture.settings and not config.shared_ffn)
+    if needed:
+        reasons.append(f"It would be a {architecture.title}, which it differs from. Train with {' '.join(needed)}.")
+    if (
+        format == "hf-latent"
+        and config.weights == "ternary"
+        and (config.is_hybrid or config.experts or config.rotation)
+    ):
+        reasons.append("transformers can't train ternary linear attention, experts or rotations. Export as hf.")
+    if format not in GGUF_FORMATS:
+        return reasons
+    sizes = config.linear_sizes
+    for is_beyond, reason in (
+        (config.rotation and config.sub_norms, "llama.cpp has model.rotation only with model.sub_norms=false."),
+        (config.rotation and format == "ollama", "Ollama has no model.rotation. Export as gguf, for llama.cpp."),
+        (not config.normalize_routing, "llama.cpp has only model.normalize_routing=true. Export as hf."),
+        (sizes.key_size != sizes.value_size, "llama.cpp needs model.linear_value_dim to equal model.linear_head_dim."),
+        (splits_groups(config), "llama.cpp reorders the value heads, so model.scale_group must divide their size."),
+    ):
+        reasons += [reason] * bool(is_beyond)
+    return reasons
 
 
 def _beyond_gguf(config: ModelConfig) -> list[str]:
@@ -88,6 +134,8 @@ def _beyond_gguf(config: ModelConfig) -> list[str]:
 
 def _beyond_i2_s(config: ModelConfig) -> list[str]:
     shapes, block = projection_shapes(config), TYPES["I2_S"].values
+    if config.experts or config.is_hybrid:
+        return ["bitnet.cpp has no linear attention or experts. Use another type than I2_S."]
     if config.per_channel or config.scale_group:
         return ["I2_S has one scale for each matrix, so no model.per_channel or model.scale_group. Use Q2_0, or hf."]
     if odd := [shapes[name][-2] for name in quantized_names(config) if shapes[name][-2] % block]:

@@ -9,18 +9,22 @@ import jax
 import numpy as np
 
 from bitnet_jax.backends.checking import ROW_SCALES, TOLERANCE, draw, tie_free_rows
-from bitnet_jax.backends.routes import VOCABULARY, probe, probe_config
+from bitnet_jax.backends.routes import SEEDS, VOCABULARY, is_sensitive, probe, probe_config
 from bitnet_jax.backends.tensors import attention_windows, projection_shapes
-from bitnet_jax.config import LoraConfig, ModelConfig, RopeScaling
+from bitnet_jax.config import LoraConfig, ModelConfig
+from bitnet_jax.config.architecture import FULL_ATTENTION, LINEAR_ATTENTION, sign_bytes
 from bitnet_jax.config.schema import MODEL_RULES
-from bitnet_jax.core.model import Arithmetic, BitLinear, Transformer, Tree
+from bitnet_jax.core.model import Arithmetic, BitLinear, Transformer
 from bitnet_jax.core.quant import Quantized
 from bitnet_jax.errors import InputError
+from bitnet_jax.formats.architectures import architecture_of
+from bitnet_jax.formats.exporting import reference
+from bitnet_jax.formats.exporting.reference import waves
 from bitnet_jax.formats.names import Part, parts, unnamed_tensors
 from bitnet_jax.lora.adapters import as_params, scaled_pairs
 from bitnet_jax.system.console import with_progress
 from bitnet_jax.weights.latent import by_scale, effective_weights
-from bitnet_jax.weights.stored import StoredModel, row_ranges
+from bitnet_jax.weights.stored import Projection, StoredModel, row_ranges
 
 _FIX = "Undo that edit to export the model. bitnet_jax itself loads the run as it is."
 # Each type's largest rounding error, relative to the largest value in the row.
@@ -35,12 +39,14 @@ def departures(config: ModelConfig, latent: bool) -> list[str]:
             f"The other program has no {', '.join(keys)}. bitnet_jax itself loads the run as it is. If a key only "
             'shapes training, declare it with setting(..., export="ignored").'
         ]
-    stacked = [name for name, shape in projection_shapes(config).items() if len(shape) > 2]
+    if others := sorted(set(config.layer_types) - {FULL_ATTENTION, LINEAR_ATTENTION}):
+        return [f"The other program has no layer type {others[0]}. bitnet_jax itself loads the run as it is."]
+    stacked = [name for name, shape in projection_shapes(config).items() if len(shape) > 2 and not config.experts]
     if added := unnamed_tensors(config) + [f"the experts of {name}" for name in stacked]:
         return [f"The other program has no place for {', '.join(added)}. {_FIX}"]
     reasons = []
     if not _has_standard_blocks(config):
-        reasons.append(f"The model's code doesn't compute BitNet's, Llama's or Qwen3's logits. {_FIX}")
+        reasons.append(f"The model's code doesn't compute {architecture_of(config).title}'s logits. {_FIX}")
     if config.weights == "ternary" and not _has_standard_linear(latent):
         reasons.append(f"BitLinear doesn't round and multiply as the other program does. {_FIX}")
     return reasons
@@ -60,13 +66,18 @@ def _has_standard_blocks(config: ModelConfig) -> bool:
     if any(window != config.window and (window or math.inf) < config.context for window in attention_windows(config)):
         return False
     model = Transformer(dataclasses.replace(probe_config(config), window=None), VOCABULARY)
-    try:
-        params, ids_BT = probe(model)
-        params["embedding"] *= np.tile(ROW_SCALES, 2)[:, None]  # So that a changed epsilon, clip or cap shows.
-        expected = _logits(model.config, params, ids_BT[0])
-    except (KeyError, TypeError, ValueError):  # A tensor is gone, or has another shape.
-        return False
-    return _agree(lambda params: model.apply({"params": params}, ids_BT)[0], expected, params)
+    forward = jax.jit(lambda params, ids_BT: model.apply({"params": params}, ids_BT)[0])
+
+    def is_standard(seed: int) -> bool:
+        try:
+            params, ids_BT = probe(model, seed)
+            params["embedding"] *= np.tile(ROW_SCALES, 2)[:, None]  # So that a changed epsilon, clip or cap shows.
+            expected = reference.logits(model.config, params, ids_BT[0])
+        except (KeyError, TypeError, ValueError, IndexError):  # A tensor is gone, or has another shape.
+            return False
+        return _agree(forward, expected, params, ids_BT)
+
+    return any(map(is_standard, range(SEEDS if is_sensitive(config) else 1)))
 
 
 def _has_standard_linear(latent: bool) -> bool:
@@ -83,46 +94,15 @@ def _agree(function: Callable[..., Any], expected: np.ndarray, *arguments: Any) 
     return bool((gaps <= TOLERANCE * np.linalg.norm(expected, axis=-1)).all())
 
 
-def waves(config: ModelConfig) -> tuple[float, list[float]]:
-    """RoPE's amplitude, and what each wave's frequency is divided by."""
-    scaling = config.rope_scaling or RopeScaling("linear", 1)
-    return scaling.amplitude, scaling.slowdowns(config.head_size, config.rope_base)
-
-
-def _logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
-    from scipy.special import expit, softmax  # Slow to load, and only an export needs it.
-
-    def norm(x: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
-        return x if gain is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * gain
-
-    def heads(x: np.ndarray, turns: Any = 1, gain: np.ndarray | None = None) -> np.ndarray:
-        """[heads, tokens, size]. RoPE is a product of complex numbers."""
-        real, imaginary = np.split(norm(x.reshape(len(ids), -1, config.head_size), gain), 2, axis=-1)
-        turned = np.repeat((real + 1j * imaginary) * turns, config.heads // real.shape[1], axis=1)
-        return np.concatenate([turned.real, turned.imag], axis=-1).swapaxes(0, 1)
-
-    amplitude, slowdowns = waves(config)
-    periods = config.rope_base ** (np.arange(0, config.head_size, 2) / config.head_size) * slowdowns
-    places = np.arange(len(ids))
-    turns = amplitude * np.exp(1j * places[:, None, None] / periods)
-    x, causal = params["embedding"][ids].astype(np.float64), np.where(places <= places[:, None], 0, -np.inf)
-    for layer in range(config.layers):
-        w = {name: own["kernel" if "kernel" in own else "gain"][layer] for name, own in params["blocks"].items()}
-        h = norm(x, w["attention_norm"])
-        q, k = (heads(h @ w[name], turns, w.get(f"{name}_norm")) for name in ("query", "key"))
-        probabilities = softmax(q @ k.mT / config.head_size**0.5 + causal, axis=-1)
-        mixed = (probabilities @ heads(h @ w["value"])).swapaxes(0, 1).reshape(len(ids), -1)
-        x = x + norm(mixed, w.get("attention_sub_norm")) @ w["output"]
-        gate, up = (norm(x, w["ffn_norm"]) @ w[name] for name in ("gate", "up"))
-        gated = (gate * expit(gate) if config.activation == "silu" else np.maximum(gate, 0) ** 2) * up
-        x = x + norm(gated, w.get("ffn_sub_norm")) @ w["down"]
-    return norm(x, params["final_norm"]["gain"]) @ params["embedding" if config.tie_head else "head"].T
-
-
 def first_difference(source: StoredModel, copy: StoredModel, table_type: str, weight_type: str) -> str | None:
     """The types are those of the tables, and of the projections' scales or float weights."""
-    for name in [name for name, rules in MODEL_RULES.items() if rules.export == "stored" and name != "rope_scaling"]:
-        ours, theirs = source.config.resolved[name], copy.config.resolved[name]
+
+    def described(config: ModelConfig) -> dict[str, Any]:
+        signs = [sign_bytes(config, width) for width in sorted(config.input_widths)]
+        return config.resolved | {"rope_scaling": None, "rope_fraction": config.rope_size, "rotation_signs": signs}
+
+    for name in [name for name, rules in MODEL_RULES.items() if rules.export == "stored"]:
+        ours, theirs = described(source.config)[name], described(copy.config)[name]
         if np.float32(ours) != np.float32(theirs) if isinstance(ours, float) else ours != theirs:
             return f"model.{name}"
     if not np.allclose(np.hstack(waves(source.config)), np.hstack(waves(copy.config)), rtol=1e-6, atol=0):
@@ -140,8 +120,14 @@ def _is_same(source: StoredModel, copy: StoredModel, part: Part, kind: str) -> b
         ranges = row_ranges(source.vocab_size)
         return all(_is_close(source.table(part.name, rows), copy.table(part.name, rows), kind) for rows in ranges)
     if part.kind == "gain" or part.layer is None:
-        return _is_close(source.gain(part.layer, part.name), copy.gain(part.layer, part.name), "F32")
-    ours, theirs = source.projection(part.layer, part.name), copy.projection(part.layer, part.name)
+        # Qwen3.5's gains are stored less 1, and its decay rates without their logarithm.
+        slack = 2.0**-22 * architecture_of(source.config).has_offset_norms
+        return np.allclose(source.gain(part.layer, part.name), copy.gain(part.layer, part.name), slack, slack)
+    matrices = (each.projection(part.layer, part.name).matrices for each in (source, copy))
+    return all(_is_same_matrix(ours, theirs, kind) for ours, theirs in zip(*matrices, strict=True))
+
+
+def _is_same_matrix(ours: Projection, theirs: Projection, kind: str) -> bool:
     if ours.ternary is None or theirs.ternary is None:
         return _is_close(effective_weights(ours), effective_weights(theirs), kind)
     (codes, scale), (read_codes, read_scale) = (map(np.atleast_2d, each.ternary or ()) for each in (ours, theirs))

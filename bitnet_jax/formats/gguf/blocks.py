@@ -14,8 +14,8 @@ from bitnet_jax.formats.gguf.two_bits import TWO_BIT_TYPES
 from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Tensor, damaged, unsupported
 from bitnet_jax.weights.latent import by_scale
 
-# TQ1_0 has three runs of bytes: (how many bytes, the base-3 digits in each). A byte's digits are a run's length apart.
-_TQ1_RUNS = ((32, 5), (16, 5), (4, 4))
+# Three runs of bytes: (how many bytes, the base-3 digits in each). A byte's digits are a run's length apart.
+_BASE_3_RUNS = {"TQ1_0": ((32, 5), (16, 5), (4, 4)), "PTQ1_0": ((16, 5), (8, 5), (2, 4))}
 
 
 def encode_floats(values_RC: np.ndarray, kind: str) -> np.ndarray:
@@ -34,6 +34,9 @@ def decode_floats(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
         return tensor.floats(rows)
     if tensor.type in TWO_BIT_TYPES:
         return two_bits.decode_floats(tensor, rows)
+    if tensor.type == "PTQ1_0":
+        codes_IO, steps_BO = _ternary_blocks(tensor, rows)
+        return grids.transposed(codes_IO) * np.repeat(steps_BO.T, TYPES["PTQ1_0"].values, axis=1)
     try:
         with np.errstate(invalid="ignore"):  # `finite` reports it.
             return tensor.finite(gguf.dequantize(tensor.raw(rows), gguf.GGMLQuantizationType[tensor.type]))
@@ -48,10 +51,14 @@ def _values(tensor: Tensor, rows: slice = slice(None)) -> np.ndarray:
 def _magnitudes(tensor: Tensor, rows: slice) -> np.ndarray | None:
     if tensor.type in TWO_BIT_TYPES:
         return two_bits.step_magnitudes(tensor, rows)
+    if tensor.type == "PTQ1_0":
+        return grids.magnitudes(_blocks(tensor, rows)[..., -2:].copy().view("<f2")[..., 0])
     return grids.magnitudes(_values(tensor, rows))
 
 
-GRID_SOURCE = grids.Source(_magnitudes, lambda tensor: TYPES[tensor.type].values if tensor.type in TWO_BIT_TYPES else 1)
+GRID_SOURCE = grids.Source(
+    _magnitudes, lambda tensor: TYPES[tensor.type].values if tensor.type in (*TWO_BIT_TYPES, "PTQ1_0") else 1
+)
 
 
 def encode_codes(codes_IO: np.ndarray, scale_GO: np.ndarray, kind: str) -> np.ndarray:
@@ -74,7 +81,7 @@ def encode_codes(codes_IO: np.ndarray, scale_GO: np.ndarray, kind: str) -> np.nd
         body = planes[:, 0] | planes[:, 1] << 2 | planes[:, 2] << 4 | planes[:, 3] << 6
     else:
         runs, start = [], 0
-        for length, count in _TQ1_RUNS:
+        for length, count in _BASE_3_RUNS[kind]:
             planes = digits[:, start : start + length * count].reshape(-1, count, length, outputs)
             number = sum(planes[:, place] * np.uint16(3 ** (4 - place)) for place in range(count))
             # A fraction of 256, rounded up, so that multiplying by 3 brings each digit to the top.
@@ -92,7 +99,7 @@ def decode_codes(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """int8 codes [inputs, outputs] and their scales, or None if the matrix isn't of that form."""
     blocks: tuple[np.ndarray, np.ndarray] | None
-    if tensor.type in TQ_TYPES:
+    if tensor.type in (*TQ_TYPES, "PTQ1_0"):
         blocks = _ternary_blocks(tensor)
     elif tensor.type in TWO_BIT_TYPES:
         blocks = two_bits.decode_blocks(tensor)
@@ -127,11 +134,15 @@ def _integer_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return np.ascontiguousarray(body.view(np.int8).reshape(outputs, inputs).T), steps_OB.T
 
 
-def _ternary_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    outputs, inputs = tensor.shape
-    blocks = tensor.raw().reshape(outputs, inputs // 256, -1)
-    steps_OB = tensor.finite(blocks[..., -2:].view("<f2").astype(np.float32))[..., 0]
-    digits = np.empty((inputs // 256, 256, outputs), np.uint8)
+def _blocks(tensor: Tensor, rows: slice) -> np.ndarray:
+    raw = tensor.raw(rows)
+    return raw.reshape(len(raw), -1, TYPES[tensor.type].size)
+
+
+def _ternary_blocks(tensor: Tensor, rows: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+    blocks, inputs = _blocks(tensor, rows), tensor.shape[1]
+    outputs, steps_OB = len(blocks), tensor.finite(blocks[..., -2:].view("<f2").astype(np.float32))[..., 0]
+    digits = np.empty((blocks.shape[1], TYPES[tensor.type].values, outputs), np.uint8)
     for index, target in enumerate(digits):
         body = np.ascontiguousarray(blocks[:, index, :-2].copy().T)  # A compact copy transposes faster.
         if tensor.type == "TQ2_0":
@@ -141,15 +152,11 @@ def _ternary_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
             )
             target &= 3
         else:
-            runs = zip(np.split(body, [32, 48]), _TQ1_RUNS, strict=True)
+            lengths = _BASE_3_RUNS[tensor.type]
+            runs = zip(np.split(body, np.cumsum([length for length, _ in lengths[:-1]])), lengths, strict=True)
             shifted = np.concatenate([run * np.uint8(3**place) for run, (_, count) in runs for place in range(count)])
             target[:] = shifted * np.uint16(3) >> 8
         if target.max() > 2:
             raise damaged(tensor.path, f"{tensor.name} holds a code that isn't ternary")
         target -= 1
     return digits.view(np.int8).reshape(inputs, outputs), steps_OB.T
-
-
-def interleaved_order(outputs: int, head_dim: int) -> np.ndarray:
-    """Our index for each row of a `llama` query or key. Its RoPE pairs neighbouring rows, and ours a head's halves."""
-    return np.arange(outputs).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).reshape(-1)

@@ -7,6 +7,7 @@ token of the vocabulary.
 import contextlib
 import itertools
 import math
+import re
 import struct
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -56,11 +57,14 @@ class TensorType(NamedTuple):
 TYPES = {kind.name: TensorType(kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()} | {
     "Q2_0": TensorType(42, 64, 18),
     "PQ2_0": TensorType(142, 128, 34),  # Prism's. Its first files have Q2_0's number.
+    "PTQ1_0": TensorType(143, 128, 28),  # Prism's TQ1_0.
     "I2_S": TensorType(36, 128, 32, trailer=32),  # bitnet.cpp's. The trailer starts with the one float32 scale.
 }
 _TYPE_NAMES = {kind.number: name for name, kind in TYPES.items()}
-UNREADABLE_TYPES = {38: "TL1", 41: "Q1_0", 143: "PTQ1_0"}
+UNREADABLE_TYPES = {38: "TL1", 41: "Q1_0"}
 TQ_TYPES, Q2_TYPES = ("TQ1_0", "TQ2_0"), ("Q2_0", "PQ2_0")
+PRISM_TYPES = (*Q2_TYPES, "PTQ1_0")
+"""Those that Prism publishes in."""
 TERNARY_TYPES = (*TQ_TYPES, "Q2_0", "I2_S", "Q4_0")
 """Those that a ternary model can be exported in."""
 CODE_TYPES = {**dict.fromkeys((*TERNARY_TYPES, "F16"), TERNARY), "Q4_0": FOUR_BITS, "Q8_0": EIGHT_BITS}
@@ -154,6 +158,27 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors[name] = Tensor(path, name, kind, shape, start + offset, size - TYPES[kind].trailer, stamp)
         end += size + -size % alignment
     return metadata, tensors
+
+
+def split_names(name: str) -> list[str]:
+    """All the files of a split model, from the name of any."""
+    if not (found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)):
+        return [name]
+    return [f"{found[1]}-{number + 1:05d}-of-{found[2]}.gguf" for number in range(int(found[2]))] or [name]
+
+
+def read_whole_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """With the tensors of a split model's other files."""
+    metadata, tensors = read_gguf(path)
+    if not isinstance(count := metadata.get("split.count", 1), int) or count <= 1:
+        return metadata, tensors
+    if len(names := split_names(path.name)) != count:
+        raise InputError(f"{path} is one of {count} files. Give them back their names, NAME-00001-of-{count:05d}.gguf.")
+    headers, all_tensors = zip(*(read_gguf(path.with_name(name)) for name in names), strict=True)
+    tensors = {name: tensor for own in all_tensors for name, tensor in own.items()}
+    if [each.get("split.no") for each in headers] != [*range(count)] or len(tensors) != sum(map(len, all_tensors)):
+        raise damaged(path, "its files don't belong together")
+    return headers[0], tensors
 
 
 def _fills_its_place(entries: list[Entry], number: int, alignment: int) -> bool:

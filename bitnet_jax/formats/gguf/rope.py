@@ -10,7 +10,7 @@ from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.config.fields import build
 from bitnet_jax.config.rope import check_rope_scaling
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.names import architecture_of, gguf_architecture_of
+from bitnet_jax.formats.architectures import architecture_name, gguf_architecture_of
 from bitnet_jax.formats.tensor_files import damaged, unsupported
 
 SLOWDOWNS_TENSOR = "rope_freqs.weight"
@@ -25,7 +25,7 @@ _SETTINGS_KEY = "bitnet_jax.rope_scaling"
 def beyond_gguf(config: ModelConfig) -> list[str]:
     if not (scaling := config.rope_scaling):
         return []
-    if scaling.rope_type == "llama3" and architecture_of(config) != "llama":
+    if scaling.rope_type == "llama3" and architecture_name(config) != "llama":
         return ["llama.cpp has llama3 scaling only without sub-norms and model.qk_norm. Use yarn, or export as hf."]
     usual = RopeScaling(scaling.rope_type, scaling.factor, scaling.original_max_position_embeddings)
     if scaling.rope_type == "yarn" and scaling != usual:

@@ -42,7 +42,8 @@ _LLAMA3_PATTERN = (
 )
 _LLAMA3_BOS = "<|begin_of_text|>"
 _LLAMA3_WORDS = {"type": "Split", "pattern": {"Regex": _LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False}
-_QWEN_WORDS = _LLAMA3_WORDS | {"pattern": {"Regex": _LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")}}
+_QWEN_PATTERN = _LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
+_QWEN3_5_PATTERN = _QWEN_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _FALCON_E_WORDS = [
     _LLAMA3_WORDS | {"pattern": {"Regex": r"[\p{P}$+<=>^~|`]+"}},
     _GPT2_WORDS,
@@ -53,7 +54,8 @@ _SPLITTERS: dict[str, tuple[list[Json], bool]] = {
     **dict.fromkeys(("gpt-2", "olmo"), ([_GPT2_WORDS], False)),
     "smollm": ([{"type": "Digits", "individual_digits": True}, _GPT2_WORDS], False),
     "falcon_e": (_FALCON_E_WORDS, False),
-    "qwen2": ([_QWEN_WORDS, BYTE_LEVEL], False),
+    "qwen2": ([_LLAMA3_WORDS | {"pattern": {"Regex": _QWEN_PATTERN}}, BYTE_LEVEL], False),
+    "qwen35": ([_LLAMA3_WORDS | {"pattern": {"Regex": _QWEN3_5_PATTERN}}, BYTE_LEVEL], False),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1"), ([_LLAMA3_WORDS, BYTE_LEVEL], True)),
 }
 # llama.cpp ends a generation at these, whatever the file says of them.
@@ -173,10 +175,10 @@ def _from_json(layout: Json, size: int) -> tuple[Pieces, dict[str, Any]]:
     defaults = {"use_regex": True}
     steps = [defaults | step | {"trim_offsets": False} if step["type"] == "ByteLevel" else step for step in splitters]
     if steps == [BYTE_LEVEL] and not merges and not normalizers:
-        # With nothing to join, any split gives the same ids. llama.cpp needs a merge, so it gets a dummy.
-        steps, merges = [_GPT2_WORDS], [[END_OF_TEXT, END_OF_TEXT]]
+        steps = [_GPT2_WORDS]  # With nothing to join, any split gives the same ids.
+    merges = merges or [[END_OF_TEXT, END_OF_TEXT]]  # llama.cpp needs a merge, so it gets a dummy.
     # Qwen and GPT-NeoX compose accents first, which llama.cpp leaves out. Nearly all text has them composed already.
-    names = ("qwen2", "olmo") if normalizers == [{"type": "NFC"}] else () if normalizers else _SPLITTERS
+    names = ("qwen2", "qwen35", "olmo") if normalizers == [{"type": "NFC"}] else () if normalizers else _SPLITTERS
     name = next((name for name in names if _SPLITTERS[name] == (steps, bool(model.get("ignore_merges")))), None)
     if name is None:
         raise _no_match("splits or normalizes text unlike GPT-2, GPT-NeoX, SmolLM, Llama 3 and Qwen")

@@ -1,5 +1,6 @@
 """A StoredModel as a GGUF file for llama.cpp."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Collection
@@ -9,25 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from bitnet_jax.architectures.rotation import unrotated
 from bitnet_jax.backends.grid import TERNARY, Grid, grid_of
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.core.quant import Quantizer
 from bitnet_jax.errors import BitnetError, InputError
 from bitnet_jax.formats import sampling
+from bitnet_jax.formats.architectures import gguf_architecture_of
 from bitnet_jax.formats.checksums import BLANK_SEAL, SEAL_KEY, seal
 from bitnet_jax.formats.details import describe
-from bitnet_jax.formats.gguf import rope
-from bitnet_jax.formats.gguf.blocks import encode_codes, encode_floats, interleaved_order
+from bitnet_jax.formats.gguf import layout, rope
+from bitnet_jax.formats.gguf.blocks import encode_codes, encode_floats
 from bitnet_jax.formats.gguf.container import CODE_TYPES, TYPES, file_type, read_gguf, type_for_codes, write_gguf
-from bitnet_jax.formats.gguf.reader import DETAILS_KEY, SIZE_KEYS, TOKENIZER_FILE_PREFIX
+from bitnet_jax.formats.gguf.reader import TOKENIZER_FILE_PREFIX
+from bitnet_jax.formats.gguf.settings import DETAILS_KEY, settings_metadata
 from bitnet_jax.formats.gguf.tokenizer import tokenizer_metadata
 from bitnet_jax.formats.grids import split_four_bits, split_ternary
-from bitnet_jax.formats.names import Part, architecture_of, gguf_architecture_of, gguf_name, parts
+from bitnet_jax.formats.names import Part, gguf_name, parts
 from bitnet_jax.formats.tensor_files import Chunks, TypeAndShape
-from bitnet_jax.lora.adapters import as_pairs
+from bitnet_jax.lora.adapters import adapters_at, as_pairs
 from bitnet_jax.system.console import with_progress
 from bitnet_jax.weights.latent import by_scale, effective_weights
-from bitnet_jax.weights.stored import StoredModel, row_ranges
+from bitnet_jax.weights.stored import Projection, StoredModel, row_ranges
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +65,7 @@ def write_gguf_model(
             return "Q4_0"
         if grid is None or not is_quantized(part):
             return {"table": embedding_type or "F16", "projection": "F16"}.get(part.kind, "F32")
-        kind = type_for_codes(grid, config.scale_group or part.shape[1], ternary_type, without)
+        kind = type_for_codes(grid, config.scale_group or part.shape[-1], ternary_type, without)
         assert kind, "check_exportable has refused the rest."
         return kind
 
@@ -71,8 +75,11 @@ def write_gguf_model(
         _announce_fallback(config, ternary_type, used)
     architecture = gguf_architecture_of(config)
     commonest = max(used, key=used.count)
-    metadata = _metadata(model, architecture, title, file_type(commonest))
-    layouts = {gguf_name(part.layer, part.name): TypeAndShape(kind, part.shape) for part, kind in types.items()}
+    metadata = _metadata(model, title, file_type(commonest))
+    layouts = {
+        gguf_name(config, part.layer, part.name): TypeAndShape(kind, layout.gguf_shape(part))
+        for part, kind in types.items()
+    }
     layouts |= {name: TypeAndShape("F32", values.shape) for name, values in rope.scaling_tensors(config).items()}
     write_gguf(path, architecture, metadata | {SEAL_KEY: BLANK_SEAL}, layouts, _chunks(model, types, table_group))
     seal(path, read_gguf(path)[1])
@@ -80,7 +87,10 @@ def write_gguf_model(
 
 def _holds_four_bits(model: StoredModel, part: Part) -> bool:
     """As the wide projections of `convert` do. Ordinary floats fail on their first output."""
-    values_IO = effective_weights(model.projection(part.layer or 0, part.name))
+    matrices = layout.reordered(
+        model.config, part.name, effective_weights(model.projection(part.layer or 0, part.name))
+    )
+    values_IO = np.hstack([*matrices]) if matrices.ndim > 2 else matrices
     return all(split_four_bits(each, TYPES["Q4_0"].values) for each in (values_IO[:, :1], values_IO))
 
 
@@ -99,22 +109,12 @@ def _announce_fallback(config: ModelConfig, wanted: str, used: list[str]) -> Non
     )
 
 
-def _metadata(model: StoredModel, architecture: str, title: str, file_type: int) -> dict[str, Any]:
-    config = model.config
-    ours = config.resolved
-    ours |= {"rope_base": float(config.rope_base), "norm_eps": float(config.norm_eps)}
-    sizes = {key: ours[name] for name, key in SIZE_KEYS.items()}
-    sizes |= {
-        "vocab_size": model.vocab_size,
-        **dict.fromkeys(("rope.dimension_count", "attention.value_length"), ours["head_dim"]),
-        **({"hidden_activation": "relu2"} if config.activation == "relu2" else {}),
-    }
+def _metadata(model: StoredModel, title: str, file_type: int) -> dict[str, Any]:
     return {
         "general.name": title,
         "general.file_type": file_type,
         "general.quantization_version": 2,
-        **{f"{architecture}.{key}": value for key, value in sizes.items()},
-        **rope.scaling_metadata(config),
+        **settings_metadata(model.config, model.vocab_size),
         **tokenizer_metadata(model.tokenizer, model.vocab_size, model.conventions),
         **sampling.to_gguf(model.conventions.sampling),
         DETAILS_KEY: json.dumps(describe(model)),
@@ -124,14 +124,18 @@ def _metadata(model: StoredModel, architecture: str, title: str, file_type: int)
 
 def _chunks(model: StoredModel, types: dict[Part, str], table_group: int | None) -> Chunks:
     for part, kind in with_progress("Writing", types.items(), "tensors"):
-        name = gguf_name(part.layer, part.name)
+        name = gguf_name(model.config, part.layer, part.name)
         if part.kind == "table":
             for rows in row_ranges(part.shape[0]):
                 yield name, _encode_rows(name, model.table(part.name, rows), kind, table_group)
         elif part.kind == "gain":
-            yield name, encode_floats(model.gain(part.layer, part.name), kind)
+            yield (
+                name,
+                encode_floats(layout.stored_floats(model.config, part.name, model.gain(part.layer, part.name)), kind),
+            )
         else:
-            yield name, _encode_projection(model, part, kind)
+            for matrix in model.projection(part.layer or 0, part.name).matrices:
+                yield name, _encode_projection(model.config, part, matrix, kind)
     yield from rope.scaling_tensors(model.config).items()
 
 
@@ -144,23 +148,15 @@ def _encode_rows(name: str, values_RC: np.ndarray, kind: str, group: int | None)
     return encode_codes(*ternary, kind)
 
 
-def with_outputs_reordered(config: ModelConfig, name: str, matrix_IO: np.ndarray) -> np.ndarray:
-    """As llama.cpp's RoPE needs them, for a projection, its scales or its adapter."""
-    if architecture_of(config) != "llama" or name not in ("query", "key") or matrix_IO.shape[1] == 1:
-        return matrix_IO
-    return matrix_IO.take(interleaved_order(matrix_IO.shape[1], config.head_size), axis=1)
-
-
-def _encode_projection(model: StoredModel, part: Part, kind: str) -> np.ndarray:
+def _encode_projection(config: ModelConfig, part: Part, projection: Projection, kind: str) -> np.ndarray:
     assert part.layer is not None
-    config, projection = model.config, model.projection(part.layer, part.name)
-    in_their_order = partial(with_outputs_reordered, config, part.name)
+    in_their_order = partial(layout.reordered, config, part.name)
     if config.is_float(part.layer, part.name):
         values_IO = in_their_order(effective_weights(projection))
         codes = kind == "Q4_0" and split_four_bits(values_IO, TYPES[kind].values)
         return encode_codes(*codes, kind) if codes else encode_floats(values_IO.T, kind)
     assert projection.ternary is not None
-    name = gguf_name(part.layer, part.name)
+    name = gguf_name(config, part.layer, part.name)
     codes_IO, scale_GO = np.asarray(projection.ternary.codes, np.int8), np.atleast_2d(projection.ternary.scale)
     expected = Quantizer.of(config).scale_shape(*codes_IO.shape)
     if scale_GO.shape != expected or not Grid.of(codes_IO).within(CODE_TYPES[kind]):
@@ -183,13 +179,16 @@ def _fits_float16(scale: np.ndarray) -> np.ndarray:
 
 def write_gguf_adapter(model: StoredModel, path: Path, title: str) -> None:
     """It is read back and compared."""
-    adapters, tensors = model.adapters, {}
+    adapters, config, tensors = model.adapters, model.config, {}
     assert adapters and adapters.lora.rank
-    for layer in range(model.config.layers):
-        for name, (a_LIR, b_LRO) in as_pairs(adapters.params).items():
-            tensors[gguf_name(layer, name, "weight.lora_a")] = np.asarray(a_LIR[layer].T, "<f4")
-            b_RO = with_outputs_reordered(model.config, name, b_LRO[layer])
-            tensors[gguf_name(layer, name, "weight.lora_b")] = np.asarray(b_RO.T, "<f4")
+    unturned = dataclasses.replace(config, rotation=None)
+    for layer in range(config.layers):
+        for name, (a_IR, b_RO) in as_pairs(adapters_at(config, adapters.params, layer)).items():
+            # In llama.cpp an adapter reads the input before any rotation.
+            a_IR = unrotated(config, np.asarray(a_IR).mT).mT if config.rotation else np.asarray(a_IR)
+            for side, axes, values in (("a", "I", a_IR), ("b", "O", np.asarray(b_RO))):
+                ordered = layout.reordered(unturned, name, values, axes=axes)
+                tensors[gguf_name(config, layer, name, f"weight.lora_{side}")] = np.asarray(ordered.mT, "<f4")
     metadata = {
         "general.type": "adapter",
         "general.name": title,
@@ -200,5 +199,7 @@ def write_gguf_adapter(model: StoredModel, path: Path, title: str) -> None:
     layouts = {name: TypeAndShape("F32", values.shape) for name, values in tensors.items()}
     write_gguf(path, gguf_architecture_of(model.config), metadata, layouts, tensors.items())
     written = read_gguf(path)[1]
-    if not all(np.array_equal(written[name].values(), values) for name, values in tensors.items()):
+    if not all(
+        np.array_equal(written[name].values().reshape(values.shape), values) for name, values in tensors.items()
+    ):
         raise BitnetError("Read back, the adapters differ from their source, so the export was discarded.")

@@ -8,41 +8,22 @@ from bitnet_jax.config import ModelConfig, RopeScaling
 from bitnet_jax.config.fields import convert
 from bitnet_jax.config.rope import ROPE_TYPES
 from bitnet_jax.errors import InputError
-from bitnet_jax.formats.names import ARCHITECTURES, architecture_of, describe_unknown
-from bitnet_jax.formats.tensor_files import checked_size, model_config, unsupported
+from bitnet_jax.formats.architectures import ARCHITECTURES, Architecture, architecture_of, describe_unknown
+from bitnet_jax.formats.tensor_files import checked_size, layer_types_by_interval, model_config, unsupported
 
 log = logging.getLogger(__name__)
 
-_KEYS = {
-    "width": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "ffn": "intermediate_size",
-    "context": "max_position_embeddings",
-    "activation": "hidden_act",
-    "tie_head": "tie_word_embeddings",
-    "rope_base": "rope_theta",
-    "norm_eps": "rms_norm_eps",
-    "head_dim": "head_dim",
-    "rope_scaling": "rope_scaling",
-}
-# What transformers assumes for a key that is left out. The model's main sizes must be stated.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "bitnet": {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "num_key_value_heads": 5},
-    "llama": {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "num_key_value_heads": None},
-    "qwen3": {
-        **{"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "num_key_value_heads": 32},
-        **{"head_dim": 128, "max_position_embeddings": 32_768},
-    },
-}
-_NEUTRAL_ROPE = (("partial_rotary_factor", 1), ("truncate", True), ("finetuned", True), ("finetuned", False))
+_IMAGE_ROPE = ("mrope_section", "mrope_interleaved")
+"""Text has the same position in each of an image's axes, so these change nothing for it."""
+_NEUTRAL_ROPE = (("truncate", True), ("finetuned", True), ("finetuned", False))
 _MUST_BE_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window", "is_encoder_decoder")
 _ALSO_READ = """model_type architectures auto_map vocab_size quantization_config attention_dropout rope_parameters
-    original_max_position_embeddings sliding_window layer_types max_window_layers"""
+    original_max_position_embeddings sliding_window layer_types max_window_layers full_attention_interval
+    num_local_experts"""
 _WITHOUT_EFFECT = """_name_or_path _attn_implementation_autoset transformers_version transformers.js_config dtype
     torch_dtype use_cache initializer_range pretraining_tp is_llama_config is_bitnet_config bos_token_id eos_token_id
-    pad_token_id"""
+    pad_token_id intermediate_size output_router_logits router_aux_loss_coef mamba_ssm_dtype mtp_num_hidden_layers
+    mtp_use_dedicated_embeddings"""
 
 
 class Described(NamedTuple):
@@ -55,47 +36,72 @@ class Described(NamedTuple):
 
 
 def read_config(content: Mapping[str, Any], origin: str, tensor_count: int) -> Described:
-    check_architecture(content, origin)
-    kind = content["model_type"]
-    values: dict[str, Any] = {"max_position_embeddings": 2048, "tie_word_embeddings": False, "head_dim": None}
-    values |= {**_DEFAULTS[kind], **content}
+    architecture = check_architecture(content, origin)
+    content, keys = text_config(content), architecture.keys("hf")
+    values = {each.hf: each.default for each in architecture.settings.values() if each.hf and each.default is not ...}
+    values |= {"num_experts": content.get("num_local_experts"), **content}
     values |= _rope(values, origin)
+    if "layer_types" in keys and values.get("layer_types") is None:
+        counts = {"num_hidden_layers": values.get("num_hidden_layers"), "full_attention_interval": 4}
+        sizes = (checked_size(origin, key, convert(values.get(key, own), int, key)) for key, own in counts.items())
+        values["layer_types"] = layer_types_by_interval(*sizes)
     values["hidden_act"] = "silu" if values["hidden_act"] == "swish" else values["hidden_act"]
     if values["hidden_act"] not in ("silu", "relu2"):
         raise unsupported(origin, f"hidden_act={values['hidden_act']}")
     weights, scale = _quantization(values.get("quantization_config"), origin)
     is_1bitllm = _is_1bitllm(content)
-    block = ARCHITECTURES["bitnet" if is_1bitllm else kind].settings
-    config = model_config(origin, values, _KEYS, tensor_count, weights="ternary" if is_1bitllm else weights, **block)
-    neutral = {"partial_rotary_factor": 1, "layer_types": ["full_attention"] * config.layers}
+    fixed, weights = (ARCHITECTURES["bitnet"].fixed, "ternary") if is_1bitllm else (architecture.fixed, weights)
+    config = model_config(origin, values, keys, tensor_count, weights=weights, **fixed)
+    if "experts" in keys and not config.experts:
+        raise InputError(f"{origin} doesn't state num_experts. Get a complete copy.")
+    neutral = {"partial_rotary_factor": config.rope_fraction, "layer_types": config.resolved["layer_types"]}
+    neutral |= {"attn_output_gate": config.attention_gate, "mlp_only_layers": [], "decoder_sparse_step": 1}
+    neutral |= {"output_gate_type": "swish", "norm_topk_prob": config.normalize_routing}
     neutral |= {"weight_bits": 1, "input_bits": 8} if is_1bitllm else {}
-    # Qwen3 may state a window, and has it only with use_sliding_window.
-    neutral |= dict.fromkeys((*_MUST_BE_OFF, *["sliding_window"] * (kind != "qwen3")), False)
+    # Qwen may state a window, and has it only with use_sliding_window.
+    neutral |= dict.fromkeys((*_MUST_BE_OFF, *["sliding_window"] * (not config.qk_norm)), False)
     for key, expected in neutral.items():
         if values.get(key) not in (None, expected):
             raise unsupported(origin, f"{key}={values[key]}")
+    if weights == "ternary" and (config.is_hybrid or config.experts):
+        raise unsupported(origin, "quantization_config with linear attention or experts")
     if values.get("attention_dropout"):
         log.warning("%s sets attention_dropout, which only training uses. Here that is model.dropout.", origin)
-    known = {*_KEYS.values(), *neutral, *f"{_ALSO_READ} {_WITHOUT_EFFECT}".split()}
+    known = {*keys.values(), *neutral, *f"{_ALSO_READ} {_WITHOUT_EFFECT}".split()}
     if unknown := sorted(set(content) - known):
-        log.warning("%s has keys that a %s model has no use for: %s.", origin, kind, ", ".join(unknown))
+        log.warning(
+            "%s has keys that a %s model has no use for: %s.", origin, architecture.model_type, ", ".join(unknown)
+        )
     vocab_size = convert(values.get("vocab_size"), int, f"{origin}: vocab_size")
     return Described(config, checked_size(origin, "vocab_size", vocab_size), scale)
 
 
-def check_architecture(content: Mapping[str, Any], origin: str) -> None:
+def check_architecture(content: Mapping[str, Any], origin: str) -> Architecture:
     """Needs no weights, so it can precede their download."""
     kind = content.get("model_type")
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+    found = [each for each in ARCHITECTURES.values() if kind and kind in (each.model_type, each.multimodal)]
+    if not found:
         raise unsupported(origin, f"model_type={describe_unknown(kind or content.get('architectures'))}")
-    is_1bitllm = _is_1bitllm(content)
-    if not is_1bitllm and content.get("architectures") not in (None, [ARCHITECTURES[kind].hf_class]):
+    is_1bitllm, classes = _is_1bitllm(content), ([found[0].hf_class], [f"{found[0].title}ForConditionalGeneration"])
+    if not is_1bitllm and content.get("architectures") not in (None, *classes[: 1 + bool(found[0].multimodal)]):
         raise unsupported(origin, f"architectures={content['architectures']}")
     # Microsoft's release names code of its own for what transformers has since built in.
     if kind != "bitnet" and not is_1bitllm and content.get("auto_map"):
         raise unsupported(origin, "code of its own (auto_map)")
-    _rope(content, origin)
+    _section(content.get("text_config"), "text_config", origin)
+    _rope(text_config(content), origin)
     _quantization(content.get("quantization_config"), origin)
+    return found[0]
+
+
+def text_config(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a folder that may also hold a vision tower."""
+    if not content.get("text_config"):
+        return content
+    outer = {
+        key: content[key] for key in ("model_type", "tie_word_embeddings", "quantization_config") if key in content
+    }
+    return content["text_config"] | outer
 
 
 def _is_1bitllm(content: Mapping[str, Any]) -> bool:
@@ -104,21 +110,23 @@ def _is_1bitllm(content: Mapping[str, Any]) -> bool:
 
 
 def _rope(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """`rope_theta`, and our `rope_scaling`. transformers 5 keeps both in `rope_parameters`, and prefers the old key."""
+    """RoPE's base, fraction and scaling. transformers 5 keeps them in `rope_parameters`, and prefers the old key."""
     key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
     section = {name: value for name, value in _section(values.get(key), key, origin).items() if value is not None}
     base, kind = section.pop("rope_theta", values.get("rope_theta")), section.pop("type", "default")
     kind, usable = section.pop("rope_type", kind), RopeScaling.__annotations__
     if kind not in ("default", *ROPE_TYPES):
         raise unsupported(origin, f"{key} of the type {kind}")
-    section = {name: value for name, value in section.items() if (name, value) not in _NEUTRAL_ROPE}
+    fraction = section.pop("partial_rotary_factor", values.get("partial_rotary_factor"))
+    section = {key: own for key, own in section.items() if (key, own) not in _NEUTRAL_ROPE and key not in _IMAGE_ROPE}
     for name, value in section.items():
         if kind == "default" or name not in usable:
             raise unsupported(origin, f"{key}.{name}={value}")
     if kind in ("llama3", "yarn"):
         original = "original_max_position_embeddings"
         section[original] = values.get(original) or section.get(original, values.get("max_position_embeddings"))
-    return {"rope_theta": base, "rope_scaling": None if kind == "default" else {"rope_type": kind, **section}}
+    scaling = None if kind == "default" else {"rope_type": kind, **section}
+    return {"rope_theta": base, "rope_scaling": scaling, "partial_rotary_factor": fraction}
 
 
 def _quantization(section: Any, origin: str) -> tuple[str, str | None]:
@@ -150,22 +158,24 @@ def _section(section: Any, key: str, origin: str) -> dict[str, Any]:
 
 
 def fits_bitlinear(config: ModelConfig) -> bool:
-    """transformers' layer has one scale for each matrix, rounds its activations, and replaces every projection."""
+    """transformers' layer has one scale for each matrix, rounds its activations, and replaces every nn.Linear."""
+    if config.is_hybrid or config.experts or config.rotation:
+        return False
     has_more = config.per_channel or config.scale_group or config.float_layers or config.float_projections
     return config.weights == "ternary" and config.activation_bits is not None and not has_more
 
 
 def write_config(config: ModelConfig, vocab_size: int, packed: bool) -> dict[str, Any]:
     """Every size is written out, because transformers' defaults describe other models."""
-    kind, ours = architecture_of(config), config.resolved
+    architecture, ours = architecture_of(config), config.resolved | config.linear_settings
     ours["rope_scaling"] = config.rope_scaling and config.rope_scaling.settings
     mode = "offline" if packed else "online"
     quantization = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": mode}
     return {
-        "model_type": kind,
-        "architectures": [ARCHITECTURES[kind].hf_class],
+        "model_type": architecture.model_type,
+        "architectures": [architecture.hf_class],
         "vocab_size": vocab_size,
-        **{key: ours[name] for name, key in _KEYS.items() if ours[name] is not None},
+        **{key: ours[name] for name, key in architecture.keys("hf").items() if ours[name] is not None},
         "dtype": "float32",
         "torch_dtype": "float32",
         **({"quantization_config": quantization} if fits_bitlinear(config) else {}),

@@ -7,6 +7,7 @@ from bitnet_jax.data.tokenizers.bpe import MODEL_FILE
 from bitnet_jax.data.tokenizers.pretrained import JSON_FILE
 from bitnet_jax.errors import InputError
 from bitnet_jax.formats.checksums import EXPORT_FILE, exported_files
+from bitnet_jax.formats.gguf.container import split_names
 from bitnet_jax.formats.hf import reader as hf_reader
 from bitnet_jax.formats.hf.config import check_architecture
 from bitnet_jax.formats.hf.tokenizer import TEXT_FILES
@@ -20,7 +21,8 @@ def download(name: re.Match[str]) -> Path:
     """The folder, or the GGUF file, that a match of HUB_NAME stands for."""
     model = name["model"]
     if name["gguf"]:
-        return _required_file(model, name["gguf"], name["revision"])
+        first, *_ = [_required_file(model, file, name["revision"]) for file in split_names(name["gguf"])]
+        return first
     folder = _required_file(model, hf_reader.CONFIG_FILE, name["revision"]).parent
     check_architecture(read_json(folder / hf_reader.CONFIG_FILE), f"{name[0]}/{hf_reader.CONFIG_FILE}")
     commit = folder.name  # The other files must come from the same commit, even if the branch moves meanwhile.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitnet_jax.backends.tensors import projection_shapes
+from bitnet_jax.backends.tensors import layers_with, projection_shapes
 from bitnet_jax.config import LoraConfig, ModelConfig, TokenizerConfig
 from bitnet_jax.config.fields import build
 from bitnet_jax.data.chat_templates import load_template
@@ -38,10 +38,10 @@ def write_peft(model: StoredModel, folder: Path) -> None:
     adapters = model.adapters
     assert adapters and adapters.lora.rank and adapters.base
     tensors = {
-        _tensor_name(layer, name, side): np.asarray(stacked[layer].T, "<f4")
+        _tensor_name(layer, name, side): np.asarray(matrix.T, "<f4")
         for name, pair in as_pairs(adapters.params).items()
         for side, stacked in zip("AB", pair, strict=True)
-        for layer in range(model.config.layers)
+        for layer, matrix in zip(layers_with(model.config, name), stacked, strict=True)
     }
     config = {
         "peft_type": "LORA",
@@ -49,7 +49,9 @@ def write_peft(model: StoredModel, folder: Path) -> None:
         "base_model_name_or_path": adapters.base.origin,
         "r": adapters.lora.rank,
         "lora_alpha": adapters.lora.scale * adapters.lora.rank,
-        "target_modules": [hf_name(0, name).split(".")[-2] for name in adapters.lora.targets],
+        "target_modules": [
+            hf_name(0, name).split(".", 4)[-1].removesuffix(".weight") for name in adapters.lora.targets
+        ],
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
@@ -82,23 +84,25 @@ def with_peft_adapters(base: StoredModel, folder: Path, identity: BaseIdentity) 
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}. Pickled weights are never loaded: save it again in PEFT.")
     tensors = read_safetensors(folder / ADAPTER_WEIGHTS)
-    shapes, layers = projection_shapes(base.config), base.config.layers
-    adapted = [(layer, name) for layer in range(layers) for name in shapes if _tensor_name(layer, name, "A") in tensors]
-    targets = [name for name in shapes if any(name == own for _, own in adapted)] or ["query"]
+    if base.config.rotation:
+        raise unsupported(folder, "a base with model.rotation")
+    shapes = {name: shape for name, shape in projection_shapes(base.config).items() if len(shape) == 2}
+    places = [(layer, name) for name in shapes for layer in layers_with(base.config, name)]
+    adapted = [place for place in places if _tensor_name(*place, "A") in tensors] or places[:1]
+    targets = [name for name in shapes if any(name == own for _, own in adapted)]
     lora = _read_lora(folder / ADAPTER_CONFIG, targets)
     rank = lora.rank or 0
 
     def shape(name: str, side: str) -> tuple[int, int]:
         return (rank, shapes[name][0]) if side == "A" else (shapes[name][1], rank)
 
-    adapted = adapted or [(0, "query")]
     expected = {_tensor_name(layer, name, side): shape(name, side) for layer, name in adapted for side in "AB"}
     check_inventory(str(folder), tensors, expected)
     check_export(folder, ADAPTER_WEIGHTS)
 
     def stacked(name: str, side: str) -> np.ndarray:
         """A layer that PEFT left alone gets adapters that change nothing, and that can still learn."""
-        found = (tensors.get(_tensor_name(layer, name, side)) for layer in range(layers))
+        found = (tensors.get(_tensor_name(layer, name, side)) for layer in layers_with(base.config, name))
         unused = np.random.default_rng(0).normal(0, shapes[name][0] ** -0.5, shape(name, side)) * (side == "A")
         return np.stack([(each.floats() if each else unused.astype(np.float32)).T for each in found])
 

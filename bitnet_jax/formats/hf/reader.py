@@ -1,4 +1,4 @@
-"""A transformers folder as a StoredModel: BitNet, Llama or Qwen3, with float, latent or packed weights."""
+"""A transformers folder as a StoredModel, with float, latent or packed weights."""
 
 import dataclasses
 import logging
@@ -21,9 +21,10 @@ from bitnet_jax.formats.checksums import EXPORT_FILE, check_export, exported_fil
 from bitnet_jax.formats.details import ExportDetails, read_details
 from bitnet_jax.formats.grids import Source, find_sharing, find_table_group, found_ternary, split_ternary
 from bitnet_jax.formats.hf import tokenizer as hf_tokenizer
-from bitnet_jax.formats.hf.config import Described, check_architecture, read_config
+from bitnet_jax.formats.hf.config import Described, check_architecture, fits_bitlinear, read_config, text_config
+from bitnet_jax.formats.hf.layout import gain_offset, hf_shape, standard_tensors
 from bitnet_jax.formats.hf.safetensors import read_safetensors
-from bitnet_jax.formats.names import hf_name, matrices, parts, stored_as
+from bitnet_jax.formats.names import Part, hf_name, parts, stored_as
 from bitnet_jax.formats.tensor_files import (
     Tensor,
     check_inventory,
@@ -33,7 +34,7 @@ from bitnet_jax.formats.tensor_files import (
     stamp_of_model,
 )
 from bitnet_jax.weights.latent import from_codes, from_latent
-from bitnet_jax.weights.stored import Projection, StoredModel, row_ranges
+from bitnet_jax.weights.stored import Projection, StoredModel, by_expert, row_ranges
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,6 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 OWN_TOKENIZER = "tokenizer/"
-_1BITLLM_NAMES = {".inner_attn_ln.": ".attn_sub_norm.", ".mlp.ffn_layernorm.": ".mlp.ffn_sub_norm."}
 
 
 def open_transformers(folder: Path, origin: str) -> StoredModel:
@@ -50,31 +50,46 @@ def open_transformers(folder: Path, origin: str) -> StoredModel:
     tensors = _find_tensors(folder, origin)
     described = read_config(content, f"{origin}/{CONFIG_FILE}", len(tensors))
     _check_tensors(described, tensors, origin)
-    tokenizer, details = _read_tokenizer(folder, content, origin)
+    tokenizer, details = _read_tokenizer(folder, text_config(content), origin)
     check_export(folder, WEIGHTS_FILE)
     check_vocabulary(origin, described.vocab_size, tokenizer, details.conventions)
     config = dataclasses.replace(described.config, document_mask=details.document_mask)
-    if is_unpacked := (config.weights, details.weights) == ("float", "ternary") and bool(details.quantization):
-        check_model(config := dataclasses.replace(config, weights="ternary", **details.quantization))
+    quantized = dataclasses.replace(config, weights="ternary", **details.quantization)
+    is_unpacked = (config.weights, details.weights) == ("float", "ternary")
+    if is_unpacked := is_unpacked and bool(details.quantization or not fits_bitlinear(quantized)):
+        check_model(config := quantized)
     model = StoredModel(
         origin,
         config,
         described.vocab_size,
         tokenizer,
         lambda name, rows: tensors[hf_name(None, name)].floats(rows),
-        lambda layer, name: stored_as(tensors, hf_name(layer, name)).floats()[0],
-        partial(_read_unpacked, config, tensors) if is_unpacked else partial(_read_projection, described, tensors),
+        partial(_read_floats, config, tensors),
+        by_expert(
+            config,
+            partial(_read_unpacked, config, tensors) if is_unpacked else partial(_read_projection, described, tensors),
+        ),
         details.conventions,
         details.reading,
         stamp=stamp_of_model(described, tensors),
     )
     is_unknown = config.weights == "float" and not details.weights  # Our own export has said what it is.
-    if is_unknown and (sharing := find_sharing(origin, matrices(config, tensors, hf_name, "projection"), Source())):
+    if is_unknown and (sharing := find_sharing(origin, _matrices(config, tensors, "projection"), Source())):
         config = dataclasses.replace(config, **sharing.settings, activation_bits=None)
-        ternary = dataclasses.replace(model, config=config, projection=partial(_read_unpacked, config, tensors))
+        ternary = dataclasses.replace(
+            model, config=config, projection=by_expert(config, partial(_read_unpacked, config, tensors))
+        )
         model = found_ternary(ternary, model, sharing)
-    table_group = find_table_group(config, matrices(config, tensors, hf_name, "table"), Source())
+    table_group = find_table_group(config, _matrices(config, tensors, "table"), Source())
     return dataclasses.replace(model, table_group=table_group)
+
+
+def _matrices(config: ModelConfig, tensors: Mapping[str, Tensor], kind: str) -> list[Tensor]:
+    return [tensors[name] for part in parts(config, 1) if part.kind == kind for name in _names(part)]
+
+
+def _names(part: Part) -> list[str]:
+    return [hf_name(part.layer, part.name, expert=expert) for expert in part.experts]
 
 
 def shard_names(index: Path) -> list[str]:
@@ -102,12 +117,7 @@ def _find_tensors(folder: Path, origin: str) -> dict[str, Tensor]:
         if repeated := shard.keys() & tensors.keys():
             raise damaged(origin, f"two of its files hold {min(repeated)}")
         tensors |= shard
-    # Older checkpoints store RoPE's frequencies, which transformers works out afresh too.
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    for theirs, usual in _1BITLLM_NAMES.items():
-        for name in [name for name in tensors if theirs in name and name.replace(theirs, usual) not in tensors]:
-            tensors[name.replace(theirs, usual)] = tensors.pop(name)
-    return tensors
+    return standard_tensors(tensors, origin)
 
 
 def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str) -> None:
@@ -117,9 +127,8 @@ def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str
     if config.tie_head and head in tensors:
         expected[head] = (vocab_size, config.width)
         tensors.setdefault(embedding, tensors[head])
-    for part in parts(config, vocab_size):
-        name = hf_name(part.layer, part.name)
-        expected[name], kind = part.shape, tensors[name].type if name in tensors else None
+    for part, name in ((each, own) for each in parts(config, vocab_size) for own in _names(each)):
+        expected[name], kind = hf_shape(part), tensors[name].type if name in tensors else None
         if scale and part.kind == "projection":
             scale_name = hf_name(part.layer, part.name, "weight_scale")
             expected[scale_name] = () if scale_name in tensors and not tensors[scale_name].shape else (1,)
@@ -140,8 +149,16 @@ def _check_tensors(described: Described, tensors: dict[str, Tensor], origin: str
             )
 
 
-def _read_unpacked(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
-    tensor = tensors[hf_name(layer, name)]
+def _read_floats(config: ModelConfig, tensors: Mapping[str, Tensor], layer: int | None, name: str) -> np.ndarray:
+    tensor = stored_as(tensors, hf_name(layer, name))
+    values = tensor.floats()[0] if len(tensor.shape) == 1 else np.ascontiguousarray(tensor.floats().T)
+    return values + offset if (offset := gain_offset(config, name)) else values
+
+
+def _read_unpacked(
+    config: ModelConfig, tensors: Mapping[str, Tensor], layer: int, name: str, expert: int | None
+) -> Projection:
+    tensor = tensors[hf_name(layer, name, expert=expert)]
     if config.is_float(layer, name):
         return Projection(np.ascontiguousarray(tensor.floats().T), None)
     if (ternary := split_ternary(tensor.values(), Quantizer.of(config).scale_shape(*tensor.shape[::-1]))) is None:
@@ -149,8 +166,10 @@ def _read_unpacked(config: ModelConfig, tensors: Mapping[str, Tensor], layer: in
     return from_codes(ternary[0], tensor.finite(ternary[1]))
 
 
-def _read_projection(described: Described, tensors: Mapping[str, Tensor], layer: int, name: str) -> Projection:
-    tensor = tensors[hf_name(layer, name)]
+def _read_projection(
+    described: Described, tensors: Mapping[str, Tensor], layer: int, name: str, expert: int | None
+) -> Projection:
+    tensor = tensors[hf_name(layer, name, expert=expert)]
     if described.scale is None:
         return from_latent(tensor.floats().T, Quantizer() if described.config.weights == "ternary" else None)
     stored = tensors[hf_name(layer, name, "weight_scale")].floats().item()

@@ -1,18 +1,21 @@
 """A StoredModel as a transformers folder, packed, with latent weights, or with codes times scales as floats."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from bitnet_jax.formats.architectures import architecture_of
 from bitnet_jax.formats.checksums import write_export_file
 from bitnet_jax.formats.details import describe
 from bitnet_jax.formats.hf.config import fits_bitlinear, write_config
+from bitnet_jax.formats.hf.layout import gain_offset, hf_shape
 from bitnet_jax.formats.hf.reader import CONFIG_FILE, OWN_TOKENIZER, WEIGHTS_FILE
 from bitnet_jax.formats.hf.safetensors import write_safetensors
 from bitnet_jax.formats.hf.tokenizer import token_ids, tokenizer_files
-from bitnet_jax.formats.names import ARCHITECTURES, Part, architecture_of, hf_name, parts
+from bitnet_jax.formats.names import Part, hf_name, parts
 from bitnet_jax.formats.tensor_files import PLAIN_TYPES, Chunks, TypeAndShape, json_bytes
 from bitnet_jax.system.console import with_progress
 from bitnet_jax.weights.latent import codes_and_scale, effective_weights, unambiguous_latent_weights
@@ -31,7 +34,7 @@ Exported by bitnet_jax. {storage}
 | architecture | {architecture} |
 | layers | {config.layers} |
 | width | {config.width} |
-| FFN | {config.ffn}, gated by {config.activation} |
+| FFN | {experts}{config.ffn}, gated by {config.activation} |
 | heads | {config.heads}, with {config.kv_head_count} for keys and values |
 | context | {config.context} tokens |
 | vocabulary | {model.tokenizer.vocab_size:,} tokens ({model.tokenizer.kind}) |
@@ -65,11 +68,11 @@ def write_transformers(model: StoredModel, folder: Path, packed: bool) -> None:
         (folder / name).write_bytes(content)
     layouts = {}
     for part in parts(model.config, model.vocab_size):
-        layout = TypeAndShape(_float_type(model, part), part.shape)
+        layout = TypeAndShape(_float_type(model, part), hf_shape(part))
         if packed and part.kind == "projection":
             layout = TypeAndShape("U8", (part.shape[0] // 4, part.shape[1]))
             layouts[hf_name(part.layer, part.name, "weight_scale")] = TypeAndShape("F32", (1,))
-        layouts[hf_name(part.layer, part.name)] = layout
+        layouts |= {hf_name(part.layer, part.name, expert=expert): layout for expert in part.experts}
     write_safetensors(folder / WEIGHTS_FILE, layouts, _chunks(model, packed, layouts))
     write_export_file(folder, describe(model), [*files, WEIGHTS_FILE])
 
@@ -89,10 +92,10 @@ def _floats(model: StoredModel, part: Part) -> Iterator[np.ndarray]:
     if part.kind == "table":
         yield from (model.table(part.name, rows) for rows in row_ranges(part.shape[0]))
     elif part.kind == "gain" or part.layer is None:
-        yield model.gain(part.layer, part.name)
+        yield model.gain(part.layer, part.name).T - gain_offset(model.config, part.name)
     else:
         read = unambiguous_latent_weights if fits_bitlinear(model.config) else effective_weights
-        yield read(model.projection(part.layer, part.name)).T
+        yield from (read(each).T for each in model.projection(part.layer, part.name).matrices)
 
 
 def _chunks(model: StoredModel, packed: bool, layouts: dict[str, TypeAndShape]) -> Chunks:
@@ -104,7 +107,9 @@ def _chunks(model: StoredModel, packed: bool, layouts: dict[str, TypeAndShape]) 
             yield name, (first | second << 2 | third << 4 | fourth << 6).T
             yield hf_name(part.layer, part.name, "weight_scale"), np.array([scale], "<f4")
         else:
-            yield from ((name, np.asarray(each, PLAIN_TYPES[layouts[name].type])) for each in _floats(model, part))
+            names = itertools.cycle(hf_name(part.layer, part.name, expert=expert) for expert in part.experts)
+            for each, own in zip(_floats(model, part), names, strict=False):
+                yield own, np.asarray(each, PLAIN_TYPES[layouts[own].type])
 
 
 def model_card(model: StoredModel, packed: bool) -> str:
@@ -121,9 +126,10 @@ def model_card(model: StoredModel, packed: bool) -> str:
         model=model,
         config=config,
         storage=storage,
+        experts=f"{config.experts_per_token} of {config.experts} experts, each " if config.experts else "",
         tags="bitnet-jax, bitnet, ternary" if config.weights == "ternary" else "bitnet-jax",
         parameters=sum(math.prod(part.shape) for part in parts(config, model.vocab_size)),
-        architecture=ARCHITECTURES[architecture_of(config)].title,
+        architecture=architecture_of(config).title,
         head="tied to the embedding" if config.tie_head else "untied",
         new_tokens=min(50, config.context // 2),
     )

@@ -1,8 +1,8 @@
 """One layer as one block of bytes, which is how it is stored, read and handed to the device."""
 
-import itertools
 import math
 import mmap
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,9 +11,9 @@ import numpy as np
 
 from bitnet_jax.backends.grid import grid_of
 from bitnet_jax.backends.packed import Packed, fits_two_bits, words_shape
-from bitnet_jax.backends.tensors import Tensor, projection_shapes
+from bitnet_jax.backends.tensors import Tensor, block_tensors, one_of_each_kind
 from bitnet_jax.config import ModelConfig
-from bitnet_jax.core.model import Tree
+from bitnet_jax.core.model import Tree, layer_at
 from bitnet_jax.core.quant import Quantized, Quantizer
 from bitnet_jax.weights.stored import StoredModel, block_params
 
@@ -33,7 +33,7 @@ def page_aligned(size: int) -> np.ndarray:
 class LayerLayout:
     """A block's frozen parameters, one array after another: the floats and then the projections, each by name.
 
-    `float_type` is that of the projections that aren't quantized.
+    `float_type` is that of the projections that aren't quantized. Every layer takes the `size` of the largest kind.
     """
 
     def __init__(self, config: ModelConfig, float_type: str = "float32") -> None:
@@ -51,23 +51,27 @@ class LayerLayout:
             return Packed(array("<u4", *experts, *words_shape(inputs, outputs)), scale)
 
         self.float_type, is_packed = float_type, config.weights == "ternary" and fits_two_bits(grid_of(config))
-        self.shapes = block_params(config, lambda tensor: array("<f4", *tensor.shape), projection)
-        self._leaves, self._structure = jax.tree.flatten(self.shapes)
-        is_projection = jax.tree.leaves(
-            block_params(config, lambda _: False, lambda tensor: jax.tree.map(lambda _: np.True_, projection(tensor)))
-        )
-        self._offsets, end = [0] * len(self._leaves), 0
-        for index in np.argsort(is_projection, kind="stable"):
-            self._offsets[index], leaf = end, self._leaves[index]
-            end += math.ceil(leaf.size * leaf.dtype.itemsize / _ARRAY_ALIGNMENT) * _ARRAY_ALIGNMENT
-        self.size = math.ceil(end / PAGE_BYTES) * PAGE_BYTES
+        self._config, self._kinds, self.size = config, dict[str, tuple[Tree, Tree]](), 0
+        for layer in one_of_each_kind(config):
+            params = partial(block_params, config, layer.index)
+            shapes = params(lambda tensor: array("<f4", *tensor.shape), projection)
+            is_projection = params(lambda _: False, lambda tensor: jax.tree.map(lambda _: np.True_, projection(tensor)))
+            leaves, structure = jax.tree.flatten(shapes)
+            offsets, end = [0] * len(leaves), 0
+            for index in np.argsort(jax.tree.leaves(is_projection), kind="stable"):
+                offsets[index], leaf = end, leaves[index]
+                end += math.ceil(leaf.size * leaf.dtype.itemsize / _ARRAY_ALIGNMENT) * _ARRAY_ALIGNMENT
+            self._kinds[layer.kind] = shapes, jax.tree.unflatten(structure, offsets)
+            self.size = max(self.size, math.ceil(end / PAGE_BYTES) * PAGE_BYTES)
 
     @staticmethod
     def of(stored: StoredModel) -> "LayerLayout":
         """A float model takes 16 bits a weight where that is exact, as it is for most that are published."""
         config = stored.config
         exact = ["bfloat16", "float16"] if config.weights == "float" else []
-        for layer, name in itertools.product(range(config.layers), projection_shapes(config)):
+        for layer, name in (
+            (layer, each.name) for each in block_tensors(config, "projection") for layer in each.layers
+        ):
             if not exact:
                 break
             values: Any = stored.projection(layer, name).latent
@@ -76,15 +80,17 @@ class LayerLayout:
                 exact = [kind for kind in exact if _fits(values[:1], kind) and _fits(values, kind)]
         return LayerLayout(config, *exact[:1])
 
-    def view(self, block: np.ndarray) -> Tree:
-        """The parameters, as arrays that share the block's memory."""
-        places = zip(self._leaves, self._offsets, strict=True)
-        arrays = [np.ndarray(leaf.shape, leaf.dtype, block.data, offset) for leaf, offset in places]
-        return jax.tree.unflatten(self._structure, arrays)
+    def shapes(self, index: int) -> Tree:
+        return self._kinds[layer_at(self._config, index).kind][0]
 
-    def join(self, layer: Tree) -> np.ndarray:
+    def view(self, index: int, block: np.ndarray) -> Tree:
+        """A layer's parameters, as arrays that share the block's memory."""
+        shapes, offsets = self._kinds[layer_at(self._config, index).kind]
+        return jax.tree.map(lambda leaf, at: np.ndarray(leaf.shape, leaf.dtype, block.data, at), shapes, offsets)
+
+    def join(self, index: int, layer: Tree) -> np.ndarray:
         block = page_aligned(self.size)
-        jax.tree.map(np.copyto, self.view(block), layer)
+        jax.tree.map(np.copyto, self.view(index, block), layer)
         return block
 
 

@@ -124,7 +124,7 @@ def _build(stored: StoredModel, layout: LayerLayout, folders: list[Path]) -> Non
     log.info("Building the layer store, %s in %s.", format_bytes(layers * layout.size), ", ".join(map(str, folders)))
 
     def write(index: int, layer: Tree) -> None:
-        block = layout.join(layer)
+        block = layout.join(index, layer)
         with _layer_path(folders, index).open("wb") as file:
             file.write(block.data)
             checksums.append(hashlib.sha256(block.data).hexdigest())

@@ -1,5 +1,6 @@
 """What the quantized weights and their inputs look like, layer by layer."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from bitnet_jax.backends.attach import Accelerated
+from bitnet_jax.backends.tensors import layers_with
 from bitnet_jax.core.model import BitLinear, Tree, each_projection, entries, with_entries
 from bitnet_jax.core.objectives import Batch
 from bitnet_jax.core.quant import Quantized
@@ -34,31 +36,27 @@ def measure(model: Accelerated, params: Tree, before: dict[str, Quantized], batc
     config, blocks = model.config, params["blocks"]
     rounded = quantized(model, params)
 
-    def of_layer(matrices: list[tuple[jax.Array, Quantized, jax.Array]]) -> dict[str, jax.Array]:
-        def total(term: Callable[[jax.Array, Quantized, jax.Array], jax.Array]) -> jax.Array:
-            return jnp.stack([term(*matrix).sum() for matrix in matrices]).sum(dtype=jnp.float32)
+    def sums(matrix: tuple[jax.Array, Quantized, jax.Array]) -> dict[str, jax.Array]:
+        latent, now, old_codes = matrix
+        terms = {name: jnp.sign(now.codes) == sign for name, sign in SIGNS.items()}
+        terms |= {"flip_rate": now.codes != old_codes, "scale": now.scale.mean(), "matrices": jnp.ones(())}
+        terms |= {"error": jnp.square(latent - now.dequantize()), "energy": jnp.square(latent)}
+        return {name: jnp.float32(term.sum()) for name, term in terms.items()} | {"size": jnp.float32(latent.size)}
 
-        size = float(sum(latent.size for latent, _, _ in matrices))
-        error = total(lambda latent, now, _: jnp.square(latent - now.dequantize()))
-        return {
-            **{name: total(partial(_has_sign, sign)) / size for name, sign in SIGNS.items()},
-            "flip_rate": total(lambda _, now, before: now.codes != before) / size,
-            "scale": total(lambda _, now, __: now.scale.mean()) / len(matrices),
-            "rounding_error": jnp.sqrt(error / (total(lambda latent, *_: jnp.square(latent)) + _TINY)),
-        }
-
-    # A layer at a time: all their masks at once would take more memory than a training step.
-    found = jax.lax.map(
-        of_layer, [(entries(blocks, name)["kernel"], rounded[name], before[name].codes) for name in rounded]
-    )
+    totals: dict[str, Any] = defaultdict(lambda: jnp.zeros(config.layers))
+    for layers in sorted({layers_with(config, name) for name in rounded}):
+        names = [name for name in rounded if layers_with(config, name) == layers]
+        stacks = [(entries(blocks, name)["kernel"], rounded[name], before[name].codes) for name in names]
+        # A layer at a time: all their masks at once would take more memory than a training step.
+        for own in jax.lax.map(lambda matrices: [*map(sums, matrices)], stacks):
+            totals |= {name: totals[name].at[jnp.array(layers)].add(values) for name, values in own.items()}
+    found = {name: totals[name] / totals["size"] for name in (*SIGNS, "flip_rate")}
+    found["scale"] = totals["scale"] / totals["matrices"]
+    found["rounding_error"] = jnp.sqrt(totals["error"] / (totals["energy"] + _TINY))
     found["activation_outliers"] = _outliers(model, params, rounded, batch)
     found = jax.tree.map(model.placement.everywhere, found)
-    layers = [layer for layer in range(config.layers) if not config.is_float(layer)]
-    return {layer: {name: values[layer] for name, values in found.items()} for layer in layers}
-
-
-def _has_sign(sign: int, _: jax.Array, now: Quantized, __: jax.Array) -> jax.Array:
-    return jnp.sign(now.codes) == sign
+    held = sorted({layer for name in rounded for layer in layers_with(config, name) if not config.is_float(layer)})
+    return {layer: {name: values[layer] for name, values in found.items()} for layer in held}
 
 
 def _outliers(model: Accelerated, params: Tree, rounded: dict[str, Quantized], batch: Batch) -> jax.Array:
@@ -79,10 +77,12 @@ def _outliers(model: Accelerated, params: Tree, rounded: dict[str, Quantized], b
     variables = {"params": params | {"blocks": with_entries(params["blocks"], "rounded", rounded)}}
     with nn.intercept_methods(record):
         _, sown = model.clone(unroll=False).apply(variables, *rows.inputs, method="features", mutable="outliers")
-    # Flax drops what a module under `nn.vmap` sows, so stacked experts are left out.
+    # Flax drops what a module under `nn.vmap` sows, so such projections are left out.
     found = flatten_dict(sown["outliers"]["blocks"], sep="/")
-    ratios = [found[f"{name}/ratio"][0] for name in rounded if f"{name}/ratio" in found]
-    return jnp.stack(ratios or [jnp.zeros(model.config.layers)]).max(0)
+    worst_L = jnp.zeros(model.config.layers)
+    for name in [name for name in rounded if f"{name}/ratio" in found]:
+        worst_L = worst_L.at[jnp.array(layers_with(model.config, name))].max(found[f"{name}/ratio"][0])
+    return worst_L
 
 
 def statistics_row(statistics: Statistics) -> Row:

@@ -10,8 +10,16 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors, projection_weights
+from bitnet_jax.backends.tensors import (
+    Tensor,
+    active_weights,
+    block_tensors,
+    layers_with,
+    outer_tensors,
+    projection_shapes,
+)
 from bitnet_jax.config import Config, LoraConfig, TokenizerConfig, checked, flatten
+from bitnet_jax.config.architecture import LINEAR_SETTINGS
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
 from bitnet_jax.config.schema import FITTED_KEYS, MODEL_RULES
@@ -83,7 +91,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
         return WarmStart(config, unset=unset)
     if resumed is not None:
         inherited = {key: value for key, value in flatten(resumed.read_config()).items() if key not in given}
-        return _taken_from(resumed, _without_float_targets(_with(config, inherited)))
+        return _taken_from(resumed, _with_default_targets(_with(config, inherited)))
     source = _open(origin, is_base=bool(config.lora.rank))
     if config.train.convert and not source.adapters:
         source = source.as_floats or source
@@ -100,7 +108,7 @@ def resolve(config: Config, resumed: RunFolder | None = None) -> WarmStart:
             + "\nRemove these settings, and they are taken from the source."
         )
     resolved = _with(config, {key: value for key, value in (settings | tokenizer_settings).items() if key not in given})
-    _announce(resolved := _without_float_targets(resolved), source)
+    _announce(resolved := _with_default_targets(resolved), source)
     # A float model that is made ternary has much to learn again, so it keeps pretraining's settings.
     if (source.config.weights, resolved.model.weights, objective_of(config).data) != ("float", "ternary", "text"):
         resolved = _with_tuning_defaults(resolved, given)
@@ -117,11 +125,16 @@ def as_source(stored: StoredModel, config: Config) -> StoredModel:
     return with_template(stored, config.tokenizer.chat_template, is_frozen=bool(config.lora.rank))
 
 
-def _without_float_targets(config: Config) -> Config:
-    lora, floats = config.lora, config.model.float_projections
-    if not (lora.ternary and floats and lora.targets == LoraConfig.targets):
+def _with_default_targets(config: Config) -> Config:
+    """LoRA's default targets name the plain block's projections. They stand for those that this model has."""
+    lora, model = config.lora, config.model
+    if not lora.rank or lora.targets != LoraConfig.targets:
         return config
-    log.info(f"lora.ternary leaves what isn't ternary as it is: {', '.join(floats)}.")
+    if model.layer_types or model.shared_ffn:
+        lora = dataclasses.replace(lora, targets=tuple(projection_shapes(model)))
+        log.info(f"LoRA adapts {', '.join(lora.targets)}.")
+    if floats := model.float_projections * lora.ternary:
+        log.info(f"lora.ternary leaves what isn't ternary as it is: {', '.join(floats)}.")
     return config.with_settings({"lora.targets": tuple(name for name in lora.targets if name not in floats)})
 
 
@@ -130,7 +143,7 @@ def _stays_ternary(config: Config) -> bool:
 
 
 def _with_tuning_defaults(config: Config, given: dict[str, Any]) -> Config:
-    chosen = tuning_defaults(config, given, projection_weights(config.model))
+    chosen = tuning_defaults(config, given, active_weights(config.model))
     shown = ("optimizer.lr", "optimizer.adamw_lr", "optimizer.schedule", "optimizer.weight_decay")
     if settings := " ".join(f"{key}={chosen[key]}" for key in shown if chosen.get(key) is not None):
         job = f"{config.train.objective} on {'LoRA' if config.lora.rank else 'the whole model'}"
@@ -181,7 +194,7 @@ def _model_settings(config: Config, given: dict[str, Any], source: StoredModel) 
     for name, inherit in _INHERITED.items():
         value = given.get(f"model.{name}", theirs[name])
         value = theirs["heads"] if (name, value) == ("kv_heads", None) else value
-        expected = source.config.head_size if name == "head_dim" and value else theirs[name]
+        expected = source.config.resolved[name] if name in ("head_dim", *LINEAR_SETTINGS) and value else theirs[name]
         may_change = inherit == "fixed_for_lora" or (inherit == "adds_weights" and expected == (name == "tie_head"))
         if value != expected and inherit != "default" and (config.lora.rank or not may_change):
             conflicts.append(f"model.{name}: {value} in the config, {expected} in the source")
@@ -278,8 +291,8 @@ def first_params(start: WarmStart, abstract: Tree, fresh: Callable[[tuple[str, .
     def place(path: tuple[str, ...], leaf: jax.ShapeDtypeStruct) -> jax.Array:
         whole = np.empty(leaf.shape, np.float32)
         try:
-            for layer in range(model.layers) if path[0] == "blocks" else [None]:
-                whole[... if layer is None else layer] = read(tensors[path], layer)
+            for row, layer in enumerate(layers_with(model, path[1]) if path[0] == "blocks" else [None]):
+                whole[... if layer is None else row] = read(tensors[path], layer)
         except MissingTensorError:
             log.info("The source has no %s, so that starts as in a new model.", tensors[path].name)
             return fresh(path)

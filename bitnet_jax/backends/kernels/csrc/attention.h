@@ -5,7 +5,7 @@
 
 constexpr long kQueryBlock = 64, kKeyBlock = 256;
 
-// Tables [positions, size / 2] of cosines and sines.
+// Tables [positions, pairs] of cosines and sines. Values beyond those pairs pass unchanged.
 struct Rotation {
   Matrix cosines, sines;
 
@@ -19,6 +19,7 @@ struct Rotation {
       to.part(0, half).set(at, first * c - second * s);
       to.part(half, half).set(at, second * c + first * s);
     }
+    for (long at = 2 * half; at < from.length; at += kLanes) to.set(at, from.get(at));
   }
 };
 

@@ -1,7 +1,7 @@
 // Inference's matmul for weights that are stored a row for each output: float layers, and the head.
 #pragma once
 
-#include "gemm.h"
+#include "experts.h"
 
 // With more tokens than this, it pays to transpose the weights into panels first.
 constexpr long kFewTokens = 48;
@@ -71,9 +71,7 @@ void dot_rows(const Matrix& x, const Matrix& weights, const float* scales, const
   if constexpr (Tokens > 1) dot_rows<Type, Tokens / 2>(x, weights, scales, y, tokens, outputs);
 }
 
-// Inputs: float32 x [T, I], weights [O, I] in float32, bfloat16 or int8, and a scale [O]. Output: float32 [T, O].
-inline void dense_matmul(Call& call) {
-  const Matrix x = call.input(), weights = call.input(), scale = call.input(), y = call.output();
+inline void multiply_dense(Matrix x, Matrix weights, Matrix scale, Matrix y) {
   const long width = x.columns();
   if (x.rows <= kFewTokens) {
     const int type = weights.first.dtype;
@@ -96,5 +94,14 @@ inline void dense_matmul(Call& call) {
     }
     multiply(left, {0, x.rows}, right, {0, end - begin}, {0, width}, 0,
              [=](long token, long at, Floats sums) { y[token].set(begin + at, sums * scale.first.get(begin + at)); });
+  });
+}
+
+// Inputs: float32 x [T, I], weights [O, I] in float32, bfloat16 or int8, and a scale [O]. Output: float32 [T, O].
+inline void dense_matmul(Call& call) {
+  const Experts experts(call);
+  const Matrix x = call.input(), weights = call.input(), scale = call.input(), y = call.output();
+  experts.each(x.rows, [&](const Expert& expert) {
+    multiply_dense(expert.rows_of(x), expert.share_of(weights), expert.share_of(scale), expert.rows_of(y));
   });
 }

@@ -1,6 +1,7 @@
 // The shared library's exports. It is built once for each instruction set, and Python loads the best that runs.
 #include "attention_backward.h"
 #include "cached_attention.h"
+#include "delta_rule.h"
 #include "dense.h"
 #include "head.h"
 #include "muon.h"
@@ -33,6 +34,7 @@ KERNEL(packed_projection)
 KERNEL(packed_projection_backward)
 KERNEL(dense_matmul)
 KERNEL(cached_attention)
+KERNEL(delta_rule)
 
 EXPORT void bitnet_set_threads(long threads) { Pool::instance().threads = threads; }
 #ifdef __AMX_TILE__

@@ -69,13 +69,18 @@ INLINE Floats get_scales(Row scales, long at) {
 // Each part is then a row like any other token's.
 class PackedProjection {
  public:
-  explicit PackedProjection(Call& call)
-      : prologue_(call),
-        matrices_(read_matrices(call)),
+  struct Packed {
+    Matrix values, scales, y;
+    const uint32_t* words() const { return static_cast<uint32_t*>(values.first.data); }
+  };
+
+  PackedProjection(const Prologue& prologue, const std::vector<Packed>& matrices, long parts)
+      : prologue_(prologue),
+        matrices_(matrices),
         steps_(ceil_div(prologue_.width(), kPackedInputs)),
         groups_(matrices_[0].scales.rows),
         group_steps_(steps_ / groups_),
-        parts_(call.attribute("parts")),
+        parts_(parts),
         rows_(prologue_.tokens() * parts_),
         shared_(Workspace::of_call()),
         codes_(shared_, rows_, steps_ * kPackedInputs),
@@ -98,17 +103,6 @@ class PackedProjection {
   }
 
  private:
-  struct Packed {
-    const uint32_t* words;
-    Matrix scales, y;
-  };
-
-  static std::vector<Packed> read_matrices(Call& call) {
-    std::vector<Packed> all;
-    while (call.has_output()) all.push_back({call.input().as<uint32_t>(), call.input(), call.output()});
-    return all;
-  }
-
   void quantize(Span tokens) const {
     const long width = prologue_.width();
     float* values = Workspace::of_task().take<float>(width);
@@ -166,7 +160,7 @@ class PackedProjection {
     const auto scales = [&](long group, long at) {
       return groups_ > 1 ? get_scales(matrix.scales[group], outputs.begin + at) : splat(1);
     };
-    if (!look_up<kPackedOutputs>(matrix.words + outputs.begin * steps_, count, steps_, group_steps_, columns, scales,
+    if (!look_up<kPackedOutputs>(matrix.words() + outputs.begin * steps_, count, steps_, group_steps_, columns, scales,
                                  space, totals)) {
       return false;
     }
@@ -195,7 +189,7 @@ class PackedProjection {
     constexpr long kVectors = Tokens <= 2 ? kPackedOutputs / kLanes : kTileVectors;
     for (; tokens.size() >= Tokens; tokens.begin += Tokens) {
       for (long offset = 0; offset < kPackedOutputs; offset += kVectors * kLanes) {
-        const uint32_t* words = matrix.words + output * steps_ + offset;
+        const uint32_t* words = matrix.words() + output * steps_ + offset;
         const long first = output + offset;
         Floats totals[Tokens][kVectors];
         if constexpr (!Grouped) {
@@ -275,4 +269,15 @@ class PackedProjection {
 
 // Inputs: the prologue's, then packed words and scales for each matrix. Outputs: one a matrix. The scales are float32
 // [outputs], or any floats [groups, outputs], where all matrices have the same groups of whole words.
-inline void packed_projection(Call& call) { PackedProjection(call).run(); }
+inline void packed_projection(Call& call) {
+  const Experts experts(call);
+  const Prologue prologue(call);
+  std::vector<PackedProjection::Packed> stacks;
+  while (call.has_output()) stacks.push_back({call.input(), call.input(), call.output()});
+  const long parts = call.attribute("parts");
+  experts.each(prologue.tokens(), [&](const Expert& expert) {
+    auto own = stacks;
+    for (auto& each : own) each = {expert.share_of(each.values), expert.share_of(each.scales), expert.rows_of(each.y)};
+    PackedProjection(prologue.of(expert), own, parts).run();
+  });
+}

@@ -71,15 +71,23 @@ void packed_backward(const Prologue& prologue, const std::vector<Weights>& weigh
 // Inputs: those of `packed_projection` with one scale for each output, then each output's gradient. If "grouped", then
 // also each matrix's float32 factors [groups, outputs] for its codes. Outputs: the gradients of x (and up).
 inline void packed_projection_backward(Call& call) {
+  const Experts experts(call);
   const Prologue prologue(call);
-  const std::vector<Weights> weights = read_weights(call);
+  const std::vector<Weights> stacks = read_weights(call);
   ProjectionGradients gradients;
-  for (size_t index = 0; index < weights.size(); ++index) gradients.d_outputs.emplace_back(call.input());
-  std::vector<Matrix> factors(call.attribute("grouped") ? weights.size() : 0);
+  for (size_t index = 0; index < stacks.size(); ++index) gradients.d_outputs.emplace_back(call.input());
+  std::vector<Matrix> factors(call.attribute("grouped") ? stacks.size() : 0);
   for (Matrix& each : factors) each = call.input();
   gradients.d_x = call.output();
   if (prologue.gate != kNoGate) gradients.d_up = call.output();
-  const auto run = [&](auto kind) { packed_backward<decltype(kind)>(prologue, weights, factors, gradients); };
-  if (call.attribute("integer")) return factors.empty() ? run(Ternary{}) : run(Int8{});
-  with_float_kind(gradients.d_outputs[0].first.dtype, run);
+  const bool integer = call.attribute("integer");
+  experts.each(prologue.tokens(), [&](const Expert& expert) {
+    std::vector<Matrix> own = factors;
+    for (Matrix& each : own) each = expert.share_of(each);
+    const auto run = [&](auto kind) {
+      packed_backward<decltype(kind)>(prologue.of(expert), share_of(expert, stacks), own, gradients.of(expert));
+    };
+    if (integer) return factors.empty() ? run(Ternary{}) : run(Int8{});
+    with_float_kind(gradients.d_outputs[0].first.dtype, run);
+  });
 }

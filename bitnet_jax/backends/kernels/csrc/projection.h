@@ -28,6 +28,16 @@ inline std::vector<Weights> read_weights(Call& call) {
   return all;
 }
 
+inline std::vector<Weights> share_of(const Expert& expert, std::vector<Weights> stacks) {
+  for (Weights& each : stacks) each = {expert.share_of(each.values), expert.share_of(each.scales)};
+  return stacks;
+}
+
+inline std::vector<Matrix> rows_of(const Expert& expert, std::vector<Matrix> all) {
+  for (Matrix& each : all) each = expert.rows_of(each);
+  return all;
+}
+
 // Whether a code is too large for the kind `Ternary`. One in [-2, 1] has its top seven bits alike.
 inline bool needs_int8(const std::vector<Weights>& all) {
   if (std::is_same_v<Ternary, Int8>) return false;
@@ -88,21 +98,31 @@ void project_forward(const Prologue& prologue, const std::vector<Weights>& weigh
 
 // Inputs: the prologue's, then values and scale for each matrix. Outputs: one for each matrix.
 inline void projection(Call& call) {
+  const Experts experts(call);
   const Prologue prologue(call);
-  const std::vector<Weights> weights = read_weights(call);
+  const std::vector<Weights> stacks = read_weights(call);
   std::vector<Matrix> outputs;
   while (call.has_output()) outputs.emplace_back(call.output());
-  if (weights[0].scale().length) {
-    return (needs_int8(weights) ? project_forward<Int8> : project_forward<Ternary>)(prologue, weights, outputs);
-  }
-  with_float_kind(outputs[0].first.dtype,
-                  [&](auto kind) { project_forward<decltype(kind)>(prologue, weights, outputs); });
+  experts.each(prologue.tokens(), [&](const Expert& expert) {
+    const std::vector<Weights> weights = share_of(expert, stacks);
+    const auto run = [&](auto kind) {
+      project_forward<decltype(kind)>(prologue.of(expert), weights, rows_of(expert, outputs));
+    };
+    if (weights[0].scale().length) return needs_int8(weights) ? run(Int8{}) : run(Ternary{});
+    with_float_kind(outputs[0].first.dtype, run);
+  });
 }
 
 struct ProjectionGradients {
   std::vector<Matrix> d_outputs, d_weights;
-  Matrix d_x, d_up;
-  Row d_gain;
+  Matrix d_x, d_up, d_gain;
+
+  ProjectionGradients of(const Expert& expert) const {
+    ProjectionGradients own{rows_of(expert, d_outputs), d_weights, expert.rows_of(d_x), expert.rows_of(d_up),
+                            expert.share_of(d_gain)};
+    for (Matrix& each : own.d_weights) each = expert.share_of(each);
+    return own;
+  }
 };
 
 constexpr float kMinGradient = 1e-30f;
@@ -181,11 +201,11 @@ class ProjectionBackward {
       pack_transposed(transposed_.back(), matrix.values);
     }
     parallel_ranges(tokens_, task_tokens(tokens_), [this](long begin, long end) { input_gradients({begin, end}); });
-    parallel_ranges(gradients_.d_gain.length, 256, [this](long begin, long end) {
+    parallel_ranges(gradients_.d_gain.columns(), 256, [this](long begin, long end) {
       for (long at = begin; at < end; at += kLanes) {
         Floats sum{};
         for (long part = 0; part < ceil_div(tokens_, kGainTokens); ++part) sum += d_gain_parts_.get(part, at);
-        gradients_.d_gain.set(at, sum);
+        gradients_.d_gain.first.set(at, sum);
       }
     });
 
@@ -316,21 +336,33 @@ class ProjectionBackward {
 };
 
 // Inputs: those of `projection`, then each output's gradient. Outputs: the gradients of x (and up), the gain, and
-// each matrix, unless the weights are frozen.
+// each matrix, unless the weights are frozen. The gain has a gradient for each expert.
 inline void projection_backward(Call& call) {
+  const Experts experts(call);
   const Prologue prologue(call);
-  const std::vector<Weights> weights = read_weights(call);
+  const std::vector<Weights> stacks = read_weights(call);
   ProjectionGradients gradients;
-  for (size_t index = 0; index < weights.size(); ++index) gradients.d_outputs.emplace_back(call.input());
+  for (size_t index = 0; index < stacks.size(); ++index) gradients.d_outputs.emplace_back(call.input());
   gradients.d_x = call.output();
   if (prologue.gate != kNoGate) gradients.d_up = call.output();
-  gradients.d_gain = Matrix(call.output()).first;
+  gradients.d_gain = call.output();
   while (call.has_output()) gradients.d_weights.emplace_back(call.output());
-  if (call.attribute("integer")) {
-    if (needs_int8(weights)) return ProjectionBackward<Int8, SmallCodes>(prologue, weights, gradients).run();
-    return ProjectionBackward<Ternary, SmallCodes>(prologue, weights, gradients).run();
+  for (const Expert& expert : experts.all(prologue.tokens())) {
+    if (expert.rows.size()) continue;
+    ProjectionGradients idle = gradients.of(expert);
+    idle.d_weights.push_back(idle.d_gain);
+    for (const Matrix& each : idle.d_weights) {
+      std::fill_n(static_cast<float*>(each.first.data), each.rows * each.columns(), 0.f);
+    }
   }
-  with_float_kind(gradients.d_outputs[0].first.dtype, [&](auto kind) {
-    ProjectionBackward<decltype(kind), decltype(kind)>(prologue, weights, gradients).run();
+  const bool integer = call.attribute("integer");
+  experts.each(prologue.tokens(), [&](const Expert& expert) {
+    const std::vector<Weights> weights = share_of(expert, stacks);
+    const auto run = [&](auto input_kind, auto weight_kind) {
+      ProjectionBackward<decltype(input_kind), decltype(weight_kind)>(prologue.of(expert), weights, gradients.of(expert))
+          .run();
+    };
+    if (integer) return needs_int8(weights) ? run(Int8{}, SmallCodes{}) : run(Ternary{}, SmallCodes{});
+    with_float_kind(gradients.d_outputs[0].first.dtype, [&](auto kind) { run(kind, kind); });
   });
 }

@@ -1,7 +1,7 @@
 // What precedes a projection, a token at a time: the FFN's gate, an RMSNorm, and the scale of the int8 codes.
 #pragma once
 
-#include "simd.h"
+#include "experts.h"
 
 constexpr float kMinScale = 1e-5f;
 
@@ -30,6 +30,12 @@ struct Prologue {
         x(call.input()),
         up(gate == kNoGate ? Matrix() : Matrix(call.input())),
         gain(Matrix(call.input()).first) {}
+
+  Prologue of(const Expert& expert) const {
+    Prologue own = *this;
+    own.x = expert.rows_of(x), own.up = expert.rows_of(up);
+    return own;
+  }
 
   long tokens() const { return x.rows; }
   long width() const { return x.columns(); }
