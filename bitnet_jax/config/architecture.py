@@ -53,6 +53,7 @@ def check_architecture(model: Any) -> None:
     for names, is_used, needed in (
         (LINEAR_SETTINGS, model.is_hybrid, f"{LINEAR_ATTENTION} in model.layer_types"),
         (_EXPERT_SETTINGS, model.experts, "model.experts"),
+        (("window",), set(model.layer_types) != {LINEAR_ATTENTION}, f"{FULL_ATTENTION} in model.layer_types"),
         (("rotation_signs",), model.rotation, "model.rotation"),
     ):
         if not is_used and (unused := [name for name in names if name in model.changed_settings]):

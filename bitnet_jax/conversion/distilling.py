@@ -51,10 +51,10 @@ class Distillation:
     def __init__(self, fitted: StoredModel, text: TaughtText, work: WorkFolder, seed: int) -> None:
         """Each local device takes some rows of a step."""
         self._fitted, self._text, self._work, self._seed = fitted, text, work, seed
-        devices, config = (
-            jax.local_devices(),
-            dataclasses.replace(fitted.config, context=text.context, document_mask=True),
-        )
+        devices = jax.local_devices()
+        config = dataclasses.replace(fitted.config, context=text.context, document_mask=True)
+        if config.experts:  # The student is to route as its teacher does, however unevenly.
+            config = dataclasses.replace(config, balance_loss=0.0)
         rows = max(BATCH_TOKENS // (text.context * len(devices)), 1)
         self.step_tokens, self._rows = rows * len(devices) * text.context, rows * len(devices)
         self._placement = Placement(make_mesh(Config(train=TrainConfig(batch_size=self._rows)), devices), config)

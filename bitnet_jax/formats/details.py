@@ -14,9 +14,9 @@ from bitnet_jax.formats.tensor_files import damaged
 from bitnet_jax.migrations.records import upgrade_export_details
 from bitnet_jax.weights.stored import StoredModel
 
-FORMAT_VERSION = 4
-"""2 added "quantization", 3 its "activation_bits", and 4 the conventions below. A model is written in the first version
-that can describe it."""
+FORMAT_VERSION = 5
+"""2 added "quantization", 3 its "activation_bits", 4 the conventions below, and 5 a rotation. A model is written in the
+first version that can describe it."""
 _LATER_CONVENTIONS = ("sampling", "untrained_end")
 
 # An export loads without its quantizer's code, so it names a shipped one that has room for its codes.
@@ -37,8 +37,9 @@ def describe(model: StoredModel) -> dict[str, Any]:
     quantization = _quantization(model.config) if model.config.weights == "ternary" else {}
     conventions = conventions_to_json(model.conventions)
     version = 3 if "activation_bits" in quantization else 2 if quantization else 1
+    version = 5 if model.config.rotation else 4 if conventions.keys() & _LATER_CONVENTIONS else version
     return {
-        "format_version": 4 if conventions.keys() & _LATER_CONVENTIONS else version,
+        "format_version": version,
         **({"quantization": quantization} if quantization else {}),
         "weights": model.config.weights,
         "document_mask": model.config.document_mask,

@@ -84,8 +84,9 @@ def _verdict(model: StoredModel, program: str, gguf_types: list[str] | None) -> 
     except InputError as error:
         return f"no: {str(error).splitlines()[:2][-1].strip()}"
     types = {*(gguf_types or ())}
+    needs = ", in a build that reads prism.hadamard keys" * bool(config.rotation and format == "gguf")
     if format == "gguf" and types and not types & {"I2_S", "PQ2_0", "PTQ1_0"}:
-        return "yes, as it is" + " (Q2_0 needs a recent build)" * ("Q2_0" in types)
+        return "yes, as it is" + " (Q2_0 needs a recent build)" * ("Q2_0" in types) + needs
     verdict = f"yes, after export --format {format}" + " --merge" * bool(model.adapters and format != "ollama")
     lacking = types & {*ollama.lacking_types(config)} if format == "ollama" else None
-    return f"{verdict} (it lacks this file's {min(lacking)})" if lacking else verdict
+    return f"{verdict} (it lacks this file's {min(lacking)})" if lacking else verdict + needs

@@ -35,7 +35,8 @@ class HiddenStates(NamedTuple):
 def rows_that_fit(decoder: Decoder, wanted: int, longest: int, cpu_rows: int = CPU_ROWS) -> int:
     """A batch size for `wanted` sequences. It is a power of two, so that few sizes are ever compiled."""
     shapes = jax.eval_shape(lambda: decoder.empty_caches(1, _slots(decoder, longest)))
-    fitting = MAX_CACHE_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    held = jax.tree.leaves(shapes) + routes.recurrent_states(shapes)  # Each state has a snapshot.
+    fitting = MAX_CACHE_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in held)
     most = min(cpu_rows if decoder.on_cpu else ACCELERATOR_ROWS, 1 << max(fitting.bit_length() - 1, 0))
     return min(most, 1 << max(wanted - 1, 0).bit_length())
 
@@ -52,7 +53,8 @@ def _long_chunk(decoder: Decoder) -> int:
 
 def _slots(decoder: Decoder, longest: int) -> int:
     config = decoder.config
-    within_window = max(window or config.context for window in attention_windows(config)) + _long_chunk(decoder) - 1
+    widest = max(config.context if window is None else window for window in attention_windows(config))
+    within_window = max(widest, 1) + _long_chunk(decoder) - 1
     return min(config.context, within_window, max(MIN_SLOTS, 1 << (longest - 1).bit_length()))
 
 

@@ -1,5 +1,6 @@
 """A frozen base's packed layers, and the fingerprints that tie adapters to it. Runs store these, so none may change."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import numpy as np
 from bitnet_jax.backends.grid import Grid, grid_of
 from bitnet_jax.backends.packed import fits_two_bits, pack, per_matrix
 from bitnet_jax.backends.tensors import Tensor, block_tensors, outer_tensors
+from bitnet_jax.config import ModelConfig
+from bitnet_jax.config.architecture import shortest_pattern
 from bitnet_jax.config.schema import QUANTIZATION_SETTINGS
 from bitnet_jax.core.model import Tree
 from bitnet_jax.core.quant import Quantized
@@ -32,7 +35,9 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     settings: list[object] = [config.heads, config.activation, config.activation_bits, config.tie_head]
     settings += [float(np.float32(value)) for value in (config.rope_base, config.norm_eps)]
     # Later settings count only where they are set. The codes already show those of the quantizer.
-    later = later_settings(config)
+    layer_types = shortest_pattern(config.resolved["layer_types"])
+    as_exported = (config.linear_settings if config.is_hybrid else {}) | {"balance_loss": ModelConfig.balance_loss}
+    later = later_settings(dataclasses.replace(config, layer_types=layer_types, **as_exported))
     rounding = {name: later.pop(name) for name in QUANTIZATION_SETTINGS if name in later}
     floats = hashlib.sha256(json.dumps([*settings, *later.items()]).encode())
     quantizer = "absmean" if ends_as_absmean(config.quantizer) else config.quantizer

@@ -11,6 +11,7 @@ import safetensors.numpy
 from bitnet_jax import InputError
 from bitnet_jax.architectures import delta_net
 from bitnet_jax.backends import routes
+from bitnet_jax.data.chat_templates import BUILT_IN
 from bitnet_jax.formats.exporting import reference
 from bitnet_jax.formats.exporting.export import export
 from bitnet_jax.formats.exporting.limits import check_exportable
@@ -18,6 +19,7 @@ from bitnet_jax.formats.exporting.target import first_difference
 from bitnet_jax.formats.gguf.container import read_gguf, write_gguf
 from bitnet_jax.formats.opening import open_model
 from bitnet_jax.formats.tensor_files import TypeAndShape
+from bitnet_jax.lora.identity import read_base
 from tests.architectures.kinds import EVERYTHING, EXPERTS, HYBRID, KINDS, float_params
 from tests.architectures.prism import BONSAI_2, as_prism
 from tests.formats.models import SMALL, edit_json, random_model, relative_error
@@ -37,9 +39,18 @@ def test_an_export_opens_as_the_same_model(tmp_path, kind, format, name):
     assert back.config == model.config and relative_error(logits(back), logits(model)) < 3e-3
 
 
+def test_an_export_is_the_same_base_for_adapters_though_it_spells_out_the_settings(tmp_path):
+    unset = dict.fromkeys(("rotation", "linear_heads", "linear_key_heads", "linear_head_dim", "linear_value_dim"))
+    pattern = ("linear_attention", "full_attention", "linear_attention")
+    model = random_model(**EVERYTHING | unset | {"balance_loss": 0.1, "layer_types": pattern})
+    exported = open_model(export(model, "hf", tmp_path / "m"))
+    assert {*read_base(model).fingerprints} & {*read_base(exported).fingerprints}
+
+
 def test_a_rotation_is_kept_in_gguf_and_folded_for_transformers(tmp_path):
     model = random_model(**EVERYTHING)
     assert open_model(export(model, "gguf", tmp_path / "m.gguf")).config == model.config
+    assert json.loads(read_gguf(tmp_path / "m.gguf")[0]["bitnet_jax.export"])["format_version"] == 5
     folded = open_model(export(model, "hf", tmp_path / "m"))
     assert folded.config.rotation is None and relative_error(logits(folded), logits(model)) < 1e-5
 
@@ -59,6 +70,8 @@ def test_the_text_model_is_read_from_beside_a_vision_tower_with_fused_experts(tm
     tensors = {name.replace("model.", "model.language_model."): each for name, each in tensors.items()}
     others = dict.fromkeys(("model.visual.pos_embed.weight", "mtp.fc.weight"), np.ones(3, "f4"))
     safetensors.numpy.save_file(tensors | others, folder / "model.safetensors")
+    only_in_settings = {"300": {"content": "<|audio_start|>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=only_in_settings, chat_template=BUILT_IN["plain"])
     text = json.loads((folder / "config.json").read_text())
     text |= {
         "rope_parameters": {"mrope_section": [1, 1, 0], "partial_rotary_factor": text.pop("partial_rotary_factor")}

@@ -21,7 +21,7 @@ from bitnet_jax.config import ModelConfig, dump_config, parse_config
 from bitnet_jax.core.model import Positions, Transformer
 from bitnet_jax.core.quant import Quantized
 from bitnet_jax.formats.exporting import reference
-from bitnet_jax.inference.cached_rows import CachedRows
+from bitnet_jax.inference.cached_rows import CachedRows, _slots
 from bitnet_jax.inference.loading import pack_model
 from tests.architectures.kinds import EVERYTHING, EXPERTS, HYBRID, errors, float_params, overrides
 from tests.formats.models import SMALL, random_model, relative_error
@@ -206,6 +206,11 @@ def test_a_state_has_a_fixed_size():
     assert (short[0], short[2]) == (long[0], long[2]) and short[1] != long[1]
 
 
+def test_a_window_bounds_a_hybrids_kv_cache():
+    model = pack_model(random_model(**HYBRID, context=8192, window=8), jax.devices()[0], "float32")
+    assert _slots(model.decoder, 8192) < 1024
+
+
 def test_a_token_costs_only_its_own_experts():
     mixture = dataclasses.replace(SMALL, **EXPERTS)
     dense = dataclasses.replace(mixture, experts=None, ffn=2 * SMALL.ffn)
@@ -228,6 +233,7 @@ def test_the_settings_survive_a_saved_config(tiny):
     ("settings", "message"),
     [
         ("linear_heads=2", "no effect without linear_attention"),
+        ("layer_types=[linear_attention] window=8", "no effect without full_attention"),
         ("shared_ffn=8", "no effect without model.experts"),
         ("experts=2 experts_per_token=3", "exceeds model.experts"),
         ("experts=4 experts_per_token=1", "the router would learn nothing"),

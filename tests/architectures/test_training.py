@@ -8,6 +8,7 @@ import pytest
 import bitnet_jax
 from bitnet_jax.formats.opening import open_model
 from bitnet_jax.inference import Chat
+from bitnet_jax.training.startup.warm_start import resolve
 from tests.architectures.kinds import EVERYTHING, overrides
 from tests.streaming.test_lora import configure, losses, records  # noqa: F401
 from tests.support import read_rows, tiny_overrides, train_until, untimed_rows
@@ -57,13 +58,16 @@ def test_a_mesh_gives_one_devices_losses(train, mesh):
         assert found == pytest.approx(expected, rel=1e-3) and found
 
 
-@pytest.mark.parametrize("ternary", [release("false"), "true"])
+@pytest.mark.parametrize("ternary", ["false", release("true")])
 def test_adapters_learn_stream_and_merge(base, configure, records, tmp_path, ternary):  # noqa: F811
     settings = f"lora.ternary={ternary}", "train.steps=24", "train.precision=float32"
     tuned = bitnet_jax.train(configure(base.run_dir, tmp_path / "resident", *settings))
     assert tuned.val_loss < read_rows(tuned.run_dir)[0]["val_loss"] - 0.1
     streamed = bitnet_jax.train(configure(base.run_dir, tmp_path / "streamed", *settings, "streaming.tier=disk"))
     assert losses(streamed.run_dir) == losses(tuned.run_dir)
+    assert {row.get("losses/feed_forward/balance", 0) for row in read_rows(tuned.run_dir)} == {0}
+    further = resolve(configure(tuned.run_dir, tmp_path / "further", *settings)).config
+    assert {"delta_qkv", "shared_up", "query"} < {*further.lora.targets}
     merged = bitnet_jax.export(tuned.run_dir, "gguf", tmp_path / "m.gguf", merge=True, embedding_type="F32")
     model = bitnet_jax.load(tuned.run_dir, precision="float32")
     others = (

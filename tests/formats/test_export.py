@@ -173,10 +173,10 @@ def test_a_failed_export_leaves_the_earlier_one(tmp_path, monkeypatch):
 def test_a_newer_format_version_is_refused(tmp_path):
     folder, file = export(random_model(), "hf", tmp_path / "m"), export(random_model(), "gguf", tmp_path / "m.gguf")
     assert json.loads((folder / "bitnet_export.json").read_text())["format_version"] == 1
-    edit_json(folder / "bitnet_export.json", format_version=5)
-    file.write_bytes(file.read_bytes().replace(b'{"format_version": 1', b'{"format_version": 5'))
+    edit_json(folder / "bitnet_export.json", format_version=6)
+    file.write_bytes(file.read_bytes().replace(b'{"format_version": 1', b'{"format_version": 6'))
     for path in (folder, file):
-        with pytest.raises(InputError, match="format version 5"):
+        with pytest.raises(InputError, match="format version 6"):
             open_model(path)
 
 

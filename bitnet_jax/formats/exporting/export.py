@@ -181,6 +181,8 @@ def _write_gguf(source: StoredModel, path: Path, title: str, types: GgufTypes, w
     _verify(source, path, types.embedding or "F16", "F16")
     if types.ternary == "I2_S":
         log.warning("bitnet.cpp misreads I2_S on Arm, so run this file on x86.")
+    if source.config.rotation:
+        log.warning("This file needs a llama.cpp that reads its prism.hadamard keys. An older one writes gibberish.")
     if source.config.activation == "relu2":
         log.warning(
             "This model needs ReLU², as the file's hidden_activation says. A bitnet.cpp from July 2026 or later that "

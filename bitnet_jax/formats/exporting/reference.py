@@ -19,7 +19,8 @@ def waves(config: ModelConfig) -> tuple[float, list[float]]:
 
 def logits(config: ModelConfig, params: Tree, ids: np.ndarray) -> np.ndarray:
     x = _rotate(config, params["embedding"][ids].astype(np.float64), back=True)
-    stacks = {path[0]: stack for path, stack in flatten_dict(params["blocks"]).items() if stack is not None}
+    leaves = flatten_dict(params["blocks"]).items()
+    stacks = {path[0]: stack for path, stack in leaves if path[1:] in ((), ("kernel",), ("gain",))}
     holders = {name: layers_with(config, name) for name in stacks}
     for layer in range(config.layers):
         w = {name: stacks[name][own.index(layer)] for name, own in holders.items() if layer in own}

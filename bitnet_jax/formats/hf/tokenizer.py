@@ -34,8 +34,9 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], origin: str) -> tupl
     tokenizer = fixed_tokenizer(TokenizerConfig("pretrained", path=str(path)))
     assert isinstance(tokenizer, PretrainedTokenizer)
     for token, added in (tokenizer.settings.get("added_tokens_decoder") or {}).items():
-        # Only a chat template could call for a special token, such as 1bitLLM's for padding.
-        is_unused = isinstance(added, dict) and added.get("special") and not tokenizer.chat_template
+        # Only a chat template could call for a special token, such as 1bitLLM's for padding or Qwen3.5's for audio.
+        is_special = isinstance(added, dict) and added.get("special")
+        is_unused = is_special and str(added.get("content")) not in (tokenizer.chat_template or "")
         if token.isdecimal() and int(token) >= tokenizer.vocab_size and not is_unused:
             raise unsupported(origin, f"added tokens that its {path.name} lacks (added_tokens_decoder)")
     generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}

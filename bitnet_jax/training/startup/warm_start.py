@@ -18,7 +18,7 @@ from bitnet_jax.backends.tensors import (
     outer_tensors,
     projection_shapes,
 )
-from bitnet_jax.config import Config, LoraConfig, TokenizerConfig, checked, flatten
+from bitnet_jax.config import Config, LoraConfig, ModelConfig, TokenizerConfig, checked, flatten
 from bitnet_jax.config.architecture import LINEAR_SETTINGS
 from bitnet_jax.config.data import SMALLEST_BPE_VOCABULARY
 from bitnet_jax.config.loading import given_settings
@@ -130,12 +130,16 @@ def _with_default_targets(config: Config) -> Config:
     lora, model = config.lora, config.model
     if not lora.rank or lora.targets != LoraConfig.targets:
         return config
-    if model.layer_types or model.shared_ffn:
+    if _has_more_projections(model):
         lora = dataclasses.replace(lora, targets=tuple(projection_shapes(model)))
         log.info(f"LoRA adapts {', '.join(lora.targets)}.")
     if floats := model.float_projections * lora.ternary:
         log.info(f"lora.ternary leaves what isn't ternary as it is: {', '.join(floats)}.")
     return config.with_settings({"lora.targets": tuple(name for name in lora.targets if name not in floats)})
+
+
+def _has_more_projections(model: ModelConfig) -> bool:
+    return bool(model.layer_types or model.shared_ffn)
 
 
 def _stays_ternary(config: Config) -> bool:
@@ -148,6 +152,11 @@ def _with_tuning_defaults(config: Config, given: dict[str, Any]) -> Config:
     if settings := " ".join(f"{key}={chosen[key]}" for key in shown if chosen.get(key) is not None):
         job = f"{config.train.objective} on {'LoRA' if config.lora.rank else 'the whole model'}"
         log.info(f"Chosen for {job} with {config.optimizer.name}, at this model's size: {settings}.")
+    # Adapters can't move the router, and the rows of DPO and GRPO are mostly padding, which the loss would count.
+    is_balanced = not config.lora.rank and objective_of(config).data == "text"
+    if config.model.experts and not is_balanced and "model.balance_loss" not in given:
+        log.info("This job has no balance loss, unless you set model.balance_loss.")
+        chosen["model.balance_loss"] = 0.0
     return _with(config, chosen)
 
 
@@ -159,9 +168,9 @@ def _adapter_conflicts(config: Config, source: StoredModel) -> list[str]:
         return ["lora.ternary: the source has float adapters, which ternary weights can't hold"]
     conflicts = [f"lora.rank: {ours.rank} in the config, below the source's {theirs.rank}"]
     conflicts *= (ours.rank or 0) < (theirs.rank or 0)
-    return conflicts + [
-        f"lora.targets: the source adapts {name} too" for name in theirs.targets if name not in ours.targets
-    ]
+    is_expanded = ours.targets == LoraConfig.targets and _has_more_projections(source.config)
+    targets = projection_shapes(source.config) if is_expanded else ours.targets
+    return conflicts + [f"lora.targets: the source adapts {name} too" for name in theirs.targets if name not in targets]
 
 
 def _taken_from(run: RunFolder, config: Config) -> WarmStart:
