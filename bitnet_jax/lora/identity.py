@@ -36,7 +36,7 @@ def read_base(stored: StoredModel, take_layer: Callable[[int, Tree], object] = l
     settings += [float(np.float32(value)) for value in (config.rope_base, config.norm_eps)]
     # Later settings count only where they are set. The codes already show those of the quantizer.
     layer_types = shortest_pattern(config.resolved["layer_types"])
-    as_exported = (config.linear_settings if config.is_hybrid else {}) | {"balance_loss": ModelConfig.balance_loss}
+    as_exported: Any = (config.linear_settings if config.is_hybrid else {}) | {"balance_loss": ModelConfig.balance_loss}
     later = later_settings(dataclasses.replace(config, layer_types=layer_types, **as_exported))
     rounding = {name: later.pop(name) for name in QUANTIZATION_SETTINGS if name in later}
     floats = hashlib.sha256(json.dumps([*settings, *later.items()]).encode())
