@@ -195,7 +195,7 @@ def _without_unused(settings: dict[str, Any], origin: str) -> dict[str, Any]:
         return settings
     types = list(settings["layer_types"])
     if len(types) != settings["layers"]:
-        raise InputError(f"{origin} states {settings['layers']} layers and {len(types)} layer types. Correct it.")
+        raise InputError(f"{origin} states {settings['layers']!r} layers and {len(types)} layer types. Correct it.")
     if others := set(types) - {FULL_ATTENTION, LINEAR_ATTENTION}:
         raise unsupported(origin, f"the layer type {min(others)}")
     unused = LINEAR_SETTINGS * (LINEAR_ATTENTION not in types)
