@@ -88,7 +88,7 @@ def test_it_teaches_and_is_tuned_for_chat(base, tiny, tmp_path):
     paths = f"model.init_from={base.run_dir}", f"data.train={tmp_path}/chats.jsonl", f"run.dir={tmp_path}/chat"
     tuned = bitnet_jax.train(bitnet_jax.load_config("quickstart", [*settings.split(), *paths]))
     chat = Chat(bitnet_jax.load(tuned.run_dir))
-    assert [chat.reply(f"hi {n}", temperature=0) for n in (3, 4)] == ["hello"] * 2
+    assert ["".join(chat.reply(f"hi {n}", temperature=0)) for n in (3, 4)] == ["hello"] * 2
 
 
 @pytest.mark.parametrize(
