@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from bitnet_jax.formats.exporting.export import export
     from bitnet_jax.inference.language_model import LanguageModel
     from bitnet_jax.inference.loading import load
+    from bitnet_jax.planning.plan import Plan, plan
     from bitnet_jax.reporting.live import LivePlot
     from bitnet_jax.reporting.report import write_report
     from bitnet_jax.training.monitoring.result import RunResult
@@ -41,6 +42,7 @@ _NAMES = {
     "formats.exporting.export": "export",
     "inference.language_model": "LanguageModel",
     "inference.loading": "load",
+    "planning.plan": "Plan plan",
     "reporting.live": "LivePlot",
     "reporting.report": "write_report",
     "training.rewards": "register_reward",

@@ -17,10 +17,14 @@ data:
 train:
   steps: 10000
   batch_size: 256
+  float_steps: auto
+  ramp_steps: auto
   accumulate: 16
 optimizer:
   name: normuon
-  lr: 6e-3
+  lr: auto
+  adamw_lr: auto
+  weight_decay: auto
   schedule: linear
 eval:
   every: 500

@@ -21,7 +21,7 @@ train:
   batch_size: 256
   accumulate: 16
 optimizer:
-  lr: 2.4e-3
+  lr: auto
 eval:
   every: 1000
 mesh:

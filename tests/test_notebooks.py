@@ -119,7 +119,7 @@ def test_the_ablation_notebook_compares_its_arms(text_file, tmp_path):
     table = shown(cells["table"]).texts
     assert {"ternary", "float", "median scale", "baseline"} <= set(table) and table.count("2/2") == 3
     ((_, frame),) = shown(cells["report"]).elements
-    assert len(Page(frame["srcdoc"]).lines("Training loss")) == 6
+    assert len(Page(frame["srcdoc"]).lines("Training loss")) == 3
 
 
 @pytest.mark.release

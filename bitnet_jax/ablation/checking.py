@@ -50,7 +50,7 @@ def check_trials(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
         arms.setdefault(trial.arm, []).append(trial)
     for arm, (first, *_) in arms.items():
         with naming_arm(arm):
-            config = first.config()
+            config = first.config
             check_sources(config.data)
             check_trackers(config)
             OPTIMIZERS.named(config.optimizer.name)
@@ -85,7 +85,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
     training_rows(corpus, config.model.context, config.train.batch_size, seed=0)
     code = code_of(config)
     for trial in trials:
-        _check_folder(dataclasses.replace(config, run=trial.config().run), corpus, code)
+        _check_folder(dataclasses.replace(config, run=trial.config.run), corpus, code)
     return ArmFacts(
         packed_bytes(config.model, vocab_size),
         corpus.tokenizer.fingerprint,
@@ -102,7 +102,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
 
 def _resolve(trials: list[Trial]) -> warm_start.WarmStart:
     """Branches that have all begun no longer need their parent."""
-    config, folders = trials[0].config(), [RunFolder(Location.of(trial.config().run.dir)) for trial in trials]
+    config, folders = trials[0].config, [RunFolder(Location.of(trial.config.run.dir)) for trial in trials]
     have_begun = config.run.branch_from and all(folder.has_progress() for folder in folders)
     return warm_start.resolve(config, folders[0] if have_begun else None)
 

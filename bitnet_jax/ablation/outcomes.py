@@ -66,22 +66,23 @@ class Outcome:
     tokens: int | None = None
 
 
-def write_note(trial: Trial, folder: Location, shared_machine: bool, failure: str | None = None, why: str = "") -> None:
+def write_note(trial: Trial, shared_machine: bool, failure: str | None = None, why: str = "") -> None:
+    folder = trial.folder
     was_shared = _read_note(folder).shared_machine and RunFolder(folder).has_progress()
     note = TrialNote(_digest(trial), failure, why, shared_machine or was_shared)
     _note_file(folder).write_json(dataclasses.asdict(note), NOTE_VERSION)
 
 
-def read_outcome(trial: Trial, folder: Location) -> Outcome:
-    note, run = _read_note(folder), RunFolder(folder)
+def read_outcome(trial: Trial) -> Outcome:
+    note, run = _read_note(trial.folder), RunFolder(trial.folder)
     summary = run.read_summary() or {}
-    failure = note.failure if note.config_sha256 == _digest(trial) else None
+    failure = note.failure if note.failure and note.config_sha256 == _digest(trial) else None
     status = summary.get("status", "interrupted" if run.has_progress() else "not_started")
     # A run that failed after its last step, as in an export, has work left. Diverging also exits as a failure.
     if failure and status != "diverged" and (status not in SCORED or failure == "failed"):
         status = failure
     message = note.message if failure and status != "diverged" else ""
-    outcome = Outcome(trial.arm, trial.seed, status, folder.url, summary.get("step"), message=message)
+    outcome = Outcome(trial.arm, trial.seed, status, trial.run_dir, summary.get("step"), message=message)
     outcome = dataclasses.replace(outcome, tokens=summary.get("tokens_seen"))
     if status not in SCORED:
         return outcome
@@ -121,6 +122,6 @@ def _read_note(folder: Location) -> TrialNote:
 
 
 def _digest(trial: Trial) -> str:
-    config = trial.config()
+    config = trial.config
     movable = dataclasses.replace(config, run=dataclasses.replace(config.run, dir="."))
     return hashlib.sha256(comparable_text(movable).encode()).hexdigest()

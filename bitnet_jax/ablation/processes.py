@@ -53,8 +53,8 @@ def check_in_child(trials: Sequence[Trial]) -> dict[str, ArmFacts]:
 class Child:
     """A trial's `bitnet-jax train`. Its output goes to a log beside the run folder."""
 
-    def __init__(self, trial: Trial, folder: Location) -> None:
-        self.trial, self.log_file = trial, Location(f"{folder.url}.log")
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.log_file = trial, Location(f"{trial.run_dir}.log")
         with reporting_write_errors(self.log_file):
             local = self.log_file.local
             self._output = local.open("a+b") if local else tempfile.TemporaryFile()  # noqa: SIM115

@@ -2,18 +2,22 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from bitnet_jax.ablation.arms import cell_name, cell_settings
 from bitnet_jax.ablation.noise import CONFIDENCE, Difference, Spread, paired_difference, spread
 from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, Outcome
 from bitnet_jax.ablation.plan import Ablation
 from bitnet_jax.ablation.scaling import Fit, Point, fit_cells, fit_notes, fit_series
-from bitnet_jax.reporting.axes import rounded
-from bitnet_jax.reporting.markup import html_table, text_table
-
-UNITS = {"val_loss": "validation loss", "val_bits_per_byte": "validation bits per byte"}
+from bitnet_jax.ablation.tuning import Candidate, Search
+from bitnet_jax.config import flatten
+from bitnet_jax.errors import InputError
+from bitnet_jax.reporting.charts import Table
+from bitnet_jax.reporting.markup import html_table, rounded, text_table
+from bitnet_jax.reporting.study import METRICS
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,11 @@ class ArmResult:
     parameters: int = 0
     flops_per_token: float = 0.0
     series: str = ""
+    size: str = ""
+    tuned: str = ""
+    """The cell that won its tuning. `settings` includes that cell's."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Its config's value of each key that any arm sets or tunes, and its label on each named axis of a `grid`."""
 
     @property
     def tokens(self) -> float | None:
@@ -57,6 +66,20 @@ class ArmResult:
         return ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in counts.items())
 
 
+@dataclass(frozen=True)
+class CellResult:
+    """A cell that an arm was tuned over. `loss` is the compared one, over the tuning seeds."""
+
+    arm: str
+    name: str
+    runs: tuple[Outcome, ...]
+    loss: Spread | None
+    has_won: bool
+    values: dict[str, Any]
+    swept: dict[str, Any]
+    """Its place on each axis along which it leads to its grid's best cell."""
+
+
 @dataclass(frozen=True, repr=False)
 class AblationResult:
     name: str
@@ -69,6 +92,11 @@ class AblationResult:
     fits: tuple[Fit, ...] = ()
     """Empty, unless some series has arms of different costs."""
     fit_notes: tuple[str, ...] = ()
+    tuning: tuple[CellResult, ...] = ()
+    tuning_notes: tuple[str, ...] = ()
+    grid: tuple[str, ...] = ()
+    """The axes of the file's `grid`."""
+    is_next_token: bool = True
 
     @property
     def complete(self) -> bool:
@@ -77,27 +105,39 @@ class AblationResult:
 
     def cells(self) -> list[list[str]]:
         header = ["arm", "seeds", "final", "best", "difference", "verdict", "tokens/s", "packed"]
-        return [[*header, "parameters", "tokens", "FLOPs"], *map(_cells, self.arms.values())]
+        rows = [[*header, "parameters", "tokens", "FLOPs"], *map(_cells, self.arms.values())]
+        tuned = ["tuned to", *(arm.tuned or "-" for arm in self.arms.values())]
+        return [[row[0], cell, *row[1:]] for row, cell in zip(rows, tuned, strict=True)] if self.tuning else rows
 
-    def tables(self) -> list[tuple[list[list[str]], tuple[str, ...]]]:
-        """The arms' cells and notes, and then those of any fits."""
-        return [(self.cells(), self.notes), *([(fit_cells(self.fits), self.fit_notes)] if self.fits else [])]
+    def tables(self) -> list[Table]:
+        tuning = [Table("Tuning", _tuning_cells(self.tuning), self.tuning_notes)] if self.tuning else []
+        fits = [Table("Power laws", fit_cells(self.fits), self.fit_notes)] if self.fits else []
+        return [*tuning, Table("Arms", self.cells(), self.notes), *fits]
 
     def table(self) -> str:
-        return "\n\n".join(text_table(*table) for table in self.tables())
+        return "\n\n".join(text_table(each.cells, each.notes) for each in self.tables())
 
     def __repr__(self) -> str:
         return self.table()
 
     def _repr_html_(self) -> str:
-        return "".join(html_table(*table) for table in self.tables())
+        return "".join(html_table(each.cells, each.notes) for each in self.tables())
 
 
-def compare(ablation: Ablation, facts: dict[str, ArmFacts], outcomes: Sequence[Outcome]) -> AblationResult:
+def compare(
+    ablation: Ablation,
+    facts: dict[str, ArmFacts],
+    outcomes: Sequence[Outcome],
+    searches: Mapping[str, Search] | None = None,
+) -> AblationResult:
     same_tokenizer = len({found.tokenizer for found in facts.values()}) == 1
     metric = "val_loss" if same_tokenizer else "val_bits_per_byte"
     compared = metric if ablation.options.compare == "final" else f"best_{metric}"
-    series = ablation.series()
+    series, searches = ablation.series(), searches or {}
+    configs = {trial.arm: flatten(trial.config) for trial in ablation.trials[: len(ablation.arms)]}
+    candidates = [(arm, each) for arm, found in searches.items() for each in found.candidates]
+    varied = [*ablation.arms.values(), *(cell_settings(each.cell) for _, each in candidates)]
+    keys = dict.fromkeys(key for settings in varied for key in settings)
 
     def by_seed(arm: str, key: str) -> dict[int, float]:
         return {run.seed: getattr(run, key) for run in outcomes if run.arm == arm and getattr(run, key) is not None}
@@ -108,9 +148,10 @@ def compare(ablation: Ablation, facts: dict[str, ArmFacts], outcomes: Sequence[O
             difference = paired_difference(by_seed(arm, compared), by_seed(baseline, compared))
             verdict = _mismatch(facts[arm], facts[baseline]) or (difference.verdict if difference else "no pairs")
         speeds = by_seed(arm, "tokens_per_second").values()
+        winner, cell = ablation.winners.get(arm, {}), ablation.cells.get(arm, {})
         return ArmResult(
             arm,
-            ablation.arms[arm],
+            ablation.arms[arm] | cell_settings(winner),
             tuple(run for run in outcomes if run.arm == arm),
             spread(list(by_seed(arm, metric).values())),
             spread(list(by_seed(arm, f"best_{metric}").values())),
@@ -121,12 +162,65 @@ def compare(ablation: Ablation, facts: dict[str, ArmFacts], outcomes: Sequence[O
             facts[arm].parameters,
             facts[arm].flops_per_token,
             series[arm],
+            ablation.sized[arm].size if ablation.sized else "",
+            cell_name(winner),
+            {axis: choice.label for axis, choice in cell.items()} | {key: configs[arm][key] for key in keys},
+        )
+
+    def summarize_cell(arm: str, each: Candidate) -> CellResult:
+        config, losses = flatten(each.trials[0].config), [getattr(run, compared) for run in each.runs]
+        loss, has_won = None if None in losses else spread(losses), each is searches[arm].winner
+        swept = {axis: config.get(axis, label) for axis, label in each.swept.items()}
+        return CellResult(
+            arm, cell_name(each.cell), each.runs, loss, has_won, {key: config[key] for key in keys}, swept
         )
 
     arms, root = {arm: summarize(arm) for arm in ablation.arms}, ablation.root
     notes = _notes(ablation, metric, list(arms.values()))
     about = ablation.name, root.local or root.url, ablation.baseline, metric, ablation.options.compare
-    return AblationResult(*about, arms, notes, *_scaling(ablation, facts, arms))
+    return AblationResult(
+        *about,
+        arms,
+        notes,
+        *_scaling(ablation, facts, arms),
+        tuning=tuple(summarize_cell(*pair) for pair in candidates),
+        tuning_notes=_tuning_notes(ablation, metric, searches),
+        grid=tuple(next(iter(ablation.cells.values()), ())),
+        is_next_token=all(config["train.objective"] == "next_token" for config in configs.values()),
+    )
+
+
+def check_comparable(arm: str, cells: Sequence[ArmFacts]) -> None:
+    for mismatch in filter(None, (_mismatch(cells[0], each) for each in cells)):
+        how = "on different text" if mismatch == "other text" else "by different measures"
+        raise InputError(f"The cells that {arm} is tuned over are validated {how}, so none is best. Make them arms.")
+
+
+def _tuning_notes(ablation: Ablation, metric: str, searches: Mapping[str, Search]) -> tuple[str, ...]:
+    options = ablation.options
+    return (
+        f"loss: the {options.compare} {METRICS[metric]} with the seeds {[*options.tune_seeds]}. "
+        f"Each winner is trained anew with the seeds {[*options.seeds]}, and only those runs are compared.",
+        *(
+            f"The best {axis} of {arm} is at its grid's edge. Add values, or raise widen."
+            for arm, found in searches.items()
+            for axis in found.edges
+        ),
+    )
+
+
+def _tuning_cells(cells: Sequence[CellResult]) -> list[list[str]]:
+    best = {cell.arm: cell.loss.mean for cell in cells if cell.has_won and cell.loss}
+
+    def row(cell: CellResult) -> list[str]:
+        if cell.loss is None:
+            failure = next(run.status for run in cell.runs if run.status not in SCORED)
+            return [cell.arm, cell.name, failure.replace("_", " "), "-"]
+        behind = f"{cell.loss.mean - best[cell.arm]:+.4f}" if cell.arm in best else "-"
+        loss = _plus_minus(f"{cell.loss.mean:.4f}", cell.loss.deviation)
+        return [cell.arm, cell.name, loss, "winner" if cell.has_won else behind]
+
+    return [["arm", "cell", "loss", "behind the winner"], *map(row, cells)]
 
 
 def _scaling(
@@ -166,7 +260,7 @@ def _notes(ablation: Ablation, metric: str, arms: list[ArmResult]) -> tuple[str,
     verdicts = {arm.verdict for arm in arms}
     reason = "" if metric == "val_loss" else " (the arms' tokenizers differ)"
     notes = [
-        f"final, best: {UNITS[metric]}{reason}, mean ± standard deviation over the seeds.",
+        f"final, best: {METRICS[metric]}{reason}, mean ± standard deviation over the seeds.",
         f"difference: of the {ablation.options.compare} value from {ablation.baseline}"
         f"{' at the same size' if ablation.sized else ''}, paired by seed, ± its {CONFIDENCE:.0%} confidence interval.",
     ]

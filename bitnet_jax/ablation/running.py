@@ -5,13 +5,22 @@ import gc
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from bitnet_jax.ablation import processes
-from bitnet_jax.ablation.outcomes import SCORED, SETTLED, ArmFacts, read_outcome, without_other_code, write_note
+from bitnet_jax.ablation.outcomes import (
+    SCORED,
+    SETTLED,
+    ArmFacts,
+    Outcome,
+    read_outcome,
+    without_other_code,
+    write_note,
+)
 from bitnet_jax.ablation.plan import FORMAT_VERSION, Ablation, Source, Trial, load_ablation
-from bitnet_jax.ablation.results import AblationResult, compare
+from bitnet_jax.ablation.results import AblationResult, check_comparable, compare
+from bitnet_jax.ablation.tuning import Search, search
 from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
@@ -35,24 +44,63 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
     """
     with console_logging():
         ablation = load_ablation(source, overrides)
-        with _claim(ablation.root, ablation.trials[0].config().run):
+        with _claim(ablation.root, ablation.trials[0].config.run):
             marker = ablation.root / _MARKER
             marks = ablation_marks(marker.read_json(FORMAT_VERSION) if marker.exists() else None)
             ablation = _as_begun(ablation, marks)
-            log.info("Checking %d arm(s).", len(ablation.arms))
-            facts = _check(ablation)
+            facts = _check(ablation, [*_ready(ablation), *_untried(ablation, ())])
             marker.write_json({"name": ablation.name, **marks}, FORMAT_VERSION)
-            pending = [
-                each for each in ablation.trials if read_outcome(each, ablation.folder(each)).status not in SETTLED
-            ]
-            log.info("%d of %d run(s) to train, in %s", len(pending), len(ablation.trials), ablation.root)
             try:
-                (_train_in_process if ablation.options.in_process else _train_in_children)(ablation, pending)
+                ablation = _tune(ablation, facts)
+                _train(ablation, _ready(ablation))
             finally:
-                outcomes = [read_outcome(each, ablation.folder(each)) for each in ablation.trials]
-                result = compare(ablation, facts, [without_other_code(each, facts[each.arm].code) for each in outcomes])
-                write_results(result)
+                write_results(result := _results(ablation, facts))
             return result
+
+
+def _searches(ablation: Ablation) -> dict[str, Search]:
+    return {arm: search(ablation, arm, read_outcome) for arm in ablation.grids}
+
+
+def _untried(ablation: Ablation, tried: Container[str]) -> list[Trial]:
+    candidates = (each for found in _searches(ablation).values() for each in found.candidates)
+    return [trial for each in candidates for trial in each.trials if trial.arm not in tried]
+
+
+def _tune(ablation: Ablation, facts: dict[str, ArmFacts]) -> Ablation:
+    """A round's results decide what the next round trains."""
+    tried: set[str] = set()
+    while trials := _untried(ablation, tried):
+        facts |= _check(ablation, [each for each in trials if each.arm not in facts])
+        for arm, found in _searches(ablation).items():
+            check_comparable(arm, [facts[each.trials[0].arm] for each in found.candidates])
+        tried |= {each.arm for each in trials}
+        _train(ablation, trials)
+    ablation = _with_winners(ablation)
+    facts |= _check(ablation, [each for each in _ready(ablation) if each.arm in ablation.grids])
+    return ablation
+
+
+def _with_winners(ablation: Ablation) -> Ablation:
+    winners = {arm: found.winner.cell for arm, found in _searches(ablation).items() if found.winner}
+    return dataclasses.replace(ablation, winners=winners)
+
+
+def _ready(ablation: Ablation) -> list[Trial]:
+    return [each for each in ablation.trials if each.arm not in ablation.grids or each.arm in ablation.winners]
+
+
+def _results(ablation: Ablation, facts: dict[str, ArmFacts]) -> AblationResult:
+    ablation, searches = _with_winners(ablation), _searches(ablation)
+    facts = {arm: facts[found.candidates[0].trials[0].arm] for arm, found in searches.items()} | facts
+    ready = _ready(ablation)
+    outcomes = [
+        without_other_code(read_outcome(each), facts[each.arm].code)
+        if each in ready
+        else Outcome(each.arm, each.seed, "not_started", each.run_dir, message="Its tuning hasn't finished.")
+        for each in ablation.trials
+    ]
+    return compare(ablation, facts, outcomes, searches)
 
 
 @contextmanager
@@ -69,65 +117,75 @@ def _claim(root: Location, run: RunConfig) -> Iterator[None]:
 
 
 def _as_begun(ablation: Ablation, marks: dict[str, bool]) -> Ablation:
-    kept = {each: ablation_overrides(marks, each.config()) for each in ablation.trials}
-    if shown := dict.fromkeys(text for overrides in kept.values() for text in overrides):
+    firsts = ablation.trials[: len(ablation.arms)]
+    if shown := dict.fromkeys(text for each in firsts for text in ablation_overrides(marks, each.config)):
         log.info(f"Keeping what this ablation began with: {' '.join(shown)}.")
-    trials = (dataclasses.replace(each, overrides=(*own, *each.overrides)) for each, own in kept.items())
-    return dataclasses.replace(ablation, trials=tuple(trials))
+    return dataclasses.replace(ablation, marks=marks)
 
 
-def _check(ablation: Ablation) -> dict[str, ArmFacts]:
+def _check(ablation: Ablation, trials: list[Trial]) -> dict[str, ArmFacts]:
+    if not trials:
+        return {}
+    log.info("Checking %d arm(s).", len({each.arm for each in trials}))
     if not ablation.options.in_process:
-        return processes.check_in_child(ablation.trials)
+        return processes.check_in_child(trials)
     from bitnet_jax.ablation.checking import check_trials
 
-    return check_trials(ablation.trials)
+    return check_trials(trials)
 
 
-def _train_in_process(ablation: Ablation, pending: list[Trial]) -> None:
+def _train(ablation: Ablation, trials: list[Trial]) -> None:
+    pending = [each for each in trials if read_outcome(each).status not in SETTLED]
+    log.info("%d of %d run(s) to train, in %s", len(pending), len(trials), ablation.root)
+    if ablation.options.in_process:
+        _train_in_process(pending)
+    else:
+        _train_in_children(pending, min(ablation.options.parallel, len(pending)))
+
+
+def _train_in_process(pending: list[Trial]) -> None:
     from bitnet_jax.training.run import train
 
     for number, trial in enumerate(pending, 1):
         log.info("[%d/%d] %s", number, len(pending), trial)
-        write_note(trial, ablation.folder(trial), shared_machine=False)
+        write_note(trial, shared_machine=False)
         failure, reason = None, ""
         try:
-            train(trial.config())
+            train(trial.config)
         except BitnetError as error:
             failure, reason = "out_of_memory" if isinstance(error, OutOfMemoryError) else "failed", str(error)
         except Exception as error:  # Such as a bug in one arm's plug-in. The other arms are still worth having.
             log.exception("%s raised %r", trial, error)
             failure, reason = "failed", repr(error)
         gc.collect()  # A traceback's cycles would keep a failed run's arrays on the device.
-        _record(ablation, trial, False, failure, reason)
+        _record(trial, False, failure, reason)
 
 
-def _train_in_children(ablation: Ablation, pending: list[Trial]) -> None:
-    waiting, at_once = deque(pending), min(ablation.options.parallel, len(pending))
+def _train_in_children(pending: list[Trial], at_once: int) -> None:
+    waiting = deque(pending)
     children: list[processes.Child] = []
     try:
         while waiting or children:
             while waiting and len(children) < at_once:
                 trial = waiting.popleft()
-                write_note(trial, ablation.folder(trial), at_once > 1)
+                write_note(trial, at_once > 1)
                 with (
                     stopping_on_signals(),
                     stopping_on_signals(defers=True),
                 ):  # Or a child could be left running, unlisted.
-                    children.append(processes.Child(trial, ablation.folder(trial)))
+                    children.append(processes.Child(trial))
                 log.info("[%d/%d] %s: %s", len(pending) - len(waiting), len(pending), trial, children[-1].log_file)
             time.sleep(POLL_SECONDS)
             for child in [child for child in children if child.process.poll() is not None]:
                 children.remove(child)
-                _record(ablation, child.trial, at_once > 1, *child.finish())
+                _record(child.trial, at_once > 1, *child.finish())
     finally:
         processes.stop(children)
 
 
-def _record(ablation: Ablation, trial: Trial, shared_machine: bool, failure: str | None, reason: str) -> None:
-    folder = ablation.folder(trial)
-    write_note(trial, folder, shared_machine, failure, reason)
-    outcome = read_outcome(trial, folder)
+def _record(trial: Trial, shared_machine: bool, failure: str | None, reason: str) -> None:
+    write_note(trial, shared_machine, failure, reason)
+    outcome = read_outcome(trial)
     if outcome.status in SCORED:
         log.info("%s: val_loss %.4f at step %d", trial, outcome.val_loss, outcome.step)
     if failure or outcome.status not in SCORED:

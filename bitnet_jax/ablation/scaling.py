@@ -3,21 +3,18 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from bitnet_jax.ablation.arms import read_settings
 from bitnet_jax.ablation.noise import CONFIDENCE, Spread, student_quantile
 from bitnet_jax.config import Config, flatten
+from bitnet_jax.config.schema import LENGTH_KEYS
 from bitnet_jax.config.studies import Settings
-from bitnet_jax.errors import InputError
-from bitnet_jax.reporting.axes import rounded
+from bitnet_jax.reporting.markup import rounded
+from bitnet_jax.reporting.study import COSTS
 from bitnet_jax.runs.parent import parent_and_step
 
-COSTS = {"flops": "training FLOPs", "packed_bytes": "packed bytes"}
 SIZE_KEYS = tuple(f"model.{name}" for name in ("width", "layers", "heads", "kv_heads", "head_dim", "ffn"))
-LENGTH_KEYS = ("train.steps", "train.epochs")
 # A larger arm often needs other values of these, and learns the same with them.
 _INCIDENTAL = (
     "run.sample",
@@ -84,36 +81,6 @@ def fit_power_law(costs: Sequence[float], losses: Sequence[float]) -> PowerLaw:
         raise NoFitError(f"the points aren't on a line: one misses it by {miss:.0%} of its whole fall")
     values = math.exp(intercept), exponent, exponent_margin, min(costs), max(costs), math.exp(x.mean()), center_margin
     return PowerLaw(*map(float, values))
-
-
-@dataclass(frozen=True)
-class Sized:
-    """An arm that crossing made: one of the file's arms, at one of its `sizes`."""
-
-    series: str
-    size: str
-
-    def __str__(self) -> str:
-        return f"{self.series} at {self.size}"
-
-
-def cross(arms: dict[str, Settings], sizes: Any) -> dict[Sized, Settings]:
-    """Size by size, so that those compared with each other are neighbours."""
-    if not isinstance(sizes, Mapping) or not sizes or any(not str(name).strip() for name in sizes):
-        raise InputError("sizes must give each size's name and its settings, such as `small: {model.width: 64}`.")
-    crossed = {}
-    for size, values in sizes.items():
-        settings = read_settings(values, f"The size {size}")
-        for arm, own in arms.items():
-            if both := sorted(own.keys() & settings.keys()):
-                raise InputError(
-                    f"The arm {arm} and the size {size} both set {both[0]}. Keep one. To tune it for each pair, write "
-                    f"the pairs out as arms, with `size_keys: [{both[0]}]` in place of `sizes`."
-                )
-            crossed[Sized(arm, str(size))] = settings | own
-    if len(set(map(str, crossed))) < len(arms) * len(sizes):
-        raise InputError("Two pairs of an arm and a size get the same name. Rename an arm or a size.")
-    return crossed
 
 
 def infer_series(arms: dict[str, Settings], configs: dict[str, Config], size_keys: Iterable[str]) -> dict[str, str]:

@@ -1,79 +1,46 @@
 """The files that sum an ablation up."""
 
-import csv
 import dataclasses
-import io
+import json
 import logging
 from typing import Any
 
 from bitnet_jax.ablation.outcomes import Outcome
-from bitnet_jax.ablation.results import UNITS, AblationResult, ArmResult
-from bitnet_jax.ablation.scaling import COSTS, Fit
-from bitnet_jax.reporting.history import read_run
-from bitnet_jax.reporting.markup import html_table
-from bitnet_jax.reporting.page import render
-from bitnet_jax.reporting.panels import grid
-from bitnet_jax.reporting.report import REPORT_FILE
-from bitnet_jax.reporting.scatter import Mark, Scatter, log_log_chart
-from bitnet_jax.reporting.style import distinct_colour
-from bitnet_jax.runs.folder import RunFolder
+from bitnet_jax.ablation.results import AblationResult, ArmResult, CellResult
+from bitnet_jax.ablation.scaling import Fit
+from bitnet_jax.reporting import study
+from bitnet_jax.reporting.markup import csv_table
+from bitnet_jax.reporting.report import REPORT_FILE, write_report
 from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 
 CSV_VERSION = 1
-JSON_VERSION = 1
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_results(result: AblationResult) -> None:
     root, arms = Location.of(result.dir), result.arms.values()
-    arm_rows, run_rows = (
-        [_arm_row(result, arm) for arm in arms],
-        [_run_row(arm, run) for arm in arms for run in arm.runs],
-    )
-    (root / "results.csv").write(_csv(arm_rows))
-    (root / "runs.csv").write(_csv(run_rows))
-    content = {"name": result.name, "baseline": result.baseline, "arms": arm_rows, "runs": run_rows}
-    (root / "results.json").write_json(content | {"fits": [*map(_fit_record, result.fits)]}, JSON_VERSION)
+    arm_rows = [_arm_row(result, arm) for arm in arms]
+    run_rows = [_run_row(arm, run) for arm in arms for run in arm.runs]
+    tuning_rows = [_tuning_row(result, cell) for cell in result.tuning]
+    for name, rows in {"results": arm_rows, "runs": run_rows, "tuning": tuning_rows}.items():
+        if rows:
+            (root / f"{name}.csv").write(
+                csv_table([[*rows[0], "format_version"], *([*row.values(), CSV_VERSION] for row in rows)])
+            )
+    content = {
+        **{"name": result.name, "baseline": result.baseline, "arms": arm_rows, "runs": run_rows},
+        "fits": [*map(_fit_record, result.fits)],
+        "tuning": [row | {"swept": _plain(cell.swept)} for row, cell in zip(tuning_rows, result.tuning, strict=True)],
+        "grid": result.grid,
+        "is_next_token": result.is_next_token,
+        "tables": [*map(dataclasses.asdict, result.tables())],
+    }
+    (root / study.RESULTS_FILE).write_json(content, study.FORMAT_VERSION)
     try:
-        (root / REPORT_FILE).write(_report(result).encode())
+        write_report(root.url, (root / REPORT_FILE).url)
     except Exception as error:
         log.warning("Couldn't write %s (%s). The runs and the CSV files are intact.", root / REPORT_FILE, error)
-
-
-def _report(result: AblationResult) -> str:
-    outcomes = [(run, Location(run.run_dir)) for arm in result.arms.values() for run in arm.runs]
-    runs = [
-        read_run(root, f"{run.arm}, seed {run.seed}", run.arm) for run, root in outcomes if RunFolder(root).is_run()
-    ]
-    lead, *fits = (html_table(*table) for table in result.tables())
-    if fits:
-        lead += f"<h2>Scaling</h2>{grid((_scaling_chart(result, cost) for cost in COSTS), wide=True)}{fits[0]}"
-    return render(result.name, runs, lead)
-
-
-def _scaling_chart(result: AblationResult, cost: str) -> str:
-    def scatter(index: int, fit: Fit) -> Scatter:
-        marks = [
-            Mark(p.arm, getattr(p, cost), p.loss.mean, p.loss.deviation or 0, hollow=p.arm not in fit.fitted_arms)
-            for p in fit.points
-        ]
-        if (law := fit.law) is None:
-            return Scatter(f"{fit.series} (no fit)", distinct_colour(index), marks)
-        line = [(end, law.loss(end)) for end in (law.low, law.high)]
-        return Scatter(f"{fit.series} (exponent {law.exponent:.3f})", distinct_colour(index), marks, line)
-
-    scatters = [scatter(*pair) for pair in enumerate(fit for fit in result.fits if fit.cost == cost)]
-    marks = [mark for each in scatters for mark in each.marks]
-    notes = {
-        "log scales": True,
-        "bars are ± the seeds' deviation": any(mark.error for mark in marks),
-        "○ isn't fitted": any(mark.hollow for mark in marks),
-    }
-    title = f"{result.compare.capitalize()} {UNITS[result.metric]} against {COSTS[cost]}"
-    return log_log_chart(title, COSTS[cost], scatters, "; ".join(filter(notes.get, notes)))
 
 
 def _arm_row(result: AblationResult, arm: ArmResult) -> dict[str, Any]:
@@ -100,6 +67,32 @@ def _arm_row(result: AblationResult, arm: ArmResult) -> dict[str, Any]:
         "parameters": arm.parameters,
         "tokens": arm.tokens,
         "flops": arm.flops,
+        "size": arm.size,
+        "tuned": arm.tuned,
+        **_plain(arm.values),
+    }
+
+
+def _tuning_row(result: AblationResult, cell: CellResult) -> dict[str, Any]:
+    return {
+        "arm": cell.arm,
+        "cell": cell.name,
+        "statuses": " ".join(run.status for run in cell.runs),
+        "metric": result.metric,
+        f"{result.compare}_mean": cell.loss and cell.loss.mean,
+        f"{result.compare}_deviation": cell.loss and cell.loss.deviation,
+        "winner": cell.has_won,
+        "folder": cell.runs[0].run_dir.rpartition("/")[0],
+        "message": next(filter(None, (run.message for run in cell.runs)), ""),
+        **_plain(cell.values),
+    }
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """A list or a mapping becomes JSON text."""
+    return {
+        key: json.dumps(each, ensure_ascii=False) if isinstance(each, tuple | dict) else each
+        for key, each in values.items()
     }
 
 
@@ -109,19 +102,5 @@ def _run_row(arm: ArmResult, run: Outcome) -> dict[str, Any]:
 
 
 def _fit_record(fit: Fit) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(fit).items() if name != "points"}
-
-
-def _csv(rows: list[dict[str, Any]]) -> bytes:
-    text = io.StringIO()
-    # Quoting all text keeps a `;` in a name from starting a cell, where that is the spreadsheet's separator.
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*rows[0], "format_version"])
-    writer.writerows([*map(_as_text, row.values()), CSV_VERSION] for row in rows)
-    return text.getvalue().encode(errors="replace")
-
-
-def _as_text(value: Any) -> Any:
-    """A leading apostrophe tells a spreadsheet that what follows is no formula."""
-    is_risky = isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r"))
-    return f"'{value}" if is_risky else value
+    others = [point.arm for point in fit.points if point.arm not in fit.fitted_arms]
+    return {name: value for name, value in dataclasses.asdict(fit).items() if name != "points"} | {"other_arms": others}

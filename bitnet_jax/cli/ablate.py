@@ -29,7 +29,10 @@ def _carry_out(argv: Sequence[str] | None) -> int:
     result = ablate(arguments.config, arguments.overrides)
     print(f"{result.table()}\n\nresults.csv, runs.csv, results.json and report.html are in {result.dir}")
     if not result.complete:
-        print("Error: some runs have no result; runs.csv says why. The same command retries them.", file=sys.stderr)
+        print(
+            "Error: some runs have no result; runs.csv or tuning.csv says why. The same command retries them.",
+            file=sys.stderr,
+        )
     return 0 if result.complete else 1
 
 

@@ -6,14 +6,28 @@ They import JAX only inside `run`, so that `--help` and a mistake in a config ar
 import argparse
 from collections.abc import Sequence
 
-from bitnet_jax.cli import cache, chat, convert, doctor, evaluate, export, generate, inspect, prepare, report, train
+from bitnet_jax.cli import (
+    cache,
+    chat,
+    convert,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    plan,
+    prepare,
+    report,
+    train,
+)
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.version import __version__
 
 _COMMANDS = (
+    ("plan", plan, "Write the config that makes the best of some minutes on this device."),
     ("train", train, "Train a model, or resume its run."),
     ("prepare", prepare, "Build the tokenizer and the token cache."),
-    ("doctor", doctor, "Check this machine, or whether a config fits in memory."),
+    ("doctor", doctor, "Check this machine, or whether a config fits in memory and how long it takes."),
     ("inspect", inspect, "Show a model's shape, size, chat template and stop tokens, and where it runs."),
     ("eval", evaluate, "Measure a model's loss on text files, or score it on tasks."),
     ("generate", generate, "Continue a prompt, or a file of them."),

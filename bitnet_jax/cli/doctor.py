@@ -21,6 +21,7 @@ def run(arguments: Namespace) -> int:
 
     report = examine_machine() if config is None else examine_config(config, arguments.topology)
     if not arguments.json and "all_gathers" in report:
+        report.pop("duration_seconds", None)
         gathers = report.pop("all_gathers")
         report["all_gathers"] = ", ".join(f"{gather['dtype']}{list(gather['shape'])}" for gather in gathers) or "none"
     print_report(report, arguments.json)

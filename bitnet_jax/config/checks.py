@@ -30,7 +30,7 @@ def check_config(config: Config) -> None:
     if config.run.branch_from == "":
         raise InputError("run.branch_from is empty. Name a checkpoint as RUN@STEP, or remove it.")
     if config.run.branch_from and config.implied:  # These are checked once the parent has filled in the rest.
-        train = TrainConfig(config.train.steps, config.train.epochs)
+        train = TrainConfig(config.train.steps, config.train.epochs, tokens=config.train.tokens)
         config = Config(config.run, data=config.data, train=train, distributed=config.distributed)
     else:
         _check_learning(config)
@@ -44,8 +44,8 @@ def check_config(config: Config) -> None:
     steps = config.run.profile_steps
     if steps and not (len(steps) == 2 and 1 <= steps[0] <= steps[1]):
         raise InputError(f"run.profile_steps takes a first and a last step, such as [10,12], not {list(steps)}.")
-    if train.steps is None and train.epochs is None:
-        raise InputError("The run has no length. Set train.steps or train.epochs.")
+    if not (train.steps or train.epochs or train.tokens):
+        raise InputError("The run has no length. Set train.steps, train.tokens or train.epochs.")
     if train.batch_size % train.accumulate:
         raise InputError(
             f"train.accumulate ({train.accumulate}) must divide train.batch_size ({train.batch_size}), "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import math
 import operator
@@ -22,6 +23,7 @@ NULL_WORDS = ("", "~", "null", "Null", "NULL")
 _BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+_type_hints: Any = functools.cache(typing.get_type_hints)
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 200, 200
 
@@ -80,7 +82,7 @@ def is_null(value: object) -> bool:
 
 def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Make the dataclass `cls` from `values`, checking every name, type and range."""
-    hints = typing.get_type_hints(cls)
+    hints = _type_hints(cls)
     fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, cls))}
     converted = {}
     for name, value in values.items():

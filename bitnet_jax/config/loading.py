@@ -11,10 +11,11 @@ from typing import Any
 
 import yaml
 
+from bitnet_jax.config import scaling
 from bitnet_jax.config.checks import check_config
 from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.fields import brief, build, convert, is_null, nearest
-from bitnet_jax.config.schema import FITTED_KEYS, INHERITED_KEYS, RULES, SECTIONS, TUNING_KEYS, Config
+from bitnet_jax.config.schema import FITTED_KEYS, INHERITED_KEYS, LENGTH_KEYS, RULES, SECTIONS, TUNING_KEYS, Config
 from bitnet_jax.config.yaml_text import parse_yaml, read_yaml_file, split_override
 from bitnet_jax.errors import InputError, check_format_version
 from bitnet_jax.migrations import configs as migrations
@@ -23,10 +24,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 4
 
-_KEY_TYPES = {
+KEY_TYPES = {
     f"{section}.{name}": hint for section, cls in SECTIONS.items() for name, hint in typing.get_type_hints(cls).items()
 }
-_EXCLUSIVE_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
 class Assignment(typing.NamedTuple):
@@ -35,6 +35,7 @@ class Assignment(typing.NamedTuple):
     is_chosen: bool = True
     """By the user."""
     preset: str | None = None
+    is_derived: bool = False
 
 
 class _Dumper(yaml.SafeDumper):
@@ -60,9 +61,19 @@ def parse_config(text: str, origin: str) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    content: dict[str, Any] = {"format_version": FORMAT_VERSION}
     inherits = config.model.init_from or config.run.branch_from
-    for key, value in (given_settings(config) if inherits else flatten(config)).items():
+    return _dump(given_settings(config) if inherits else flatten(config))
+
+
+def dump_changes(config: Config) -> str:
+    """Only what a preset chose or differs from the defaults, for a person to read."""
+    defaults, chosen = flatten(Config()), {key for key, *_ in config.from_presets}
+    return _dump({key: value for key, value in flatten(config).items() if key in chosen or value != defaults[key]})
+
+
+def _dump(settings: Mapping[str, Any]) -> str:
+    content: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for key, value in settings.items():
         section, name = key.split(".")
         content.setdefault(section, {})[name] = value
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=False, width=1 << 20)
@@ -89,17 +100,18 @@ def given_settings(config: Config) -> dict[str, Any]:
 
 def _implied_pairs(config: Config, chosen: Iterable[str]) -> frozenset[tuple[str, object]]:
     if config.run.branch_from:
-        keys = {key for key in _KEY_TYPES if key in INHERITED_KEYS or key.startswith("model.")} - {*chosen}
+        keys = {key for key in KEY_TYPES if key in INHERITED_KEYS or key.startswith("model.")} - {*chosen}
     else:
         replaceable = ("model.", "tokenizer.", *TUNING_KEYS, *FITTED_KEYS)
-        keys = {key for key in _KEY_TYPES if key.startswith(replaceable)} - {*chosen, "model.init_from"}
+        keys = {key for key in KEY_TYPES if key.startswith(replaceable)} - {*chosen, "model.init_from"}
     return frozenset((key, value) for key, value in flatten(config).items() if key in keys)
 
 
 def _assignments_of(config: Config) -> list[Assignment]:
     given, settings = given_settings(config), flatten(config)
     preset_of = {key: preset for key, value, preset in config.from_presets if settings[key] == value}
-    return [Assignment(key, value, key in given, preset_of.get(key)) for key, value in settings.items()]
+    derived = {key for key, value in config.derived if settings[key] == value}
+    return [Assignment(key, value, key in given, preset_of.get(key), key in derived) for key, value in settings.items()]
 
 
 def as_begun(config: Config, saved: Config) -> Config:
@@ -107,9 +119,13 @@ def as_begun(config: Config, saved: Config) -> Config:
     now, then = flatten(config), flatten(saved)
     chosen = [*TUNING_KEYS * bool(config.model.init_from), *FITTED_KEYS] * (not config.run.branch_from)
     kept = given_settings(saved).keys() - given_settings(config).keys()
-    overrides = [text for text in migrations.begun_with(config, saved) if _differs(text, now, then)]
+    # A longer run would get other rates and phases. A shape that differs is still refused.
+    derived = [key for key, _ in config.derived if key.startswith(("optimizer.", "train.")) and key in INHERITED_KEYS]
+    replaced = derived if config.run.branch_from else TUNING_KEYS * bool(config.model.init_from)
+    overrides = [f"{key}={json.dumps(then[key])}" for key in derived if key not in replaced and now[key] != then[key]]
+    overrides += [text for text in migrations.begun_with(config, saved) if _differs(text, now, then)]
     overrides += [f"{key}={json.dumps(then[key])}" for key in chosen if key in kept]
-    if changes := [text for text in overrides if _differs(text, now, then)]:
+    if changes := dict.fromkeys(text for text in overrides if _differs(text, now, then)):
         log.info(f"Keeping what this began with: {' '.join(changes)}.")
     return override(config, overrides) if overrides else config
 
@@ -181,7 +197,7 @@ def _assignments(content: Mapping[str, Any], origin: str) -> list[Assignment]:
         else:
             raise InputError(f"{origin}: {name} is a section, so it must hold keys and values, not {brief(value)}.")
         for key, item in pairs:
-            if key not in _KEY_TYPES:
+            if key not in KEY_TYPES:
                 raise InputError(f"Unknown config key {key} in {origin}. {_nearest_key(key)}")
             if key in found:
                 raise InputError(f"{origin}: duplicate key {key}. Keep one.")
@@ -191,12 +207,12 @@ def _assignments(content: Mapping[str, Any], origin: str) -> list[Assignment]:
 
 def _nearest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
-    elsewhere = [known for known in _KEY_TYPES if known.endswith(f".{name}")]
+    elsewhere = [known for known in KEY_TYPES if known.endswith(f".{name}")]
     if elsewhere:
         return f"Did you mean {' or '.join(elsewhere)}?"
     if section in SECTIONS:
-        return nearest(key, (known for known in _KEY_TYPES if known.startswith(f"{section}.")))
-    return nearest(key, _KEY_TYPES) if section else nearest(key, [*SECTIONS, "extends"])
+        return nearest(key, (known for known in KEY_TYPES if known.startswith(f"{section}.")))
+    return nearest(key, KEY_TYPES) if section else nearest(key, [*SECTIONS, "extends"])
 
 
 def _parse_overrides(overrides: Iterable[str]) -> list[Assignment]:
@@ -205,7 +221,7 @@ def _parse_overrides(overrides: Iterable[str]) -> list[Assignment]:
 
 
 def _parse_override(override: str) -> list[Assignment]:
-    key, value = split_override(override, lambda key: _KEY_TYPES.get(key) in (str, str | None))
+    key, value = split_override(override, lambda key: KEY_TYPES.get(key) in (str, str | None))
     return _assignments({key: value}, f"the override {brief(override)}")
 
 
@@ -213,19 +229,33 @@ def _assemble(assignments: Iterable[Assignment]) -> Config:
     last: dict[str, Assignment] = {}
     for each in assignments:
         last[each.key] = each
-        if (other := _EXCLUSIVE_KEYS.get(each.key)) and not is_null(each.value):
-            last[other] = Assignment(other, None)
+        if each.key in LENGTH_KEYS and not is_null(each.value):
+            last |= {other: Assignment(other, None) for other in LENGTH_KEYS if other != each.key}
     if "model.weights" in last and last["model.weights"].value == "float":  # One override gives a preset's float twin.
         last = {key: each for key, each in last.items() if not (each.preset and RULES[key].ternary)}
-    sections: dict[str, dict[str, Any]] = {}
-    for key, each in last.items():
-        section, name = key.split(".")
-        sections.setdefault(section, {})[name] = each.value
-    settings = flatten(config := build(Config, sections))
+    config = _build({key: each.value for key, each in last.items() if not _is_auto(each)})
+    for key, rule in scaling.RULES.items():
+        if key in last and _is_auto(last[key]):
+            last[key] = last[key]._replace(value=rule(config), is_derived=True)
+            config = config.with_settings({key: last[key].value})
+    settings = flatten(config := _build({key: each.value for key, each in last.items()}))
     implied = _implied_pairs(config, [key for key, each in last.items() if each.is_chosen])
     from_presets = tuple((key, settings[key], each.preset) for key, each in last.items() if each.preset)
-    config = dataclasses.replace(config, implied=implied, from_presets=from_presets)
+    derived = tuple((key, settings[key]) for key, each in last.items() if each.is_derived)
+    config = dataclasses.replace(config, implied=implied, from_presets=from_presets, derived=derived)
     # The tokenizer's settings are checked once the source of `model.init_from` has filled in the rest of them.
     awaits_source = config.model.init_from and config.implied
     check_config(dataclasses.replace(config, tokenizer=TokenizerConfig()) if awaits_source else config)
     return config
+
+
+def _is_auto(each: Assignment) -> bool:
+    return each.key in scaling.RULES and each.value == "auto"
+
+
+def _build(settings: Mapping[str, Any]) -> Config:
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    return build(Config, sections)

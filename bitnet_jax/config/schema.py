@@ -176,6 +176,7 @@ class TrainConfig:
     statistics_every: int = setting(100, at_least=0, change="free")
     convert: bool = setting(False, change="never", ternary=True)
     objective: str = setting("next_token", change="never")
+    tokens: int | None = setting(None, at_least=1, at_most=2**62)
 
 
 @dataclass(frozen=True)
@@ -303,10 +304,18 @@ class Config:
     records may replace. A branch has those of all that it inherits. None stands for the defaults."""
     from_presets: tuple[tuple[str, object, str], ...] = field(default=(), compare=False, repr=False)
     """Not a setting: (key, value, preset) for each value that a preset chose."""
+    derived: tuple[tuple[str, object], ...] = field(default=(), compare=False, repr=False)
+    """Not a setting: (key, value) for each `auto` that a scaling rule resolved."""
 
     @property
     def steps_until_ternary(self) -> int:
         return self.train.float_steps + self.train.ramp_steps if self.model.weights == "ternary" else 0
+
+    @property
+    def known_steps(self) -> int | None:
+        """None with train.epochs, which takes the text to tell."""
+        tokens = self.train.tokens
+        return -(-tokens // (self.train.batch_size * self.model.context)) if tokens else self.train.steps
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
         """By dotted key, and unchecked."""
@@ -335,3 +344,5 @@ TUNING_KEYS = tuple(
 """A tune takes these from the user or from its objective, and never from a pretraining preset."""
 FITTED_KEYS = ("model.context", "grpo.max_new_tokens")
 """Unless the user sets these, they are fitted to the records."""
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
+"""Setting one unsets the others."""

@@ -23,8 +23,14 @@ _FIRST_PRESETS = {
     "bitnet_2b4t": "optimizer.lr=1.2e-3",
     "smollm2_ternary": "model.scale_group=null train.convert=false train.ramp_steps=1000",
 }
+# What the larger presets said before they followed the scaling rules.
+_UNSCALED_PRESETS = {
+    "bitnet_135m": "optimizer.lr=6e-3 optimizer.adamw_lr=null optimizer.weight_decay=0.1 train.float_steps=0 "
+    "train.ramp_steps=0",
+    "bitnet_2b4t": "optimizer.lr=2.4e-3",
+}
 _TUNED_SINCE_0_2 = "lr", "adamw_lr", "schedule", "warmup_steps", "decay_fraction", "final_lr_fraction", "weight_decay"
-_ABLATION_MARKS = "legacy_split", "legacy_packing", "legacy_tuning"
+_ABLATION_MARKS = "legacy_split", "legacy_packing", "legacy_tuning", "legacy_rates"
 
 
 def upgrade_config(content: dict[str, Any], version: str) -> dict[str, Any]:
@@ -37,7 +43,7 @@ def upgrade_config(content: dict[str, Any], version: str) -> dict[str, Any]:
 def begun_with(config: Any, saved: Any) -> list[str]:
     """The overrides with which a user's `config` means what it did when an earlier release began the run `saved`."""
     data = [f"data.{key}={value}" for key, value in _DATA_OF_VERSION["1"].items() if getattr(saved.data, key) == value]
-    return data + _first_preset_values(config) * (saved.data.holdout == "legacy")
+    return data + _preset_values(config, _FIRST_PRESETS) * (saved.data.holdout == "legacy")
 
 
 def ablation_marks(marker: dict[str, Any] | None) -> dict[str, bool]:
@@ -47,19 +53,21 @@ def ablation_marks(marker: dict[str, Any] | None) -> dict[str, bool]:
 
 def ablation_overrides(marks: dict[str, bool], config: Any) -> list[str]:
     """The runs that are still to come need the same text, batches, presets and learning rates as the finished ones."""
-    if not any(marks.values()):
-        return []
+    unscaled = _preset_values(config, _UNSCALED_PRESETS) * marks["legacy_rates"]
+    if not marks["legacy_tuning"]:
+        return unscaled
     tuned = _TUNED_SINCE_0_2 if config.model.init_from and not config.run.branch_from else ()
-    overrides = [f"optimizer.{name}={json.dumps(getattr(config.optimizer, name))}" for name in tuned]
+    overrides = [f"optimizer.{name}={json.dumps(getattr(config.optimizer, name))}" for name in tuned] + unscaled
     overrides += ["data.long_records=drop", *["data.packing=legacy"] * marks["legacy_packing"]]
     return (
         overrides
-        + ["data.holdout=legacy", "data.packing=legacy", *_first_preset_values(config)] * marks["legacy_split"]
+        + ["data.holdout=legacy", "data.packing=legacy", *_preset_values(config, _FIRST_PRESETS)]
+        * marks["legacy_split"]
     )
 
 
-def _first_preset_values(config: Any) -> list[str]:
-    first = ((key, _FIRST_PRESETS.get(preset, "").split()) for key, _, preset in config.from_presets)
+def _preset_values(config: Any, presets: dict[str, str]) -> list[str]:
+    first = ((key, presets.get(preset, "").split()) for key, _, preset in config.from_presets)
     return [text for key, texts in first for text in texts if text.startswith(f"{key}=")]
 
 

@@ -6,7 +6,7 @@ import math
 import os
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from bitnet_jax.system.storage import Location
 
 log = logging.getLogger(__name__)
 POINTS = 400
+X_AXES = {"step": "step", "tokens": "training tokens", "flops": "training compute (FLOPs)"}
 _SEARCH_DEPTH = 2  # An ablation keeps its runs in ARM/SEED.
 
 
@@ -105,7 +106,7 @@ def number(value: Any) -> float:
 class RecordedRun:
     name: str
     group: str
-    """Runs of one group, such as an arm's seeds, share a colour."""
+    """The runs of a group differ only in their seeds, and are drawn as their mean."""
     summary: dict[str, Any]
     config_text: str
     settings: dict[str, Any]
@@ -114,9 +115,26 @@ class RecordedRun:
     sample: dict[str, Any] | None
     first_step: int = 0
     """Where a branch left its parent."""
+    colour: int = 0
+    """The group's place in the palette."""
+    x_label: str = "step"
+    x_per_step: float = 1.0
+
+    def against(self, x_axis: str) -> "RecordedRun":
+        """With its charts' x axis in one of X_AXES."""
+        if x_axis == "step":
+            return self
+        try:
+            per_step = float(self.settings["train.batch_size"]) * float(self.settings["model.context"])
+            if x_axis == "flops" and self.curves:
+                flops, tokens = (self.curves[f"{name}_per_second"].values[-1] for name in ("model_flops", "tokens"))
+                per_step *= float(f"{flops / tokens:.6g}")  # Rounded, so that seeds agree.
+        except (KeyError, ValueError, TypeError):
+            raise InputError(f"{self.name} has no record of its {X_AXES[x_axis]}. Add --x-axis step.") from None
+        return replace(self, x_label=X_AXES[x_axis], x_per_step=per_step)
 
 
-def read_run(root: Location, name: str, group: str | None = None) -> RecordedRun:
+def read_run(root: Location, name: str) -> RecordedRun:
     folder = RunFolder(root)
     record = folder.read_record()  # Refuses a newer format.
     file = root / "config.yaml"
@@ -133,7 +151,21 @@ def read_run(root: Location, name: str, group: str | None = None) -> RecordedRun
     summary = folder.read_summary() or {}
     if "val_chosen_nll" in curves and summary.get("best_step") is not None:  # DPO's lowest loss may be a collapse.
         best["val_loss"] = summary["best_step"], summary["best_val_loss"]
-    return RecordedRun(name, group or name, summary, text, settings, thinned, best, sample, record.first_step)
+    return RecordedRun(name, name, summary, text, settings, thinned, best, sample, record.first_step)
+
+
+def grouped_by_seed(runs: list[RecordedRun]) -> list[RecordedRun]:
+    """Runs form a group if they have different seeds, and no other difference in their settings."""
+    alike: dict[str, list[RecordedRun]] = {}
+    for run in runs:
+        settings = {key: value for key, value in run.settings.items() if key not in ("run.dir", "run.seed")}
+        alike.setdefault(repr(settings), []).append(run)
+    names = {run.name: run.name for run in runs}
+    for seeds in alike.values():
+        if 1 < len(seeds) == len({repr(run.settings.get("run.seed")) for run in seeds}):
+            names |= {run.name: f"{seeds[0].name} and {len(seeds) - 1} more seed(s)" for run in seeds}
+    groups = [*dict.fromkeys(names.values())]
+    return [replace(run, group=names[run.name], colour=groups.index(names[run.name])) for run in runs]
 
 
 def store_sample(folder: RunFolder, step: int, text: str) -> None:

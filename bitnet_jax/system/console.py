@@ -45,6 +45,13 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
+def format_duration(seconds: float) -> str:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    return next(
+        (f"{seconds / size:,.1f} {name}" for name, size in units if seconds >= 1.5 * size), f"{seconds:.0f} seconds"
+    )
+
+
 @contextmanager
 def showing_progress(label: str, total: int | None, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
     """Yield a function to call with the amount done so far. It draws a bar on a terminal, and elsewhere logs a line."""

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig, override
 from bitnet_jax.errors import InputError, first_line
+from bitnet_jax.system.console import format_duration
 from bitnet_jax.system.devices import (
     Device,
     all_gathers,
@@ -28,9 +30,11 @@ from bitnet_jax.training.monitoring.rates import matmul_rates
 from bitnet_jax.training.monitoring.result import versions
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import warm_start
+from bitnet_jax.training.timing import time_steps
 
 Report = dict[str, Any]
 
+TIMED_SECONDS = 2
 _TPU_FAMILIES = {"v5e": "v5litepod"}
 
 
@@ -54,7 +58,10 @@ def examine_machine() -> Report:
 
 
 def examine_config(config: Config, topology: str | None = None) -> Report:
-    """Compile the config's step for this machine, or for a TPU slice. Allocates nothing and reads no data."""
+    """Compile the config's step for this machine, or for a TPU slice. Reads no data.
+
+    If it fits this machine, a few steps are timed.
+    """
     devices = tpu_devices(topology) if topology else find_devices(config.run.device)
     start = warm_start.resolve(config)
     exports.check(start.config, start.tokenizer)
@@ -72,8 +79,27 @@ def examine_config(config: Config, topology: str | None = None) -> Report:
         "memory_limit_bytes": limit,
         "fits": fits,
         **({"advice": _advice(plan, limit)} if fits is False else {}),
+        **(_duration(plan) if fits is not False and not topology else {}),
         "all_gathers": [{"dtype": dtype, "shape": shape, "count": n} for (dtype, shape), n in sorted(gathers.items())],
         "versions": versions(),
+    }
+
+
+def _duration(plan: TrainingPlan) -> Report:
+    """One micro-batch is timed, so with several the optimizer's share is overstated. Validation is left out."""
+    config, count = plan.config, plan.config.train.accumulate
+    if config.lora.rank or plan.objective.data == "prompts":
+        return {"duration": "unknown: LoRA's and GRPO's steps are timed only by a run, or by experiments.probe"}
+    if count > 1:
+        micro = {"train.batch_size": plan.micro_batch_size, "train.accumulate": 1}
+        plan = replace(plan, config=config.with_settings(micro))
+    timing = time_steps(plan, TIMED_SECONDS)
+    timing = replace(timing, step_seconds=count * timing.step_seconds)
+    seconds = config.known_steps and timing.duration(config, config.known_steps)
+    return {
+        "tokens_per_second": round(config.train.batch_size * config.model.context / timing.step_seconds),
+        "duration_seconds": seconds and round(seconds),
+        "duration": f"about {format_duration(seconds)}" if seconds else "unknown: train.epochs depends on the text",
     }
 
 

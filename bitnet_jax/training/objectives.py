@@ -84,8 +84,8 @@ def tuning_defaults(config: Config, given: dict[str, Any], projection_weights: i
     objective, rank, weights = objective_of(config), config.lora.rank, config.model.weights
     lr = objective.learning_rates[("float_lora" if weights == "float" else "lora") if rank else weights]
     lr *= min(math.sqrt(REFERENCE_WEIGHTS / projection_weights), 1)
-    if objective.data == "pairs" and config.train.steps:
-        lr *= min(max(_PAIR_STEPS / config.train.steps, 0.1), 1)
+    if objective.data == "pairs" and config.known_steps:
+        lr *= min(max(_PAIR_STEPS / config.known_steps, 0.1), 1)
     settings = {key: getattr(OptimizerConfig, key.removeprefix("optimizer.")) for key in TUNING_KEYS} | {
         "optimizer.lr": _rounded(lr),
         "optimizer.schedule": "wsd" if given.get("optimizer.decay_fraction") else "linear",

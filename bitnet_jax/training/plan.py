@@ -1,5 +1,6 @@
 """A config's model, state layout and jitted functions on a mesh. Making one allocates nothing."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -64,7 +65,7 @@ class TrainingPlan:
         return TrainingPlan(
             config,
             teacher.vocab_size if teacher else vocab_size,
-            config.train.steps or 1,
+            config.known_steps or 1,
             mesh,
             compute,
             teacher=teacher,
@@ -97,7 +98,7 @@ class TrainingPlan:
             Transformer(model.config, self.vocab_size, self.eos_id) if is_plain and self.placement.is_alone else model
         )
         teacher = self.abstract_teacher and self.abstract_teacher.model
-        return step_class(config)(config, core, self.objective, optimizer, self.total_steps, teacher)
+        return step_class(config, compute.backward)(config, core, self.objective, optimizer, self.total_steps, teacher)
 
     def _init_state(self) -> TrainState:
         config, key = self.config, jax.random.key(self.config.run.seed)
@@ -200,7 +201,13 @@ class TrainingPlan:
         return [load_teacher(self.teacher, self.abstract_teacher)] if self.teacher and self.abstract_teacher else []
 
     def compile_step(self) -> jax.stages.Compiled:
-        return self.traced_step.lower().compile(self.compiler_options)
+        return self.timed_compile[0]
+
+    @cached_property
+    def timed_compile(self) -> tuple[jax.stages.Compiled, float]:
+        """With the seconds that tracing and compiling took."""
+        start = time.perf_counter()
+        return self.traced_step.lower().compile(self.compiler_options), time.perf_counter() - start
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:

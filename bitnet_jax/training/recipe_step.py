@@ -6,16 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bitnet_jax.config import Config, ModelConfig
+from bitnet_jax.config import Config
 from bitnet_jax.core.model import Tree, each_projection, entries, with_entries, with_kernels, with_rounded
 from bitnet_jax.core.objectives import Batch
-from bitnet_jax.core.quant import Quantizer, each_matrix, straight_through
+from bitnet_jax.core.quant import Quantized, Quantizer, each_matrix, straight_through
 from bitnet_jax.core.step import Step, StepMetrics, TrainState
+from bitnet_jax.quantizers import eight_bit
 
 
-def step_class(config: Config) -> type[Step]:
+def step_class(config: Config, backward: str = "float") -> type[Step]:
     quantizer, is_quantized = Quantizer.of(config.model), config.model.weights == "ternary" and not config.lora.rank
     is_special = is_quantized and (quantizer.sees_progress or hasattr(quantizer.definition, "after_update"))
+    # A float source has outliers that int8 would lose, which is what its ramp is there to avoid.
+    if (
+        config.steps_until_ternary
+        and (backward, config.model.activation_bits) == ("int8", 8)
+        and not config.model.init_from
+    ):
+        return IntegerRampStep
     return RecipeStep if is_special or config.steps_until_ternary else Step
 
 
@@ -55,14 +63,25 @@ class RecipeStep(Step):
 
         if not self.config.steps_until_ternary:
             return quantized()
-        return jax.lax.cond(share < 1, lambda: with_codes(partial(_blended, config, share)), quantized)
+        return jax.lax.cond(share < 1, lambda: with_codes(partial(self.blended, share)), quantized)
+
+    def blended(self, share: jax.Array, blocks: Tree, rounded: Tree, progress: jax.Array) -> Tree:
+        """Blocks whose weights are `share` of the way from the latent weights to the quantized ones."""
+        config, kernels, codes = self.model.config, {}, {}
+        surrogates = with_rounded(config, blocks, rounded, progress)
+        for name, weights in rounded.items():
+            kernel, surrogate = entries(blocks, name)["kernel"], entries(surrogates, name)["kernel"]
+            surrogate = kernel if surrogate is kernel else (1 - share) * kernel + share * surrogate
+            values = jnp.float32((1 - share) * kernel + share * weights.dequantize())
+            kernels[name], codes[name] = straight_through(surrogate, values), self.blend_codes(values)
+        return with_entries(with_kernels(config, blocks, kernels), "rounded", codes)
+
+    def blend_codes(self, values: jax.Array) -> Quantized | None:
+        return None
 
 
-def _blended(config: ModelConfig, share: jax.Array, blocks: Tree, rounded: Tree, progress: jax.Array) -> Tree:
-    """Float kernels that are `share` of the way from the latent weights to the quantized ones."""
-    surrogates, kernels = with_rounded(config, blocks, rounded, progress), {}
-    for name, weights in rounded.items():
-        kernel, surrogate = entries(blocks, name)["kernel"], entries(surrogates, name)["kernel"]
-        surrogate = kernel if surrogate is kernel else (1 - share) * kernel + share * surrogate
-        kernels[name] = straight_through(surrogate, jnp.float32((1 - share) * kernel + share * weights.dequantize()))
-    return with_entries(with_kernels(config, blocks, kernels), "rounded", dict.fromkeys(rounded))
+class IntegerRampStep(RecipeStep):
+    """Holds the blend in int8, with a scale for each output, so that the integer kernels run from the first step."""
+
+    def blend_codes(self, values: jax.Array) -> Quantized | None:
+        return eight_bit(jax.lax.stop_gradient(values), (-2,))

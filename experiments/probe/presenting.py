@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from bitnet_jax.reporting.charts import Line, legend, line_chart
+from bitnet_jax.reporting.charts import Chart, Line, Style, line_chart
 from bitnet_jax.reporting.history import Curve
 from bitnet_jax.reporting.markup import escape, html_table, one_line, text_table
-from bitnet_jax.reporting.page import document
-from bitnet_jax.reporting.panels import grid
-from bitnet_jax.reporting.style import distinct_colour
+from bitnet_jax.reporting.page import document, items_html
 from bitnet_jax.reporting.terminal import format_speed
 from bitnet_jax.system.console import format_bytes
 from experiments.probe.records import Record
@@ -24,7 +22,7 @@ def as_html(title: str, verdict: Record) -> str:
     if verdict["valid"]:
         charts = [_chart(name, layout) for name, layout in verdict["layouts"].items() if layout["batches"]]
         return document(
-            title, body + grid(charts, wide=True) + "<h2>Arms</h2>" + html_table(_cells(verdict), _notes(verdict))
+            title, body + items_html(charts) + "<h2>Arms</h2>" + html_table(_cells(verdict), _notes(verdict))
         )
     return document(title, body + "".join(f'<p class="note">{escape(note)}</p>' for note in _notes(verdict)))
 
@@ -100,20 +98,14 @@ def _layout_note(name: str, layout: Record) -> str:
     )
 
 
-def _chart(name: str, layout: Record) -> str:
+def _chart(name: str, layout: Record) -> Chart | None:
     rows, floor = layout["batches"], layout["floor"]
     tokens, rounds = np.array([row["tokens"] for row in rows]), np.array([row["round_seconds"] for row in rows])
-    lines = [Line("measured", Curve(tokens, rounds.mean(1), rounds.min(1), rounds.max(1)), distinct_colour(0))]
+    lines = [Line("measured", Curve(tokens, rounds.mean(1), rounds.min(1), rounds.max(1)), Style.at(0))]
     if floor:
         bend = np.clip(layout["model_crossover_tokens"] or 0, tokens[0], tokens[-1])
         sizes = np.unique([tokens[0], bend, tokens[-1]])
         predicted = np.maximum(layout["read_seconds"], floor["intercept"] + floor["slope"] * sizes)
-        lines.append(Line("predicted: max(R, B(S))", Curve(sizes, predicted), distinct_colour(1), dashed=True))
-    return line_chart(
-        f"{_label(name, layout)}: seconds a step",
-        lines,
-        key=legend([(line.label, line.colour) for line in lines]),
-        note="the band spans the two rounds",
-        from_zero=True,
-        x_name="tokens in a step",
-    )
+        lines.append(Line("predicted: max(R, B(S))", Curve(sizes, predicted), Style.at(1)._replace(dashes="dashed")))
+    title, labels = f"{_label(name, layout)}: seconds a step", ("tokens in a step", "step time (s)")
+    return line_chart(title, labels, lines, note="the band spans the two rounds", from_zero=True)

@@ -26,7 +26,7 @@ def test_the_shipped_ablations_load_by_name():
 
 def test_a_grid_is_every_combination_seed_by_seed(load):
     ablation = load("base: quickstart\ngrid: {optimizer.lr: [3e-4, 0.01], model: {layers: [1, 2]}}\nseeds: [5, 7]")
-    configs = [trial.config() for trial in ablation.trials]
+    configs = [trial.config for trial in ablation.trials]
     found = [(config.run.seed, config.optimizer.lr, config.model.layers) for config in configs]
     assert found == [(seed, rate, layers) for seed in (5, 7) for rate in (3e-4, 0.01) for layers in (1, 2)]
     assert ablation.baseline == "lr=3e-4 layers=1" and len({config.run.dir for config in configs}) == 8
@@ -38,7 +38,7 @@ def test_the_command_line_beats_an_arm_which_beats_the_settings_and_the_base(loa
     text = """{base: base.yaml, settings: {model.ffn: 2, model.context: 3, model.window: 2},
         arms: {a: {model.context: 4, model.window: 3}, b: }}"""
     ablation = load(text, "model.window=9", "seeds=4", "baseline=b", "run.dir=a #b")
-    models = [trial.config().model for trial in ablation.trials]
+    models = [trial.config.model for trial in ablation.trials]
     assert [(model.layers, model.ffn, model.context, model.window) for model in models] == [(1, 2, 4, 9), (1, 2, 3, 9)]
     assert (ablation.baseline, ablation.options.seeds, ablation.root.local.name) == ("b", (4,), "a #b")
     assert "model.window replaces the value that these arms set: a" in caplog.text
@@ -57,13 +57,13 @@ def test_values_mean_what_they_mean_in_a_config(load, tmp_path):
     - {path: [c.txt, 'null'], weight: 2}
 """
     (tmp_path / "direct.yaml").write_text("  extends: quickstart" + text, encoding="utf-8")
-    config = load(f"{ARMS}settings:{text}").trials[0].config()
+    config = load(f"{ARMS}settings:{text}").trials[0].config
     assert config == load_config(tmp_path / "direct.yaml", [f"run.dir={config.run.dir}"])
 
 
 def test_python_values_are_taken_too(tmp_path):
     arm = {"optimizer.clip": None, "model.tie_head": False, "optimizer.lr": 1e-5, "data.train": [tmp_path / "a"]}
-    config = load_ablation({"base": "quickstart", "arms": {1: arm}, "dir": tmp_path}).trials[0].config()
+    config = load_ablation({"base": "quickstart", "arms": {1: arm}, "dir": tmp_path}).trials[0].config
     assert (config.optimizer.clip, config.model.tie_head, config.optimizer.lr) == (None, False, 1e-5)
     assert config.data.train == (str(tmp_path / "a"),)
 

@@ -11,6 +11,7 @@ from bitnet_jax.ablation.plan import load_ablation
 from bitnet_jax.ablation.results import compare
 from bitnet_jax.ablation.scaling import NoFitError, fit_power_law
 from bitnet_jax.ablation.writing import write_results
+from bitnet_jax.reporting.charts import COLOURS
 from tests.reporting.made_up import Page
 
 WEIGHTS = {"ternary": {}, "<float>": {"model.weights": "float"}}
@@ -22,7 +23,7 @@ def study(tmp_path, loss, other_text=(), **content):
     ablation = load_ablation({"base": "quickstart", "dir": tmp_path, "seeds": [0, 1], **content})
     facts, outcomes = {}, []
     for trial in ablation.trials:
-        config, nowhere = trial.config(), str(tmp_path / "none")
+        config, nowhere = trial.config, str(tmp_path / "none")
         count, steps, value = config.model.width**2, config.train.steps, loss(config)
         size = count // 4 if config.model.weights == "ternary" else 2 * count
         facts[trial.arm] = ArmFacts(size, "tokenizer", str(trial.arm in other_text), 50, count, 6 * count, steps)
@@ -85,8 +86,9 @@ def test_sizes_compare_arms_at_the_same_size_and_series_at_the_same_cost(tmp_pat
     assert result.cells()[1][-3:] == ["256", "6k", "9.22M"]
 
     page, title = Page((tmp_path / "report.html").read_text()), "Final validation loss against packed bytes"
-    dots = [(float(at["cx"]), float(at["cy"])) for tag, at in page.charts[title] if tag == "circle"]
-    assert np.array(page.lines(title)) == pytest.approx(np.array([[dots[0], dots[3]], [dots[4], dots[7]]]), abs=0.11)
+    ternary, ternary_law, floats, float_law = map(np.array, page.lines(title))
+    assert np.allclose([ternary_law, float_law], [ternary[[0, -1]], floats[[0, -1]]], atol=0.01)
+    assert page.colours(title) == [COLOURS[0]] * 2 + [COLOURS[1]] * 2
     assert "float" not in dict(page.elements)
 
 
@@ -112,7 +114,7 @@ def test_what_is_left_out_or_unfitted_is_said(tmp_path):
 
     result, _ = study(tmp_path, loss, ["<float> at w16"], arms=WEIGHTS, sizes=SIZES)
     page = Page((tmp_path / "report.html").read_text())
-    assert len(page.lines("Final validation loss against training FLOPs")) == 1
+    assert len(page.lines("Final validation loss against training FLOPs")) == 3
     for text in (result.table(), " ".join(page.texts)):
         assert "No fit for <float> against training FLOPs: it takes 3" in text
         assert "w128 is left out: it has no score" in text and "w16 is left out: it is validated on other" in text

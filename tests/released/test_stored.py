@@ -84,7 +84,7 @@ def test_an_ablation_from_before_whole_records_keeps_its_packing(stored, monkeyp
     """Or its remaining runs couldn't be compared with its finished ones."""
 
     def stop(ablation):
-        raise LookupError({(trial.config().data.holdout, trial.config().data.packing) for trial in ablation.trials})
+        raise LookupError({(trial.config.data.holdout, trial.config.data.packing) for trial in ablation.trials})
 
     marker = Path("ablation/ablation.json")
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"legacy_split": False}))

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from html.parser import HTMLParser
 
 from bitnet_jax.config import dump_config, load_config
@@ -19,6 +20,7 @@ def rows_of(steps, layers=2, every=1, evaluations=12, floor=1.5, seed=0):
         loss = floor + 2.5 / (1 + 30 * done)
         row = {"step": step, "loss": loss + rng.gauss(0, 0.02), "learning_rate": 3e-3 * min(20 * done, 1.05 - done)}
         row |= {"grad_norm": rng.lognormvariate(0, 0.2), "tokens_per_second": rng.gauss(3e4 * floor, 500)}
+        row["model_flops_per_second"] = 5e6 * row["tokens_per_second"]
         row |= {"step_time_ms": rng.gauss(40 / floor, 0.4), "data_wait_time_ms": 5.0 * (rng.random() < 0.03)}
         evaluated = step % (steps // evaluations) == 0
         for layer in range(layers if evaluated else 0):
@@ -67,6 +69,25 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.texts.append(data)
 
+    def drawn(self, title, kind):
+        """The elements of each artist whose id ends in `kind` and a number."""
+        artists, elements = [], []
+        for tag, attributes in self.charts[title]:
+            if tag == "g" and "id" in attributes:
+                elements = []
+                artists += [elements] * bool(re.fullmatch(rf"(group\d+-)?{kind}\d+", attributes["id"]))
+            elements.append((tag, attributes))
+        return artists
+
     def lines(self, title):
-        drawn = [attributes["points"].split() for tag, attributes in self.charts[title] if tag == "polyline"]
-        return [[tuple(map(float, point.split(","))) for point in points] for points in drawn]
+        """The points of each unbroken stretch of each line."""
+        paths = [at["d"] for own in self.drawn(title, "line") for tag, at in own if tag == "path" and "id" not in at]
+        stretches = [stretch for path in paths for stretch in path.split("M")[1:]]
+        return [[tuple(map(float, point.split())) for point in stretch.split("L")] for stretch in stretches]
+
+    def marks(self, title, kind="line"):
+        return [(float(at["x"]), float(at["y"])) for own in self.drawn(title, kind) for tag, at in own if tag == "use"]
+
+    def colours(self, title):
+        styles = [next(at["style"] for _, at in own if "style" in at) for own in self.drawn(title, "line")]
+        return [re.search("stroke: (#\\w+)", style)[1] for style in styles]

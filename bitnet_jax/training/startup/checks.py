@@ -40,9 +40,10 @@ def count_steps(config: Config, corpus: Corpus, data_start: int = 0) -> int:
                 require_scored_text(stream, corpus.tokenizer, f"The {role} text ({name})")
     corpus.report_long_records(config.model.context)
     samples = (train.epochs or 0) * corpus.samples_per_epoch(config.model.context)
-    steps = train.steps or data_start + math.ceil(samples / rows_per_step(config))
+    steps = config.known_steps or data_start + math.ceil(samples / rows_per_step(config))
     if steps >= 2**31:
-        raise InputError(f"train.epochs comes to {steps:,} steps, and the most is 2^31 - 1. Lower it.")
+        length = "train.tokens" if train.tokens else "train.epochs"
+        raise InputError(f"{length} comes to {steps:,} steps, and the most is 2^31 - 1. Lower it.")
     if config.steps_until_ternary >= steps:
         raise InputError(
             f"train.float_steps and train.ramp_steps take up all {steps} steps, so none would be ternary. Lower them."

@@ -56,5 +56,5 @@ def fit_context(
 def _fits(config: Config, vocab_size: int, mesh: Mesh, teacher: StoredModel | None) -> bool:
     limit = hosts.from_primary(lambda: memory_limit(mesh.local_devices[0], len(mesh.local_devices)))
     compute = choose_for_run(with_records(config, True), mesh)
-    plan = TrainingPlan(config, vocab_size, config.train.steps or 1, mesh, compute, teacher=teacher, has_records=True)
+    plan = TrainingPlan(config, vocab_size, config.known_steps or 1, mesh, compute, teacher=teacher, has_records=True)
     return limit is None or (step_bytes(plan) or limit) <= MEMORY_SHARE * limit

@@ -1,0 +1,229 @@
+"""Choosing the depth and the length. Only a model that the law favours is timed, until the favourite has been."""
+
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from bitnet_jax.backends.choosing import choose_for_run
+from bitnet_jax.backends.placement import make_mesh
+from bitnet_jax.config import Config, load_config, scaling
+from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.preparation import prepare_for
+from bitnet_jax.data.sources import resolve_sources
+from bitnet_jax.data.tokenizer_loading import planned_vocab_size
+from bitnet_jax.errors import InputError, OutOfMemoryError
+from bitnet_jax.planning import law
+from bitnet_jax.system.devices import Device, bytes_per_device, memory_limit
+from bitnet_jax.training.plan import TrainingPlan, with_records
+from bitnet_jax.training.runner import step_bytes
+from bitnet_jax.training.startup import warm_start
+from bitnet_jax.training.startup.context import MEMORY_SHARE, fit_context
+from bitnet_jax.training.timing import Timing, time_steps
+
+log = logging.getLogger(__name__)
+
+PRESET = "scaled"
+DEEPEST = 48
+MOST_TIMINGS = 6
+FEWEST_STEPS = 20
+BYTES_PER_TOKEN = 3.3
+LEAST_TOKEN_LIMIT = 50_000_000
+"""A corpus below this is read whole, even if the run needs less of it."""
+MOST_VALIDATION_TOKENS = 1_000_000
+EVALUATION_BUDGET = 0.03
+"""Of the run's time."""
+
+
+class Text(NamedTuple):
+    """Tokens, as the files' sizes suggest or as one vocabulary gave them."""
+
+    tokens: float
+    validation_tokens: float
+    settings: tuple[str, ...] = ()
+    corpus: Corpus | None = None
+
+
+class Shape(NamedTuple):
+    """What a step's time depends on."""
+
+    layers: int
+    batch_size: int
+
+
+class Measurement(NamedTuple):
+    timing: Timing
+    accumulate: int
+    step_work: int
+    """Weights times tokens."""
+
+
+class Choice(NamedTuple):
+    config: Config
+    epochs: float
+    seconds: float
+    loss: float
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.config.model.layers, self.config.train.batch_size)
+
+
+@dataclass
+class Planner:
+    overrides: Sequence[str]
+    devices: Sequence[Device]
+    seconds: float
+    text: Text = Text(math.inf, 0)
+    measured: dict[Shape, Measurement] = field(default_factory=dict)
+    too_deep: int = DEEPEST + 1
+
+    def choose(self) -> Choice:
+        self.text = self._guess_text()
+        self._measure(self._config(2))
+        choice = self._settle()
+        for _ in range(2):  # The real count of tokens may favour another depth, which has another vocabulary.
+            self.text, before = self._read_text(choice), choice.config
+            choice = self._settle()
+            if choice.config.tokenizer == before.tokenizer:
+                return choice
+        self.too_deep = choice.shape.layers + 1
+        self.text = self._read_text(choice)
+        return self._fill(*choice.shape, self.seconds)
+
+    def best(self, seconds: float) -> Choice:
+        """A shape that hasn't been timed gets the FLOP/s of the nearest that has."""
+        choices: dict[int, Choice] = {}
+        for layers in range(1, DEEPEST + 1):
+            config = self._config(layers)
+            is_too_large = scaling.multiplied_weights(config.model) > law.MOST_WEIGHTS_PER_TOKEN * self.text.tokens
+            if choices and (config.model.layers >= self.too_deep or is_too_large or config.model.layers in choices):
+                break
+            choice = self._fill(*self._fill(layers, config.train.batch_size, seconds, True).shape, seconds)
+            if choices and choice.loss > 1.02 * min(each.loss for each in choices.values()):
+                break
+            choices[config.model.layers] = choice
+        return min(choices.values(), key=lambda choice: choice.loss)
+
+    def _settle(self) -> Choice:
+        while (choice := self.best(self.seconds)).shape not in self.measured:
+            if len(self.measured) >= MOST_TIMINGS:
+                timed = (self._fill(*shape, self.seconds) for shape in self.measured)
+                return min(timed, key=lambda choice: choice.loss)
+            self._measure(choice.config)
+        return choice
+
+    def _config(self, layers: int, *settings: str) -> Config:
+        """The user's overrides come last, so they hold."""
+        return load_config(PRESET, [f"model.layers={layers}", *self.text.settings, *settings, *self.overrides])
+
+    def _fill(self, layers: int, batch_size: int, seconds: float, chooses_batch: bool = False) -> Choice:
+        """The longest run of this shape that fits the time. With `chooses_batch`, the batch then follows its length."""
+        settings = [f"train.batch_size={batch_size}"]
+        config, text = self._config(layers, *settings), self.text
+        step_tokens = config.train.batch_size * config.model.context
+        nearest = self._nearest(config)
+        timing = replace(
+            nearest.timing, step_seconds=nearest.timing.step_seconds * _step_work(config) / nearest.step_work
+        )
+        evaluation = timing.validation_seconds(config, text.validation_tokens)
+        evaluations = min(max(int(EVALUATION_BUDGET * seconds / (evaluation or 1e-9)), 1), 10)
+        steps = (seconds - timing.overhead_seconds - evaluations * evaluation) / timing.step_seconds
+        steps = int(max(min(steps, law.MOST_EPOCHS * text.tokens / step_tokens), FEWEST_STEPS))
+        tokens, weights = steps * step_tokens, scaling.multiplied_weights(config.model)
+        if chooses_batch:
+            rows = scaling.batch_size_for(config, law.effective_tokens(tokens, text.tokens))
+            settings = [f"train.batch_size={rows + -rows % (len(self.devices) * config.train.accumulate)}"]
+        elif own := self.measured.get(Shape(config.model.layers, config.train.batch_size)):
+            settings.append(f"train.accumulate={own.accumulate}")
+        settings += [f"train.steps={steps}", f"eval.every={-(-steps // evaluations)}"]
+        optimizer, epochs = (config := self._config(layers, *settings)).optimizer, tokens / text.tokens
+        decay = epochs > 1 and law.weight_decay_for_repeats(weights, text.tokens, epochs, steps, optimizer.lr)
+        if decay > optimizer.weight_decay:
+            config = self._config(layers, *settings, f"optimizer.weight_decay={decay:.2g}")
+        duration = timing.duration(config, steps, text.validation_tokens)
+        loss = law.relative_loss(weights, tokens, text.tokens) * max(duration / seconds, 1)
+        return Choice(config, epochs, duration, loss)
+
+    def _nearest(self, config: Config) -> Measurement:
+        def distance(shape: Shape) -> tuple[float, float]:
+            return abs(shape.layers - config.model.layers), abs(math.log(shape.batch_size / config.train.batch_size))
+
+        return self.measured[min(self.measured, key=distance)]
+
+    def _measure(self, config: Config) -> None:
+        """With as few micro-batches as fit in memory."""
+        rows, first = config.train.batch_size // len(self.devices), config.train.accumulate
+        for count in (count for count in range(first, max(rows, first) + 1) if count == first or rows % count == 0):
+            plan = self._plan(config.with_settings({"train.accumulate": count}))
+            limit = MEMORY_SHARE * (memory_limit(self.devices[0], sharing=plan.mesh.size) or math.inf)
+            if bytes_per_device(plan.abstract_state) > limit:
+                break
+            if (step_bytes(plan) or math.inf) <= limit:
+                timing, model = time_steps(plan, min(max(self.seconds / 60, 1), 15)), config.model
+                speed = config.train.batch_size * model.context / timing.step_seconds
+                log.info(f"Depth {model.layers} with batches of {config.train.batch_size}: {speed:,.0f} tokens/s.")
+                self.measured[Shape(model.layers, config.train.batch_size)] = Measurement(
+                    timing, count, _step_work(config)
+                )
+                return
+        if not self.measured or config.model.layers >= self.too_deep:
+            raise OutOfMemoryError(f"A model of {config.model.layers} layers doesn't fit in memory. Set a smaller one.")
+        log.info(f"Depth {config.model.layers} doesn't fit in memory.")
+        self.too_deep = config.model.layers
+
+    def _plan(self, config: Config) -> TrainingPlan:
+        plan = TrainingPlan.planned(config, self.devices)
+        if (corpus := self.text.corpus) is None:
+            return plan
+        compute = choose_for_run(with_records(config, corpus.has_records), plan.mesh)
+        return replace(plan, compute=compute, has_records=corpus.has_records)
+
+    def _guess_text(self) -> Text:
+        data = self._config(1).data
+        training, validation = ([file.size for each in own for file in each.files] for own in resolve_sources(data))
+        tokens = min(
+            math.inf if None in training else sum(filter(None, training)) / BYTES_PER_TOKEN, data.max_tokens or math.inf
+        )
+        held_out = sum(filter(None, validation)) / BYTES_PER_TOKEN or data.validation_fraction * min(
+            tokens, LEAST_TOKEN_LIMIT
+        )
+        return Text(max(tokens, 1), held_out)
+
+    def _read_text(self, choice: Choice) -> Text:
+        """It builds the run's token cache, of no more text than the run can use."""
+        config, settings = choice.config, []
+        limit = max(2 * (config.known_steps or 0) * config.train.batch_size * config.model.context, LEAST_TOKEN_LIMIT)
+        if self._guess_text().tokens > limit:
+            settings.append(f"data.max_tokens={limit}")
+        if (size := min(self._guess_text().tokens, limit)) * config.data.validation_fraction > MOST_VALIDATION_TOKENS:
+            settings.append(f"data.validation_fraction={MOST_VALIDATION_TOKENS / size:.2g}")
+        self.text = self.text._replace(settings=tuple(settings))
+        start = warm_start.resolve(self._config(config.model.layers))
+        corpus = prepare_for(start.config, "text", None, None)
+        if not corpus.train_tokens:
+            raise InputError("data.train holds no text to train on. Name other files.")
+        if corpus.has_records:  # They may need a longer context, and a mask: the timings so far don't hold.
+            fitted, corpus = fit_context(start, corpus, make_mesh(start.config, self.devices), None)
+            settings.append(f"model.context={fitted.model.context}")
+        text = Text(
+            corpus.samples_per_epoch(context := self._config(config.model.layers, *settings).model.context) * context,
+            corpus.validation_tokens,
+            tuple(settings),
+            corpus,
+        )
+        if corpus.has_records and not (self.text.corpus and self.text.corpus.has_records):
+            self.text = text
+            self.measured.clear()
+            self._measure(self._config(config.model.layers))
+        return text
+
+
+_vocab_size = functools.cache(planned_vocab_size)  # It may load a tokenizer.
+
+
+def _step_work(config: Config) -> int:
+    weights = scaling.projection_weights(config.model) + config.model.width * _vocab_size(config.tokenizer)
+    return weights * config.train.batch_size * config.model.context
