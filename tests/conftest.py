@@ -58,6 +58,13 @@ def no_kernel_falls_back(request, monkeypatch):
         )
 
 
+@pytest.fixture(autouse=True)
+def blank_charts(request, monkeypatch):
+    """Drawing a report takes longer than a tiny run."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("bitnet_jax.reporting.page.inline_svg", lambda chart: "")
+
+
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"

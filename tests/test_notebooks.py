@@ -84,7 +84,9 @@ def test_the_install_takes_a_path_or_a_git_url(name, source, url, monkeypatch):
 def test_the_colab_notebook_saves_on_an_interrupt_then_resumes_samples_and_exports(text_file, tmp_path):
     run = tmp_path / "my drive" / "run"
     overrides = [*tiny_overrides(text_file, run)[:-1], "checkpoint.every_steps=0", "eval.every=0"]
-    notebook, cells = open_notebook("colab", FOLDER="my drive", OVERRIDES=[*overrides, "train.steps=1000000"])
+    notebook, cells = open_notebook(
+        "colab", CONFIG="quickstart", FOLDER="my drive", OVERRIDES=[*overrides, "train.steps=1000000"]
+    )
     client = client_of(notebook, tmp_path)
 
     def interrupt():
@@ -99,7 +101,9 @@ def test_the_colab_notebook_saves_on_an_interrupt_then_resumes_samples_and_expor
     assert "cpu" in printed(cells["device"])
 
     steps = stopped["step"] // 2 * 2 + 8
-    notebook, cells = open_notebook("colab", FOLDER="my drive", OVERRIDES=[*overrides, f"train.steps={steps}"])
+    notebook, cells = open_notebook(
+        "colab", CONFIG="quickstart", FOLDER="my drive", OVERRIDES=[*overrides, f"train.steps={steps}"]
+    )
     notebook.cells += [nbformat.v4.new_code_cell(cells[name].source) for name in ("train", "export")]
     client_of(notebook, tmp_path).execute()
     assert f"Resuming at step {stopped['step']}" in printed(cells["train"])
@@ -109,6 +113,15 @@ def test_the_colab_notebook_saves_on_an_interrupt_then_resumes_samples_and_expor
     assert printed(cells["sample"]).startswith("def ")
     assert json.loads((run.parent / "hf" / "config.json").read_text())["hidden_size"] == 32
     assert "already finished" in printed(notebook.cells[-2])
+
+
+@pytest.mark.release
+def test_the_colab_notebook_starts_from_a_plan_and_keeps_it(text_file, tmp_path):
+    notebook, cells = open_notebook("colab", FOLDER="runs", MINUTES=3, OVERRIDES=[f"data.train={text_file}"])
+    notebook.cells += [nbformat.v4.new_code_cell(cells[name].source) for name in ("plan", "train")]
+    client_of(notebook, tmp_path).execute()
+    assert f"in {read_summary(tmp_path / 'runs/run')['step']:,} steps" in printed(cells["plan"])
+    assert "MINUTES isn't used" in printed(notebook.cells[-2]) and "already finished" in printed(notebook.cells[-1])
 
 
 @pytest.mark.release

@@ -11,10 +11,11 @@ from bitnet_jax.backends.choosing import choose_for_run
 from bitnet_jax.backends.placement import make_mesh
 from bitnet_jax.config import Config, load_config, scaling
 from bitnet_jax.data.corpus import Corpus
+from bitnet_jax.data.pipeline import training_rows
 from bitnet_jax.data.preparation import prepare_for
 from bitnet_jax.data.sources import resolve_sources
 from bitnet_jax.data.tokenizer_loading import planned_vocab_size
-from bitnet_jax.errors import InputError, OutOfMemoryError
+from bitnet_jax.errors import OutOfMemoryError
 from bitnet_jax.planning import law
 from bitnet_jax.system.devices import Device, bytes_per_device, memory_limit
 from bitnet_jax.training.plan import TrainingPlan, with_records
@@ -30,6 +31,7 @@ DEEPEST = 48
 MOST_TIMINGS = 6
 FEWEST_STEPS = 20
 BYTES_PER_TOKEN = 3.3
+UNKNOWN_TOKENS = 1e15
 LEAST_TOKEN_LIMIT = 50_000_000
 """A corpus below this is read whole, even if the run needs less of it."""
 MOST_VALIDATION_TOKENS = 1_000_000
@@ -44,6 +46,10 @@ class Text(NamedTuple):
     validation_tokens: float
     settings: tuple[str, ...] = ()
     corpus: Corpus | None = None
+
+    @property
+    def has_records(self) -> bool:
+        return bool(self.corpus and self.corpus.has_records)
 
 
 class Shape(NamedTuple):
@@ -67,6 +73,10 @@ class Choice(NamedTuple):
     loss: float
 
     @property
+    def tokens(self) -> int:
+        return (self.config.train.steps or 0) * self.config.train.batch_size * self.config.model.context
+
+    @property
     def shape(self) -> Shape:
         return Shape(self.config.model.layers, self.config.train.batch_size)
 
@@ -76,7 +86,7 @@ class Planner:
     overrides: Sequence[str]
     devices: Sequence[Device]
     seconds: float
-    text: Text = Text(math.inf, 0)
+    text: Text = Text(UNKNOWN_TOKENS, 0)
     measured: dict[Shape, Measurement] = field(default_factory=dict)
     too_deep: int = DEEPEST + 1
 
@@ -85,23 +95,26 @@ class Planner:
         self._measure(self._config(2))
         choice = self._settle()
         for _ in range(2):  # The real count of tokens may favour another depth, which has another vocabulary.
-            self.text, before = self._read_text(choice), choice.config
+            self._read_text(before := choice)
             choice = self._settle()
-            if choice.config.tokenizer == before.tokenizer:
-                return choice
-        self.too_deep = choice.shape.layers + 1
-        self.text = self._read_text(choice)
+            if choice.config.tokenizer == before.config.tokenizer:
+                break
+        else:
+            self._read_text(choice)
+        self._measure(choice.config, is_final=True)
         return self._fill(*choice.shape, self.seconds)
 
     def best(self, seconds: float) -> Choice:
         """A shape that hasn't been timed gets the FLOP/s of the nearest that has."""
         choices: dict[int, Choice] = {}
         for layers in range(1, DEEPEST + 1):
-            config = self._config(layers)
+            config = self._config(layers)  # Its depth is the user's, if an override sets one.
             is_too_large = scaling.multiplied_weights(config.model) > law.MOST_WEIGHTS_PER_TOKEN * self.text.tokens
             if choices and (config.model.layers >= self.too_deep or is_too_large or config.model.layers in choices):
                 break
-            choice = self._fill(*self._fill(layers, config.train.batch_size, seconds, True).shape, seconds)
+            rough = self._fill(layers, config.train.batch_size, seconds)
+            rows = scaling.batch_size_for(config, law.effective_tokens(rough.tokens, self.text.tokens))
+            choice = self._fill(layers, rows + -rows % (len(self.devices) * config.train.accumulate), seconds)
             if choices and choice.loss > 1.02 * min(each.loss for each in choices.values()):
                 break
             choices[config.model.layers] = choice
@@ -119,8 +132,8 @@ class Planner:
         """The user's overrides come last, so they hold."""
         return load_config(PRESET, [f"model.layers={layers}", *self.text.settings, *settings, *self.overrides])
 
-    def _fill(self, layers: int, batch_size: int, seconds: float, chooses_batch: bool = False) -> Choice:
-        """The longest run of this shape that fits the time. With `chooses_batch`, the batch then follows its length."""
+    def _fill(self, layers: int, batch_size: int, seconds: float) -> Choice:
+        """The longest run of this shape that fits the time."""
         settings = [f"train.batch_size={batch_size}"]
         config, text = self._config(layers, *settings), self.text
         step_tokens = config.train.batch_size * config.model.context
@@ -133,10 +146,7 @@ class Planner:
         steps = (seconds - timing.overhead_seconds - evaluations * evaluation) / timing.step_seconds
         steps = int(max(min(steps, law.MOST_EPOCHS * text.tokens / step_tokens), FEWEST_STEPS))
         tokens, weights = steps * step_tokens, scaling.multiplied_weights(config.model)
-        if chooses_batch:
-            rows = scaling.batch_size_for(config, law.effective_tokens(tokens, text.tokens))
-            settings = [f"train.batch_size={rows + -rows % (len(self.devices) * config.train.accumulate)}"]
-        elif own := self.measured.get(Shape(config.model.layers, config.train.batch_size)):
+        if own := self.measured.get(Shape(config.model.layers, config.train.batch_size)):
             settings.append(f"train.accumulate={own.accumulate}")
         settings += [f"train.steps={steps}", f"eval.every={-(-steps // evaluations)}"]
         optimizer, epochs = (config := self._config(layers, *settings)).optimizer, tokens / text.tokens
@@ -153,8 +163,9 @@ class Planner:
 
         return self.measured[min(self.measured, key=distance)]
 
-    def _measure(self, config: Config) -> None:
-        """With as few micro-batches as fit in memory."""
+    def _measure(self, config: Config, is_final: bool = False) -> None:
+        """With as few micro-batches as fit in memory. The final timing is longer, as a machine's speed drifts."""
+        seconds = min(self.seconds / 20, 40) if is_final else min(self.seconds / 100, 4)
         rows, first = config.train.batch_size // len(self.devices), config.train.accumulate
         for count in (count for count in range(first, max(rows, first) + 1) if count == first or rows % count == 0):
             plan = self._plan(config.with_settings({"train.accumulate": count}))
@@ -162,7 +173,7 @@ class Planner:
             if bytes_per_device(plan.abstract_state) > limit:
                 break
             if (step_bytes(plan) or math.inf) <= limit:
-                timing, model = time_steps(plan, min(max(self.seconds / 60, 1), 15)), config.model
+                timing, model = time_steps(plan, seconds), config.model
                 speed = config.train.batch_size * model.context / timing.step_seconds
                 log.info(f"Depth {model.layers} with batches of {config.train.batch_size}: {speed:,.0f} tokens/s.")
                 self.measured[Shape(model.layers, config.train.batch_size)] = Measurement(
@@ -175,50 +186,38 @@ class Planner:
         self.too_deep = config.model.layers
 
     def _plan(self, config: Config) -> TrainingPlan:
-        plan = TrainingPlan.planned(config, self.devices)
-        if (corpus := self.text.corpus) is None:
-            return plan
-        compute = choose_for_run(with_records(config, corpus.has_records), plan.mesh)
-        return replace(plan, compute=compute, has_records=corpus.has_records)
+        plan, has_records = TrainingPlan.planned(config, self.devices), self.text.has_records
+        return replace(
+            plan, compute=choose_for_run(with_records(config, has_records), plan.mesh), has_records=has_records
+        )
 
     def _guess_text(self) -> Text:
-        data = self._config(1).data
+        data = load_config(PRESET, self.overrides).data
         training, validation = ([file.size for each in own for file in each.files] for own in resolve_sources(data))
-        tokens = min(
-            math.inf if None in training else sum(filter(None, training)) / BYTES_PER_TOKEN, data.max_tokens or math.inf
-        )
-        held_out = sum(filter(None, validation)) / BYTES_PER_TOKEN or data.validation_fraction * min(
-            tokens, LEAST_TOKEN_LIMIT
-        )
-        return Text(max(tokens, 1), held_out)
+        tokens = UNKNOWN_TOKENS if None in training else sum(filter(None, training)) / BYTES_PER_TOKEN
+        tokens = max(min(tokens, data.max_tokens or math.inf), 1)
+        held_out = min(data.validation_fraction * tokens, MOST_VALIDATION_TOKENS)
+        return Text(tokens, sum(filter(None, validation)) / BYTES_PER_TOKEN or held_out)
 
-    def _read_text(self, choice: Choice) -> Text:
+    def _read_text(self, choice: Choice) -> None:
         """It builds the run's token cache, of no more text than the run can use."""
-        config, settings = choice.config, []
-        limit = max(2 * (config.known_steps or 0) * config.train.batch_size * config.model.context, LEAST_TOKEN_LIMIT)
-        if self._guess_text().tokens > limit:
+        layers, size, settings = choice.shape.layers, self._guess_text().tokens, []
+        if size > (limit := max(2 * choice.tokens, LEAST_TOKEN_LIMIT)):
             settings.append(f"data.max_tokens={limit}")
-        if (size := min(self._guess_text().tokens, limit)) * config.data.validation_fraction > MOST_VALIDATION_TOKENS:
-            settings.append(f"data.validation_fraction={MOST_VALIDATION_TOKENS / size:.2g}")
-        self.text = self.text._replace(settings=tuple(settings))
-        start = warm_start.resolve(self._config(config.model.layers))
+        data = load_config(PRESET, self.overrides).data
+        if min(size, limit) * data.validation_fraction > MOST_VALIDATION_TOKENS and not data.validation:
+            settings.append(f"data.validation_fraction={MOST_VALIDATION_TOKENS / min(size, limit):.2g}")
+        had_records, self.text = self.text.has_records, self.text._replace(settings=tuple(settings))
+        start = warm_start.resolve(self._config(layers))
         corpus = prepare_for(start.config, "text", None, None)
-        if not corpus.train_tokens:
-            raise InputError("data.train holds no text to train on. Name other files.")
-        if corpus.has_records:  # They may need a longer context, and a mask: the timings so far don't hold.
-            fitted, corpus = fit_context(start, corpus, make_mesh(start.config, self.devices), None)
-            settings.append(f"model.context={fitted.model.context}")
-        text = Text(
-            corpus.samples_per_epoch(context := self._config(config.model.layers, *settings).model.context) * context,
-            corpus.validation_tokens,
-            tuple(settings),
-            corpus,
-        )
-        if corpus.has_records and not (self.text.corpus and self.text.corpus.has_records):
-            self.text = text
+        config, corpus = fit_context(start, corpus, make_mesh(start.config, self.devices), None)
+        context = config.model.context
+        training_rows(corpus, context, config.train.batch_size, seed=0)  # Refuses a corpus that is too small.
+        settings += [f"model.context={context}"] * corpus.has_records
+        self.text = Text(corpus.samples_per_epoch(context) * context, corpus.validation_tokens, tuple(settings), corpus)
+        if corpus.has_records and not had_records:  # They need a mask, and maybe a longer context.
             self.measured.clear()
-            self._measure(self._config(config.model.layers))
-        return text
+            self._measure(self._config(layers))
 
 
 _vocab_size = functools.cache(planned_vocab_size)  # It may load a tokenizer.

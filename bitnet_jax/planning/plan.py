@@ -70,15 +70,19 @@ def plan(minutes: float, overrides: Iterable[str] = (), output: str | os.PathLik
             )
         gain = 1 - planner.best(4 * planner.seconds).loss / choice.loss
     config, corpus = choice.config, planner.text.corpus
-    assert corpus and config.train.steps
+    assert corpus
     has_dir = any(text.partition("=")[0].strip() == "run.dir" for text in overrides)
     body = dump_changes(config if has_dir else config.with_settings({"run.dir": f"runs/{path.stem}"}))
     with explain_write_errors(path, "give --output another file"), replacing(path) as partial:
         partial.write_text(_HEADER.format(zlib.crc32(body.encode())) + body, encoding="utf-8")
-    tokens = config.train.steps * config.train.batch_size * config.model.context
     parameters = parameter_count(config.model, corpus.tokenizer.vocab_size)
     return Plan(
-        load_config(path), parameters, tokens, choice.epochs, choice.seconds, gain > LEAST_GAIN or choice.epochs < 1
+        load_config(path),
+        parameters,
+        choice.tokens,
+        choice.epochs,
+        choice.seconds,
+        gain > LEAST_GAIN or choice.epochs < 1,
     )
 
 

@@ -22,59 +22,53 @@ sizes:
       ternary:
         tune:
           shape:
-            depth 1: {model: {layers: 1, width: 64, heads: 4, ffn: 150}}
-            depth 2: {model: {layers: 2, width: 48, heads: 4, ffn: 120}}
-            depth 3: {model: {layers: 3, width: 40, heads: 2, ffn: 104}}
+            depth 1: {model: {layers: 1, width: 64, heads: 2, ffn: 150}}
+            depth 2: {model: {layers: 2, width: 48, heads: 1, ffn: 120}}
       float, rounded to 4 bits:
         tune:
           shape:
-            depth 1: {model: {layers: 1, width: 48, heads: 4, ffn: 110}}
-            depth 2: {model: {layers: 2, width: 32, heads: 2, ffn: 102}}
-            depth 3: {model: {layers: 3, width: 24, heads: 2, ffn: 102}}
+            depth 1: {model: {layers: 1, width: 48, heads: 1, ffn: 110}}
+            depth 2: {model: {layers: 2, width: 32, heads: 1, ffn: 102}}
       float, 16 bits:
         tune:
           shape:
-            depth 1: {model: {layers: 1, width: 24, heads: 2, ffn: 84}}
-            depth 2: {model: {layers: 2, width: 16, heads: 2, ffn: 70}}
-            depth 3: {model: {layers: 3, width: 16, heads: 2, ffn: 40}}
+            depth 1: {model: {layers: 1, width: 24, heads: 1, ffn: 84}}
+            depth 2: {model: {layers: 2, width: 16, heads: 1, ffn: 70}}
   50 kB:
     arms:
       ternary:
         tune:
           shape:
-            depth 1: {model: {layers: 1, width: 104, heads: 4, ffn: 320}}
-            depth 2: {model: {layers: 2, width: 80, heads: 4, ffn: 216}}
-            depth 4: {model: {layers: 4, width: 56, heads: 4, ffn: 172}}
-            experts: {model: {layers: 2, width: 64, heads: 4, ffn: 82, experts: 4}}
+            depth 1: {model: {layers: 1, width: 104, heads: 2, ffn: 320}}
+            depth 2: {model: {layers: 2, width: 80, heads: 2, ffn: 216}}
+            depth 4: {model: {layers: 4, width: 56, heads: 1, ffn: 172}}
+            experts: {model: {layers: 2, width: 64, heads: 2, ffn: 82, experts: 4}}
       float, rounded to 4 bits:
         tune:
           shape:
-            depth 1: {model: {layers: 1, width: 80, heads: 4, ffn: 204}}
-            depth 2: {model: {layers: 2, width: 56, heads: 4, ffn: 160}}
-            depth 4: {model: {layers: 4, width: 40, heads: 2, ffn: 114}}
+            depth 1: {model: {layers: 1, width: 80, heads: 2, ffn: 204}}
+            depth 2: {model: {layers: 2, width: 56, heads: 1, ffn: 160}}
+            depth 4: {model: {layers: 4, width: 40, heads: 1, ffn: 114}}
       float, 16 bits:
         tune:
           shape:
-            depth 1: {model: {layers: 1, width: 40, heads: 2, ffn: 132}}
-            depth 2: {model: {layers: 2, width: 32, heads: 2, ffn: 74}}
-            depth 4: {model: {layers: 4, width: 24, heads: 2, ffn: 48}}
+            depth 1: {model: {layers: 1, width: 40, heads: 1, ffn: 132}}
+            depth 2: {model: {layers: 2, width: 32, heads: 1, ffn: 74}}
+            depth 4: {model: {layers: 4, width: 24, heads: 1, ffn: 48}}
   125 kB:
     arms:
       ternary:
         tune:
           shape:
-            depth 2: {model: {layers: 2, width: 136, heads: 4, ffn: 338}}
-            depth 4: {model: {layers: 4, width: 96, heads: 4, ffn: 256}}
-            depth 6: {model: {layers: 6, width: 80, heads: 4, ffn: 204}}
+            depth 2: {model: {layers: 2, width: 136, heads: 2, ffn: 338}}
+            depth 4: {model: {layers: 4, width: 96, heads: 2, ffn: 256}}
       float, rounded to 4 bits:
         tune:
           shape:
-            depth 2: {model: {layers: 2, width: 96, heads: 4, ffn: 244}}
-            depth 4: {model: {layers: 4, width: 64, heads: 4, ffn: 200}}
-            depth 6: {model: {layers: 6, width: 56, heads: 4, ffn: 142}}
+            depth 2: {model: {layers: 2, width: 96, heads: 2, ffn: 244}}
+            depth 4: {model: {layers: 4, width: 64, heads: 2, ffn: 200}}
       float, 16 bits:
         tune:
           shape:
-            depth 2: {model: {layers: 2, width: 48, heads: 4, ffn: 140}}
-            depth 4: {model: {layers: 4, width: 32, heads: 2, ffn: 112}}
-            depth 6: {model: {layers: 6, width: 32, heads: 2, ffn: 60}}
+            depth 2: {model: {layers: 2, width: 48, heads: 1, ffn: 140}}
+            depth 4: {model: {layers: 4, width: 32, heads: 1, ffn: 112}}

@@ -64,6 +64,7 @@ def runs_of(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_an_arm_is_the_plain_run_and_only_what_is_new_is_trained(ablate, finished_run, tmp_path):
     first = ablate({"plain": {}})
     (run,) = first.arms["plain"].runs

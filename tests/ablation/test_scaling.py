@@ -14,6 +14,8 @@ from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.reporting.charts import COLOURS
 from tests.reporting.made_up import Page
 
+pytestmark = pytest.mark.draws
+
 WEIGHTS = {"ternary": {}, "<float>": {"model.weights": "float"}}
 SIZES = {f"w{width}": {"model.width": width} for width in (16, 32, 64, 128)}
 

@@ -16,6 +16,8 @@ from bitnet_jax.system.storage import Location
 from tests.reporting.made_up import Page, write_run
 from tests.support import tiny_overrides
 
+pytestmark = pytest.mark.draws
+
 ARMS = {"ternary": {}, "float": {"model.weights": "float"}}
 
 

@@ -99,6 +99,7 @@ def test_data_that_changes_between_rounds_leaves_no_verdict(settings, tmp_path):
 
 
 @pytest.mark.release
+@pytest.mark.draws
 def test_the_streaming_preset_from_the_command_line(settings, tmp_path, capsys):
     small = f"model.init_from={BASE}", f"streaming.folders=[{tmp_path}/a,{tmp_path}/b]", "data.validation_fraction=0.1"
     command = ["--config", "probe_streaming", *settings, *small, "streaming.simulated_mb_per_second=5", "micro_batch=1"]

@@ -51,6 +51,14 @@ def test_only_what_the_preset_chose_is_put_back():
     assert as_begun(later, later) == later
 
 
+@pytest.mark.parametrize(("name", "rate"), [("bitnet_135m", 6e-3), ("bitnet_2b4t", 2.4e-3)])
+def test_work_that_began_before_the_scaling_rules_keeps_its_rates(name, rate):
+    today, marker = load_config(name), dict.fromkeys(("legacy_split", "legacy_packing", "legacy_tuning"), False)
+    saved = override(today, ablation_overrides(ablation_marks(marker), today))
+    assert (saved.optimizer.lr, saved.optimizer.adamw_lr, saved.optimizer.weight_decay) == (rate, None, 0.1)
+    assert saved != today and as_begun(checked(today), saved) == saved
+
+
 @pytest.mark.slow
 def test_the_same_command_resumes_a_run_of_a_revised_preset(held_out, tmp_path):
     small = "model.context=8 train.steps=6 train.float_steps=0 train.ramp_steps=0 train.log_every=1 run.sample_tokens=0"

@@ -18,6 +18,8 @@ from bitnet_jax.system.storage import Location
 from tests.reporting.made_up import Page, rows_of, write_run
 from tests.support import read_rows, snapshot
 
+pytestmark = pytest.mark.draws
+
 MARKUP = "<script>alert(1)<b onclick='x'>\"&amp;"
 
 

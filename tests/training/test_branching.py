@@ -31,6 +31,7 @@ def kept_steps(run_dir):
     return sorted(CheckpointFolder(Location.of(run_dir) / "checkpoints").steps())
 
 
+@pytest.mark.draws
 def test_with_unchanged_settings_it_ends_as_its_parent_did(finished_run, parent, text_file, tmp_path):
     """The preset's shape, tokenizer, optimizer and batch size all differ from the parent's, and give way."""
     inherited = ("model.", "tokenizer.", "optimizer.", "train.batch_size")

@@ -20,6 +20,7 @@ from bitnet_jax.quant import quantize_weights
 from bitnet_jax.training.monitoring import statistics
 from bitnet_jax.training.optimizers import Optimizer, make_schedule, muon, normuon
 from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.recipe_step import step_class
 from tests import reference
 from tests.inference.test_language_model import random_model
 from tests.model.test_transformer import IDS, SHAPE, lively_params, logits
@@ -115,6 +116,28 @@ def test_a_ramp_blends_the_weights():
     found = 31 * jax.jit(partial(loss_and_gradients, step))(params, tokens)[0]
     expected = reference.logits(params, SHAPE, IDS[:-1], lambda x, w: x @ (0.75 * w + 0.25 * reference.ternary(w)))
     assert found == pytest.approx(-reference.log_softmax(expected)[np.arange(31), IDS[1:]].sum(), rel=1e-5)
+
+
+def test_an_integer_ramp_holds_the_same_blend_in_int8():
+    def blend(x, w):
+        w = 0.75 * w + 0.25 * reference.ternary(w)
+        steps = abs(w).max(0) / 127, abs(x).max(-1, keepdims=True) / 127
+        return (np.rint(x / steps[1]) * steps[1]) @ (np.rint(w / steps[0]) * steps[0])
+
+    params, model, tokens = lively_params(SHAPE), Transformer(SHAPE, 50), batch_of(IDS[None, None], np.ones((1, 1, 32)))
+    floats = step_of(model, Config().with_settings({"train.ramp_steps": 3}))
+    integers = step_class(floats.config, "int8")(**vars(floats))
+    loss, grads = jax.jit(partial(loss_and_gradients, integers))(params, tokens)
+    expected = reference.log_softmax(reference.logits(params, SHAPE, IDS[:-1], blend))[np.arange(31), IDS[1:]]
+    assert loss == pytest.approx(-expected.mean(), rel=1e-4)
+    blended = jax.tree.map_with_path(
+        lambda path, w: 0.75 * w + 0.25 * np.stack([*map(reference.ternary, w)]) if path[-1].key == "kernel" else w,
+        params,
+    )
+    plain = step_of(Transformer(dataclasses.replace(SHAPE, quantizer="eight_bit", per_channel=True), 50))
+    straight = jax.jit(partial(loss_and_gradients, plain))(jax.tree.map(np.float32, blended), tokens)[1]
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, grads, straight))) < 1e-3
+    assert step_class(floats.config.with_settings({"model.init_from": "floats"}), "int8") is type(floats)
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ def test_a_dozen_facts_are_learned_whole(tiny, tmp_path, fraction, fewest_learne
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_a_run_without_validation_text_resumes_exports_and_loads_its_last_step(tiny, tmp_path, capsys):
     whole = bitnet_jax.train(tiny(NO_VALIDATION, name="whole"))
     train_until(4, tiny(NO_VALIDATION))
