@@ -15,6 +15,8 @@ NOT_FINITE = -1
 """Chosen in place of a token where a logit is NaN or infinite."""
 _EVERY_TOKEN = np.iinfo(np.int32).max
 _CHUNK_TOKENS = 256
+_SELECTED_TOKENS = 256
+"""A top-k up to this is found by selection. A larger one sorts the vocabulary."""
 _HOTTEST = float(np.finfo(np.float32).max)
 
 
@@ -70,28 +72,56 @@ class Sampler(NamedTuple):
 
     def choose(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
         """Temperature, top-k, top-p over what is left, and min-p. The draws are uniform between 0 and 1."""
-
-        def odds() -> jax.Array:
-            return jnp.exp((logits_BV - logits_BV.max(-1, keepdims=True)) / self.temperature)
-
-        def pick(odds_BV: jax.Array) -> jax.Array:
-            return _drawn(odds_BV * (odds_BV >= self.min_p), draws_B)  # The likeliest token's odds are 1.
-
-        def among_the_likeliest() -> jax.Array:
-            order_BV = jnp.argsort(-logits_BV, axis=-1, stable=True)
-            odds_BV = jnp.take_along_axis(odds(), order_BV, -1) * (jnp.arange(order_BV.shape[1]) < self.top_k)
-            sums_BV = jnp.cumsum(odds_BV, axis=-1)
-            odds_BV *= sums_BV - odds_BV < self.top_p * sums_BV[:, -1:]
-            return jnp.take_along_axis(order_BV, pick(odds_BV)[:, None], -1)[:, 0]
-
-        is_truncated = (self.top_k < logits_BV.shape[1]) | (self.top_p < 1)
-        ways = [lambda: logits_BV.argmax(-1), lambda: pick(odds()), among_the_likeliest]
-        tokens_B = jax.lax.switch(jnp.where(self.temperature == 0, 0, 1 + is_truncated), ways)
+        vocabulary = logits_BV.shape[1]
+        ways = [
+            lambda: logits_BV.argmax(-1),
+            lambda: self._pick(self._odds(logits_BV, logits_BV.max(-1)), draws_B),
+            lambda: self._from_nucleus(logits_BV, draws_B),
+            lambda: self._among_likeliest(logits_BV, draws_B, min(_SELECTED_TOKENS, vocabulary)),
+            lambda: self._among_likeliest(logits_BV, draws_B, vocabulary),
+        ]
+        way = jnp.where(self.top_k < vocabulary, 3 + (self.top_k > _SELECTED_TOKENS), 1 + (self.top_p < 1))
+        tokens_B = jax.lax.switch(jnp.where(self.temperature == 0, 0, way), ways)
         return jnp.where(jnp.isfinite(logits_BV).all(-1), tokens_B, NOT_FINITE)
 
+    def _odds(self, logits_BV: jax.Array, highest_B: jax.Array) -> jax.Array:
+        """The likeliest token's are 1."""
+        return jnp.exp((logits_BV - highest_B[:, None]) / self.temperature)
 
-def _drawn(odds_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
-    """Finds a chunk of the vocabulary and then a token in it: a cumulative sum over all tokens is slow."""
+    def _pick(self, odds_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
+        return _drawn(odds_BV * (odds_BV >= self.min_p), draws_B)[0]
+
+    def _among_likeliest(self, logits_BV: jax.Array, draws_B: jax.Array, count: int) -> jax.Array:
+        logits_BK, tokens_BK = jax.lax.top_k(logits_BV, count)
+        odds_BK = self._odds(logits_BK, logits_BK.max(-1)) * (jnp.arange(count) < self.top_k)
+        sums_BK = jnp.cumsum(odds_BK, axis=-1)
+        odds_BK *= sums_BK - odds_BK < self.top_p * sums_BK[:, -1:]
+        return jnp.take_along_axis(tokens_BK, self._pick(odds_BK, draws_B)[:, None], -1)[:, 0]
+
+    def _from_nucleus(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
+        """Rejection sampling. A token outside the nucleus rules out all that rank below it, so rounds are few."""
+        odds_BV, rows_B = self._odds(logits_BV, logits_BV.max(-1)), jnp.arange(len(logits_BV))
+        first_B, total_B = _drawn(odds_BV, draws_B)
+        keys_B = jax.vmap(jax.random.key)(jax.lax.bitcast_convert_type(jnp.float32(draws_B), jnp.uint32))
+
+        def redraw(state: Any) -> Any:
+            tokens_B, _, attempt = state
+            own_B1, is_earlier_BV = (
+                logits_BV[rows_B, tokens_B][:, None],
+                jnp.arange(odds_BV.shape[1]) < tokens_B[:, None],
+            )
+            ranks_higher_BV = (logits_BV > own_B1) | ((logits_BV == own_B1) & is_earlier_BV)
+            fresh_B = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, attempt)))(keys_B)
+            others_B, higher_B = _drawn(jnp.where(ranks_higher_BV, odds_BV, 0), fresh_B)
+            is_outside_B = (higher_B >= self.top_p * total_B) | (odds_BV[rows_B, tokens_B] < self.min_p)
+            is_outside_B &= higher_B > 0
+            return jnp.where(is_outside_B, others_B, tokens_B), is_outside_B.any(), attempt + 1
+
+        return jax.lax.while_loop(lambda state: state[1], redraw, (first_B, True, 0))[0]
+
+
+def _drawn(odds_BV: jax.Array, draws_B: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The tokens, and the sums of the odds. It finds a chunk and then a token in it: a whole cumulative sum is slow."""
 
     def search(odds_BN: jax.Array, goal_B: jax.Array) -> tuple[jax.Array, jax.Array]:
         sums_BN = jnp.cumsum(odds_BN, axis=-1)
@@ -103,4 +133,4 @@ def _drawn(odds_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
     rows_B, padding = jnp.arange(len(odds_BV)), -odds_BV.shape[1] % _CHUNK_TOKENS
     odds_BCN = jnp.pad(odds_BV, ((0, 0), (0, padding))).reshape(len(odds_BV), -1, _CHUNK_TOKENS)
     chunk_B, rest_B = search(totals_BC := odds_BCN.sum(-1), draws_B * totals_BC.sum(-1))
-    return chunk_B * _CHUNK_TOKENS + search(odds_BCN[rows_B, chunk_B], rest_B)[0]
+    return chunk_B * _CHUNK_TOKENS + search(odds_BCN[rows_B, chunk_B], rest_B)[0], totals_BC.sum(-1)

@@ -96,7 +96,7 @@ def _ticks(axis: Any, is_logarithmic: bool, whole: bool = False) -> None:
     if is_logarithmic and high > 8 * low:
         locator: Any = ticker.LogLocator(subs=(1, 2, 5) if high < 150 * low else (1,), numticks=7)
     else:
-        locator = ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole)
+        locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole)
     axis.set_major_locator(locator)
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(lambda value, _: short(value, None if is_logarithmic else max(-low, high)))
