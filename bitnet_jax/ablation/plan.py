@@ -99,6 +99,8 @@ class Ablation:
     grids: dict[str, tuple[Grid, ...]]
     """Of the arms that are tuned."""
     winners: dict[str, Cell] = dataclasses.field(default_factory=dict)
+    refused: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Why, for each cell that failed its check."""
     marks: dict[str, bool] = dataclasses.field(default_factory=dict)
     """Which of today's defaults it began without."""
     known: dict[Trial, Trial] = dataclasses.field(default_factory=dict, compare=False, repr=False)
@@ -111,7 +113,7 @@ class Ablation:
 
     def trial(self, arm: str, seed: int, cell: Cell | None = None, name: str = "") -> Trial:
         """A tuned arm's runs are in the folder of their cell, as a wider grid may give it another winner."""
-        cell = self.winners.get(arm, {}) if cell is None else cell
+        cell = self.winners.get(arm, self.first_cell(arm)) if cell is None else cell
         folder = self.root / folder_name(f"{arm} {cell_name(cell)}" if cell else arm) / f"seed-{seed}"
         place = {"run.seed": str(seed), "run.dir": json.dumps(folder.url, ensure_ascii=False)}
         layers = (self.shared, self.arms[arm], cell_settings(cell), self.overridden, place)

@@ -164,15 +164,15 @@ def compare(
             series[arm],
             ablation.sized[arm].size if ablation.sized else "",
             cell_name(winner),
-            {axis: choice.label for axis, choice in cell.items()} | {key: configs[arm][key] for key in keys},
+            {_column(axis): choice.label for axis, choice in cell.items()} | {key: configs[arm][key] for key in keys},
         )
 
     def summarize_cell(arm: str, each: Candidate) -> CellResult:
-        config, losses = flatten(each.trials[0].config), [getattr(run, compared) for run in each.runs]
+        config, losses = each.settings, [getattr(run, compared) for run in each.runs]
         loss, has_won = None if None in losses else spread(losses), each is searches[arm].winner
-        swept = {axis: config.get(axis, label) for axis, label in each.swept.items()}
+        swept = {axis: config.get(axis, label) for axis, label in each.swept.items() if config}
         return CellResult(
-            arm, cell_name(each.cell), each.runs, loss, has_won, {key: config[key] for key in keys}, swept
+            arm, cell_name(each.cell), each.runs, loss, has_won, {key: config.get(key) for key in keys}, swept
         )
 
     arms, root = {arm: summarize(arm) for arm in ablation.arms}, ablation.root
@@ -185,9 +185,14 @@ def compare(
         *_scaling(ablation, facts, arms),
         tuning=tuple(summarize_cell(*pair) for pair in candidates),
         tuning_notes=_tuning_notes(ablation, metric, searches),
-        grid=tuple(next(iter(ablation.cells.values()), ())),
+        grid=tuple(map(_column, next(iter(ablation.cells.values()), ()))),
         is_next_token=all(config["train.objective"] == "next_token" for config in configs.values()),
     )
+
+
+def _column(axis: str) -> str:
+    """With a dot, as no other column has one."""
+    return axis if "." in axis else f"grid.{axis}"
 
 
 def check_comparable(arm: str, cells: Sequence[ArmFacts]) -> None:

@@ -4,11 +4,12 @@ import dataclasses
 import gc
 import logging
 import time
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from bitnet_jax.ablation import processes
+from bitnet_jax.ablation.arms import cells_of
 from bitnet_jax.ablation.outcomes import (
     SCORED,
     SETTLED,
@@ -25,6 +26,7 @@ from bitnet_jax.ablation.writing import write_results
 from bitnet_jax.config import RunConfig
 from bitnet_jax.errors import BitnetError, InputError, OutOfMemoryError
 from bitnet_jax.migrations.configs import ablation_marks, ablation_overrides
+from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.lock import LEASE_FILE, lock_run
 from bitnet_jax.system.console import console_logging
 from bitnet_jax.system.signals import stopping_on_signals
@@ -48,7 +50,11 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
             marker = ablation.root / _MARKER
             marks = ablation_marks(marker.read_json(FORMAT_VERSION) if marker.exists() else None)
             ablation = _as_begun(ablation, marks)
-            facts = _check(ablation, [*_ready(ablation), *_untried(ablation, ())])
+            # The cells that were written down must pass. Those that the search adds may be refused.
+            written = [(arm, cell) for arm, grids in ablation.grids.items() for cell in cells_of(grids[0])]
+            facts = _check(
+                ablation, [*_ready(ablation), *(t for pair in written for t in ablation.tuning_trials(*pair))]
+            )
             marker.write_json({"name": ablation.name, **marks}, FORMAT_VERSION)
             try:
                 ablation = _tune(ablation, facts)
@@ -63,7 +69,7 @@ def _searches(ablation: Ablation) -> dict[str, Search]:
 
 
 def _untried(ablation: Ablation, tried: Container[str]) -> list[Trial]:
-    candidates = (each for found in _searches(ablation).values() for each in found.candidates)
+    candidates = (each for found in _searches(ablation).values() for each in found.candidates if not each.is_refused)
     return [trial for each in candidates for trial in each.trials if trial.arm not in tried]
 
 
@@ -71,14 +77,28 @@ def _tune(ablation: Ablation, facts: dict[str, ArmFacts]) -> Ablation:
     """A round's results decide what the next round trains."""
     tried: set[str] = set()
     while trials := _untried(ablation, tried):
-        facts |= _check(ablation, [each for each in trials if each.arm not in facts])
+        facts |= _check_cells(ablation, [each for each in trials if each.arm not in facts])
         for arm, found in _searches(ablation).items():
-            check_comparable(arm, [facts[each.trials[0].arm] for each in found.candidates])
+            check_comparable(arm, [facts[name] for each in found.candidates if (name := each.trials[0].arm) in facts])
         tried |= {each.arm for each in trials}
-        _train(ablation, trials)
+        _train(ablation, [each for each in trials if each.arm in facts])
     ablation = _with_winners(ablation)
     facts |= _check(ablation, [each for each in _ready(ablation) if each.arm in ablation.grids])
     return ablation
+
+
+def _check_cells(ablation: Ablation, trials: list[Trial]) -> dict[str, ArmFacts]:
+    try:
+        return _check(ablation, trials)
+    except InputError as error:
+        if len(names := dict.fromkeys(each.arm for each in trials)) > 1:
+            each_alone = (_check_cells(ablation, [each for each in trials if each.arm == name]) for name in names)
+            return dict(ChainMap(*each_alone))
+        if any(RunFolder(each.folder).has_progress() for each in trials):  # It was trained differently.
+            raise
+        log.warning("%s It loses its grid.", error)
+        ablation.refused[trials[0].arm] = str(error)
+        return {}
 
 
 def _with_winners(ablation: Ablation) -> Ablation:
@@ -92,7 +112,9 @@ def _ready(ablation: Ablation) -> list[Trial]:
 
 def _results(ablation: Ablation, facts: dict[str, ArmFacts]) -> AblationResult:
     ablation, searches = _with_winners(ablation), _searches(ablation)
-    facts = {arm: facts[found.candidates[0].trials[0].arm] for arm, found in searches.items()} | facts
+    for arm, found in searches.items():
+        names = [each.trials[0].arm for each in (found.winner, *found.candidates) if each]
+        facts.setdefault(arm, next(facts[name] for name in names if name in facts))
     ready = _ready(ablation)
     outcomes = [
         without_other_code(read_outcome(each), facts[each.arm].code)

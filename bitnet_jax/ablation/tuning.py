@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from bitnet_jax.ablation.arms import Cell, Choice, Grid, cells_of
 from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Outcome
@@ -12,6 +13,9 @@ from bitnet_jax.ablation.plan import Ablation, Trial
 from bitnet_jax.config import flatten
 from bitnet_jax.config.loading import KEY_TYPES
 from bitnet_jax.errors import InputError
+
+REFUSED = "refused"
+"""The status of a cell that only the search led to, and that can't be trained. It loses."""
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,13 @@ class Candidate:
     cell: Cell
     trials: tuple[Trial, ...]
     runs: tuple[Outcome, ...]
+    settings: dict[str, Any]
     swept: dict[str, str]
     """Its label on each axis along which it leads to its grid's best cell."""
+
+    @property
+    def is_refused(self) -> bool:
+        return self.runs[0].status == REFUSED
 
     def loss(self, compare: str) -> float:
         """In bits per byte where there are any, as the cells' tokenizers may differ. A failed seed loses the cell."""
@@ -48,9 +57,13 @@ def search(ablation: Ablation, arm: str, read: Callable[[Trial], Outcome]) -> Se
 
     def candidate(cell: Cell) -> Candidate:
         trials = ablation.tuning_trials(arm, cell)
+        try:
+            settings, refusal = flatten(trials[0].config) | {"run.dir": None}, ablation.refused.get(trials[0].arm)
+        except InputError as error:
+            settings, refusal = {}, str(error)
+        runs = (Outcome(t.arm, t.seed, REFUSED, t.run_dir, message=refusal) if refusal else read(t) for t in trials)
         # A later grid often holds the value that the earlier one was trained with.
-        settings = repr(flatten(trials[0].config) | {"run.dir": None})
-        return found.setdefault(settings, Candidate(cell, trials, tuple(map(read, trials)), {}))
+        return found.setdefault(repr(settings or cell), Candidate(cell, trials, tuple(runs), settings, {}))
 
     chosen: Cell = {}
     winner, edges = None, []
@@ -59,9 +72,11 @@ def search(ablation: Ablation, arm: str, read: Callable[[Trial], Outcome]) -> Se
         while True:
             cells = [chosen | cell for cell in cells_of(grid)]
             pairs = [(cell, candidate(cell)) for cell in cells]
-            if any(run.status not in SETTLED for _, each in pairs for run in each.runs):
+            if any(run.status not in (*SETTLED, REFUSED) for _, each in pairs for run in each.runs):
                 return Search(tuple(found.values()), None)
-            best, winner = min(pairs, key=lambda pair: pair[1].loss(ablation.options.compare))
+            best, winner = min(pairs, key=lambda pair: (pair[1].loss(ablation.options.compare), pair[1].is_refused))
+            if winner.is_refused:
+                raise InputError(f"In the arm {winner.runs[0].arm}: {winner.runs[0].message}")
             beyond = {axis: _beyond(axis, choices, best[axis]) for axis, choices in grid.items()}
             if not (wider := _widened(ablation, arm, grid, best, beyond, widenings)):
                 break

@@ -148,8 +148,8 @@ def choose_for_inference(precision: str, device: Device) -> Compute:
 
 def _fastest_in_xla(device: Device) -> tuple[str, str]:
     """The precision and the unfused matmul path."""
-    if device.platform == "tpu":
-        return "bfloat16", "fake" if device.device_kind.startswith(("TPU v2", "TPU v3")) else "int8"
+    if device.platform == "tpu":  # Only v5e, v5p and v6e multiply int8.
+        return "bfloat16", "int8" if device.device_kind.startswith(("TPU v5", "TPU v6")) else "fake"
     if device.platform == "gpu":
         capability = _cuda_capability(device)
         if capability is None:

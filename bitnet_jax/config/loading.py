@@ -121,6 +121,8 @@ def as_begun(config: Config, saved: Config) -> Config:
     kept = given_settings(saved).keys() - given_settings(config).keys()
     # A longer run would get other rates and phases. A shape that differs is still refused.
     derived = [key for key, _ in config.derived if key.startswith(("optimizer.", "train.")) and key in INHERITED_KEYS]
+    if "train.batch_size" in derived and now["train.batch_size"] != then["train.batch_size"] and then["train.steps"]:
+        derived += [key for key, _ in config.derived if key == "train.steps"]  # It followed from today's batch.
     replaced = derived if config.run.branch_from else TUNING_KEYS * bool(config.model.init_from)
     overrides = [f"{key}={json.dumps(then[key])}" for key in derived if key not in replaced and now[key] != then[key]]
     overrides += [text for text in migrations.begun_with(config, saved) if _differs(text, now, then)]
@@ -236,6 +238,8 @@ def _assemble(assignments: Iterable[Assignment]) -> Config:
     config = _build({key: each.value for key, each in last.items() if not _is_auto(each)})
     for key, rule in scaling.RULES.items():
         if key in last and _is_auto(last[key]):
+            if config.model.init_from and last[key].is_chosen:
+                raise InputError(f"{key}=auto is a rule for pretraining. With model.init_from, leave it out or set it.")
             last[key] = last[key]._replace(value=rule(config), is_derived=True)
             config = config.with_settings({key: last[key].value})
     settings = flatten(config := _build({key: each.value for key, each in last.items()}))

@@ -1,12 +1,15 @@
 """What `auto` stands for: rules from a depth to a shape, a length and a recipe. docs/planning.md has the evidence."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
 
 from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.schema import Config, ModelConfig
-from bitnet_jax.errors import InputError
+from bitnet_jax.errors import warn_once
+
+log = logging.getLogger(__name__)
 
 HEAD_SIZE = 64
 TOKENS_PER_PARAMETER = 10
@@ -55,11 +58,11 @@ def _rate_factor(config: Config) -> float:
 
 
 def _learning_rate(config: Config) -> float:
-    if config.optimizer.name == "adamw":  # Not ours: it joins the rates that SmolLM2 and BitNet publish.
-        return _two_digits(3e-3 * min(576 / config.model.width, 1) ** 0.6)
-    if config.optimizer.name not in ("muon", "normuon"):
-        raise InputError(f"optimizer.lr=auto has no rule for optimizer.name={config.optimizer.name}. Set optimizer.lr.")
-    return _two_digits(0.026 * _rate_factor(config))
+    if (name := config.optimizer.name) in ("muon", "normuon"):
+        return _two_digits(0.026 * _rate_factor(config))
+    if name != "adamw":
+        warn_once(log, f"optimizer.lr=auto has no rule for {name}, so it gives AdamW's rate. Set optimizer.lr.")
+    return _two_digits(3e-3 * min(576 / config.model.width, 1) ** 0.6)  # Not swept: it joins two published rates.
 
 
 def _adamw_rate(config: Config) -> float | None:
@@ -72,10 +75,11 @@ def _phase(config: Config, share: float) -> int:
     if model.weights == "float" or model.init_from or projection_weights(model) > LARGEST_RAMPED_MODEL:
         return 0
     if config.train.epochs:
-        raise InputError(
-            "The float and ramp phases are shares of the run, whose length train.epochs leaves open until the text is "
-            "read. Set train.tokens in its place, or set train.float_steps and train.ramp_steps."
+        warn_once(
+            log,
+            "With train.epochs the length isn't known yet, so `auto` gives no float or ramp phase. Set train.tokens.",
         )
+        return 0
     return int(share * _steps(config))
 
 

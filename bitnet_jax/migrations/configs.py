@@ -53,7 +53,7 @@ def ablation_marks(marker: dict[str, Any] | None) -> dict[str, bool]:
 
 def ablation_overrides(marks: dict[str, bool], config: Any) -> list[str]:
     """The runs that are still to come need the same text, batches, presets and learning rates as the finished ones."""
-    unscaled = _preset_values(config, _UNSCALED_PRESETS) * marks["legacy_rates"]
+    unscaled = _preset_values(config, _UNSCALED_PRESETS) * (marks["legacy_rates"] and not config.run.branch_from)
     if not marks["legacy_tuning"]:
         return unscaled
     tuned = _TUNED_SINCE_0_2 if config.model.init_from and not config.run.branch_from else ()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bitnet_jax.backends.choosing import choose_for_run
 from bitnet_jax.backends.placement import make_mesh
-from bitnet_jax.config import Config, load_config, scaling
+from bitnet_jax.config import Config, scaling
 from bitnet_jax.data.corpus import Corpus
 from bitnet_jax.data.pipeline import training_rows
 from bitnet_jax.data.preparation import prepare_for
@@ -17,6 +17,7 @@ from bitnet_jax.data.sources import resolve_sources
 from bitnet_jax.data.tokenizer_loading import planned_vocab_size
 from bitnet_jax.errors import OutOfMemoryError
 from bitnet_jax.planning import law
+from bitnet_jax.planning.depths import at_depth, keys_of, valid_depths
 from bitnet_jax.system.devices import Device, bytes_per_device, memory_limit
 from bitnet_jax.training.plan import TrainingPlan, with_records
 from bitnet_jax.training.runner import step_bytes
@@ -26,8 +27,6 @@ from bitnet_jax.training.timing import Timing, time_steps
 
 log = logging.getLogger(__name__)
 
-PRESET = "scaled"
-DEEPEST = 48
 MOST_TIMINGS = 6
 FEWEST_STEPS = 20
 BYTES_PER_TOKEN = 3.3
@@ -84,15 +83,17 @@ class Choice(NamedTuple):
 @dataclass
 class Planner:
     overrides: Sequence[str]
+    given: Config
+    """The overrides at a small depth."""
     devices: Sequence[Device]
     seconds: float
     text: Text = Text(UNKNOWN_TOKENS, 0)
     measured: dict[Shape, Measurement] = field(default_factory=dict)
-    too_deep: int = DEEPEST + 1
+    too_deep: float = math.inf
 
     def choose(self) -> Choice:
         self.text = self._guess_text()
-        self._measure(self._config(2))
+        self._measure(self.given)
         choice = self._settle()
         for _ in range(2):  # The real count of tokens may favour another depth, which has another vocabulary.
             self._read_text(before := choice)
@@ -106,19 +107,18 @@ class Planner:
 
     def best(self, seconds: float) -> Choice:
         """A shape that hasn't been timed gets the FLOP/s of the nearest that has."""
-        choices: dict[int, Choice] = {}
-        for layers in range(1, DEEPEST + 1):
-            config = self._config(layers)  # Its depth is the user's, if an override sets one.
-            is_too_large = scaling.multiplied_weights(config.model) > law.MOST_WEIGHTS_PER_TOKEN * self.text.tokens
-            if choices and (config.model.layers >= self.too_deep or is_too_large or config.model.layers in choices):
+        choices: list[Choice] = []
+        for config in valid_depths([*self.text.settings, *self.overrides]):
+            layers, weights = config.model.layers, scaling.multiplied_weights(config.model)
+            if choices and (layers >= self.too_deep or weights > law.MOST_WEIGHTS_PER_TOKEN * self.text.tokens):
                 break
             rough = self._fill(layers, config.train.batch_size, seconds)
             rows = scaling.batch_size_for(config, law.effective_tokens(rough.tokens, self.text.tokens))
             choice = self._fill(layers, rows + -rows % (len(self.devices) * config.train.accumulate), seconds)
-            if choices and choice.loss > 1.02 * min(each.loss for each in choices.values()):
+            if choices and choice.loss > 1.02 * min(each.loss for each in choices):
                 break
-            choices[config.model.layers] = choice
-        return min(choices.values(), key=lambda choice: choice.loss)
+            choices.append(choice)
+        return min(choices, key=lambda choice: choice.loss)
 
     def _settle(self) -> Choice:
         while (choice := self.best(self.seconds)).shape not in self.measured:
@@ -130,7 +130,7 @@ class Planner:
 
     def _config(self, layers: int, *settings: str) -> Config:
         """The user's overrides come last, so they hold."""
-        return load_config(PRESET, [f"model.layers={layers}", *self.text.settings, *settings, *self.overrides])
+        return at_depth(layers, [*self.text.settings, *settings, *self.overrides])
 
     def _fill(self, layers: int, batch_size: int, seconds: float) -> Choice:
         """The longest run of this shape that fits the time."""
@@ -144,6 +144,9 @@ class Planner:
         evaluation = timing.validation_seconds(config, text.validation_tokens)
         evaluations = min(max(int(EVALUATION_BUDGET * seconds / (evaluation or 1e-9)), 1), 10)
         steps = (seconds - timing.overhead_seconds - evaluations * evaluation) / timing.step_seconds
+        if "eval.every" in keys_of(self.overrides):
+            step_seconds = timing.step_seconds + evaluation / (config.eval.every or math.inf)
+            steps = (seconds - timing.overhead_seconds - evaluation) / step_seconds
         steps = int(max(min(steps, law.MOST_EPOCHS * text.tokens / step_tokens), FEWEST_STEPS))
         tokens, weights = steps * step_tokens, scaling.multiplied_weights(config.model)
         if own := self.measured.get(Shape(config.model.layers, config.train.batch_size)):
@@ -167,7 +170,8 @@ class Planner:
         """With as few micro-batches as fit in memory. The final timing is longer, as a machine's speed drifts."""
         seconds = min(self.seconds / 20, 40) if is_final else min(self.seconds / 100, 4)
         rows, first = config.train.batch_size // len(self.devices), config.train.accumulate
-        for count in (count for count in range(first, max(rows, first) + 1) if count == first or rows % count == 0):
+        more = [] if "train.accumulate" in keys_of(self.overrides) else range(first + 1, rows + 1)
+        for count in (first, *(count for count in more if rows % count == 0)):
             plan = self._plan(config.with_settings({"train.accumulate": count}))
             limit = MEMORY_SHARE * (memory_limit(self.devices[0], sharing=plan.mesh.size) or math.inf)
             if bytes_per_device(plan.abstract_state) > limit:
@@ -192,7 +196,7 @@ class Planner:
         )
 
     def _guess_text(self) -> Text:
-        data = load_config(PRESET, self.overrides).data
+        data = self.given.data
         training, validation = ([file.size for each in own for file in each.files] for own in resolve_sources(data))
         tokens = UNKNOWN_TOKENS if None in training else sum(filter(None, training)) / BYTES_PER_TOKEN
         tokens = max(min(tokens, data.max_tokens or math.inf), 1)
@@ -204,7 +208,7 @@ class Planner:
         layers, size, settings = choice.shape.layers, self._guess_text().tokens, []
         if size > (limit := max(2 * choice.tokens, LEAST_TOKEN_LIMIT)):
             settings.append(f"data.max_tokens={limit}")
-        data = load_config(PRESET, self.overrides).data
+        data = self.given.data
         if min(size, limit) * data.validation_fraction > MOST_VALIDATION_TOKENS and not data.validation:
             settings.append(f"data.validation_fraction={MOST_VALIDATION_TOKENS / min(size, limit):.2g}")
         had_records, self.text = self.text.has_records, self.text._replace(settings=tuple(settings))

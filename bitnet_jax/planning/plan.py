@@ -12,6 +12,7 @@ from bitnet_jax.config.loading import dump_changes
 from bitnet_jax.config.schema import LENGTH_KEYS
 from bitnet_jax.data.sources import check_sources
 from bitnet_jax.errors import InputError
+from bitnet_jax.planning.depths import keys_of, valid_depths
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.system.console import console_logging, format_duration
 from bitnet_jax.system.files import explain_read_errors, explain_write_errors, replacing
@@ -24,7 +25,7 @@ MOST_MINUTES = 60 * 24 * 365
 LEAST_GAIN = 0.01
 """Of the loss, from four times the time. Below it, more time is said not to help."""
 _HEADER = "# Written by `bitnet-jax plan`. Checksum {:08x}\n"
-_NOT_PLANNED = ("model.init_from", "run.branch_from", "distill.teacher", "distributed.coordinator")
+_NOT_PLANNED = ("model.init_from", "run.branch_from", "distill.teacher", "eval.tasks", "distributed.coordinator")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def plan(minutes: float, overrides: Iterable[str] = (), output: str | os.PathLik
     from bitnet_jax.system.devices import explain_out_of_memory, find_devices
 
     with console_logging(), explain_out_of_memory():
-        planner = Planner(overrides, find_devices(given.run.device), 60 * minutes)
+        planner = Planner(overrides, given, find_devices(given.run.device), 60 * minutes)
         choice = planner.choose()
         if choice.seconds > 1.2 * planner.seconds:
             raise InputError(
@@ -71,7 +72,7 @@ def plan(minutes: float, overrides: Iterable[str] = (), output: str | os.PathLik
         gain = 1 - planner.best(4 * planner.seconds).loss / choice.loss
     config, corpus = choice.config, planner.text.corpus
     assert corpus
-    has_dir = any(text.partition("=")[0].strip() == "run.dir" for text in overrides)
+    has_dir = "run.dir" in keys_of(overrides)
     body = dump_changes(config if has_dir else config.with_settings({"run.dir": f"runs/{path.stem}"}))
     with explain_write_errors(path, "give --output another file"), replacing(path) as partial:
         partial.write_text(_HEADER.format(zlib.crc32(body.encode())) + body, encoding="utf-8")
@@ -87,15 +88,15 @@ def plan(minutes: float, overrides: Iterable[str] = (), output: str | os.PathLik
 
 
 def _checked(overrides: list[str]) -> Config:
-    for key in {text.partition("=")[0].strip() for text in overrides} & {*LENGTH_KEYS}:
+    for key in keys_of(overrides) & {*LENGTH_KEYS}:
         raise InputError(f"A plan chooses the length, so {key} can't be set. To set it, train with --config scaled.")
-    config = load_config("scaled", overrides)
+    config = next(iter(valid_depths(overrides, first=2)))
     for key in [
         *filter(flatten(config).get, _NOT_PLANNED),
         *["train.objective"] * (config.train.objective != "next_token"),
     ]:
         raise InputError(
-            f"A plan is for pretraining on one host, so {key} can't be set. Use doctor --config to time it."
+            f"A plan is for plain pretraining on one host, so {key} can't be set. Use doctor --config to time it."
         )
     check_sources(config.data)
     return config

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig, override
-from bitnet_jax.errors import InputError, first_line
+from bitnet_jax.errors import InputError, OutOfMemoryError, first_line
 from bitnet_jax.system.console import format_duration
 from bitnet_jax.system.devices import (
     Device,
@@ -20,6 +20,7 @@ from bitnet_jax.system.devices import (
     bytes_per_device,
     describe_devices,
     devices_of,
+    explain_out_of_memory,
     find_devices,
     memory_limit,
     program_bytes,
@@ -30,6 +31,7 @@ from bitnet_jax.training.monitoring.rates import matmul_rates
 from bitnet_jax.training.monitoring.result import versions
 from bitnet_jax.training.plan import TrainingPlan
 from bitnet_jax.training.startup import warm_start
+from bitnet_jax.training.startup.context import MEMORY_SHARE
 from bitnet_jax.training.timing import time_steps
 
 Report = dict[str, Any]
@@ -79,21 +81,27 @@ def examine_config(config: Config, topology: str | None = None) -> Report:
         "memory_limit_bytes": limit,
         "fits": fits,
         **({"advice": _advice(plan, limit)} if fits is False else {}),
-        **(_duration(plan) if fits is not False and not topology else {}),
+        **(_duration(plan, needed, limit) if fits is not False and not topology else {}),
         "all_gathers": [{"dtype": dtype, "shape": shape, "count": n} for (dtype, shape), n in sorted(gathers.items())],
         "versions": versions(),
     }
 
 
-def _duration(plan: TrainingPlan) -> Report:
+def _duration(plan: TrainingPlan, needed: int | None, limit: int | None) -> Report:
     """One micro-batch is timed, so with several the optimizer's share is overstated. Validation is left out."""
     config, count = plan.config, plan.config.train.accumulate
     if config.lora.rank or plan.objective.data == "prompts":
         return {"duration": "unknown: LoRA's and GRPO's steps are timed only by a run, or by experiments.probe"}
+    if (needed or 0) > MEMORY_SHARE * (limit or math.inf):
+        return {"duration": "unknown: timing it would take nearly all the memory"}
     if count > 1:
         micro = {"train.batch_size": plan.micro_batch_size, "train.accumulate": 1}
         plan = replace(plan, config=config.with_settings(micro))
-    timing = time_steps(plan, TIMED_SECONDS)
+    try:
+        with explain_out_of_memory():
+            timing = time_steps(plan, TIMED_SECONDS)
+    except OutOfMemoryError:
+        return {"duration": "unknown: too little of the memory is free to time it"}
     timing = replace(timing, step_seconds=count * timing.step_seconds)
     seconds = config.known_steps and timing.duration(config, config.known_steps)
     return {

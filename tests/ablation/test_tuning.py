@@ -1,6 +1,7 @@
 """The search, on a loss whose optimum is known. Only training itself is replaced."""
 
 import csv
+import json
 import math
 from pathlib import Path
 
@@ -36,8 +37,12 @@ def trained():
 @pytest.fixture
 def study(tmp_path, monkeypatch, trained):
     def check(_, trials):
+        if any(each.config.train.ramp_steps > 1000 for each in trials):
+            raise InputError("The ramp is too long.")
         return {
-            each.arm: ArmFacts(1000, "tokenizer", str(each.config.data.validation_fraction), 50, 500, 3000, 9)
+            each.arm: ArmFacts(
+                each.config.model.width, "tokenizer", str(each.config.data.validation_fraction), 50, 500, 3000, 9
+            )
             for each in trials
         }
 
@@ -122,6 +127,26 @@ def test_no_winner_is_chosen_while_a_cell_has_no_result(study, trained):
     failed = study(lambda config: bowl(config) / (config.optimizer.lr != 0.08), **content)
     assert not failed.complete and "failed" in failed.table() and len(trained) == 3
     assert study(**content).arms["tuned"].tuned == "lr=0.08" and len(trained) == 5
+
+
+def test_a_cell_that_only_the_search_led_to_may_be_refused(study):
+    tune = [{"model.width": [64, 80]}, {"model.heads": [2, 16]}, {"train.ramp_steps": [400, 800]}]
+    arms = {"a": {"tune": tune}, "b": {"model.heads": 3, "tune": {"model.width": [96]}}}
+
+    def loss(config):
+        return 9 + abs(config.model.width - 80) + abs(config.model.heads - 2) - config.train.ramp_steps / 1000
+
+    result = study(loss, arms=arms, seeds=[0], widen=1)
+    assert result.complete and result.arms["a"].tuned == "width=80 heads=2 ramp_steps=800"
+    refused = [cell.name.split()[-1] for cell in result.tuning if cell.runs[0].status == "refused"]
+    assert refused == ["heads=16", "ramp_steps=1600"]
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        study(interrupt, arms=arms | {"c": {"tune": {"model.ffn": [8]}}}, seeds=[0], widen=1)
+    assert json.loads((result.dir / "results.json").read_text())["arms"][0]["packed_bytes"] == 80
 
 
 def test_a_plain_grid_gets_a_chart_and_a_column_for_each_key(study, tmp_path):

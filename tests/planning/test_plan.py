@@ -74,6 +74,13 @@ def test_a_plan_fits_the_memory_and_keeps_what_is_set(plan):
     assert (config.model.layers, config.train.batch_size, config.optimizer.weight_decay) == (3, 12, 0)
 
 
+def test_a_plan_works_around_what_is_set(plan):
+    usual, often = plan(2, "model.kv_heads=3"), plan(2, "model.kv_heads=3", "eval.every=2")
+    assert usual.config.model.layers == 3 and often.tokens < 0.7 * usual.tokens and often.seconds <= 120
+    with pytest.raises(bitnet_jax.OutOfMemoryError):
+        plan(2, "train.accumulate=2", rows_that_fit=lambda _: 1)
+
+
 def test_the_context_holds_the_records(plan, tmp_path):
     rows = [{"prompt": str(seed), "completion": sample_text(seed, lines=9)} for seed in range(200)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -99,7 +106,7 @@ def test_only_an_unedited_plan_whose_run_has_not_begun_is_replaced(plan, tmp_pat
         (float("nan"), [], "above 0"),
         (0.01, [], "The shortest run takes"),
         (5, ["train.steps=9"], "chooses the length"),
-        (5, ["model.init_from=x"], "is for pretraining"),
+        (5, ["model.init_from=x"], "is for plain pretraining"),
         (5, ["data.train=absent.txt"], "absent.txt"),
     ],
 )

@@ -54,18 +54,17 @@ def test_a_longer_run_resumes_with_the_rates_and_phases_that_it_began_with():
         == saved.with_settings({"train.steps": 3000, "eval.every": 300, "train.log_every": 60})
         != scaled("train.steps=3000")
     )
+    other_batch = scaled("train.batch_size=64")
+    assert as_begun(checked(scaled()), other_batch).train.steps == other_batch.train.steps
     changed = as_begun(checked(scaled("optimizer.lr=0.5", "model.layers=3")), saved)
     assert (changed.optimizer.lr, changed.model.width) == (0.5, 192)  # So the resume is refused.
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("train.epochs=2", "Set train.tokens in its place"),
-        ("optimizer.name=lion", "no rule for optimizer.name=lion"),
-        ("model.layers=auto", "must be a whole number"),
-    ],
-)
-def test_what_has_no_rule_is_refused(override, message):
-    with pytest.raises(InputError, match=message):
-        scaled(override)
+def test_what_has_no_rule_is_said_or_refused(caplog):
+    config = scaled("train.epochs=2.5", "optimizer.name=signum")
+    assert (config.train.ramp_steps, config.optimizer.lr) == (0, 3e-3)
+    assert "no float or ramp phase" in caplog.text and "no rule for signum" in caplog.text
+    with pytest.raises(InputError, match="must be a whole number"):
+        scaled("model.layers=auto")
+    with pytest.raises(InputError, match="a rule for pretraining"):
+        load_config("smollm2_ternary", ["optimizer.lr=auto"])
