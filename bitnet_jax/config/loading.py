@@ -65,9 +65,9 @@ def dump_config(config: Config) -> str:
     return _dump(given_settings(config) if inherits else flatten(config))
 
 
-def dump_changes(config: Config) -> str:
-    """Only what a preset chose or differs from the defaults, for a person to read."""
-    defaults, chosen = flatten(Config()), {key for key, *_ in config.from_presets}
+def dump_changes(config: Config, preset: str) -> str:
+    """Only the keys that `preset` sets and what differs from the defaults, for a person to read."""
+    defaults, chosen = flatten(Config()), {each.key for each in _read_chain(presets()[preset], ())}
     return _dump({key: value for key, value in flatten(config).items() if key in chosen or value != defaults[key]})
 
 

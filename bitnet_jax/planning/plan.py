@@ -73,7 +73,7 @@ def plan(minutes: float, overrides: Iterable[str] = (), output: str | os.PathLik
     config, corpus = choice.config, planner.text.corpus
     assert corpus
     has_dir = "run.dir" in keys_of(overrides)
-    body = dump_changes(config if has_dir else config.with_settings({"run.dir": f"runs/{path.stem}"}))
+    body = dump_changes(config if has_dir else config.with_settings({"run.dir": f"runs/{path.stem}"}), "scaled")
     with explain_write_errors(path, "give --output another file"), replacing(path) as partial:
         partial.write_text(_HEADER.format(zlib.crc32(body.encode())) + body, encoding="utf-8")
     parameters = parameter_count(config.model, corpus.tokenizer.vocab_size)

@@ -104,5 +104,5 @@ def line_chart(
         low = min(low, 0) if from_zero else low
         margin = 0.06 * (high - low) if high - low > 1e-9 * abs(high) else 0.05 * abs(high) or 1.0
         limits = max(low - margin, 0.0) if low >= 0 else low - margin, high + margin
-    x_limits = first, max(last, first + 1)
+    x_limits = first, first + 1.02 * max(last - first, 1)
     return Chart(title, *labels, lines, "; ".join(filter(None, notes)), x_limits, limits, log_y=log_y)

@@ -45,7 +45,7 @@ def paper_figure(chart: Chart) -> dict[str, bytes]:
         longest = max((len(part) for label in labels for part in label.split("\n")), default=0)
         columns = max(1, min(3, 56 // (longest + 7)))
         rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
-        figure = Figure((COLUMN_INCHES, 2.2 + 0.16 * rows), layout="constrained")
+        figure = Figure((COLUMN_INCHES, 2.4 + 0.16 * rows), layout="constrained")
         handles = _draw(chart, figure.add_subplot())
         if entries:
             shown = [handle for handle, line in zip(handles, chart.lines, strict=True) if line.in_legend]
@@ -93,7 +93,7 @@ def _draw(chart: Chart, axes: Any) -> list[Any]:
 
 def _ticks(axis: Any, is_logarithmic: bool, whole: bool = False) -> None:
     low, high = axis.get_view_interval()
-    if is_logarithmic and high > 8 * low:
+    if is_logarithmic and high > 4 * low:
         locator: Any = ticker.LogLocator(subs=(1, 2, 5) if high < 150 * low else (1,), numticks=7)
     else:
         locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole)

@@ -16,7 +16,7 @@ from bitnet_jax.system.storage import Location
 class LivePlot:
     """`with LivePlot(config) as plot: train(config, on_metrics=plot)`. A resumed run shows its earlier steps too."""
 
-    def __init__(self, config: Config, every_seconds: float = 5.0) -> None:
+    def __init__(self, config: Config, every_seconds: float = 2.0) -> None:
         self._display = import_extra("IPython.display", "notebook", "A live plot")
         self._metrics = RunFolder(Location.of(config.run.dir)).metrics
         self._last_step, self._every_seconds = config.known_steps or 0, every_seconds

@@ -116,13 +116,13 @@ def _sweep_chart(results: Row, key: str, sweeps: list[tuple[str, list[Row], int]
     lines = []
     for label, rows, colour in sweeps:
         curve = _curve([place[row[key]] for row in rows], rows, compared)
-        lines.append(Line(label, curve, Style.at(colour), best=curve.lowest(), joined=is_numeric, marked=True))
+        lines.append(Line(label, curve, Style.at(colour), best=curve.lowest(), marked=True))
     log_x = is_numeric and 0 < _LOGARITHMIC_RATIO * min(values) <= max(values)
     has_ticks = not is_numeric or len(values) <= _MOST_TICKS
     ticks = [(at, f"{value:g}" if is_numeric else str(value)) for value, at in place.items()] * has_ticks
     notes = {
         "○ is the best": True,
-        BAND_NOTE.replace("band", "band" if is_numeric else "bar"): any(line.curve.low is not None for line in lines),
+        BAND_NOTE: any(line.curve.low is not None for line in lines),
         "× has no score": any(math.isnan(value) for line in lines for value in line.curve.values),
     }
     limits = (None, None) if is_numeric else (-0.5, len(values) - 0.5)

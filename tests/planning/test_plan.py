@@ -89,7 +89,8 @@ def test_the_context_holds_the_records(plan, tmp_path):
 
 
 def test_only_an_unedited_plan_whose_run_has_not_begun_is_replaced(plan, tmp_path, monkeypatch):
-    assert plan(2).tokens < plan(3).tokens
+    assert plan(2).config != plan(3, "model.layers=4").config
+    assert "layers: 4" in (tmp_path / "plan.yaml").read_text()
     with monkeypatch.context() as patch, pytest.raises(InputError, match="has begun"):
         patch.setattr("bitnet_jax.runs.folder.RunFolder.has_progress", lambda _: True)
         plan(4)

@@ -45,6 +45,7 @@ def test_the_classes_and_their_edges():
     assert [classify(*case, Thresholds()) for case in cases] == ["NEAR-FREE", "PARTIAL", "PARTIAL", "NONE", "NONE"]
 
 
+@pytest.mark.draws
 def test_the_class_none_a_broken_run_and_rounds_that_disagree(tmp_path):
     name = "<b>one</b>"
     verdict = summarize(make_folder(tmp_path, {name: {1: (10, 10), 2: (20, 20), 3: (10, 10), 4: (10, 12)}}))

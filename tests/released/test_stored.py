@@ -83,8 +83,8 @@ def test_a_run_from_before_whole_records_keeps_its_packing_whatever_its_users_co
 def test_an_ablation_from_before_whole_records_keeps_its_packing(stored, monkeypatch):
     """Or its remaining runs couldn't be compared with its finished ones."""
 
-    def stop(ablation):
-        raise LookupError({(trial.config.data.holdout, trial.config.data.packing) for trial in ablation.trials})
+    def stop(_, trials):
+        raise LookupError({(trial.config.data.holdout, trial.config.data.packing) for trial in trials})
 
     marker = Path("ablation/ablation.json")
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"legacy_split": False}))
@@ -153,6 +153,7 @@ def test_the_layer_store_is_used_as_it_is(same_as_released, stored):
     assert before and {path: path.stat().st_mtime_ns for path in Path("store").glob("*/layer-*")} == before
 
 
+@pytest.mark.draws
 def test_a_report_draws_released_runs(stored):
     bitnet_jax.write_report(programs.RUNS, "all.html")
     page = Path("all.html").read_text(encoding="utf-8")

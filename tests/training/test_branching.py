@@ -45,7 +45,7 @@ def test_with_unchanged_settings_it_ends_as_its_parent_did(finished_run, parent,
     assert any(f"a branch from {parent}@8" in text for text in page.texts)
     first, last = (x for x, _ in page.lines("Learning rate")[0])
     assert last - first == pytest.approx(
-        0.83 * 4.4 * 72 / 2, abs=0.2
+        0.83 * 4.4 * 72 / 1.02 / 2, abs=0.2
     )  # Steps 10 and 12 are half of an axis from 8 to 12.
 
 
