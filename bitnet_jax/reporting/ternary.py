@@ -20,7 +20,7 @@ _SHARES = {
 _TITLES = {
     "zero": ("Share of zeros", "share of the codes that are 0"),
     "scale": ("Scale", "mean scale"),
-    "flip_rate": ("Flip rate", "share of the codes flipped a step"),
+    "flip_rate": ("Flip rate", "flips per code and step"),
     "rounding_error": ("Relative rounding error", "‖W - Q(W)‖ / ‖W‖"),
     "activation_outliers": ("Activation outliers", "input's peak / RMS"),
 }

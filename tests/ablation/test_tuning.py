@@ -189,6 +189,7 @@ def test_a_real_sweep_prefers_the_rate_that_learns(text_file, tmp_path):
         "seeds": [0],
         "in_process": True,
     }
-    result = bitnet_jax.ablate(content, tiny_overrides(text_file, tmp_path / "study"))
+    overrides = [text for text in tiny_overrides(text_file, tmp_path / "study") if "optimizer.lr" not in text]
+    result = bitnet_jax.ablate(content, overrides)
     assert result.arms["tuned"].tuned == "lr=0.01" and result.complete
     assert "Final validation loss against optimizer.lr" in Page((result.dir / "report.html").read_text()).charts

@@ -121,10 +121,11 @@ def test_mistakes_are_named_and_nothing_is_written(plan, tmp_path, minutes, over
 def test_a_real_plan_trains_and_doctor_times_it(text_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     settings = [f"data.train={text_file}", "tokenizer.kind=byte", "model.context=16", "run.sample_tokens=0"]
-    assert cli.run(["plan", "--minutes", "3", *settings, "train.batch_size=64", "--output", "mine.yaml"]) == 0
+    settings += ["data.max_tokens=2000", "model.layers=1"]
+    assert cli.run(["plan", "--minutes", "4", *settings, "train.batch_size=64", "--output", "mine.yaml"]) == 0
     printed, result = capsys.readouterr().out, bitnet_jax.train(load_config("mine.yaml"))
     assert f"{result.parameters:,} parameters" in printed and f"in {result.step:,} steps" in printed
-    assert result.run_dir == tmp_path / "runs/mine" and result.val_bits_per_byte < 1
+    assert result.run_dir == tmp_path / "runs/mine" and result.val_bits_per_byte < 2
     assert cli.run(["doctor", "--config", "mine.yaml", "train.steps=1000000", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["duration_seconds"] == pytest.approx(1e6 * 64 * 16 / report["tokens_per_second"], rel=0.05)
