@@ -102,7 +102,7 @@ def _check_arm(trials: list[Trial], corpora: dict[Any, Corpus]) -> ArmFacts:
 
 def _resolve(trials: list[Trial]) -> warm_start.WarmStart:
     """Branches that have all begun no longer need their parent."""
-    config, folders = trials[0].config, [RunFolder(Location.of(trial.config.run.dir)) for trial in trials]
+    config, folders = trials[0].config, [RunFolder(trial.folder) for trial in trials]
     have_begun = config.run.branch_from and all(folder.has_progress() for folder in folders)
     return warm_start.resolve(config, folders[0] if have_begun else None)
 

@@ -65,7 +65,7 @@ def ablate(source: Source, overrides: Iterable[str] = ()) -> AblationResult:
 
 
 def _searches(ablation: Ablation) -> dict[str, Search]:
-    return {arm: search(ablation, arm, read_outcome) for arm in ablation.grids}
+    return {arm: search(ablation, arm) for arm in ablation.grids}
 
 
 def _untried(ablation: Ablation, tried: Container[str]) -> list[Trial]:
@@ -82,7 +82,7 @@ def _tune(ablation: Ablation, facts: dict[str, ArmFacts]) -> Ablation:
             check_comparable(arm, [facts[name] for each in found.candidates if (name := each.trials[0].arm) in facts])
         tried |= {each.arm for each in trials}
         _train(ablation, [each for each in trials if each.arm in facts])
-    ablation = _with_winners(ablation)
+    ablation = _with_winners(ablation, _searches(ablation))
     facts |= _check(ablation, [each for each in _ready(ablation) if each.arm in ablation.grids])
     return ablation
 
@@ -101,8 +101,8 @@ def _check_cells(ablation: Ablation, trials: list[Trial]) -> dict[str, ArmFacts]
         return {}
 
 
-def _with_winners(ablation: Ablation) -> Ablation:
-    winners = {arm: found.winner.cell for arm, found in _searches(ablation).items() if found.winner}
+def _with_winners(ablation: Ablation, searches: dict[str, Search]) -> Ablation:
+    winners = {arm: found.winner.cell for arm, found in searches.items() if found.winner}
     return dataclasses.replace(ablation, winners=winners)
 
 
@@ -111,7 +111,8 @@ def _ready(ablation: Ablation) -> list[Trial]:
 
 
 def _results(ablation: Ablation, facts: dict[str, ArmFacts]) -> AblationResult:
-    ablation, searches = _with_winners(ablation), _searches(ablation)
+    searches = _searches(ablation)
+    ablation = _with_winners(ablation, searches)
     for arm, found in searches.items():
         names = [each.trials[0].arm for each in (found.winner, *found.candidates) if each]
         facts.setdefault(arm, next(facts[name] for name in names if name in facts))

@@ -3,12 +3,12 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bitnet_jax.ablation.arms import Cell, Choice, Grid, cells_of
-from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Outcome
+from bitnet_jax.ablation.outcomes import SCORED, SETTLED, Outcome, read_outcome
 from bitnet_jax.ablation.plan import Ablation, Trial
 from bitnet_jax.config import flatten
 from bitnet_jax.config.loading import KEY_TYPES
@@ -51,7 +51,7 @@ class Search:
     """The axes whose best value is still their lowest or their highest."""
 
 
-def search(ablation: Ablation, arm: str, read: Callable[[Trial], Outcome]) -> Search:
+def search(ablation: Ablation, arm: str) -> Search:
     """Each grid starts from the winner of the one before."""
     found: dict[str, Candidate] = {}
 
@@ -61,7 +61,9 @@ def search(ablation: Ablation, arm: str, read: Callable[[Trial], Outcome]) -> Se
             settings, refusal = flatten(trials[0].config) | {"run.dir": None}, ablation.refused.get(trials[0].arm)
         except InputError as error:
             settings, refusal = {}, str(error)
-        runs = (Outcome(t.arm, t.seed, REFUSED, t.run_dir, message=refusal) if refusal else read(t) for t in trials)
+        runs = (
+            Outcome(t.arm, t.seed, REFUSED, t.run_dir, message=refusal) if refusal else read_outcome(t) for t in trials
+        )
         # A later grid often holds the value that the earlier one was trained with.
         return found.setdefault(repr(settings or cell), Candidate(cell, trials, tuple(runs), settings, {}))
 

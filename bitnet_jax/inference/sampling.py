@@ -75,7 +75,7 @@ class Sampler(NamedTuple):
         vocabulary = logits_BV.shape[1]
         ways = [
             lambda: logits_BV.argmax(-1),
-            lambda: self._pick(self._odds(logits_BV, logits_BV.max(-1)), draws_B),
+            lambda: self._pick(self._odds(logits_BV), draws_B),
             lambda: self._from_nucleus(logits_BV, draws_B),
             lambda: self._among_likeliest(logits_BV, draws_B, min(_SELECTED_TOKENS, vocabulary)),
             lambda: self._among_likeliest(logits_BV, draws_B, vocabulary),
@@ -84,23 +84,23 @@ class Sampler(NamedTuple):
         tokens_B = jax.lax.switch(jnp.where(self.temperature == 0, 0, way), ways)
         return jnp.where(jnp.isfinite(logits_BV).all(-1), tokens_B, NOT_FINITE)
 
-    def _odds(self, logits_BV: jax.Array, highest_B: jax.Array) -> jax.Array:
+    def _odds(self, logits_BV: jax.Array) -> jax.Array:
         """The likeliest token's are 1."""
-        return jnp.exp((logits_BV - highest_B[:, None]) / self.temperature)
+        return jnp.exp((logits_BV - logits_BV.max(-1, keepdims=True)) / self.temperature)
 
     def _pick(self, odds_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
         return _drawn(odds_BV * (odds_BV >= self.min_p), draws_B)[0]
 
     def _among_likeliest(self, logits_BV: jax.Array, draws_B: jax.Array, count: int) -> jax.Array:
         logits_BK, tokens_BK = jax.lax.top_k(logits_BV, count)
-        odds_BK = self._odds(logits_BK, logits_BK.max(-1)) * (jnp.arange(count) < self.top_k)
+        odds_BK = self._odds(logits_BK) * (jnp.arange(count) < self.top_k)
         sums_BK = jnp.cumsum(odds_BK, axis=-1)
         odds_BK *= sums_BK - odds_BK < self.top_p * sums_BK[:, -1:]
         return jnp.take_along_axis(tokens_BK, self._pick(odds_BK, draws_B)[:, None], -1)[:, 0]
 
     def _from_nucleus(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
         """Rejection sampling. A token outside the nucleus rules out all that rank below it, so rounds are few."""
-        odds_BV, rows_B = self._odds(logits_BV, logits_BV.max(-1)), jnp.arange(len(logits_BV))
+        odds_BV, rows_B = self._odds(logits_BV), jnp.arange(len(logits_BV))
         first_B, total_B = _drawn(odds_BV, draws_B)
         keys_B = jax.vmap(jax.random.key)(jax.lax.bitcast_convert_type(jnp.float32(draws_B), jnp.uint32))
 

@@ -92,16 +92,16 @@ class Planner:
     too_deep: float = math.inf
 
     def choose(self) -> Choice:
-        self.text = self._guess_text()
+        self.text = guess = self._guess_text()
         self._measure(self.given)
         choice = self._settle()
         for _ in range(2):  # The real count of tokens may favour another depth, which has another vocabulary.
-            self._read_text(before := choice)
+            self._read_text(before := choice, guess.tokens)
             choice = self._settle()
             if choice.config.tokenizer == before.config.tokenizer:
                 break
         else:
-            self._read_text(choice)
+            self._read_text(choice, guess.tokens)
         self._measure(choice.config, is_final=True)
         return self._fill(*choice.shape, self.seconds)
 
@@ -203,9 +203,9 @@ class Planner:
         held_out = min(data.validation_fraction * tokens, MOST_VALIDATION_TOKENS)
         return Text(tokens, sum(filter(None, validation)) / BYTES_PER_TOKEN or held_out)
 
-    def _read_text(self, choice: Choice) -> None:
-        """It builds the run's token cache, of no more text than the run can use."""
-        layers, size, settings = choice.shape.layers, self._guess_text().tokens, []
+    def _read_text(self, choice: Choice, size: float) -> None:
+        """It builds the run's token cache, of no more text than the run can use. `size` is the guessed tokens."""
+        layers, settings = choice.shape.layers, []
         if size > (limit := max(2 * choice.tokens, LEAST_TOKEN_LIMIT)):
             settings.append(f"data.max_tokens={limit}")
         data = self.given.data

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 
 from bitnet_jax.config import Config, ModelConfig, TrainConfig, override
 from bitnet_jax.errors import InputError, OutOfMemoryError, first_line
@@ -46,8 +45,7 @@ def examine_machine() -> Report:
     # The context is one that every attention back end takes, so that the fastest is tried.
     config = Config(model=ModelConfig(layers=2, context=128), train=TrainConfig(batch_size=2 * len(devices)))
     plan = TrainingPlan.planned(config, devices)
-    shape = len(plan.local_rows()), config.model.context + 1
-    batch = plan.put_batch(np.random.default_rng(0).integers(plan.vocab_size, size=shape, dtype=np.int32))
+    batch = plan.random_batch()
     state, metrics = plan.compile_step()(plan.new_state(), batch)
     arrays = {"parameters": state.params, "optimizer_state": state.optimizer, "batch": batch}
     return {

@@ -170,6 +170,10 @@ class TrainingPlan:
     def blank_batch(self) -> Batch:
         return self.put_batch(np.zeros((len(self.local_rows()), self.config.model.context + 1), np.int32))
 
+    def random_batch(self) -> Batch:
+        shape = len(self.local_rows()), self.config.model.context + 1
+        return self.put_batch(np.random.default_rng(0).integers(self.vocab_size, size=shape, dtype=np.int32))
+
     def new_state(self) -> TrainState:
         """Created already sharded: no device ever holds the whole state."""
         return jax.jit(self._init_state, out_shardings=self.state_shardings)()

@@ -39,8 +39,7 @@ def time_steps(plan: TrainingPlan, seconds: float) -> Timing:
     """The steps are spread over the run, as its phases differ in speed."""
     step, compile_seconds = plan.timed_compile
     state, teacher = plan.new_state(), plan.teacher_arguments()
-    shape = len(plan.local_rows()), plan.config.model.context + 1
-    batch = plan.put_batch(np.random.default_rng(0).integers(plan.vocab_size, size=shape, dtype=np.int32))
+    batch = plan.random_batch()
     times: list[float] = []
     for index in itertools.count():
         place = np.int32(plan.total_steps * (index * 0.618034 % 1))
