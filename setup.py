@@ -13,7 +13,7 @@ SOURCES = Path("bitnet_jax/backends/kernels/csrc")
 FLAGS = "-std=c++17 -O3 -g0 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fvisibility=hidden -pthread"
 AVX2 = "-mavx2 -mfma"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni"
-X86 = {"avx512_bf16": f"{AVX512} -mavx512bf16", "avx512_vnni": AVX512, "avx2": AVX2}
+X86 = {"avx512_bf16": f"{AVX512} -mavx512bf16", "avx512_vnni": AVX512, "avx_vnni": f"{AVX2} -mavxvnni", "avx2": AVX2}
 if platform.system() == "Linux":
     X86["amx"] = f"{X86['avx512_bf16']} -mamx-tile -mamx-int8 -mamx-bf16"
 ARM = {"neon": "-march=armv8.2-a+dotprod"}

@@ -26,7 +26,9 @@ class Experts(FeedForward):
         rotated_BTD, (shares_GTK, chosen_GTK) = self.rotated(x_BTD), self.route(x_BTD)
         chosen_GR = chosen_GTK.reshape(len(chosen_GTK), -1)
         order_GR, sizes_GN = jnp.argsort(chosen_GR), jax.vmap(partial(jnp.bincount, length=config.experts))(chosen_GR)
-        row_GTK = jax.vmap(lambda own: own.at[own].set(jnp.arange(len(own))))(order_GR).reshape(chosen_GTK.shape)
+        row_GTK = jax.vmap(lambda own: own.at[own].set(jnp.arange(len(own)), unique_indices=True))(order_GR).reshape(
+            chosen_GTK.shape
+        )
         rows_GRD = dispatch(rotated_BTD.reshape(*chosen_GTK.shape[:2], -1).astype(self.dtype), order_GR, row_GTK)
 
         def experts(name: str, features: int, rows: jax.Array) -> jax.Array:
@@ -42,8 +44,9 @@ class Experts(FeedForward):
         """Each token's experts, and their shares of its output. The balance loss is Switch Transformer's."""
         config, count = self.config, self.config.experts or 1
         probabilities = jax.nn.softmax(float_linear(self, "router", count)(x_BTD)).reshape(self.groups(), -1, count)
-        shares_GTK, chosen_GTK = jax.lax.top_k(probabilities, config.experts_per_token)
-        load_N = jax.nn.one_hot(chosen_GTK, count).mean((0, 1, 2))
+        chosen_GTK = jax.lax.top_k(probabilities, config.experts_per_token)[1]
+        is_chosen_GTKN = jax.nn.one_hot(chosen_GTK, count)  # A masked sum's gradient needs no scatter.
+        shares_GTK, load_N = (is_chosen_GTKN * probabilities[:, :, None]).sum(-1), is_chosen_GTKN.mean((0, 1, 2))
         self.sow("losses", "balance", config.balance_loss / config.layers * count * load_N @ probabilities.mean((0, 1)))
         self.sow("metrics", "load", load_N)
         self.sow("metrics", "busiest_load", load_N.max())
@@ -99,7 +102,8 @@ def by_expert(multiply: Callable[..., jax.Array], x_GRI: jax.Array, stacked: Any
         place_R = jnp.arange(rows) + (jnp.cumsum(padding_N) - padding_N)[expert_R]
         padded = jnp.zeros((tiles * size, x_RI.shape[1]), x_RI.dtype).at[place_R].set(x_RI, unique_indices=True)
         tile_experts = expert_of(jnp.cumsum(sizes_N + padding_N), size * jnp.arange(tiles)).clip(max=experts - 1)
-        return jax.vmap(of_tile)(padded.reshape(tiles, size, -1), tile_experts).reshape(tiles * size, -1)[place_R]
+        results = jax.vmap(of_tile)(padded.reshape(tiles, size, -1), tile_experts)
+        return results.reshape(tiles * size, -1).at[place_R].get(unique_indices=True)
 
     return jax.vmap(of_group)(x_GRI, sizes_GN)
 

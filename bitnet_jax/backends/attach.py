@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitnet_jax.backends import gpu, native
+from bitnet_jax.backends import gpu, native, segments
 from bitnet_jax.backends.checking import (
     ROW_SCALES,
     agrees,
@@ -29,7 +29,7 @@ from bitnet_jax.core.model import (
     Tree,
 )
 from bitnet_jax.core.objectives import Head
-from bitnet_jax.core.quant import FINISHED, Quantizer
+from bitnet_jax.core.quant import FINISHED
 
 
 class Accelerated(Transformer):
@@ -39,12 +39,24 @@ class Accelerated(Transformer):
     def embed(self, tokens_BT: jax.Array, positions: Any) -> jax.Array:
         return self.placement.activations(super().embed(tokens_BT, positions))
 
+    def look_up(self, table_VD: Any, tokens_BT: jax.Array) -> jax.Array:
+        python = partial(Transformer.look_up, self)
+        if not self.compute.repeatable or hasattr(table_VD, "rows"):
+            return python(table_VD, tokens_BT)
+        probe = draw(9, 4), np.array([[7, 2, 7, 0], [2, 2, 5, 7]], np.int32)
+        if not agrees("sorting", "the embedding", segments.look_up, python, *probe, gradients=1):
+            return python(table_VD, tokens_BT)
+        return segments.look_up(table_VD, tokens_BT.reshape(self.placement.batch_shards, -1)).reshape(
+            *tokens_BT.shape, -1
+        )
+
     def head(self) -> Head:
         head, shards = super().head(), self.placement.batch_shards
+        sorts = self.compute.repeatable and head.segment_sum is jax.ops.segment_sum
+        parts = head.logits_of, head.max_logits * shards, segments.segment_sum if sorts else head.segment_sum
         if hasattr(head.table_VD, "rows"):
-            return OnePassHead(head.table_VD, head.logits_of, head.max_logits * shards)
-        table_VD = self.placement.head(head.table_VD)
-        return _FusedHead(table_VD, head.logits_of, head.max_logits * shards, self.compute, shards)
+            return OnePassHead(head.table_VD, *parts)
+        return _FusedHead(self.placement.head(head.table_VD), *parts, self.compute, shards)
 
     @nn.nowrap
     def unembed(self, hidden: jax.Array, head_VD: Any) -> jax.Array:
@@ -57,7 +69,8 @@ class Accelerated(Transformer):
         (hidden_BTD, floats_VD, *_), variant = loss_probe(width=32), self.compute.native
         fast, table = times_table, FrozenTable(floats_VD) if isinstance(head_VD, FrozenTable) else floats_VD
         if isinstance(head_VD, Dense):
-            fast, table = partial(native.dense_matmul, variant) if variant else fast, Dense(floats_VD, floats_VD[:, 0])
+            fast = partial(native.dense_matmul, variant, bits=self.compute.unrounded_bits) if variant else fast
+            table = Dense(floats_VD, floats_VD[:, 0])
         if isinstance(head_VD, PackedTable):
             fast = partial(native.packed_table_matmul, variant, self.compute.unrounded_bits) if variant else fast
             table = pack_table([np.sign(floats_VD)], floats_VD.shape, 16)
@@ -69,7 +82,10 @@ class Accelerated(Transformer):
     @nn.nowrap
     def quantize(self, kernel: jax.Array, learned: Tree, progress: Any = FINISHED) -> Any:
         python = partial(Transformer.quantize, self, learned=learned)
-        if not (variant := self.compute.native) or Quantizer.of(self.config) != Quantizer():
+        has_one_scale = not (self.config.per_channel or self.config.scale_group)
+        if not (
+            (variant := self.compute.native) and has_one_scale and self.config.quantizer in ("absmean", "trust_mask")
+        ):
             return python(kernel, progress=progress)
         fast, probe = partial(native.ternarize, variant), draw(len(ROW_SCALES), 16, 16) * ROW_SCALES[:, None, None]
         # An edit may act only early in a run, or only late.

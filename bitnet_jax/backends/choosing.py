@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,17 @@ class Compute:
     """Whether the layers run as a Python loop, not a scan."""
     unrounded_bits: int = 32
     """What the native kernel for packed weights keeps of activations that the model doesn't round."""
+    repeatable: bool = False
+    """Whether the device has to be asked for repeatable results. Only a GPU has."""
+
+    @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        # Without autotuning XLA takes the first code generator on offer, which may be one that has no int8 matmul.
+        return {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False} if self.repeatable else None
+
+    def exact_floats(self) -> Any:
+        """A context for tracing. An accelerator rounds float32 operands to TF32 or bfloat16 unless told not to."""
+        return jax.default_matmul_precision("highest") if self.precision == "float32" else nullcontext()
 
     @property
     def native(self) -> str | None:
@@ -57,7 +69,7 @@ class Compute:
     @property
     def summary(self) -> dict[str, Any]:
         """What a run records."""
-        return {name: value for name, value in vars(self).items() if name != "unrounded_bits"}
+        return {name: value for name, value in vars(self).items() if name not in ("unrounded_bits", "repeatable")}
 
 
 @dataclass(frozen=True)
@@ -69,27 +81,20 @@ class Setting:
     """Of a micro-batch, on each device."""
     fsdp: int = 1
     tensor: int = 1
-    compiler_options: dict[str, Any] | None = None
-
-
-def compiler_options(config: Config, device: Device) -> dict[str, Any] | None:
-    """Only a GPU has to be asked to be deterministic."""
-    # Without autotuning XLA takes the first code generator on offer, which may be one that has no int8 matmul.
-    repeatable = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
-    return repeatable if device.platform == "gpu" and config.train.deterministic else None
+    deterministic: bool = False
 
 
 def choose_for_run(config: Config, mesh: jax.sharding.Mesh, saved: Compute | None = None) -> Compute:
     devices, shape = list(mesh.devices.flat), mesh.shape
     rows = config.train.batch_size // (config.train.accumulate * shape["data"] * shape["fsdp"])
-    setting = Setting(devices, rows, shape["fsdp"], shape["tensor"], compiler_options(config, devices[0]))
+    setting = Setting(devices, rows, shape["fsdp"], shape["tensor"], config.train.deterministic)
     return choose_compute(config.model, config.train.precision, setting, saved)
 
 
 def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: Compute | None = None) -> Compute:
     """Resolve each `auto`: to a resumed run's `saved` choice where that still runs, or else to what is fastest."""
     devices, platform = setting.devices, setting.devices[0].platform
-    variant = vetted_variant(is_for_training=len(devices) == 1) if platform == "cpu" else None
+    variant = vetted_variant(len(devices) == 1, saved.kernels if saved else None) if platform == "cpu" else None
     if platform != "cpu":
         _accelerator_kernels()
     # The portable build exists for inference: XLA trains faster than it does.
@@ -99,6 +104,7 @@ def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: 
         fast_precision = "bfloat16" if variant in BFLOAT16_VARIANTS else "float32"
     xla_matmul = "float" if model.weights == "float" else "int8" if model.backward == "int8" else xla_matmul
     chosen = Compute(precision=(saved.precision if saved else fast_precision) if precision == "auto" else precision)
+    chosen = dataclasses.replace(chosen, repeatable=setting.deterministic and platform == "gpu")
 
     def settle(key: str, candidates: list[str]) -> Compute:
         asked = getattr(model, key)
@@ -133,11 +139,11 @@ def choose_compute(model: ModelConfig, precision: str, setting: Setting, saved: 
     return dataclasses.replace(chosen, unroll=unroll)
 
 
-def choose_for_inference(precision: str, device: Device) -> Compute:
+def choose_for_inference(precision: str, device: Device, repeatable: bool = False) -> Compute:
     """`precision` is that of activations. A CPU gains nothing from 16 bits a token at a time."""
     if device.platform != "cpu":
         precision = _fastest_in_xla(device)[0] if precision == "auto" else precision
-        return Compute(precision, "fused" if _accelerator_kernels() == "auto" else "fake")
+        return Compute(precision, "fused" if _accelerator_kernels() == "auto" else "fake", repeatable=repeatable)
     variant = vetted_variant(is_for_training=False)
     if variant is None:
         log.warning("Running on XLA's own code, which is several times slower. %s", why_none())
@@ -199,7 +205,7 @@ def _obstacle(key: str, value: str, model: ModelConfig, chosen: Compute, setting
     # What these two accept changes from release to release, so they are tried.
     attend, rows = flash.kernel(value, model.window, model.document_mask), (setting.rows, model.context)
     q, kv = (((*rows, heads, model.head_size), chosen.precision) for heads in (model.heads, model.kv_head_count))
-    return _compile_error(attend, setting, q, kv, kv, (rows, "int32"))
+    return _compile_error(attend, chosen, setting, q, kv, kv, (rows, "int32"))
 
 
 def _local_device(devices: Sequence[Device]) -> Device:
@@ -207,7 +213,9 @@ def _local_device(devices: Sequence[Device]) -> Device:
     return next((device for device in devices if device.process_index == jax.process_index()), devices[0])
 
 
-def _compile_error(function: Callable[..., jax.Array], setting: Setting, *arguments: tuple[Any, str]) -> str | None:
+def _compile_error(
+    function: Callable[..., jax.Array], chosen: Compute, setting: Setting, *arguments: tuple[Any, str]
+) -> str | None:
     """Compiles the function and its backward pass, for arguments of these shapes and types."""
     mesh = jax.sharding.Mesh([_local_device(setting.devices)], "device")
     there = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
@@ -215,7 +223,8 @@ def _compile_error(function: Callable[..., jax.Array], setting: Setting, *argume
     floats = [index for index, shape in enumerate(shapes) if shape.dtype != jnp.int32]
     try:
         both_ways = jax.value_and_grad(lambda *operands: jnp.float32(function(*operands)).sum(), floats)
-        jax.jit(both_ways).lower(*shapes).compile(setting.compiler_options)
+        with chosen.exact_floats():
+            jax.jit(both_ways).lower(*shapes).compile(chosen.compiler_options)
     except Exception as error:  # Each compiler raises types of its own.
         return f"It fails to compile: {first_line(error)}"
     return None

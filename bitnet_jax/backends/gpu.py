@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from bitnet_jax.backends.linear import Linear, Pair, RawInput
-from bitnet_jax.backends.one_pass import OnePassHead
+from bitnet_jax.backends.one_pass import OnePassHead, filled, is_differentiated
 from bitnet_jax.backends.packed import SHIFTS, WORD_INPUTS, Packed
 from bitnet_jax.core.objectives import token_nll
 from bitnet_jax.core.quant import MIN_SCALE, Quantized, einsum32
@@ -53,29 +54,34 @@ def _linear(how: Fusion, x_TI: jax.Array, gain: Any, latent: Any, ready: Any) ->
     return _forward(how, x_TI, gain, latent, ready)[0]
 
 
-def _forward(how: Fusion, x_TI: jax.Array, gain: Any, latent: Any, ready: Any) -> Any:
+def _forward(how: Fusion, x_TI: jax.Array, gain: Any, latent: Any, ready: Any, is_trained: bool = False) -> Any:
     (codes, floats_TI), weights = prepare(how, x_TI, gain), ready or [w.astype(how.dtype) for w in latent]
     # In 16 bits: XLA would write an int8 matmul's sums to memory as int32, which costs more than int8 saves.
     h_TI = as_floats(codes, how.dtype) if floats_TI is None else floats_TI
     y_TO = barrier(einsum32("ti,io->to", h_TI, as_floats(_joined(how, x_TI, weights), how.dtype), how.result_dtype))
-    return jnp.split(y_TO, _edges(weights), axis=1), (x_TI, gain, (codes or floats_TI) if latent else None, weights)
+    return jnp.split(y_TO, _edges(weights), axis=1), (x_TI, gain, (codes or floats_TI) if is_trained else None, weights)
 
 
 def _backward(how: Fusion, saved: Any, d_outputs: list[jax.Array]) -> Any:
     # Tied to the gradient, so that nothing is recomputed early, or shared with the forward pass and so kept.
     x_TI, gain, h_TI, weights = saved
-    x_TI, weights, dy_TO = barrier((x_TI, weights, jnp.concatenate(d_outputs, axis=1).astype(how.dtype)))
+    x_TI, weights, dy_TO = barrier((x_TI, weights, jnp.concatenate(filled(d_outputs), axis=1).astype(how.dtype)))
     dh_TI = barrier(einsum32("to,io->ti", dy_TO, as_floats(_joined(how, x_TI, weights), how.dtype), how.dtype))
     dx_TI, d_gain = prepare_backward(how, x_TI, gain, dh_TI)
     if h_TI is None:
-        return dx_TI, d_gain, [], None
+        return dx_TI, d_gain, None, None
     floats_TI = as_floats(barrier((h_TI, dy_TO))[0], how.dtype)
     # Both are finished before the next layer's, or the compiler may put this matmul off and keep its operands.
     dx_TI, dw_IO = barrier((dx_TI, einsum32("ti,to->io", floats_TI, dy_TO)))
     return dx_TI, d_gain, jnp.split(dw_IO, _edges(weights), axis=1), None
 
 
-_linear.defvjp(_forward, _backward)
+def _forward_rule(how: Fusion, *operands: Any) -> Any:
+    x_TI, gain, latent, ready = custom_vjp_primal_tree_values(operands)
+    return _forward(how, x_TI, gain, latent, ready, is_differentiated(operands[2]))
+
+
+_linear.defvjp(_forward_rule, _backward, symbolic_zeros=True)
 
 
 def _joined(how: Fusion, x_TI: jax.Array, weights: Sequence[Any]) -> Any:

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from bitnet_jax.backends.int8 import split_scales, without_groups
 from bitnet_jax.backends.kernels.library import call, like
 from bitnet_jax.backends.linear import Linear, Pair, RawInput
-from bitnet_jax.backends.one_pass import scale_gradients
-from bitnet_jax.backends.packed import Dense, Packed, PackedTable
+from bitnet_jax.backends.one_pass import filled, is_differentiated, scale_gradients
+from bitnet_jax.backends.packed import Base3, Dense, Packed, PackedTable
 from bitnet_jax.core.model import KVCache, Positions, Tree
 from bitnet_jax.core.quant import Quantized
 
@@ -92,8 +93,9 @@ def _weights(kernels: Arrays, codes: Codes, sizes: Any) -> Codes:
     ]
 
 
-def _forward(fusion: Fusion, inputs: Arrays, gain: jax.Array, kernels: Arrays, codes: Codes, sizes: Any) -> Any:
-    trained = [None] * len(kernels)  # Keeps their number, without keeping the latent weights alive.
+def _forward(fusion: Fusion, *operands: Any) -> Any:
+    inputs, gain, kernels, codes, sizes = custom_vjp_primal_tree_values(operands)
+    trained = [None] * len(kernels) * is_differentiated(operands[2])  # Only their number, not the latent weights.
     residuals = inputs, gain, _weights(kernels, codes, sizes), trained, sizes
     return project(fusion, inputs, gain, kernels, codes, sizes), residuals
 
@@ -117,26 +119,29 @@ def _backward(fusion: Fusion, residuals: Any, d_outputs: Arrays) -> tuple[Any, .
         fusion.variant,
         "projection_backward",
         sizes,
-        [inputs, gain, weights, d_outputs],
+        [inputs, gain, weights, filled(d_outputs)],
         [*inputs, d_gains, *(like(matrix.shape) for matrix, _ in weights if trained)],
         fusion.attributes | {"matrices": len(weights), "integer": is_integer},
     )
-    return gradients[: len(inputs)], gradients[len(inputs)].sum(0), gradients[len(inputs) + 1 :], None, None
+    return gradients[: len(inputs)], gradients[len(inputs)].sum(0), gradients[len(inputs) + 1 :] or None, None, None
 
 
-project.defvjp(_forward, _backward)
+project.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def project_packed(fusion: Fusion, inputs: Arrays, gain: Any, packed: Codes, sizes: Any = None) -> list[jax.Array]:
-    """Like `project`, for (words, scales) at two bits a weight. Only the inputs have gradients."""
+    """Like `project`, for packed (words, scales). Only the inputs have gradients."""
     outputs = [like((*inputs[0].shape[:-1], scale.shape[-1]), fusion.dtype) for _, scale in packed]
     attributes = fusion.attributes | {"parts": 1 if fusion.activation_bits else fusion.unrounded_bits // 8}
+    attributes |= {"base_3": isinstance(packed[0], Base3)}
     return _call(fusion.variant, "packed_projection", sizes, [inputs, gain, packed], outputs, attributes)
 
 
 def _packed_backward(fusion: Fusion, operands: Any, d_outputs: Arrays) -> tuple[Any, ...]:
     (inputs, gain, packed, sizes), factors = operands, []
+    if isinstance(packed[0], Base3):
+        raise NotImplementedError("The kernel for weights in base 3 has no gradient. Differentiate `as_flax`.")
     if packed[0][1].ndim > 1 + (sizes is not None):  # As in `_ungrouped`, but the kernel applies the factors.
         split = [_each_expert(partial(split_scales, largest_code=2), sizes)(jnp.float32(each)) for _, each in packed]
         factors = [factors_GO for factors_GO, _ in split]
@@ -149,9 +154,12 @@ def _packed_backward(fusion: Fusion, operands: Any, d_outputs: Arrays) -> tuple[
 project_packed.defvjp(lambda fusion, *operands: (project_packed(fusion, *operands), operands), _packed_backward)
 
 
-def dense_matmul(variant: str, x: jax.Array, weights: Dense, sizes: Any = None) -> jax.Array:
+def dense_matmul(variant: str, x: jax.Array, weights: Dense, sizes: Any = None, bits: int = 32) -> jax.Array:
+    """`bits` is the least that is kept of x: 16 or 32."""
     output = like((*x.shape[:-1], weights.shape[-2]))
-    return _call(variant, "dense_matmul", sizes, [x.astype(jnp.float32), weights], [output], {})[0]
+    return _call(
+        variant, "dense_matmul", sizes, [x.astype(jnp.float32), weights], [output], {"sixteen_bits": bits == 16}
+    )[0]
 
 
 def packed_table_matmul(variant: str, unrounded_bits: int, x: jax.Array, table: PackedTable) -> jax.Array:
@@ -210,6 +218,12 @@ def delta_rule(variant: str, q: Any, k: Any, v: Any, log_decay: Any, beta: Any, 
     return tuple(call(variant, "delta_rule", inputs, [like(v.shape), states], in_place={0: 1}))
 
 
+def choose_tokens(variant: str, logits_BV: jax.Array, draws_B: jax.Array, *options: Any) -> jax.Array:
+    """The `options` are in the order of csrc/sampling.h."""
+    inputs = [jnp.float32(logits_BV), jnp.float32(draws_B), jnp.stack([*map(jnp.float32, options)])]
+    return call(variant, "choose_tokens", inputs, [like(draws_B.shape, jnp.int32)])[0]
+
+
 def cross_entropy(variant: str, *operands: jax.Array, sixteen_bits: bool = False) -> Any:
     """Of hidden states, the head, targets and weights. `sixteen_bits` lets a pass with gradients use int16."""
     return _cross_entropy(variant, sixteen_bits, *operands)
@@ -217,18 +231,28 @@ def cross_entropy(variant: str, *operands: jax.Array, sixteen_bits: bool = False
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _cross_entropy(variant: str, sixteen_bits: bool, *operands: jax.Array) -> Any:
-    return _head_losses(variant, sixteen_bits, *operands, gradients=False)[0]
+    return _head_losses(variant, sixteen_bits, operands, gradients=0)[0]
 
 
-def _head_losses(variant: str, sixteen_bits: bool, *operands: Any, gradients: bool = True) -> Any:
+def _head_losses(variant: str, sixteen_bits: bool, operands: Any, gradients: int) -> Any:
+    """With the gradients for the first `gradients` operands."""
     hidden, head_VD, targets, weights = operands
-    inputs = [hidden, head_VD, targets.astype(jnp.int32), weights]
-    outputs = [like(targets.shape), *([hidden, head_VD] if gradients else [])]
+    inputs, outputs = (
+        [hidden, head_VD, targets.astype(jnp.int32), weights],
+        [like(targets.shape), *operands[:gradients]],
+    )
     losses, *found = call(variant, "head_losses", inputs, outputs, {"sixteen_bits": sixteen_bits})
-    return ((losses * weights).sum(), losses), found
+    return ((losses * weights).sum(), losses), found + [None] * (len(operands) - gradients)
 
 
-_cross_entropy.defvjp(_head_losses, lambda _, __, gradients, d: (*scale_gradients(gradients, d[0]), None, None))
+def _head_forward(variant: str, sixteen_bits: bool, *operands: Any) -> Any:
+    gradients = 1 + is_differentiated(operands[1])
+    return _head_losses(variant, sixteen_bits, custom_vjp_primal_tree_values(operands), gradients)
+
+
+_cross_entropy.defvjp(
+    _head_forward, lambda _, __, found, d: (*scale_gradients(found, filled(d[0])),), symbolic_zeros=True
+)
 
 
 def ternarize(variant: str, w_IO: jax.Array) -> Quantized:
@@ -251,14 +275,25 @@ def adamw(variant: str, state: Arrays, grad: jax.Array, *numbers: Any) -> list[j
     return call(variant, "adamw", [*state, grad, packed], state, in_place={0: 0, 1: 1, 2: 2})
 
 
-def orthogonalize(
-    variant: str,
-    steps: int,
-    coefficients: Sequence[float],
-    x_LIO: jax.Array,
-    precision: str = "float32",
-    sixteen_bits: bool = False,
-) -> jax.Array:
-    attributes = dict(zip("abc", coefficients, strict=True), steps=steps)
-    attributes |= {"bfloat16": precision == "bfloat16", "sixteen_bits": sixteen_bits}
-    return call(variant, "orthogonalize", [x_LIO], [x_LIO], attributes)[0]
+@dataclass(frozen=True)
+class NewtonSchulz:
+    steps: int
+    coefficients: Sequence[float]
+    precision: str = "float32"
+    sixteen_bits: bool = False
+    """Whether the products may use int16, on a CPU that has no bfloat16."""
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        arithmetic = {"bfloat16": self.precision == "bfloat16", "sixteen_bits": self.sixteen_bits}
+        return dict(zip("abc", self.coefficients, strict=True), steps=self.steps) | arithmetic
+
+
+def orthogonalize(variant: str, how: NewtonSchulz, x_LIO: jax.Array) -> jax.Array:
+    return call(variant, "orthogonalize", [x_LIO], [x_LIO], how.attributes)[0]
+
+
+def muon(variant: str, how: NewtonSchulz, state: Arrays, grad: jax.Array, *numbers: Any) -> list[jax.Array]:
+    """Updates the weights, their momentum and NorMuon's mean squares in place. See csrc/muon.h for the `numbers`."""
+    packed = jnp.stack([jnp.float32(number) for number in numbers])
+    return call(variant, "muon", [*state, grad, packed], state, how.attributes, in_place={0: 0, 1: 1, 2: 2})

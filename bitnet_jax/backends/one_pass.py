@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from bitnet_jax.backends.checking import agrees, draw
 from bitnet_jax.core.objectives import Head
@@ -42,6 +43,16 @@ def _forward(loss_of: Any, table: Any, hidden: jax.Array, others: Any, weights: 
     zeros = jax.tree.map(jnp.zeros_like, trained)
     d_table, (losses, d_hidden) = jax.lax.scan(add_chunk, zeros, (hidden, others, weights))
     return ((losses * weights).sum(), losses), (d_table, d_hidden)
+
+
+def is_differentiated(operands: Any) -> bool:
+    """For the forward rule of a `custom_vjp` with `symbolic_zeros`, which is told what is frozen."""
+    return any(leaf.perturbed for leaf in jax.tree.leaves(operands))
+
+
+def filled(gradients: Any) -> Any:
+    """For its backward rule: arrays in place of the symbolic zeros."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, gradients)
 
 
 def scale_gradients(grads: Any, factor: jax.Array) -> Any:

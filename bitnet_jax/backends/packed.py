@@ -1,6 +1,7 @@
-"""Frozen weights: projections at two bits or a row for each output, and the embedding and head in compact forms."""
+"""Frozen weights: projections that are packed or a row for each output, and a compact embedding and head."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ WORD_INPUTS = 16
 # Where a word holds each of its inputs: one shift and one mask give four neighbours, a byte each.
 SHIFTS = np.array([2 * (index // 4) + 8 * (index % 4) for index in range(WORD_INPUTS)], np.uint32)
 _FIELD = Grid(-1, 2)
+_BASE_3_PLACES = np.uint32(3 ** np.arange(10)).reshape(5, 1, 2).repeat(2, axis=1)
 
 
 class Packed(NamedTuple):
@@ -40,6 +42,32 @@ class Packed(NamedTuple):
         fields = (self.words[:, :, None, :] >> SHIFTS[:, None]) & 3
         codes_IO = fields.astype(jnp.int8).transpose(1, 2, 0, 3).reshape(self.words.shape[1] * WORD_INPUTS, -1) - 1
         return Quantized(codes_IO[:inputs, : self.outputs], self.scale_O.reshape(-1, self.outputs).astype(jnp.float32))
+
+
+class Base3(Packed):
+    """Five ternary weights to a byte, with a scale for each output. A word holds 20 inputs; see csrc/packed.h."""
+
+    def unpack(self, inputs: int) -> Quantized:
+        halves = jnp.stack([self.words & 0xFFFF, self.words >> 16], axis=2)[:, :, None, :, None]
+        digits = (halves * _BASE_3_PLACES[..., None] & 0xFFFF) * 3 >> 16
+        codes_IO = jnp.moveaxis(jnp.int8(digits), 0, -2).reshape(self.words.shape[1] * _BASE_3_PLACES.size, -1) - 1
+        return Quantized(codes_IO[:inputs, : self.outputs], self.scale_O[None])
+
+
+def pack_base_3(weights: Quantized) -> Base3:
+    inputs, outputs = weights.codes.shape
+    padded = np.ones((inputs + -inputs % _BASE_3_PLACES.size, outputs + -outputs % PANEL_OUTPUTS), np.uint8)
+    np.add(weights.codes, 1, out=padded[:inputs, :outputs], casting="unsafe")
+    digits = padded.reshape(-1, 5, 2, 2, padded.shape[1])
+    pairs = 3 * digits[:, :, :, 0] + digits[:, :, :, 1]
+    numbers = reduce(lambda high, low: high * np.uint16(9) + low, pairs.swapaxes(0, 1))
+    fractions = ((numbers.astype(np.uint32) << 16) + (3**10 - 1)) // 3**10  # Rounded up, so that no digit falls short.
+    words = (fractions[:, 0] | fractions[:, 1] << 16).reshape(len(digits), -1, PANEL_OUTPUTS)
+    arrays: Any = (
+        np.ascontiguousarray(words.swapaxes(0, 1)),
+        np.float32(weights.scale).reshape(-1) + np.zeros(outputs, "f4"),
+    )
+    return Base3(*arrays)
 
 
 def words_shape(inputs: int, outputs: int) -> tuple[int, int, int]:

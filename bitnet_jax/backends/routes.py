@@ -17,6 +17,7 @@ from bitnet_jax.core.model import Block, KVCache, Transformer, Tree, layer_at, l
 from bitnet_jax.core.objectives import Batch, Objective
 from bitnet_jax.core.step import SOWN, Step, sown_values
 from bitnet_jax.errors import InputError, first_line
+from bitnet_jax.system.recall import recalled
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,11 @@ def probe(model: Transformer, seed: int = 0) -> tuple[Tree, Any]:
 def _cached(check: Callable[[ModelConfig], None]) -> Callable[[ModelConfig], None]:
     """Jitted only for the cache, which `jax.clear_caches` empties after an edit in a notebook."""
     cached = jax.jit(check, static_argnums=0)
-    return lambda config: cached.eval_shape(probe_config(config))
+
+    def run(config: ModelConfig) -> None:
+        recalled(f"{check.__name__} {config}", lambda: cached.eval_shape(probe_config(config)) or b"")
+
+    return run
 
 
 @_cached

@@ -1,10 +1,11 @@
 """The model's tensors, found by tracing it. Sharding, packing, LoRA, the formats, sizes and FLOPs follow from them."""
 
+import ast
 import dataclasses
 import math
 import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -29,6 +30,7 @@ from bitnet_jax.core.model import (
 )
 from bitnet_jax.core.step import SOWN
 from bitnet_jax.errors import InputError
+from bitnet_jax.system.recall import is_recalling, recalled
 
 
 @jax.tree_util.register_static
@@ -85,7 +87,7 @@ class Outline(Transformer):
 
 def block_tensors(config: ModelConfig, kind: str, layer: int | None = None) -> list[Tensor]:
     """One `layer`'s, or else those that any layer has, in the order in which the blocks make them."""
-    found = _trace_blocks.eval_shape(config).tensors
+    found = _blocks(config).tensors
     return [tensor for tensor in found if tensor.kind == kind and layer in (None, *tensor.layers)]
 
 
@@ -136,7 +138,7 @@ def quantized_names(config: ModelConfig) -> list[str]:
 
 def attention_windows(config: ModelConfig) -> tuple[int | None, ...]:
     """Each layer's. None also stands for one that is known only when the layer runs, and 0 for no attention."""
-    return _trace_blocks.eval_shape(config).windows
+    return _blocks(config).windows
 
 
 def init_params(model: Transformer, key: jax.Array) -> Tree:
@@ -170,6 +172,17 @@ def forward_flops(config: ModelConfig, vocab_size: int) -> dict[str, float]:
         "attention": 4 * config.attention_width * keys + 6 * states * config.linear_sizes.key_size,
         "head": 2 * config.width * vocab_size,
     }
+
+
+def _blocks(config: ModelConfig) -> _Blocks:
+    return _recalled_blocks(config) if is_recalling() else _trace_blocks.eval_shape(config)
+
+
+@cache
+def _recalled_blocks(config: ModelConfig) -> _Blocks:
+    text = recalled(f"blocks {config}", lambda: repr(dataclasses.astuple(_trace_blocks.eval_shape(config))).encode())
+    tensors, windows = ast.literal_eval(text.decode())
+    return _Blocks(tuple(Tensor(*fields) for fields in tensors), windows)
 
 
 # These two are jitted for the cache, which `jax.clear_caches` empties after an edit in a notebook.

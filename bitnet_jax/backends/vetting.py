@@ -16,10 +16,11 @@ import numpy as np
 from bitnet_jax.backends import native
 from bitnet_jax.backends.checking import attention_probe, difference, draw
 from bitnet_jax.backends.kernels import library
-from bitnet_jax.backends.packed import Dense, pack
+from bitnet_jax.backends.packed import Dense, pack, pack_base_3
 from bitnet_jax.core.model import KVCache, Positions
 from bitnet_jax.core.quant import Quantized
 from bitnet_jax.errors import InputError, warn_once
+from bitnet_jax.system.recall import recalled
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,10 @@ TOLERANCE = 0.05
 """A wrong instruction is off by far more, and bfloat16's rounding by far less."""
 
 
-def vetted_variant(is_for_training: bool) -> str | None:
-    """The fastest that passes, unless BITNET_JAX_KERNELS names one."""
+def vetted_variant(is_for_training: bool, saved: str | None = None) -> str | None:
+    """The fastest that passes, unless BITNET_JAX_KERNELS names one, or a resumed run has `saved` one."""
     chosen, variants = library.chosen_variant(), library.available_variants()
+    chosen = saved if chosen and saved in variants and not library.is_forced() else chosen
     for variant in variants[variants.index(chosen) :] if chosen else ():
         problem = library.refusal(variant) or _disagreement(variant, _inference_results)
         if is_for_training:
@@ -46,8 +48,9 @@ def vetted_variant(is_for_training: bool) -> str | None:
 def _disagreement(variant: str, results: Callable[[str, jax.Array], list[jax.Array]]) -> str | None:
     if variant == "portable" or "portable" not in library.available_variants():
         return None
+    measure = partial(difference, partial(results, variant), partial(results, "portable"), draw(2, 40, 96))
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        gap = difference(partial(results, variant), partial(results, "portable"), draw(2, 40, 96))
+        gap = float(recalled(f"{results.__name__} {variant}", lambda: repr(measure()).encode()))
     return None if gap <= TOLERANCE else f"Their results differ from the portable build's by {gap:.0%}. Report that."
 
 
@@ -56,10 +59,15 @@ def _inference_results(variant: str, floats_BTD: jax.Array) -> list[jax.Array]:
     codes_IO: Any = np.clip(np.rint(draw(96, 256, seed=1)), -1, 1).astype(np.int8)
     scales_GO, results = draw(3, 256, seed=2), []
     for x_TD in (floats_BTD[0, :7], floats_BTD.reshape(-1, 96)):
-        for scale, bits in ((scales_GO[:1], 8), (scales_GO, None)):
+        for packing, scale, bits in (
+            (pack, scales_GO[:1], 8),
+            (pack, scales_GO, None),
+            (pack_base_3, scales_GO[:1], 8),
+        ):
             fusion = native.Fusion(variant, 1e-5, activation_bits=bits, unrounded_bits=16)
-            results += native.project_packed(fusion, [x_TD], native.no_gain(), [pack(Quantized(codes_IO, scale))])
-        results.append(native.dense_matmul(variant, x_TD, Dense(codes_IO.T, scales_GO[0])))
+            results += native.project_packed(fusion, [x_TD], native.no_gain(), [packing(Quantized(codes_IO, scale))])
+        head = Dense(codes_IO[:64].T, scales_GO[0])  # Whole vectors, as the int8 code needs.
+        results += [native.dense_matmul(variant, x_TD[:, :64], head, bits=bits) for bits in (16, 32)]
     q_B1HE = floats_BTD[:, :1].reshape(2, 1, 3, 32)
     held_BKSE, ones_BKS = floats_BTD.reshape(2, 3, 40, 32).astype(jnp.bfloat16), jnp.ones((2, 3, 40))
     angles = draw(2, 1, 16)
@@ -84,7 +92,6 @@ def _training_results(variant: str, floats_BTD: jax.Array) -> list[jax.Array]:
     both_ways(lambda q, k, v: native.attention(variant, q, k, v, positions)[0], q_BTHE, q_BTHE[::-1], q_BTHE[:, ::-1])
     scored: Any = np.zeros((2, 40), np.int32), np.ones((2, 40), np.float32)
     both_ways(lambda *each: native.cross_entropy(variant, *each, *scored, sixteen_bits=True)[0], x_BTD, w_IO.T / 8)
-    results.append(
-        native.orthogonalize(variant, 5, (3.4445, -4.775, 2.0315), floats_BTD, "bfloat16", sixteen_bits=True)
-    )
+    iteration = native.NewtonSchulz(5, (3.4445, -4.775, 2.0315), "bfloat16", sixteen_bits=True)
+    results.append(native.orthogonalize(variant, iteration, floats_BTD))
     return [jnp.ravel(each) for each in results]

@@ -11,6 +11,8 @@ __all__ = ["main", "run"]
 
 # After a failure or a signal, JAX's exit would wait minutes for hosts that may be waiting for this one.
 WAIT_FOR_HOSTS_SECONDS = 10
+# New objects. At Python's own rate, the collector takes a tenth of the time of importing and tracing.
+COLLECT_EVERY = 50_000
 
 
 def run(argv: Sequence[str] | None = None) -> int:
@@ -40,8 +42,13 @@ def _silence_abandoned_writes() -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     die_of_stray_signals()
+    import gc
     import traceback
 
+    from bitnet_jax.system.recall import begin_command
+
+    begin_command()
+    gc.set_threshold(COLLECT_EVERY)
     _silence_abandoned_writes()
     try:
         status = run(argv)
@@ -58,4 +65,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         timer = threading.Timer(WAIT_FOR_HOSTS_SECONDS, os._exit, [status])
         timer.daemon = True
         timer.start()
+    gc.freeze()  # Or the exit spends a third of a second collecting JAX's objects.
     sys.exit(status)

@@ -50,14 +50,15 @@ def add_loading(parser: ArgumentParser) -> None:
 
 @contextmanager
 def load_model(arguments: Namespace, other: str | None = None) -> Iterator["LanguageModel"]:
-    """MODEL, or an `other` in the same precision. What it compiles is kept for the next command."""
+    """MODEL, or an `other` in the same precision. What it traces and compiles is kept for the next command."""
     from bitnet_jax.inference.loading import load
     from bitnet_jax.system.compile_cache import caching_compiles
+    from bitnet_jax.system.recall import recalling
 
     options = {name: getattr(arguments, name) for name in ("precision", "kv_cache", "head")}
     options["stream"] = arguments.stream_folder or arguments.stream
     variables = json_object(arguments.chat_template_kwargs, "--chat-template-kwargs")
-    with caching_compiles():
+    with caching_compiles(), recalling():
         if other is None:
             model = load(arguments.model, arguments.checkpoint, base=arguments.base, **options)
             yield model.with_template_variables(variables) if variables else model

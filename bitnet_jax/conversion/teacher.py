@@ -151,5 +151,6 @@ def _predict(
     total_B1 = (odds_BV := jnp.exp(shifted_BV)).sum(-1, keepdims=True)
     mean_row_BD = jnp.matmul(odds_BV, head_VD, precision="highest") / total_B1
     entropy_B = (jnp.log(total_B1) - (odds_BV * shifted_BV).sum(-1, keepdims=True) / total_B1)[:, 0]
-    samples_B = Sampler.of().choose(logits_BV[:, : decoder.writable_tokens] / temperature_B[:, None], draws_B)
+    tempered_BV = logits_BV[:, : decoder.writable_tokens] / temperature_B[:, None]
+    samples_B = decoder.sample(decoder.specialized(Sampler.of()), tempered_BV, draws_B)
     return samples_B, jnp.float16(mean_row_BD), entropy_B

@@ -62,8 +62,7 @@ def locate(config: ModelConfig, document_start_BT: jax.Array, index_BT: jax.Arra
     index_BT = jnp.arange(document_start_BT.shape[1])[None] if index_BT is None else index_BT
     half, scaling = config.rope_size // 2, config.rope_scaling
     frequencies = config.rope_base ** (-jnp.arange(half, dtype=jnp.float32) / half)
-    if scaling:
-        frequencies /= jnp.array(scaling.slowdowns(config.rope_size, config.rope_base), jnp.float32)
+    frequencies /= jnp.array(scaling.slowdowns(config.rope_size, config.rope_base) if scaling else 1, jnp.float32)
     angles, amplitude = index_BT[..., None] * frequencies, scaling.amplitude if scaling else 1
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
     return Positions(index_BT, cos, sin, document_start_BT if config.document_mask else None, window=config.window)
@@ -93,8 +92,8 @@ class KVCache(NamedTuple):
         for vectors, scales, new in ((*self[:2], k_BTKE), (*self[2:], v_BTKE)):
             if vectors.dtype == jnp.int8:
                 new, scale = quantize_activations(new)
-                scales = scales.at[where].set(scale[..., 0], mode="drop")
-            arrays += [vectors.at[where].set(new.astype(vectors.dtype), mode="drop"), scales]
+                scales = scales.at[where].set(scale[..., 0], mode="drop", unique_indices=True)
+            arrays += [vectors.at[where].set(new.astype(vectors.dtype), mode="drop", unique_indices=True), scales]
             vectors, scales = (array if row_B is None else array[row_B] for array in arrays[-2:])
             read.append((vectors * scales[..., None] if vectors.dtype == jnp.int8 else vectors).swapaxes(1, 2))
         return KVCache(*arrays), read[0], read[1], end_B1 - 1 - (end_B1 - 1 - jnp.arange(slots)) % slots
@@ -281,8 +280,11 @@ class Transformer(nn.Module):
         return self.finish(x_BTD), caches
 
     def embed(self, tokens_BT: jax.Array, positions: Positions) -> jax.Array:
-        x_BTD = self.embedding.rows(tokens_BT) if hasattr(self.embedding, "rows") else self.embedding[tokens_BT]
+        x_BTD = self.look_up(self.embedding, tokens_BT)
         return architecture("rotation").unrotated(self.config, x_BTD) if self.config.rotation else x_BTD
+
+    def look_up(self, table_VD: Any, tokens_BT: jax.Array) -> jax.Array:
+        return table_VD.rows(tokens_BT) if hasattr(table_VD, "rows") else table_VD[tokens_BT]
 
     def finish(self, x_BTD: jax.Array) -> jax.Array:
         return Sublayer(self.config, parent=None).rotated(self.final_norm(x_BTD)).astype(self.dtype)
@@ -307,10 +309,9 @@ class Transformer(nn.Module):
     def run_layer(self, params: Tree, layer: Layer, *inputs: Any, key: Any = None, mutable: Any = False) -> Any:
         """(x, positions, cache) to (x, cache, what was sown). The scan, LoRA, streaming and conversion all call it."""
         arithmetic = dict.fromkeys(projections(self.config), Arithmetic(self.dtype, self.config.activation_bits))
-        variables = {"params": with_entries(params, "arithmetic", arithmetic)}
-        rngs = {} if key is None else {"dropout": key}
+        params, rngs = with_entries(params, "arithmetic", arithmetic), {} if key is None else {"dropout": key}
         # Bound, as `apply` would switch off the caller's capture_intermediates.
-        block = Block(self.config, parent=None).bind(variables, rngs=rngs, mutable=mutable)
+        block = Block(self.config, parent=None).bind({"params": params}, rngs=rngs, mutable=mutable)
         x_BTD, cache = block(inputs[0], layer, *inputs[1:])
         return x_BTD, cache, {name: values for name, values in block.variables.items() if name != "params"}
 

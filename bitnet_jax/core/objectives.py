@@ -48,6 +48,7 @@ class Head:
     table_VD: Any
     logits_of: Callable[[jax.Array, Any], jax.Array]
     max_logits: int = 1 << 25
+    segment_sum: Callable[..., jax.Array] = jax.ops.segment_sum
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return self.logits_of(hidden, self.table_VD)
@@ -58,10 +59,9 @@ class Head:
 
     def weighted_sum(self, loss_of: Any, hidden_BTD: jax.Array, others: Any, weights_BT: Any) -> tuple[Any, Any]:
         """The same for any `loss_of(logits [B, T, V], others [B, T, ...])`. Only the sum has a gradient."""
-        rows, length = weights_BT.shape
+        (rows, length), whole = weights_BT.shape, (hidden_BTD, others, weights_BT)
         most = self.max_logits // (rows * self.table_VD.shape[0])
         count = next((n for n in range(1, length) if length % n == 0 and length // n <= most), length)
-        whole = hidden_BTD, others, weights_BT
         chunks = jax.tree.map(lambda x: x.reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1), whole)
         total, losses = self.sum_chunks(lambda x, w, own: loss_of(self.logits_of(x, w), own), self.table_VD, *chunks)
         return total, losses.swapaxes(0, 1).reshape(rows, length)
@@ -133,7 +133,7 @@ class PairObjective(Objective):
     def loss(self, hidden_BTD: jax.Array, head: Head, batch: Batch) -> tuple[jax.Array, Metrics]:
         weights_BT, sides_BT = batch.targets[1], batch.advantages[:, 1:]
         pair_BT = jnp.cumsum(sides_BT > batch.advantages[:, :-1], axis=1)  # A pair starts where -1 turns to 1.
-        by_pair = partial(jax.vmap(partial(jax.ops.segment_sum, num_segments=pair_BT.shape[1])), segment_ids=pair_BT)
+        by_pair = partial(jax.vmap(partial(head.segment_sum, num_segments=pair_BT.shape[1])), segment_ids=pair_BT)
         counts = by_pair(weights_BT)  # A pair's weights add up to 1. Most segments hold no pair.
 
         def loss_of(nll_BT: jax.Array) -> tuple[jax.Array, Metrics]:

@@ -72,8 +72,7 @@ def einsum32(subscripts: str, left: jax.Array, right: jax.Array, result: Any = j
 def ternary_matmul(x: jax.Array, kernel: Any, weights: Quantized | None = None, bits: int | None = 8) -> jax.Array:
     """`x @ kernel` with both sides quantized. `weights` is the kernel, already quantized. Frozen weights need none."""
     rounded_IO = (weights or Quantizer().rounded(kernel)).dequantize().astype(x.dtype)
-    if kernel is not None:
-        rounded_IO = straight_through(kernel, rounded_IO)
+    rounded_IO = rounded_IO if kernel is None else straight_through(kernel, rounded_IO)
     if bits:
         x = straight_through(x, quantize_activations(x, bits).dequantize().astype(x.dtype))
     return einsum32("...i,io->...o", x, rounded_IO).astype(x.dtype)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,7 @@ from bitnet_jax.migrations.configs import stamped_text
 from bitnet_jax.runs.checkpoints import restore, saved_names
 from bitnet_jax.runs.folder import RunFolder
 from bitnet_jax.runs.manifest import CheckpointFolder, DamagedCheckpointError
+from bitnet_jax.system.recall import recalled
 from bitnet_jax.weights.latent import from_latent
 from bitnet_jax.weights.stored import Adapters, BaseIdentity, MissingTensorError, Projection, StoredModel
 
@@ -37,7 +39,7 @@ def open_run(folder: RunFolder, checkpoint: str | int) -> StoredModel:
     model = Transformer(config.model, record.vocab_size or tokenizer.vocab_size)
     checkpoints = CheckpointFolder(folder.checkpoints)
     step = _find_step(checkpoints, checkpoint)
-    params = _restore_params(folder, step, partial(init_params, model))
+    params = _restore_params(folder, step, init_params, model)
     stored = from_params(str(folder.root), config, record.data_form, params, tokenizer)
     stamp = hashlib.sha256(stamped_text(stored.config, checkpoints.checksums(step)).encode()).hexdigest()
     conventions = conventions_from_json(record.conventions or {})
@@ -51,7 +53,7 @@ def open_adapted_run(
 ) -> StoredModel:
     config = _unedited_config(folder)
     step = _find_step(CheckpointFolder(folder.checkpoints), checkpoint)
-    params = _restore_params(folder, step, partial(init_adapters, config.model, config.lora))
+    params = _restore_params(folder, step, init_adapters, config.model, config.lora)
     record, adapters = folder.read_record(), Adapters(config.lora, params, identity)
     conventions = conventions_from_json(record.conventions or {})
     adapted = with_adapters(base, config, record.data_form, adapters, folder.read_tokenizer())
@@ -86,11 +88,16 @@ def _unedited_config(folder: RunFolder) -> Config:
     return config
 
 
-def _restore_params(folder: RunFolder, step: int, init: Callable[[jax.Array], Tree]) -> Tree:
+def _restore_params(folder: RunFolder, step: int, init: Callable[..., Tree], *settings: object) -> Tree:
     """Those that the checkpoint has. The model's code may have gained others since."""
+
+    def trace() -> bytes:
+        leaves = flatten_dict(jax.eval_shape(partial(init, *settings), jax.random.key(0)), sep=".")
+        return json.dumps({name: [leaf.shape, leaf.dtype.name] for name, leaf in leaves.items()}).encode()
+
     checkpoint = CheckpointFolder(folder.checkpoints).folder(step)
-    wanted, saved = flatten_dict(jax.eval_shape(init, jax.random.key(0)), sep="."), saved_names(checkpoint, "weights")
-    shapes = {name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in wanted.items() if name in saved}
+    wanted, saved = json.loads(recalled(f"{init.__name__} {settings}", trace)), saved_names(checkpoint, "weights")
+    shapes = {name: jax.ShapeDtypeStruct(*leaf) for name, leaf in wanted.items() if name in saved}
     if any(".quantizer." in name for name in set(wanted) ^ set(saved)):
         raise InputError(f"The quantizer has other parameters than {folder.root} was trained with. Undo its edit.")
     params = restore(checkpoint, weights=shapes)["weights"]

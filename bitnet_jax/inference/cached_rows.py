@@ -90,6 +90,9 @@ class CachedRows:
 
         return {row: logits(np.concatenate(own)) for row, own in by_row.items()}
 
+    def sample(self, sampler: Sampler, draw: float, logits_V: np.ndarray) -> int:
+        return self._decoder.sample(self._decoder.specialized(sampler), logits_V[None], np.float32([draw])).item()
+
     def write(
         self, rows: Sequence[list[int]], sampler: Sampler, burst: Burst, with_logprobs: bool = False
     ) -> list[Written]:
@@ -112,7 +115,7 @@ class CachedRows:
         steps = np.int32(min(burst.steps, CPU_BURST_BYTES // (self._weight_bytes * size) or 1))
         burst = burst._replace(draws_NB=burst.draws_NB[:, places], steps=steps)
         written, self._caches = self._decoder.write(
-            self._variables, last, sampler, burst, self._caches, is_seen_BV, with_logprobs=with_logprobs
+            self._variables, last, self._decoder.specialized(sampler), burst, self._caches, is_seen_BV, with_logprobs
         )
         written = jax.device_get(written)
         is_written_N = written.tokens[:, 0] != UNWRITTEN
@@ -135,7 +138,11 @@ class CachedRows:
             chunk = self._chunk(rows, starts, batch, length)
             for index in starts:
                 self._held[index] = []  # Stays so if Ctrl-C interrupts the call.
-            hidden_BTD, self._caches = self._decoder.read(self._variables, chunk, self._caches)
+            # A lone short chunk isn't worth a program of its own.
+            if (batch > 1 or length > SHORT_CHUNK) and all(wanted_from[index] >= len(rows[index]) for index in starts):
+                self._caches = self._decoder.prefill(self._variables, chunk, self._caches)
+            else:
+                hidden_BTD, self._caches = self._decoder.read(self._variables, chunk, self._caches)
             for index, start in starts.items():
                 self._held[index] = rows[index][: start + length]
             for place in np.flatnonzero(chunk.count_B):

@@ -11,10 +11,11 @@ import numpy as np
 
 from bitnet_jax.backends.attach import Accelerated
 from bitnet_jax.backends.choosing import Compute
+from bitnet_jax.backends.programs import program
 from bitnet_jax.backends.routes import empty_caches
 from bitnet_jax.config import ModelConfig
 from bitnet_jax.core.model import Positions, Tree, locate
-from bitnet_jax.inference.sampling import NOT_FINITE, Sampler
+from bitnet_jax.inference.sampling import NOT_FINITE, Sampler, choose_tokens
 
 LONGEST_BURST = 16
 UNWRITTEN = -2
@@ -70,13 +71,17 @@ class Decoder:
     def empty_caches(self, batch: int, slots: int) -> tuple[Any, ...]:
         return empty_caches(self.config, batch, slots, self.cache_dtype)
 
-    @partial(jax.jit, static_argnums=0, donate_argnames="caches")
+    @program
     def read(self, variables: Tree, chunk: Chunk, caches: Any) -> Any:
         """The last hidden states [B, T, D], and the caches with the chunk added."""
-        with self._exact_floats():
-            return self.model.apply(variables, chunk.tokens_BT, self._positions(chunk), caches, method="read")
+        return self.model.apply(variables, chunk.tokens_BT, self._positions(chunk), caches, method="read")
 
-    @partial(jax.jit, static_argnums=0, static_argnames="with_logprobs", donate_argnames="caches")
+    @program
+    def prefill(self, variables: Tree, chunk: Chunk, caches: Any) -> Any:
+        """Only the caches, so the compiler drops most of the last layer."""
+        return self.read(variables, chunk, caches)[1]
+
+    @partial(program, static=(0, 7), results=(Written,))
     def write(
         self,
         variables: Tree,
@@ -84,8 +89,8 @@ class Decoder:
         sampler: Sampler,
         burst: Burst,
         caches: Any,
-        is_seen_BV: jax.Array | None = None,
-        with_logprobs: bool = False,
+        is_seen_BV: jax.Array | None,
+        with_logprobs: bool,
     ) -> tuple[Written, Any]:
         """The tokens [N, B] that follow each row's `last`, or UNWRITTEN, and the caches with all but the newest."""
 
@@ -119,7 +124,7 @@ class Decoder:
         )
         return written, caches
 
-    @partial(jax.jit, static_argnums=(0, 7))
+    @partial(program, static=(0, 7), results=(Written,))
     def choose(
         self,
         variables: Tree,
@@ -134,9 +139,9 @@ class Decoder:
         logits_BV = self.logits(variables, hidden_B1D[:, 0])
         writable_BV = logits_BV[:, : self.writable_tokens]
         if is_seen_BV is None:
-            tokens_B = sampler.choose(writable_BV, draws_B)
+            tokens_B = self.sample(sampler, writable_BV, draws_B)
         else:
-            tokens_B = sampler.choose(sampler.penalized(writable_BV, is_seen_BV), draws_B)
+            tokens_B = self.sample(sampler, sampler.penalized(writable_BV, is_seen_BV), draws_B)
             is_seen_BV |= tokens_B[:, None] == jnp.arange(self.writable_tokens)
         tokens_B1, start_B = tokens_B[:, None], chunk.start_B + chunk.count_B
         document_start_B1 = jnp.where(tokens_B1 == self.model.eos_id, start_B[:, None], chunk.document_start_BT)
@@ -144,36 +149,36 @@ class Decoder:
         written = Written(tokens_B, _logprobs(logits_BV, tokens_B) if with_logprobs else None)
         return chunk, is_seen_BV, written
 
+    @program
+    def sample(self, sampler: Sampler, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
+        return choose_tokens(self.compute.native, sampler, logits_BV, draws_B)
+
+    def specialized(self, sampler: Sampler) -> Sampler:
+        """The native kernel branches by itself, so one program serves all its options."""
+        return sampler if self.compute.native else sampler.specialized()
+
     @partial(jax.jit, static_argnums=0, donate_argnames="caches")
     def copy_row(self, source: int, target: int, caches: Any) -> Any:
         return jax.tree.map(lambda array: array.at[target].set(array[source]), caches)
 
-    @partial(jax.jit, static_argnums=0)
+    @program
     def likelihoods(self, variables: Tree, hidden_TD: jax.Array, targets_T: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability, and whether it is the likeliest token."""
         logits_TV = self.logits(variables, hidden_TD)
         return _logprobs(logits_TV, targets_T), logits_TV.argmax(-1) == targets_T
 
-    @partial(jax.jit, static_argnums=0)
+    @program
     def logits(self, variables: Tree, hidden: jax.Array) -> jax.Array:
-        with self._exact_floats():
-            return self.model.bind(variables).head().logits(hidden)
+        return self.model.bind(variables).head().logits(hidden)
 
-    @partial(jax.jit, static_argnums=0)
+    @program
     def losses(self, variables: Tree, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
-        with self._exact_floats():
-            return (
-                self.model.bind(variables).head().cross_entropy(hidden_BTD, targets_BT, jnp.ones(targets_BT.shape))[1]
-            )
+        return self.model.bind(variables).head().cross_entropy(hidden_BTD, targets_BT, jnp.ones(targets_BT.shape))[1]
 
     def _positions(self, chunk: Chunk) -> Positions:
         index_BT = chunk.start_B[:, None] + jnp.arange(chunk.tokens_BT.shape[1])
         positions = locate(self.config, chunk.document_start_BT, index_BT)
         return positions.replace(count_B=chunk.count_B, cache_row_B=chunk.cache_row_B)
-
-    def _exact_floats(self) -> Any:
-        """Accelerators round float32 operands unless told not to."""
-        return jax.default_matmul_precision("highest" if self.compute.precision == "float32" else "default")
 
 
 def _logprobs(logits_BV: jax.Array, tokens_B: jax.Array) -> jax.Array:

@@ -5,17 +5,12 @@ So the model chooses how the prompt's end is tokenized: as it stands, or with a 
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from bitnet_jax.inference.sampling import Sampler
-
 MOST_TOKENS_REPLACED = 8
-
-_choose = jax.jit(Sampler.choose)
 
 
 class Ending(NamedTuple):
@@ -50,7 +45,7 @@ class Healer:
         return found
 
     def choose(
-        self, prompt: list[int], endings: list[Ending], logits_TV: np.ndarray, sampler: Sampler, draw: float
+        self, prompt: list[int], endings: list[Ending], logits_TV: np.ndarray, sample: Callable[[np.ndarray], int]
     ) -> Healed | None:
         """Samples an ending by its probability. None is the prompt's own.
 
@@ -67,7 +62,7 @@ class Healer:
             scores_V[ending.tokens] = np.maximum(scores, scores_V[ending.tokens])
             ending_of |= dict.fromkeys(np.compress(is_better, ending.tokens).tolist(), ending)
         scores_V[prompt[-1]] = own_path[-1]
-        token = int(_choose(sampler, scores_V[None], np.float32([draw]))[0])
+        token = sample(scores_V)
         if token == prompt[-1] or token not in ending_of:
             return None
         kept, _, covered_bytes = ending_of[token]

@@ -13,7 +13,17 @@ from bitnet_jax.backends import routes
 from bitnet_jax.backends.attach import attach
 from bitnet_jax.backends.choosing import choose_for_inference
 from bitnet_jax.backends.grid import Grid
-from bitnet_jax.backends.packed import Dense, Packed, PackedTable, fits_two_bits, narrowed, pack, per_matrix
+from bitnet_jax.backends.kernels.library import AVX512_VARIANTS
+from bitnet_jax.backends.packed import (
+    Dense,
+    Packed,
+    PackedTable,
+    fits_two_bits,
+    narrowed,
+    pack,
+    pack_base_3,
+    per_matrix,
+)
 from bitnet_jax.backends.tensors import projection_weights
 from bitnet_jax.config import ModelConfig, StreamingConfig
 from bitnet_jax.core.model import Tree, with_entries
@@ -33,6 +43,8 @@ from bitnet_jax.weights.latent import effective_weights
 from bitnet_jax.weights.stored import Projection, block_params, outer_params, packed_table, row_ranges
 
 STORAGE_TYPES = ("auto", "int8", "bfloat16", "float32")
+BASE_3_WEIGHTS = 1 << 28
+"""A smaller model is read mostly from the CPU's caches, where unpacking base 3 costs more than its bytes save."""
 
 
 def load(
@@ -82,6 +94,7 @@ def pack_model(
     kv_cache: str = "auto",
     head: str = "auto",
     streaming: StreamingConfig | None = None,
+    repeatable: bool = False,
 ) -> LanguageModel:
     config = stored.config
     if not streaming:
@@ -91,7 +104,9 @@ def pack_model(
         rounded = "int8" if precision == "auto" and config.weights == "ternary" else float_type
         head = "packed" if stored.table_group else rounded
 
-    ready = partial(_ready, config=config, float_type=float_type)
+    compute, tokenizer = choose_for_inference(precision, device, repeatable), stored.tokenizer
+    in_base_3 = compute.native in AVX512_VARIANTS and projection_weights(config) >= BASE_3_WEIGHTS
+    ready = partial(_ready, config=config, float_type=float_type, in_base_3=in_base_3)
 
     def layer(index: int) -> Tree:
         params = block_params(
@@ -113,7 +128,6 @@ def pack_model(
         weights: Tree = _streamed(stored, outer, streaming, device)
     else:
         weights = {"params": outer | {"blocks": tuple(map(layer, range(config.layers)))}}
-    compute, tokenizer = choose_for_inference(precision, device), stored.tokenizer
     model = attach(config, stored.vocab_size, compute, eos_id=_opening_id(stored))
     decoder = (StreamedDecoder if streaming else Decoder)(
         model, float_type if kv_cache == "auto" else kv_cache, tokenizer.vocab_size, device.platform == "cpu"
@@ -146,8 +160,10 @@ def _opening_id(stored: StoredModel) -> int:
     return -1 if token is None else token
 
 
-def _ready(projection: Projection, config: ModelConfig, float_type: str) -> Packed | Quantized | Dense:
+def _ready(projection: Projection, config: ModelConfig, float_type: str, in_base_3: bool) -> Packed | Quantized | Dense:
     ternary = projection.ternary
+    if ternary is not None and in_base_3 and ternary.groups == 1 and Grid.of(ternary.codes).within(Grid(-1, 1)):
+        return per_matrix(pack_base_3, ternary)
     if ternary is not None and fits_two_bits(Grid.of(ternary.codes)):
         words, scale = per_matrix(pack, ternary)
         if ternary.groups > 1 and float_type != "float32":

@@ -1,4 +1,4 @@
-"""Choosing the next token, on the device. The settings are values, so changing one compiles nothing."""
+"""Choosing the next token, on the device, without a sort."""
 
 import sys
 from contextlib import suppress
@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitnet_jax.backends import native
+from bitnet_jax.backends.checking import agrees, draw
 from bitnet_jax.config.fields import brief, convert
 from bitnet_jax.errors import InputError
 
@@ -15,8 +17,6 @@ NOT_FINITE = -1
 """Chosen in place of a token where a logit is NaN or infinite."""
 _EVERY_TOKEN = np.iinfo(np.int32).max
 _CHUNK_TOKENS = 256
-_SELECTED_TOKENS = 256
-"""A top-k up to this is found by selection. A larger one sorts the vocabulary."""
 _HOTTEST = float(np.finfo(np.float32).max)
 
 
@@ -70,58 +70,69 @@ class Sampler(NamedTuple):
         factor = jnp.where(logits_BV > 0, 1 / self.repetition_penalty, self.repetition_penalty)
         return jnp.where(is_seen_BV, logits_BV * factor, logits_BV)
 
+    def specialized(self) -> "Sampler":
+        """With None for each stage that is off. XLA would run it anyway, and a GPU waits for the host at a branch."""
+        if self.temperature == 0:
+            return Sampler(None, None, None, None, self.repetition_penalty)
+        top_k, top_p = None if self.top_k == _EVERY_TOKEN else self.top_k, None if self.top_p == 1 else self.top_p
+        return self._replace(top_k=top_k, top_p=top_p)
+
     def choose(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
         """Temperature, top-k, top-p over what is left, and min-p. The draws are uniform between 0 and 1."""
-        vocabulary = logits_BV.shape[1]
-        ways = [
-            lambda: logits_BV.argmax(-1),
-            lambda: self._pick(self._odds(logits_BV), draws_B),
-            lambda: self._from_nucleus(logits_BV, draws_B),
-            lambda: self._among_likeliest(logits_BV, draws_B, min(_SELECTED_TOKENS, vocabulary)),
-            lambda: self._among_likeliest(logits_BV, draws_B, vocabulary),
-        ]
-        way = jnp.where(self.top_k < vocabulary, 3 + (self.top_k > _SELECTED_TOKENS), 1 + (self.top_p < 1))
-        tokens_B = jax.lax.switch(jnp.where(self.temperature == 0, 0, way), ways)
+        tokens_B = logits_BV.argmax(-1)
+        if self.temperature is not None:
+            odds_BV = jnp.exp((logits_BV - logits_BV.max(-1, keepdims=True)) / self.temperature)  # At most 1.
+            if self.top_k is not None:
+                odds_BV *= _are_likeliest(logits_BV, jnp.ones_like(odds_BV), jnp.float32(self.top_k))
+            if self.top_p is not None:
+                goal_B1 = jnp.where(self.top_p < 1, self.top_p * odds_BV.sum(-1, keepdims=True), jnp.inf)
+                odds_BV *= _are_likeliest(logits_BV, odds_BV, jnp.maximum(goal_B1, 1))
+            tokens_B = jnp.where(self.temperature == 0, tokens_B, _drawn(odds_BV * (odds_BV >= self.min_p), draws_B))
         return jnp.where(jnp.isfinite(logits_BV).all(-1), tokens_B, NOT_FINITE)
 
-    def _odds(self, logits_BV: jax.Array) -> jax.Array:
-        """The likeliest token's are 1."""
-        return jnp.exp((logits_BV - logits_BV.max(-1, keepdims=True)) / self.temperature)
 
-    def _pick(self, odds_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
-        return _drawn(odds_BV * (odds_BV >= self.min_p), draws_B)[0]
+def choose_tokens(variant: str | None, sampler: Sampler, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
+    """On a build of the native kernels, where that agrees with `Sampler.choose`."""
+    if variant is None:
+        return sampler.choose(logits_BV, draws_B)
 
-    def _among_likeliest(self, logits_BV: jax.Array, draws_B: jax.Array, count: int) -> jax.Array:
-        logits_BK, tokens_BK = jax.lax.top_k(logits_BV, count)
-        odds_BK = self._odds(logits_BK) * (jnp.arange(count) < self.top_k)
-        sums_BK = jnp.cumsum(odds_BK, axis=-1)
-        odds_BK *= sums_BK - odds_BK < self.top_p * sums_BK[:, -1:]
-        return jnp.take_along_axis(tokens_BK, self._pick(odds_BK, draws_B)[:, None], -1)[:, 0]
+    def kernel(sampler: Sampler, *arrays: jax.Array) -> jax.Array:
+        return native.choose_tokens(variant, *arrays, *sampler[:4])
 
-    def _from_nucleus(self, logits_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
-        """Rejection sampling. A token outside the nucleus rules out all that rank below it, so rounds are few."""
-        odds_BV, rows_B = self._odds(logits_BV), jnp.arange(len(logits_BV))
-        first_B, total_B = _drawn(odds_BV, draws_B)
-        keys_B = jax.vmap(jax.random.key)(jax.lax.bitcast_convert_type(jnp.float32(draws_B), jnp.uint32))
+    def on_probe(function: Any) -> Any:
+        return lambda samplers, *arrays: jax.lax.map(lambda each: function(each, *arrays), samplers)
 
-        def redraw(state: Any) -> Any:
-            tokens_B, _, attempt = state
-            own_B1, is_earlier_BV = (
-                logits_BV[rows_B, tokens_B][:, None],
-                jnp.arange(odds_BV.shape[1]) < tokens_B[:, None],
-            )
-            ranks_higher_BV = (logits_BV > own_B1) | ((logits_BV == own_B1) & is_earlier_BV)
-            fresh_B = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, attempt)))(keys_B)
-            others_B, higher_B = _drawn(jnp.where(ranks_higher_BV, odds_BV, 0), fresh_B)
-            is_outside_B = (higher_B >= self.top_p * total_B) | (odds_BV[rows_B, tokens_B] < self.min_p)
-            is_outside_B &= higher_B > 0
-            return jnp.where(is_outside_B, others_B, tokens_B), is_outside_B.any(), attempt + 1
-
-        return jax.lax.while_loop(lambda state: state[1], redraw, (first_B, True, 0))[0]
+    probes = Sampler.of(0), Sampler.of(0.7), Sampler.of(2, 9), Sampler.of(1, 30, 0.8), Sampler.of(3, min_p=0.2)
+    probe = Sampler(*map(np.stack, zip(*probes, strict=True))), 3 * draw(32, 40), np.float32(np.arange(0.5, 32) / 32)
+    is_right = agrees(variant, "the sampler", on_probe(kernel), on_probe(Sampler.choose), *probe)
+    return (kernel if is_right else Sampler.choose)(sampler, logits_BV, draws_B)
 
 
-def _drawn(odds_BV: jax.Array, draws_B: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The tokens, and the sums of the odds. It finds a chunk and then a token in it: a whole cumulative sum is slow."""
+def _are_likeliest(logits_BV: jax.Array, weights_BV: jax.Array, goal: jax.Array) -> jax.Array:
+    """The tokens that a stable sort would take until their weights reach `goal`.
+
+    The last one's logit is found two bits at a time, in a loop of fixed length, so a GPU never waits for the host.
+    """
+    bits_BV = jax.lax.bitcast_convert_type(jnp.where(logits_BV == 0, 0, jnp.float32(logits_BV)), jnp.uint32)
+    keys_BV = jnp.where(logits_BV < 0, ~bits_BV, bits_BV | np.uint32(1 << 31))  # Ordered as the floats are.
+
+    def weight_of(chosen_BV: jax.Array) -> jax.Array:
+        return jnp.where(chosen_BV, weights_BV, 0).sum(-1, keepdims=True)
+
+    def settle(last_B1: jax.Array, unit: jax.Array) -> tuple[jax.Array, None]:
+        reached = (weight_of(keys_BV >= last_B1 + digit * unit) >= goal for digit in (1, 2, 3))
+        return last_B1 + unit * sum(map(jnp.uint32, reached)), None
+
+    last_B1, _ = jax.lax.scan(
+        settle, jnp.zeros_like(keys_BV[:, :1]), jnp.asarray(4 ** np.arange(16, dtype=np.uint32)[::-1])
+    )
+    is_above_BV, is_tied_BV = keys_BV > last_B1, keys_BV == last_B1
+    earlier_ties_BV = jnp.cumsum(is_tied_BV, axis=-1) - 1
+    return is_above_BV | is_tied_BV & (weight_of(is_above_BV) + earlier_ties_BV * weights_BV < goal)
+
+
+def _drawn(odds_BV: jax.Array, draws_B: jax.Array) -> jax.Array:
+    """It finds a chunk and then a token in it, as a whole cumulative sum is slow."""
 
     def search(odds_BN: jax.Array, goal_B: jax.Array) -> tuple[jax.Array, jax.Array]:
         sums_BN = jnp.cumsum(odds_BN, axis=-1)
@@ -133,4 +144,4 @@ def _drawn(odds_BV: jax.Array, draws_B: jax.Array) -> tuple[jax.Array, jax.Array
     rows_B, padding = jnp.arange(len(odds_BV)), -odds_BV.shape[1] % _CHUNK_TOKENS
     odds_BCN = jnp.pad(odds_BV, ((0, 0), (0, padding))).reshape(len(odds_BV), -1, _CHUNK_TOKENS)
     chunk_B, rest_B = search(totals_BC := odds_BCN.sum(-1), draws_B * totals_BC.sum(-1))
-    return chunk_B * _CHUNK_TOKENS + search(odds_BCN[rows_B, chunk_B], rest_B)[0], totals_BC.sum(-1)
+    return chunk_B * _CHUNK_TOKENS + search(odds_BCN[rows_B, chunk_B], rest_B)[0]

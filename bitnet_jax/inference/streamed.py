@@ -30,7 +30,7 @@ class StreamedDecoder(Decoder):
         """A list, updated in place, so that it stays whole if a read fails between two layers."""
         return list(super().empty_caches(batch, slots))
 
-    def read(self, variables: StreamedWeights, chunk: Chunk, caches: Any) -> Any:  # type: ignore[override]
+    def read(self, variables: StreamedWeights, chunk: Chunk, caches: Any) -> Any:
         x_BTD, positions = self._embed(variables, chunk)
         with closing(variables.layers.visit(range(self.config.layers))) as visits:
             for index, weights in visits:
@@ -41,7 +41,10 @@ class StreamedDecoder(Decoder):
                 jax.block_until_ready((x_BTD, caches[index]))
         return self._finish(variables, x_BTD), caches
 
-    def write(  # type: ignore[override]
+    def prefill(self, variables: StreamedWeights, chunk: Chunk, caches: Any) -> Any:
+        return self.read(variables, chunk, caches)[1]
+
+    def write(
         self,
         variables: StreamedWeights,
         last: Chunk,
@@ -63,7 +66,7 @@ class StreamedDecoder(Decoder):
 
     @partial(jax.jit, static_argnums=0, donate_argnames="cache")
     def _layer(self, params: Tree, layer: Layer, x_BTD: jax.Array, positions: Positions, cache: Any) -> Any:
-        with self._exact_floats():
+        with self.compute.exact_floats():
             return self.model.run_layer(widened(params), layer, x_BTD, positions, cache)[:2]
 
     @partial(jax.jit, static_argnums=0)

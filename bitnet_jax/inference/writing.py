@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -90,7 +91,8 @@ class Writing:
             inputs[place], wanted_from[place] = opening + row.window[:-1], len(opening) + row.endings[0].kept - 1
         logits, healed = reader.logits_from(inputs, wanted_from) if new else {}, []
         for place, row in new.items():
-            ending = self.healer.choose(row.window, row.endings, logits[place], self.sampler, row.healing_draw())
+            sample = partial(reader.sample, self.sampler, row.healing_draw())
+            ending = self.healer.choose(row.window, row.endings, logits[place], sample)
             row.endings = []
             healed += [(row, ending)] if ending else []
         return healed

@@ -27,6 +27,7 @@ _KINDS = {
     "digests": rf"{_TOKENS}/digests",
     "compiled": r"xla-[0-9a-f]{12}",
     "verdicts": r"verdicts-v\d+",
+    "traces": r"traces-v\d+",
     "layers": r"layers-[0-9a-f]{16}",
     "leftover": rf"({_TOKENS}/)?\.pruned-[0-9a-f]{{32}}",
 }
@@ -96,6 +97,8 @@ def _purpose(kind: str, path: Path) -> str:
         return f"{len(list(path.glob('*-cache')))} programs for one kind of CPU"
     if kind == "verdicts":
         return "the results of checking the kernels against the Python"
+    if kind == "traces":
+        return "traced programs, for a quick start of generate, chat and eval"
     if kind == "layers":
         return f"{len(list(path.glob('layer-*.bin')))} layers of a streamed base"
     return "the checksums of large sources" if kind == "digests" else "what an interrupted prune left"

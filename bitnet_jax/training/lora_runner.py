@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from bitnet_jax.backends.packed import FrozenTable
 from bitnet_jax.backends.placement import BATCH_AXES
+from bitnet_jax.backends.programs import jit as jit_on
 from bitnet_jax.backends.tensors import one_of_each_kind
 from bitnet_jax.core.model import Tree, layer_at
 from bitnet_jax.core.objectives import Batch
@@ -77,7 +78,7 @@ class CompiledPasses(NamedTuple):
 def compile_passes(plan: TrainingPlan, tables: Tree | None = None, layout: LayerLayout | None = None) -> CompiledPasses:
     """Compiles the large programs now, so that no step's time includes it. Floats of unknown type count as float32."""
     config, model, placement, state = plan.config, plan.model, plan.placement, plan.abstract_state
-    jit = partial(jax.jit, compiler_options=plan.compiler_options)
+    jit = partial(jit_on, plan.compute)
     passes = LayerwisePasses(model, partial(attached, config.lora), plan.objective, jit, plan.untrained_end)
 
     def like(shape: tuple[int, ...], dtype: Any = jnp.float32, axes: Any = ()) -> Any:

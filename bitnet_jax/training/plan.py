@@ -12,9 +12,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from bitnet_jax.backends import routes
+from bitnet_jax.backends import programs, routes
 from bitnet_jax.backends.attach import Accelerated, attach
-from bitnet_jax.backends.choosing import Compute, choose_for_run, compiler_options
+from bitnet_jax.backends.choosing import Compute, choose_for_run
 from bitnet_jax.backends.grid import check_quantization
 from bitnet_jax.backends.placement import BATCH_AXES, Placement, make_mesh
 from bitnet_jax.backends.tensors import init_params
@@ -197,7 +197,7 @@ class TrainingPlan:
     def traced_step(self) -> Any:
         routes.check_training(self.config.model)
         shardings, teacher = (self.state_shardings, self.placement.sharding()), self.abstract_teacher
-        jitted = jax.jit(self.step.train_step, out_shardings=shardings, donate_argnums=0)
+        jitted = programs.jit(self.compute, self.step.train_step, out_shardings=shardings, donate_argnums=0)
         return jitted.trace(self.abstract_state, self.abstract_batch, *([teacher.params] if teacher else []))
 
     def teacher_arguments(self) -> list[Tree]:
@@ -211,11 +211,7 @@ class TrainingPlan:
     def timed_compile(self) -> tuple[jax.stages.Compiled, float]:
         """With the seconds that tracing and compiling took."""
         start = time.perf_counter()
-        return self.traced_step.lower().compile(self.compiler_options), time.perf_counter() - start
-
-    @property
-    def compiler_options(self) -> dict[str, Any] | None:
-        return compiler_options(self.config, self.mesh.devices.flat[0])
+        return self.traced_step.lower().compile(), time.perf_counter() - start
 
     @property
     def state_shardings(self) -> TrainState:

@@ -1,11 +1,11 @@
 """What the loop calls to take a step and to score a text: one jitted step, or LoRA's passes over a frozen base."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import jax
 
 from bitnet_jax.backends.attach import Accelerated
+from bitnet_jax.backends.programs import program
 from bitnet_jax.core.model import Tree, with_entries
 from bitnet_jax.core.objectives import Batch
 from bitnet_jax.core.step import StepMetrics, TrainState
@@ -42,7 +42,7 @@ class WholeModelRunner:
 Runner = WholeModelRunner | AdapterRunner
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def _token_nll(model: Accelerated, variables: Tree, batch: Batch) -> jax.Array:
     hidden_BTD, head = model.bind(variables).features(*batch.inputs)
     return model.placement.everywhere(head.cross_entropy(hidden_BTD, *batch.targets)[1])

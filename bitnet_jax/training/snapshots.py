@@ -62,7 +62,9 @@ class Snapshots:
         stored = dataclasses.replace(stored, conventions=self.corpus.conventions)
         precision = "float32" if as_trained and self.plan.compute.precision == "float32" else "auto"
         head = "bfloat16" if as_trained and precision == "auto" and not stored.table_group else "auto"
-        model = pack_model(stored, self.plan.mesh.local_devices[0], precision, head=head)
+        model = pack_model(
+            stored, self.plan.mesh.local_devices[0], precision, head=head, repeatable=self.plan.compute.repeatable
+        )
         return model.without_sampling_defaults() if as_trained else model
 
     @functools.cached_property

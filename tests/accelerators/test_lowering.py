@@ -9,15 +9,21 @@ from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax._src import compiler
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
+import bitnet_jax
 from bitnet_jax import InputError, load_config
-from bitnet_jax.backends import choosing, flash
+from bitnet_jax.backends import choosing, flash, segments
 from bitnet_jax.backends.choosing import Compute
 from bitnet_jax.config import ModelConfig
+from bitnet_jax.inference import loading
+from bitnet_jax.inference.sampling import Sampler
 from bitnet_jax.training.lora_runner import compile_passes
 from bitnet_jax.training.plan import TrainingPlan
+from bitnet_jax.training.startup import planning
 from experiments import compile_gpu
 from tests.support import ROOT
 
@@ -101,6 +107,69 @@ def test_a_decoding_step_unpacks_no_matrix_and_returns_only_ids_and_caches():
     assert (tokens.shape, tokens.dtype, logprobs, len(caches)) == ((16, 1), jnp.int32, None, 2)
     shapes = set(re.findall(r"tensor<(\d+x\d+)x\w+>", for_cuda(traced)))
     assert "128256x2560" in shapes and not shapes & {"2560x2560", "2560x640", "2560x6912", "6912x2560", "2560x13824"}
+
+
+def tiny_plan(compute, *overrides):
+    settings = ["model.layers=1", "model.width=32", "model.ffn=64", "model.context=24", "mesh.data=1", *overrides]
+    return dataclasses.replace(
+        TrainingPlan.planned(load_config("quickstart", settings), jax.devices()), compute=compute
+    )
+
+
+@pytest.mark.parametrize("overrides", [[], ["train.objective=dpo", "model.init_from=random:layers=1"]], ids=str)
+def test_a_repeatable_step_has_no_scatter(overrides):
+    compute = Compute("bfloat16", "fused", unroll=True)
+    assert "stablehlo.scatter" in for_cuda(tiny_plan(compute, *overrides).traced_step)
+    assert "scatter" not in str(tiny_plan(dataclasses.replace(compute, repeatable=True), *overrides).traced_step.jaxpr)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_embeddings_gradient_by_sorting_is_the_scatters(seed):
+    rng = np.random.default_rng(seed)
+    tokens, d_rows = rng.zipf(1.5, (2, 101)) % 37 + seed, np.float32(rng.integers(-99, 99, (2, 101, 5)))
+    np.add.at(expected := np.zeros((40, 5)), tokens, d_rows)
+    gradient = jax.jit(jax.grad(lambda table: (segments.look_up(table, tokens) * d_rows).sum()))
+    np.testing.assert_array_equal(gradient(jnp.zeros((40, 5))), expected)
+    sums, pull_back = jax.vjp(jax.jit(lambda x: segments.segment_sum(x, tokens.ravel(), 40)), d_rows[..., 0].ravel())
+    np.testing.assert_array_equal(sums, expected[:, 0])
+    np.testing.assert_array_equal(pull_back(np.arange(40, dtype=np.float32))[0], tokens.ravel())
+
+
+def test_float32_is_not_rounded_on_an_accelerator():
+    products = re.findall(r"dot_general.*", for_cuda(tiny_plan(Compute("float32", "fused")).traced_step))
+    assert products and all("HIGHEST" in line for line in products)
+
+
+def test_every_program_of_a_repeatable_run_is_compiled_so(tiny, monkeypatch):
+    """The CPU's compiler takes the GPU's options, and ignores them."""
+    seen, real, choose = {}, compiler.compile_or_get_cached, planning.choose_for_run
+
+    def record(backend, module, *rest, **more):
+        [options] = (each for each in rest if hasattr(each, "env_option_overrides"))
+        name = module.operation.attributes["sym_name"].value.removeprefix("jit_")
+        seen[name] = dict(options.env_option_overrides).get("xla_gpu_deterministic_ops")
+        return real(backend, module, *rest, **more)
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", record)
+    monkeypatch.setattr(planning, "choose_for_run", lambda *each: dataclasses.replace(choose(*each), repeatable=True))
+    monkeypatch.setattr(loading, "choose_for_inference", lambda _, __, repeatable: Compute(repeatable=repeatable))
+    bitnet_jax.train(tiny("train.steps=2", "run.sample_tokens=2", "train.statistics_every=1"))
+    assert all(seen[name] for name in ("train_step", "_token_nll", "measure", "write"))
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 5, "top_p": 0.5}], ids=str)
+def test_an_accelerators_sampler_has_no_branch_no_open_loop_and_no_sort(options):
+    text = str(jax.make_jaxpr(Sampler.choose)(Sampler.of(**options).specialized(), jnp.ones((2, 300)), jnp.ones(2)))
+    assert not re.search(r"\b(cond|while|sort)\[", text) and text.count("scan[") == 2 * ("top_k" in options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "matmul"),
+    [("TPU v4", "fake"), ("TPU v5 lite", "int8"), ("TPU v5", "int8"), ("TPU v6 lite", "int8"), ("TPU7x", "fake")],
+)
+def test_only_the_tpus_that_multiply_int8_get_it(kind, matmul):
+    setting = choosing.Setting([SimpleNamespace(platform="tpu", device_kind=kind)])
+    assert choosing.choose_compute(ModelConfig(attention="dense"), "auto", setting).matmul == matmul
 
 
 @pytest.mark.parametrize(

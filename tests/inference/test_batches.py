@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -34,13 +35,14 @@ def plain():
 
 @pytest.fixture
 def tokens_read(monkeypatch):
-    counts, read = [], Decoder.read
+    counts = []
 
-    def counting(self, variables, chunk, caches):
+    def counting(self, variables, chunk, caches, read):
         counts.extend([chunk.count_B.sum()] if isinstance(chunk.count_B, np.ndarray) else [])
         return read(self, variables, chunk, caches)
 
-    monkeypatch.setattr(Decoder, "read", counting)
+    for name in ("read", "prefill"):
+        monkeypatch.setattr(Decoder, name, functools.partialmethod(counting, read=getattr(Decoder, name)))
     return counts
 
 

@@ -16,7 +16,7 @@ from bitnet_jax.core.model import Transformer, projections
 from bitnet_jax.data.rendering.conventions import Conventions
 from bitnet_jax.data.tokenizers.simple import ByteTokenizer
 from bitnet_jax.formats.run_folder import from_params
-from bitnet_jax.inference import Chat
+from bitnet_jax.inference import Chat, loading
 from bitnet_jax.inference.cached_rows import CachedRows
 from bitnet_jax.inference.decoder import Decoder, Written
 from bitnet_jax.inference.loading import pack_model
@@ -92,10 +92,10 @@ def test_a_batch_writes_what_each_prompt_would_alone():
 def test_new_prompt_lengths_compile_nothing():
     model, _ = random_model(dataclasses.replace(SHAPE, context=300))
     model.generate_ids([1] * 140, 3, stop_at_eos=False)
-    compiled = (Decoder.read._cache_size(), Decoder.write._cache_size())
+    compiled = (Decoder.read.jitted._cache_size(), Decoder.write.jitted._cache_size())
     for length in (1, 2, 17, 50, 99, 250):
         model.generate_ids([1] * length, 5, temperature=length / 100, top_k=length)
-    assert (Decoder.read._cache_size(), Decoder.write._cache_size()) == compiled
+    assert (Decoder.read.jitted._cache_size(), Decoder.write.jitted._cache_size()) == compiled
 
 
 def dictate(monkeypatch, model, text):
@@ -276,3 +276,19 @@ def test_sampling_frequencies(sampler, expected):
 def test_wrong_arguments_are_explained(model, call, message):
     with pytest.raises(InputError, match=message):
         call(model)
+
+
+@pytest.mark.parametrize("changes", [{}, {"per_channel": True}, {"experts": 3}, {"activation_bits": None}], ids=str)
+def test_a_large_model_is_held_in_base_3_with_the_same_logits(monkeypatch, changes):
+    config, ids = dataclasses.replace(SHAPE, context=64, **changes), np.arange(40)
+    two_bits, _ = random_model(config)
+    monkeypatch.setattr(loading, "BASE_3_WEIGHTS", 0)
+    monkeypatch.setattr(loading, "AVX512_VARIANTS", [two_bits.decoder.compute.native])
+    base_3, _ = random_model(config)
+    kinds = [type(each.weights["params"]["blocks"][0]["up"]["rounded"]).__name__ for each in (two_bits, base_3)]
+    assert kinds == ["Packed", "Base3"]
+    np.testing.assert_allclose(base_3.logits(ids), two_bits.logits(ids), atol=1e-5)
+    through_flax = (
+        jax.jit(module.apply)(variables, ids[None]) for module, variables in (two_bits.as_flax(), base_3.as_flax())
+    )
+    np.testing.assert_array_equal(*through_flax)

@@ -40,6 +40,8 @@ int main(int, char** arguments) {
       {"ternarize", bitnet_ternarize},
       {"sum_of_squares", bitnet_sum_of_squares},
       {"adamw", bitnet_adamw},
+      {"muon", bitnet_muon},
+      {"choose_tokens", bitnet_choose_tokens},
       {"orthogonalize", bitnet_orthogonalize},
       {"packed_projection", bitnet_packed_projection},
       {"packed_projection_backward", bitnet_packed_projection_backward},

@@ -8,7 +8,7 @@ import pytest
 from bitnet_jax.backends import packed
 from bitnet_jax.backends.int8 import integer_matmul
 from bitnet_jax.backends.native import Fusion, dense_matmul, no_gain, packed_table_matmul, project_packed
-from bitnet_jax.backends.packed import Dense, Packed, pack
+from bitnet_jax.backends.packed import Dense, Packed, pack, pack_base_3
 from bitnet_jax.core.quant import Quantized, ternary_matmul
 from tests import reference
 from tests.reference import relative_error
@@ -39,8 +39,30 @@ def test_packing_takes_two_bits_and_loses_nothing(seed):
 
 
 @each_variant
+def test_base_3_holds_every_run_of_ten_digits_at_five_to_a_byte(variant):
+    digits = np.int8(np.arange(3**10) // 3 ** np.arange(10)[:, None] % 3 - 1)
+    codes = np.concatenate([digits.reshape(5, 2, -1), digits.reshape(5, 2, -1)[..., ::-1]], axis=1).reshape(20, -1)
+    weights = pack_base_3(Quantized(codes, np.float32(1)))
+    assert weights.words.nbytes * 5 == 20 * (3**10 + -(3**10) % 32)
+    np.testing.assert_array_equal(weights.unpack(20).codes, codes)
+    [found] = project_packed(Fusion(variant, 0), [127 * np.eye(20, dtype=np.float32)], no_gain(), [weights])
+    np.testing.assert_array_equal(found, 127.0 * codes)
+
+
+@each_variant
+@pytest.mark.parametrize(("tokens", "width"), [(1, 64), (2, 576), (7, 2560), (70, 128), (3, 50)])
+def test_an_int8_head_keeps_sixteen_bits_of_its_input(variant, tokens, width):
+    rng = np.random.default_rng(tokens)
+    x, codes = np.float32(rng.normal(size=(tokens, width))), rng.integers(-128, 128, (301, width), np.int8)
+    x[0], codes[0], scales = -1, -128, np.float32(rng.uniform(1, 2, 301))
+    errors = dense_matmul(variant, x, Dense(codes, scales), bits=16) - np.float64(x) @ codes.T * scales
+    assert (abs(errors) < 2e-4 * np.linalg.norm(codes * scales[:, None], axis=1)).all()
+
+
+@each_variant
+@pytest.mark.parametrize("pack", [pack, pack_base_3])
 @pytest.mark.parametrize(("tokens", "width", "outputs"), PACKED_SHAPES)
-def test_packed_sums_equal_the_twins(variant, tokens, width, outputs):
+def test_packed_sums_equal_the_twins(variant, tokens, width, outputs, pack):
     rng = np.random.default_rng(0)
     x = np.float32(rng.integers(-127, 128, (tokens, width)))
     x[0], x[:, 0] = -127, 127  # A peak of 127 makes each token's scale 1.

@@ -12,6 +12,7 @@ import pytest
 
 from bitnet_jax.backends import kernels, native
 from bitnet_jax.backends.choosing import Compute
+from tests.inference import test_sampling as sampling
 from tests.kernels import test_inference_kernels as inference
 from tests.kernels import test_training_kernels as training
 from tests.model import test_attention
@@ -73,7 +74,11 @@ def test_the_neon_build_passes_the_kernels_tests(runner, monkeypatch):
 
     monkeypatch.setattr(native, "call", emulated_call)
     for shape in inference.PACKED_SHAPES:
-        inference.test_packed_sums_equal_the_twins("neon", *shape)
+        inference.test_packed_sums_equal_the_twins("neon", *shape, inference.pack)
+    inference.test_an_int8_head_keeps_sixteen_bits_of_its_input("neon", 7, 2560)
+    sampling.test_a_large_vocabulary_gives_the_tokens_of_a_full_sort(
+        lambda sampler, *arrays: native.choose_tokens("neon", *arrays, *sampler[:4])
+    )
     for case in inference.GROUPED_CASES:
         inference.test_grouped_scales_and_a_fourth_code("neon", *case)
     inference.test_a_frozen_grouped_projections_gradient_matches_numpy("neon", True, 2e-2)
@@ -91,7 +96,8 @@ def test_the_neon_build_passes_the_kernels_tests(runner, monkeypatch):
     training.test_head("neon", "float32", 1e-5, 131, 70, 257)
     training.test_ternarize_and_the_gradient_norm("neon")
     training.test_adamw("neon")
+    training.test_muon("neon", "normuon")
     training.test_orthogonalize("neon", "float32", 1e-5, (2, 37, 70))
     test_attention.test_a_back_end_matches_dense_attention("causal", NEON, "float32", 1e-5)
     test_attention.test_cached_attention_matches_dense_attention(NEON, "int8", 1.5e-2, 20, 89)
-    assert len(called) == 13
+    assert len(called) == 15

@@ -15,6 +15,7 @@ import pytest
 
 from bitnet_jax import InputError
 from bitnet_jax.backends import native
+from bitnet_jax.backends.checking import attention_probe
 from bitnet_jax.backends.choosing import Compute, Setting, choose_compute
 from bitnet_jax.backends.kernels import library
 from bitnet_jax.backends.kernels.library import available_variants
@@ -276,6 +277,57 @@ def test_adamw(variant):
 
 
 @each_variant
+@pytest.mark.parametrize("name", ["muon", "normuon"])
+def test_muon(variant, name):
+    rng, config = np.random.default_rng(0), OptimizerConfig(name=name, adamw_lr=0.01)
+    shapes = {"up": (2, 37, 151), "down": (2, 3, 150, 20), "key": (3, 50, 67)}
+    draw = lambda: {"head": normal(rng, 9, 7)} | {key: {"kernel": normal(rng, *shapes[key])} for key in shapes}  # noqa: E731
+    params = draw()
+    on_kernel = through_optax = params, Optimizer(config, 1).make(config, jnp.float32(0)).init(params)
+    optimizers = NativeOptimizer(config, 1, variant=variant)._muon, Optimizer(config, 1).apply
+    kernel, python = (jax.jit(partial(each, config)) for each in optimizers)
+    for wanted in (True, False, True):
+        update = (jnp.bool(wanted), jnp.float32(0.5), jnp.float32(3)), draw()
+        on_kernel, through_optax = kernel(*update, *on_kernel), python(*update, *through_optax)
+    assert jax.tree.structure(on_kernel) == jax.tree.structure(through_optax)
+    assert worst_error(on_kernel, through_optax) < 1e-5
+
+
+@each_variant
+@pytest.mark.parametrize("decay", [0, 0.5, 1, 3])
+def test_orthogonalize_follows_a_decaying_spectrum(variant, decay):
+    """An iteration maps each singular value on its own. Muon that holds X in bfloat16 is off by up to 30% here."""
+    rng, values = np.random.default_rng(0), np.arange(1.0, 193) ** -decay
+    left, right = (np.linalg.qr(rng.normal(size=(size, 192)))[0] for size in (576, 192))
+    x, values = np.float32(left * values @ right.T)[None], values / np.linalg.norm(values)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        values = values * np.polyval(NEWTON_SCHULZ[::-1], values**2)
+    for precision, bound in (("float32", 1e-4), ("bfloat16", 0.03)):
+        [found] = np.asarray(orthogonalize(variant, x, precision))
+        assert relative_error(found, left * values @ right.T) < bound and np.linalg.norm(found, 2) < 1.22
+
+
+@each_variant
+@pytest.mark.parametrize("sixteen_bits", [False, True])
+def test_frozen_weights_get_no_gradient_and_change_no_other(variant, sixteen_bits):
+    rng = np.random.default_rng(0)
+    operands, targets = (normal(rng, 1, 9, 20), normal(rng, 20, 24), normal(rng, 50, 24)), rng.integers(50, size=(1, 9))
+
+    def loss(x, kernel, head):
+        [hidden] = project(Fusion(variant, 0), [x], no_gain(), [kernel], [])
+        return native.cross_entropy(variant, hidden, head, targets, jnp.ones((1, 9)), sixteen_bits=sixteen_bits)[0]
+
+    def results(arguments):
+        calls = [
+            each for each in jax.make_jaxpr(jax.grad(loss, arguments))(*operands).eqns if "ffi" in each.primitive.name
+        ]
+        return {result.aval.shape for each in calls for result in each.outvars}
+
+    assert results((0, 1, 2)) - results(0) == {(20, 24), (50, 24)}
+    np.testing.assert_array_equal(jax.grad(loss)(*operands), jax.grad(loss, (0, 1, 2))(*operands)[0])
+
+
+@each_variant
 @pytest.mark.parametrize(("precision", "bound"), [("float32", 1e-5), ("bfloat16", 2e-2)])
 @pytest.mark.parametrize("shape", [(2, 37, 70), (3, 70, 37)])
 def test_orthogonalize(variant, precision, bound, shape):
@@ -312,12 +364,17 @@ def test_no_kernel_that_cuts_its_work_by_the_threads_changes_a_bit(variant):
     with_a_two[0, -1] = 2
     mixed, unrounded = pack(Quantized(with_a_two, np.float32(0.3))), Fusion(variant, 0, activation_bits=None)
     momenta = normal(rng, 14, 70, 130)  # Twelve threads take one each, and share the last two.
+    qkv, positions = (probe := attention_probe(6, 2, 24, length=700, window=300))[:3], probe[3]
+
+    def attend(*qkv):
+        return jnp.square(native.attention(variant, *qkv, positions)[0]).sum()
 
     def results(threads):
         library.load(variant).bitnet_set_threads(ctypes.c_long(threads))
         found = [project_packed(Fusion(variant, 0), [x[:40]], gain, [packed])]
         found.append(project_packed(unrounded, [x[:40]], gain, [mixed]))
-        found.append(orthogonalize(variant, momenta, "bfloat16"))
+        found += [orthogonalize(variant, each, "bfloat16") for each in (momenta, head[None, :1500].reshape(1, -1, 210))]
+        found.append(jax.grad(attend, (0, 1, 2))(*qkv))
         for narrow in (False, True):
             found.append(orthogonalize(variant, momenta, sixteen_bits=narrow))
             found.append(
@@ -376,5 +433,7 @@ def test_a_variant_can_be_forced(variant, monkeypatch):
         library.chosen_variant()
 
 
-def orthogonalize(variant, *arguments, **options):
-    return native.orthogonalize(variant, NEWTON_SCHULZ_STEPS, NEWTON_SCHULZ, *arguments, **options)
+def orthogonalize(variant, x, *arguments, **options):
+    return native.orthogonalize(
+        variant, native.NewtonSchulz(NEWTON_SCHULZ_STEPS, NEWTON_SCHULZ, *arguments, **options), x
+    )

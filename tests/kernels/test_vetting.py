@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from bitnet_jax import InputError
-from bitnet_jax.backends import checking, native, vetting
+from bitnet_jax.backends import checking, choosing, native, vetting
 from bitnet_jax.backends.choosing import Setting, choose_compute, choose_for_inference
 from bitnet_jax.backends.kernels import library
 from bitnet_jax.backends.kernels.library import available_variants
@@ -60,9 +60,9 @@ def test_xla_takes_over_if_jax_refuses_the_kernels_version(monkeypatch, caplog):
     def from_another_time(frame):  # The offsets are those of csrc/ffi.h.
         ctypes.c_int.from_address(pointer_at(pointer_at(frame + 8) + 24) + 24).value = 99
 
-    register = library._target.__wrapped__
     monkeypatch.setattr(library, "load", lambda _: types.SimpleNamespace(bitnet_other=from_another_time))
-    monkeypatch.setattr(library, "_target", lambda variant, _: register(variant, "other"))
+    monkeypatch.setattr(library, "KERNELS", ["other"])
+    monkeypatch.setattr(library, "targets", library.targets.__wrapped__)
     assert chosen() is None and choose_for_inference("auto", jax.devices()[0]).kernels is None
     assert f"JAX {jax.__version__} refuses them" in caplog.text
 
@@ -78,3 +78,9 @@ def test_a_verdict_is_kept_on_disk_until_the_program_the_probe_or_the_file_chang
     [file] = tmp_path.glob("verdicts-*/*")
     file.write_text(file.read_text().replace("1.0", "0.0"))
     assert [gap(2), gap(3), gap(2, seed=1)] == pytest.approx([1, 2, 1]) and len(measured) == 4
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_its_build_of_the_kernels():
+    saved = choosing.Compute(matmul="native", kernels=available_variants()[-2:][0])
+    assert choosing.choose_compute(ModelConfig(), "auto", Setting(jax.devices()[:1]), saved).kernels == saved.kernels

@@ -152,7 +152,14 @@ def test_the_fused_operations_give_way_too(monkeypatch, warnings, edit):
 
 def test_muons_kernel_gives_way(monkeypatch, warnings):
     wrap(monkeypatch, optimizers, "orthogonalize", lambda f, x, *rest: jnp.sign(x))
-    assert "bitnet_orthogonalize" not in str(traced_step(NATIVE, "muon")) and "Muon" in warnings[0]
+    assert not re.search("bitnet_(orthogonalize|muon)", str(traced_step(NATIVE, "muon"))) and "Muon" in warnings[0]
+
+
+def test_an_edit_to_another_part_of_normuon_keeps_the_kernel_for_newton_schulz(monkeypatch, warnings):
+    assert "bitnet_muon" in str(traced_step(NATIVE, "normuon")) and not warnings
+    wrap(monkeypatch, optimizers, "_even_outputs", lambda f, decay: f(decay / 2))
+    text = str(traced_step(NATIVE, "normuon"))
+    assert "bitnet_orthogonalize" in text and "bitnet_muon" not in text and "Muon" in warnings[0]
 
 
 COMPUTES = {

@@ -102,7 +102,7 @@ def initial_weights():
 def modules():
     model, tokens, x = Transformer(SMALL, 24), jnp.array([IDS]), wave(1, 8, 16)
     params = init_params(model, jax.random.key(7))
-    rounded = quantized(model, params)
+    rounded = quantized(attach(model.config, model.vocab_size, Compute()), params)
     once = params | {"blocks": with_entries(params["blocks"], "rounded", rounded)}
     positions = Positions(jnp.arange(8)[None], jnp.cos(wave(1, 8, 2)), jnp.sin(wave(1, 8, 2)))
     second = jax.tree.map(lambda stacked: stacked[1], once["blocks"])

@@ -23,11 +23,19 @@ VARIANTS = {
     "amx": _AVX512 | {"avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"},
     "avx512_bf16": _AVX512 | {"avx512_bf16"},
     "avx512_vnni": _AVX512,
+    "avx_vnni": _AVX2 | {"avx_vnni"},
     "avx2": _AVX2,
     "neon": {"asimddp"},
     "portable": set(),
 }
 BFLOAT16_VARIANTS = ("amx", "avx512_bf16")
+AVX512_VARIANTS = (*BFLOAT16_VARIANTS, "avx512_vnni")
+KERNELS = (
+    *("projection", "projection_backward", "attention", "attention_backward", "head_losses"),
+    *("ternarize", "sum_of_squares", "adamw", "muon", "orthogonalize"),
+    *("packed_projection", "packed_projection_backward", "dense_matmul", "cached_attention", "delta_rule"),
+    "choose_tokens",
+)
 _DTYPES = {"int8", "int32", "uint32", "float32", "bfloat16"}
 _TAKES_FLOAT16 = {"packed_projection"}  # As its scales.
 NOT_BUILT = "The native kernels weren't built. Install a C++17 compiler (g++ or clang++), then reinstall bitnet_jax."
@@ -75,8 +83,8 @@ def refusal(variant: str) -> str | None:
     """Why this machine or this JAX won't take a build, if it won't."""
     jax.local_devices(backend="cpu")  # Until then JAX only queues a registration, and can't refuse it.
     try:
-        _target(variant, "sum_of_squares")
-    except OSError as error:
+        targets(variant)
+    except (OSError, AttributeError) as error:  # A build from older sources lacks a kernel.
         return f"They don't load here ({error}). Reinstall bitnet_jax from source."
     except (RuntimeError, ValueError) as error:
         if isinstance(error, InputError):
@@ -104,10 +112,12 @@ def load(variant: str) -> ctypes.CDLL:
 
 
 @cache
-def _target(variant: str, kernel: str) -> str:
-    name = f"bitnet_{kernel}_{variant}"
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(load(variant), f"bitnet_{kernel}")), platform="cpu")
-    return name
+def targets(variant: str) -> dict[str, str]:
+    """Registers each kernel with XLA, and gives its name there."""
+    names = {kernel: f"bitnet_{kernel}_{variant}" for kernel in KERNELS}
+    for kernel, name in names.items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(load(variant), f"bitnet_{kernel}")), platform="cpu")
+    return names
 
 
 def call(
@@ -124,7 +134,7 @@ def call(
         raise TypeError(f"The kernel {kernel} takes no {', '.join(unknown)}. Use model.matmul=int8 or fake.")
     results = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
     function = jax.ffi.ffi_call(
-        _target(variant, kernel), results, input_output_aliases=in_place, vmap_method="sequential"
+        targets(variant)[kernel], results, input_output_aliases=in_place, vmap_method="sequential"
     )
     return list(function(*inputs, **{name: np.float64(value) for name, value in attributes.items()}))
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from bitnet_jax.backends.attach import Accelerated
+from bitnet_jax.backends.programs import program
 from bitnet_jax.backends.tensors import layers_with
 from bitnet_jax.core.model import BitLinear, Tree, each_projection, entries, with_entries
 from bitnet_jax.core.objectives import Batch
@@ -24,13 +24,13 @@ Statistics = dict[int, dict[str, jax.Array]]
 """By layer and name. Float layers have none."""
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def quantized(model: Accelerated, params: Tree) -> dict[str, Quantized]:
     """Every quantized projection in its final form."""
     return each_projection(model.config, model.quantize, params["blocks"])
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def measure(model: Accelerated, params: Tree, before: dict[str, Quantized], batch: Batch) -> Statistics:
     """Over each layer's quantized projections. `flip_rate` is the share of codes that one update changed."""
     config, blocks = model.config, params["blocks"]

@@ -147,7 +147,7 @@ struct AttentionInputs {
   template <class Action>
   void for_key_panels(Action action) const {
     const long panels = ceil_div(k.length, kPanel);
-    parallel_for(k.batch * panels, [&](long task) {
+    parallel_in_order(k.batch * panels, [&](long task) {
       Workspace space = Workspace::of_task();
       const Block keys(space, kPanel, k.size), values(space, kPanel, k.size);
       const long row = task / panels, begin = task % panels * kPanel;
@@ -179,7 +179,7 @@ void attention_forward(const AttentionInputs& in, Heads out, float* log_totals) 
     pack_tokens<Kind>(key_rows, tokens, size, keys[kv], {});
     pack_tokens<Kind>(value_rows, tokens, size, {}, values[kv]);
   });
-  parallel_for(in.q.batch * in.q.count * blocks, [&](long task) {
+  parallel_in_order(in.q.batch * in.q.count * blocks, [&](long task) {
     const long row = task / blocks / in.q.count, head = task / blocks % in.q.count, begin = task % blocks * kQueryBlock;
     const Visibility visible = in.visibility(row, begin);
     Workspace space = Workspace::of_task();

@@ -1,6 +1,8 @@
 // The gradients of flash attention. Scores are computed again, a block at a time, from the saved log totals.
 #pragma once
 
+#include <climits>
+
 #include "attention.h"
 
 template <class Kind>
@@ -29,17 +31,40 @@ class AttentionBackward {
       pack_tokens<Kind>(values, tokens, size_, values_over_size_[kv], {});
     });
     const bool grouped = in_.q.count > in_.k.count;
-    parallel_for(in_.q.batch * in_.q.count, [&](long task) {
-      for (const Block& sums : {d_keys_, d_values_}) std::fill(sums[task * length_], sums[(task + 1) * length_], 0.f);
-      for (long begin = 0; begin < length_; begin += kQueryBlock)
-        query_block(task / in_.q.count, task % in_.q.count, begin);
-      if (!grouped) finish_keys(task);
+    const long heads = in_.q.batch * in_.q.count, blocks = ceil_div(length_, kQueryBlock);
+    // With few heads, each block of queries is a task. Tasks start in order, so the one that it waits for is running.
+    const long each = heads < 4 * Pool::instance().threads ? 1 : std::max(blocks, 1L);
+    std::vector<Progress> progress(heads * (blocks + 1));
+    parallel_for(heads * blocks / each, [&](long task) {
+      const long head = task % heads, first = task / heads;
+      if (first == 0) {
+        for (const Block& sums : {d_keys_, d_values_}) std::fill(sums[head * length_], sums[(head + 1) * length_], 0.f);
+        progress[head * (blocks + 1)].keys = LONG_MAX;
+      }
+      for (long block = first; block < first + each; ++block) {
+        Turn turn{progress[head * (blocks + 1) + block], progress[head * (blocks + 1) + block + 1]};
+        query_block(head / in_.q.count, head % in_.q.count, block * kQueryBlock, turn);
+      }
+      if (!grouped && first + each == blocks) finish_keys(head);
     });
     if (grouped) parallel_for(in_.k.batch * in_.k.count, [this](long kv) { finish_keys(kv); });
   }
 
  private:
-  void query_block(long row, long head, long begin) const {
+  // How many keys have a block's share of their gradients.
+  struct alignas(64) Progress {
+    std::atomic<long> keys{0};
+  };
+  // A head's blocks add to each key's gradients in order, so the sums are the same on any number of threads.
+  struct Turn {
+    Progress &earlier, &own;
+    void wait_for(long keys) const {
+      while (earlier.keys < keys) std::this_thread::yield();
+    }
+    ~Turn() { own.keys = LONG_MAX; }
+  };
+
+  void query_block(long row, long head, long begin, const Turn& turn) const {
     const Visibility visible = in_.visibility(row, begin);
     const long count = visible.queries, size = size_, kv = in_.kv_index(row, head),
                base = (row * in_.q.count + head) * length_;
@@ -93,8 +118,10 @@ class AttentionBackward {
         multiply(by_key, {0, block.size()}, right, {0, size}, {0, count}, 0,
                  [=](long key, long at, Floats products) { sums.add(base + block.begin + key, at, products); });
       };
+      turn.wait_for(block.end);
       add_by_key(d_scores, query_panels, d_keys_);
       add_by_key(shares, d_out_panels, d_values_);
+      turn.own.keys = block.end;
     });
     for (long query = 0; query < count; ++query) {
       in_.rotation.apply(row_of(d_queries[query], size), d_q_.at(row, begin + query, head), begin + query, -1);

@@ -45,69 +45,97 @@ struct Stretch {
   Block queries, weights, sums;
   Softmax* softmaxes;
 
+  template <int Type>
+  void attend(long members) {
+    const long count = positions.size(), base = kv * keys.slots;
+    const float scale = 1 / std::sqrt(static_cast<float>(keys.vectors.columns()));
+    for (long index = 0, slot = positions.begin % keys.slots; index < round_up(count, kLanes); ++index) {
+      rows[index] = base + slot;
+      key_scales[index] = keys.scales[base + slot] * scale, value_scales[index] = values.scales[base + slot];
+      if (index + 1 < count) slot = slot + 1 < keys.slots ? slot + 1 : 0;
+    }
+    attend_tiles<Type>({0, members});
+  }
+
+  // By the position's index. The last position is repeated to fill a vector.
+  long rows[kStretch];
+  float key_scales[kStretch], value_scales[kStretch];
+
+ private:
   // Takes the queries `Count` at a time, and leaves the rest to smaller tiles.
   template <int Type, long Count = 4>
-  void attend(Span members) const {
+  void attend_tiles(Span members) const {
+    const long size = values.vectors.columns();
+    constexpr long kVectors = kLanes == 8 && Count > 2 ? 2 : 4, kColumns = kVectors * kLanes;
     for (; members.size() >= Count; members.begin += Count) {
       score<Type, Count>(members.begin);
       for (long member = members.begin; member < members.begin + Count; ++member) exponentiate(member);
-      add_values<Type, Count>(members.begin);
+      long at = 0;
+      for (; at + kColumns <= size; at += kColumns) add_values<Type, Count, kVectors>(members.begin, at, kColumns);
+      for (; at < size; at += kLanes) add_values<Type, Count, 1>(members.begin, at, size - at);
     }
-    if constexpr (Count > 1) attend<Type, Count / 2>(members);
+    if constexpr (Count > 1) attend_tiles<Type, Count / 2>(members);
   }
 
- private:
-  template <int Type, class Action>
-  INLINE void for_slots(const CachedVectors& cached, Action action) const {
-    const Matrix vectors({cached.vectors.first.data, Type, cached.vectors.columns()}, cached.vectors.rows);
-    const long base = kv * cached.slots, slots = cached.slots, count = positions.size();
-    for (long index = 0, slot = positions.begin % slots; index < count; ++index, slot = slot + 1 < slots ? slot + 1 : 0)
-      action(index, vectors[base + slot], cached.scales[base + slot]);
+  template <int Type>
+  INLINE Row part(const CachedVectors& cached, long index, long at, long count) const {
+    return Row{cached.vectors.first.data, Type, 0}.part(rows[index] * cached.vectors.columns() + at, count);
   }
 
+  // As many products at a time as a vector has lanes, so that one pass of shuffles adds them all up.
   template <int Type, long Count>
   INLINE void score(long first) const {
+    constexpr long kKeys = kLanes / Count;
     const long size = keys.vectors.columns();
-    const float scale = 1 / std::sqrt(static_cast<float>(size));
-    const Block from = queries, into = weights;
-    const long to_value = static_cast<char*>(values.vectors.first.data) - static_cast<char*>(keys.vectors.first.data);
-    for_slots<Type>(keys, [=](long index, Row key, float key_scale) {
-      key.part(8 * size, size).prefetch();
-      Row{static_cast<char*>(key.data) + to_value, Type, size}.prefetch();
-      Floats products[Count] = {};
-      FOR_VECTORS(at, size) {
-        const Floats part = key.get(at);
-        UNROLL for (long q = 0; q < Count; ++q) products[q] += part * from.get(first + q, at);
-      }
-      UNROLL for (long q = 0; q < Count; ++q) into[first + q][index] = sum_of(products[q]) * key_scale * scale;
-    });
+    for (long index = 0; index < positions.size(); index += kKeys) {
+      Floats products[kLanes] = {};
+      const auto add = [&](long at, long count) __attribute__((always_inline)) {
+        UNROLL for (long key = 0; key < kKeys; ++key) {
+          if (at * element_bytes(Type) % 64 == 0) {
+            __builtin_prefetch(part<Type>(keys, index + key, at + 16 * size, 0).data);
+            __builtin_prefetch(part<Type>(values, index + key, at, 0).data, 0, 2);
+          }
+          const Floats own = part<Type>(keys, index + key, at, count).get(0);
+          UNROLL for (long q = 0; q < Count; ++q) products[q * kKeys + key] += own * queries.get(first + q, at);
+        }
+      };
+      long at = 0;
+      for (; at + kLanes <= size; at += kLanes) add(at, kLanes);
+      if (at < size) add(at, size - at);
+      float scores[kLanes];
+      store(scores, sums_of(products));
+      UNROLL for (long q = 0; q < Count; ++q) std::memcpy(weights[first + q] + index, scores + q * kKeys, 4 * kKeys);
+    }
   }
 
   void exponentiate(long member) const {
-    const long count = positions.size();
-    std::fill(weights[member] + count, weights[member] + round_up(count, kLanes), -INFINITY);
+    const int count = positions.size();
     Floats highest = splat(-INFINITY), totals{};
-    FOR_VECTORS(at, count) highest = maximum(highest, weights.get(member, at));
+    FOR_VECTORS(at, count) {
+      const Floats scores = weights.get(member, at) * load<Floats>(key_scales + at);
+      weights.set(member, at, kLaneNumbers + static_cast<int>(at) < count ? scores : splat(-INFINITY));
+      highest = maximum(highest, weights.get(member, at));
+    }
     const float top = max_of(highest);
     FOR_VECTORS(at, count) {
-      weights.set(member, at, exponential(weights.get(member, at) - top));
-      totals += weights.get(member, at);
+      const Floats odds = exponential(weights.get(member, at) - top);
+      weights.set(member, at, odds * load<Floats>(value_scales + at));
+      totals += odds;
     }
     softmaxes[member] = {top, sum_of(totals)};
   }
 
-  template <int Type, long Count>
-  INLINE void add_values(long first) const {
-    const Block from = weights;
-    for (long at = 0; at < values.vectors.columns(); at += 2 * kLanes) {
-      Floats totals[Count][2] = {};
-      for_slots<Type>(values, [=, &totals](long index, Row value, float value_scale) {
-        const Floats low = value.get(at) * value_scale, high = value.get(at + kLanes) * value_scale;
-        UNROLL for (long q = 0; q < Count; ++q) totals[q][0] += low * from[first + q][index],
-            totals[q][1] += high * from[first + q][index];
-      });
-      UNROLL for (long q = 0; q < Count; ++q) sums.set(first + q, at, totals[q][0]),
-          sums.set(first + q, at + kLanes, totals[q][1]);
+  template <int Type, long Count, long Vectors>
+  INLINE void add_values(long first, long at, long columns) const {
+    Floats totals[Count][Vectors] = {};
+    for (long index = 0; index < positions.size(); ++index) {
+      UNROLL for (long v = 0; v < Vectors; ++v) {
+        const Floats own = part<Type>(values, index, at, columns).get(v * kLanes);
+        UNROLL for (long q = 0; q < Count; ++q) totals[q][v] += own * weights[first + q][index];
+      }
+    }
+    UNROLL for (long q = 0; q < Count; ++q) {
+      UNROLL for (long v = 0; v < Vectors; ++v) sums.set(first + q, at + v * kLanes, totals[q][v]);
     }
   }
 };
@@ -168,7 +196,7 @@ class CachedAttention {
     Workspace shared = Workspace::of_call();
     const Block sums(shared, tokens * stretches * q_.count, size_);
     Softmax* softmaxes = shared.take<Softmax>(tokens * stretches * q_.count);
-    parallel_for(tokens * k_.count * stretches, [&](long task) {
+    parallel_in_order(tokens * k_.count * stretches, [&](long task) {
       const long index = task / stretches / k_.count, kv = task / stretches % k_.count, stretch = task % stretches;
       const long begin = visible(index).begin + stretch * kStretch, row = index / q_.length;
       const Span positions{begin, std::min(begin + kStretch, visible(index).end)};
@@ -182,11 +210,11 @@ class CachedAttention {
       const long first = (index * stretches + stretch) * q_.count + kv * group;
       Block own = sums;
       own.data = sums[first];
-      const Stretch work{keys_, values_, kv_index(row, kv), positions, queries, weights, own, softmaxes + first};
+      Stretch work{keys_, values_, kv_index(row, kv), positions, queries, weights, own, softmaxes + first};
       const int type = keys_.vectors.first.dtype;
-      type == kInt8       ? work.attend<kInt8>({0, group})
-      : type == kBfloat16 ? work.attend<kBfloat16>({0, group})
-                          : work.attend<kFloat32>({0, group});
+      type == kInt8       ? work.attend<kInt8>(group)
+      : type == kBfloat16 ? work.attend<kBfloat16>(group)
+                          : work.attend<kFloat32>(group);
     });
     parallel_ranges(tokens * q_.count, 32, [&](long begin, long end) {
       for (long task = begin; task < end; ++task) {

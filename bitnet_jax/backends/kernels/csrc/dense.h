@@ -1,7 +1,7 @@
 // Inference's matmul for weights that are stored a row for each output: float layers, and the head.
 #pragma once
 
-#include "experts.h"
+#include "prologue.h"
 
 // With more tokens than this, it pays to transpose the weights into panels first.
 constexpr long kFewTokens = 48;
@@ -71,8 +71,65 @@ void dot_rows(const Matrix& x, const Matrix& weights, const float* scales, const
   if constexpr (Tokens > 1) dot_rows<Type, Tokens / 2>(x, weights, scales, y, tokens, outputs);
 }
 
-inline void multiply_dense(Matrix x, Matrix weights, Matrix scale, Matrix y) {
+// For int8 weights in whole vectors. Each token is two rows of int8: its codes, and what those leave over.
+inline void multiply_in_parts(Matrix x, Matrix weights, const float* scales, Matrix y) {
+  constexpr long kOutputs = kLanes / 4;  // A tile of them and two tokens has a sum for each lane.
+  constexpr uint32_t kToUnsigned = Int8::kUnsignedLeft ? kPlus128 : 0;
+  const long width = x.columns(), tokens = round_up(x.rows, 2);
+  Workspace shared = Workspace::of_call();
+  const Rows<IntegerKind<false>> parts(shared, 2 * tokens, width);
+  float* const steps = shared.take<float>(tokens);
+  int32_t* const offsets = shared.take<int32_t>(2 * tokens * kOutputs);
+  for (long token = 0; token < tokens; ++token) {
+    Ints peaks = (Ints)splat(kMinScale), sums[2] = {};
+    FOR_VECTORS(at, width) peaks = maximum(peaks, magnitude_bits(x[token].get(at)));
+    steps[token] = peak_of(peaks) / 127;
+    FOR_VECTORS(at, width) {
+      Floats rest = x[token].get(at) * (1 / steps[token]);
+      UNROLL for (long part = 0; part < 2; ++part) {
+        parts.put(2 * token + part, at, rest), sums[part] += round_to_ints(rest);
+        rest = (rest - to_floats(round_to_ints(rest))) * 254;
+      }
+    }
+    for (long part = 0; part < 2; ++part)
+      std::fill_n(offsets + (2 * token + part) * kOutputs, kOutputs, kToUnsigned ? 128 * sum_of(sums[part]) : 0);
+  }
+  const long each = round_up(ceil_div(1 << 14, width), kOutputs);
+  parallel_in_order(ceil_div(weights.rows, each), [=](long task) {
+    for (long output = task * each; output < std::min((task + 1) * each, weights.rows); output += kOutputs) {
+      const long count = std::min(kOutputs, weights.rows - output);
+      const uint32_t* rows[kOutputs];
+      for (long row = 0; row < kOutputs; ++row)
+        rows[row] = static_cast<uint32_t*>(weights[output + std::min(row, count - 1)].data);
+      for (long token = 0; token < tokens; token += 2) {
+        Ints sums[kLanes] = {};
+        FOR_VECTORS(word, width / 4) {
+          UNROLL for (long row = 0; row < kOutputs; ++row) {
+            __builtin_prefetch(rows[0] + kOutputs * (width / 4 + word) + row * kLanes + 512);
+            const Words own = load<Words>(rows[row] + word) ^ kToUnsigned;
+            UNROLL for (long part = 0; part < 4; ++part) {
+              Ints& sum = sums[part * kOutputs + row];
+              sum = dot_bytes(sum, own, load<Words>(parts.at(2 * token + part, word)));
+            }
+          }
+        }
+        const Floats totals = to_floats(sums_of(sums) - load<Ints>(offsets + 2 * token * kOutputs));
+        for (long own = token; own < std::min(token + 2, x.rows); ++own) {
+          float* into = static_cast<float*>(y[own].data) + output;
+          for (long row = 0, lane = own % 2 * 2 * kOutputs; row < count; ++row, ++lane)
+            into[row] = (totals[lane] + totals[lane + kOutputs] * (1.f / 254)) * (scales[output + row] * steps[own]);
+        }
+      }
+    }
+  });
+}
+
+inline void multiply_dense(Matrix x, Matrix weights, Matrix scale, Matrix y, bool sixteen_bits) {
   const long width = x.columns();
+  // Without an int8 dot product, two parts are no faster than floats. A wider row could overflow the sums.
+  if (sixteen_bits && kHasInt8Dot && weights.first.dtype == kInt8 && width % (4 * kLanes) == 0 && width <= 1 << 16) {
+    return multiply_in_parts(x, weights, static_cast<float*>(scale.first.data), y);
+  }
   if (x.rows <= kFewTokens) {
     const int type = weights.first.dtype;
     const auto dot = type == kInt8 ? dot_rows<kInt8> : type == kBfloat16 ? dot_rows<kBfloat16> : dot_rows<kFloat32>;
@@ -101,7 +158,9 @@ inline void multiply_dense(Matrix x, Matrix weights, Matrix scale, Matrix y) {
 inline void dense_matmul(Call& call) {
   const Experts experts(call);
   const Matrix x = call.input(), weights = call.input(), scale = call.input(), y = call.output();
+  const bool sixteen_bits = call.attribute("sixteen_bits");
   experts.each(x.rows, [&](const Expert& expert) {
-    multiply_dense(expert.rows_of(x), expert.share_of(weights), expert.share_of(scale), expert.rows_of(y));
+    multiply_dense(expert.rows_of(x), expert.share_of(weights), expert.share_of(scale), expert.rows_of(y),
+                   sixteen_bits);
   });
 }

@@ -26,22 +26,22 @@ template <class Kind>
 void run_head(Matrix hidden, Matrix head, const int32_t* targets, const float* weights, float* losses, Matrix d_hidden,
               Matrix d_head) {
   const long width = hidden.columns(), vocabulary = head.rows;
-  const bool differentiate = d_head.rows;
+  const bool differentiate = d_hidden.rows, is_trained = d_head.rows;
   const long chunk =
       round_up(std::max((4L << 20) / vocabulary, 2 * kHeadTokens * Pool::instance().threads), kHeadStretch);
   Workspace shared = Workspace::of_call();
   const Panels<Kind> to_logits(shared, width, vocabulary);
   pack_transposed(to_logits, head);
   Panels<Kind> to_hidden, states, d_logits;
-  if (differentiate) {
-    to_hidden = {shared, vocabulary, width}, states = {shared, hidden.rows, width};
+  if (differentiate) pack(to_hidden = {shared, vocabulary, width}, head);
+  if (is_trained) {
+    pack(states = {shared, hidden.rows, width}, hidden);
     d_logits = {shared, std::min(chunk, hidden.rows), vocabulary};
-    pack(to_hidden, head), pack(states, hidden);
   }
 
   for (long start = 0; start < hidden.rows; start += chunk) {
     const long count = std::min(chunk, hidden.rows - start);
-    parallel_ranges(count, kHeadTokens, [&](long begin, long end) {
+    parallel_ranges(count, piece_size(count, kHeadTokens, 16), [&](long begin, long end) {
       Workspace space = Workspace::of_task();
       const long rows = end - begin, first = start + begin;
       const Block logits(space, kHeadTokens, std::max(vocabulary, width));
@@ -58,8 +58,10 @@ void run_head(Matrix hidden, Matrix head, const int32_t* targets, const float* w
         FOR_VECTORS(at, vocabulary) left.put(row, at, logits.get(row, at));
       }
       if (!differentiate) return;
-      d_logits.fill(begin, end, vocabulary,
-                    [=](long token, long at) { return token < end ? logits.get(token - begin, at) : Floats{}; });
+      if (is_trained) {
+        d_logits.fill(begin, end, vocabulary,
+                      [=](long token, long at) { return token < end ? logits.get(token - begin, at) : Floats{}; });
+      }
       const Block& sums = logits;
       for_runs<Kind>(vocabulary, [&](Span run) {
         multiply(left, {0, rows}, to_hidden, {0, width}, run, run.begin,
@@ -69,8 +71,8 @@ void run_head(Matrix hidden, Matrix head, const int32_t* targets, const float* w
         FOR_VECTORS(at, width) d_hidden[first + row].set(at, sums.get(row, at));
       }
     });
-    if (!differentiate) continue;
-    parallel_ranges(vocabulary, 128, [&](long begin, long end) {
+    if (!is_trained) continue;
+    parallel_ranges(vocabulary, piece_size(vocabulary, 128, 16), [&](long begin, long end) {
       for (long token = 0; token < count; token += kHeadStretch) {
         const bool overwrite = start + token == 0;
         const Span stretch{token, std::min(token + kHeadStretch, count)};
@@ -94,14 +96,15 @@ void run_head(Matrix hidden, Matrix head, const int32_t* targets, const float* w
 #endif
 
 // Inputs: hidden [T, D], head [V, D], targets [T], weights [T].
-// Outputs: losses [T], and optionally the gradients of their weighted sum.
+// Outputs: losses [T], and optionally the gradients of their weighted sum: the hidden states', and then the head's.
 inline void head_losses(Call& call) {
   const Matrix hidden = call.input(), head = call.input();
   const Array targets = call.input(), weights = call.input(), losses = call.output();
   Matrix d_hidden, d_head;
-  if (call.has_output()) d_hidden = call.output(), d_head = call.output();
+  if (call.has_output()) d_hidden = call.output();
+  if (call.has_output()) d_head = call.output();
 #ifdef HAS_INT16_KIND
-  if (d_head.rows && call.attribute("sixteen_bits")) {
+  if (d_hidden.rows && call.attribute("sixteen_bits")) {
     return Int16Head{hidden, head, targets.as<int32_t>(), weights.as<float>(), losses.as<float>(), d_hidden, d_head}
         .run();
   }

@@ -65,20 +65,20 @@ struct Int16Head {
       fill_by_length(
           to_hidden, {begin, end}, width, [&](long word) { return head[word]; }, hidden_scales[begin / kWords]);
     });
-    parallel_ranges(tokens, kHeadStretch, [&](long begin, long end) {
+    parallel_ranges(d_head.rows ? tokens : 0, kHeadStretch, [&](long begin, long end) {
       fill_by_length(
           states, {begin, end}, width, [&](long token) { return hidden[token]; }, state_scales[begin / kHeadStretch]);
     });
 
     for (long start = 0; start < tokens; start += chunk) {
       const long count = std::min(chunk, tokens - start);
-      parallel_ranges(count, kHeadTokens, [&](long begin, long end) {
+      parallel_ranges(count, piece_size(count, kHeadTokens, 16), [&](long begin, long end) {
         Block own = logits;
         own.data = logits[begin];
         predict({start + begin, start + end}, to_logits, logit_scales, own);
         hidden_gradient({start + begin, start + end}, to_hidden, hidden_scales, own);
       });
-      parallel_ranges(vocabulary, kColumns, [&](long begin, long end) {
+      parallel_ranges(d_head.rows, piece_size(vocabulary, kColumns, kPanel), [&](long begin, long end) {
         head_gradient({begin, end}, {start, start + count}, states, state_scales, logits);
       });
     }

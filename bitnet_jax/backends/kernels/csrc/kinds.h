@@ -7,6 +7,20 @@
 #include "simd.h"
 #include "threads.h"
 
+// The same dot products come with AVX-512 and, in another encoding, without it. They are written as assembly because
+// GCC copies the sums around the intrinsics.
+#if defined(__AVX512VNNI__)
+#define VNNI(name, sum, left, right) asm(name " %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right))
+#elif defined(__AVXVNNI__)
+#define VNNI(name, sum, left, right) asm("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right))
+#endif
+
+#if defined(VNNI) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasInt8Dot = true;
+#else
+constexpr bool kHasInt8Dot = false;
+#endif
+
 struct FloatKind {
   using Sum = Floats;
   static constexpr bool kInteger = false, kUnsignedLeft = false;
@@ -38,11 +52,10 @@ struct Bfloat16 : FloatKind {
 using Bfloat16 = Float32;
 #endif
 
-// Adds, in each lane, four products of an unsigned byte and a signed one. `small` is below 128.
+// Adds, in each lane, four products of an unsigned byte and a signed one. Without VNNI, `small` is below 128.
 INLINE Ints dot_bytes(Ints sum, Words small, Words signed_bytes) {
-#if defined(__AVX512VNNI__)
-  // Written out because GCC copies the sums around the intrinsic.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(small), "v"(signed_bytes));
+#if defined(VNNI)
+  VNNI("vpdpbusd", sum, small, signed_bytes);
   return sum;
 #elif defined(__AVX2__)
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)small, (__m256i)signed_bytes);
@@ -67,17 +80,57 @@ struct IntegerKind {
   static INLINE Sum dot(Sum sum, Words left, Words right) { return dot_bytes(sum, left, right); }
   static INLINE Floats finish(Sum sum, Ints offset) { return to_floats(sum - offset); }
   static INLINE Words join(const Floats* values) {
+#if defined(__AVX512F__)
+    const auto pair = [&](int first) {
+      return _mm512_packs_epi32((__m512i)round_to_ints(values[first]), (__m512i)round_to_ints(values[first + 1]));
+    };
+    const Ints transposing = 0x0c080400 + kLaneNumbers % 4 * 0x01010101;
+    return (Words)_mm512_shuffle_epi8(_mm512_packs_epi16(pair(0), pair(2)), (__m512i)transposing);
+#else
     Words word{};
     UNROLL for (int index = 0; index < 4; ++index) word |= ((Words)round_to_ints(values[index]) & 255) << 8 * index;
     return word;
+#endif
   }
   static INLINE void put(uint32_t* row, size_t at, Floats values) {
     store(row + at / 4, to_bytes(round_to_ints(values)));
   }
 };
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(__AVX512BF16__)
 #define HAS_INT16_KIND
+// Twice as fast as float32. The caller must keep the sums within 32 bits.
+struct Int16 : IntegerKind<false> {
+  static constexpr long kGroup = 2, kLongestRun = 512;
+  static INLINE Sum dot(Sum sum, Words left, Words right) {
+#if defined(VNNI)
+    VNNI("vpdpwssd", sum, left, right);
+#else
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)left, (__m256i)right)));
+#endif
+    return sum;
+  }
+#if defined(__AVX512F__)
+  static INLINE Words join(const Floats* values) {
+    return ((Words)round_to_ints(values[0]) & 0xffff) | (Words)round_to_ints(values[1]) << 16;
+  }
+  static INLINE void put(uint32_t* row, size_t at, Floats values) {
+    store(row + at / 2, _mm512_cvtsepi32_epi16((__m512i)round_to_ints(values)));
+  }
+#else
+  static INLINE Words join(const Floats* values) {
+    return (Words)_mm256_blend_epi16((__m256i)round_to_ints(values[0]), (__m256i)(round_to_ints(values[1]) << 16),
+                                     0xaa);
+  }
+  static INLINE void put(uint32_t* row, size_t at, Floats values) {
+    const __m256i ints = (__m256i)round_to_ints(values);
+    store(row + at / 2, _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1)));
+  }
+#endif
+};
+#endif
+
+#if defined(__AVX2__) && !defined(VNNI)
 #define HAS_SHORT_SUMS
 // AVX2 multiplies bytes into 16-bit sums. Products of two-bit codes are so small that widening those can wait.
 INLINE Ints add_small_products(Ints sums, Words unsigned_bytes, Words signed_bytes) {
@@ -103,22 +156,6 @@ struct SmallCodes : Ternary {
   static constexpr long kShortRun = 8;
 };
 
-// Twice as fast as float32. The caller must keep the sums within 32 bits.
-struct Int16 : IntegerKind<false> {
-  static constexpr long kGroup = 2, kLongestRun = 512;
-  static INLINE Sum dot(Sum sum, Words left, Words right) {
-    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)left, (__m256i)right)));
-    return sum;
-  }
-  static INLINE Words join(const Floats* values) {
-    return (Words)_mm256_blend_epi16((__m256i)round_to_ints(values[0]), (__m256i)(round_to_ints(values[1]) << 16),
-                                     0xaa);
-  }
-  static INLINE void put(uint32_t* row, size_t at, Floats values) {
-    const __m256i ints = (__m256i)round_to_ints(values);
-    store(row + at / 2, _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1)));
-  }
-};
 // Two signed bytes would take more instructions.
 using Int8 = Int16;
 #else
@@ -126,26 +163,9 @@ INLINE Ints add_small_products(Ints sums, Words small, Words signed_bytes) {
   return dot_bytes(sums, small, signed_bytes);
 }
 INLINE Ints widen_sums(Ints sums) { return sums; }
-using Int8 = IntegerKind<kLanes == 16>;
+using Int8 = IntegerKind<kIsX86>;
 using Ternary = Int8;
 using SmallCodes = Int8;
-#endif
-
-#if defined(__AVX512VNNI__) && !defined(__AVX512BF16__)
-#define HAS_INT16_KIND
-struct Int16 : IntegerKind<false> {
-  static constexpr long kGroup = 2, kLongestRun = 512;
-  static INLINE Sum dot(Sum sum, Words left, Words right) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
-    return sum;
-  }
-  static INLINE Words join(const Floats* values) {
-    return ((Words)round_to_ints(values[0]) & 0xffff) | (Words)round_to_ints(values[1]) << 16;
-  }
-  static INLINE void put(uint32_t* row, size_t at, Floats values) {
-    store(row + at / 2, _mm512_cvtsepi32_epi16((__m512i)round_to_ints(values)));
-  }
-};
 #endif
 
 constexpr uint32_t kPlus128 = 0x80808080;

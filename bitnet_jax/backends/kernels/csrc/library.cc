@@ -8,6 +8,7 @@
 #include "packed.h"
 #include "packed_backward.h"
 #include "projection.h"
+#include "sampling.h"
 #include "update.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -30,11 +31,13 @@ KERNEL(ternarize)
 KERNEL(sum_of_squares)
 KERNEL(adamw)
 KERNEL(orthogonalize)
+KERNEL(muon)
 KERNEL(packed_projection)
 KERNEL(packed_projection_backward)
 KERNEL(dense_matmul)
 KERNEL(cached_attention)
 KERNEL(delta_rule)
+KERNEL(choose_tokens)
 
 EXPORT void bitnet_set_threads(long threads) { Pool::instance().threads = threads; }
 #ifdef __AMX_TILE__

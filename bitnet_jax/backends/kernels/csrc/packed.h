@@ -1,4 +1,4 @@
-// Inference's matmul for ternary weights at two bits.
+// Inference's matmul for ternary weights at two bits, or at five to a byte.
 #pragma once
 
 #include <vector>
@@ -12,28 +12,54 @@
 // Packed weights are words [outputs / 32][inputs / 16][32]. Bits 2p and 2p + 1 of a word's byte b hold code + 1 for
 // input 4p + b, so one shift and one mask give four inputs of 32 outputs, ready for a dot-product instruction.
 constexpr long kPackedOutputs = 32, kPackedInputs = 16;
+// In base 3, each half of a word is a fraction of 65536 with ten digits. Half h has the inputs 4p + 2h and 4p + 2h + 1
+// as its p-th pair of digits, so a word holds 20 inputs. A plane is four inputs, and unpacked it takes a whole word.
+constexpr long kUnpackedPlanes = 1, kTwoBitPlanes = 4, kBase3Planes = 5;
 constexpr long kPromptTokens = 128, kTileRows = kLanes == 16 ? 8 : 4;
 
-// How many steps are added up before the sums are widened.
-constexpr long kRunSteps = Ternary::kShortRun ? Ternary::kShortRun / 4 : 1 << 12;
+// How many planes are added up before the sums are widened.
+constexpr long kRunPlanes = Ternary::kShortRun ? Ternary::kShortRun : 1 << 14;
+
+// Returns the leading pair of digits of each half, a byte for each digit, and shifts them out of `fractions`.
+INLINE Words next_digits(Words& fractions) {
+#if defined(__AVX512F__)
+  const __m512i nine = _mm512_set1_epi16(9), pairs = _mm512_mulhi_epu16((__m512i)fractions, nine);
+  fractions = (Words)_mm512_mullo_epi16((__m512i)fractions, nine);
+  return (Words)_mm512_permutexvar_epi16(pairs, (__m512i)Words{0x1000000, 0x10200, 0x2010101, 0x1020002, 0x202});
+#else
+  Words digits{};
+  UNROLL for (long byte = 0; byte < 2; ++byte) {
+    const Words low = (fractions & 0xffff) * 3, high = (fractions >> 16) * 3;
+    digits |= (low >> 16 | (high & 0xffff0000)) << 8 * byte, fractions = (low & 0xffff) | high << 16;
+  }
+  return digits;
+#endif
+}
 
 // Adds sums of (code + 1) x activation to `out`, for `Tokens` tokens and the `Vectors` vectors of outputs at `words`.
-template <long Tokens, long Vectors>
+// Digits in base 3 are also stored at `unpacked`, if that isn't null.
+template <long Planes, long Tokens, long Vectors>
 INLINE void packed_tile(const uint32_t* words, long steps, const uint32_t* tokens, long stride,
-                        Ints (&out)[Tokens][Vectors]) {
+                        Ints (&out)[Tokens][Vectors], uint32_t* unpacked) {
   // With few tokens, a sum for each plane keeps the multipliers busy, and the shift can wait until the end.
-  constexpr long kChains = Tokens <= 2 && kLanes == 16 ? 4 : 1;
+  constexpr bool kBase3 = Planes == kBase3Planes, kHasChains = kIsX86 && !Ternary::kShortRun;
+  constexpr long kChains = !kHasChains ? 1 : kLanes == 16 && Tokens <= 2 ? Planes : Tokens == 1 ? 2 : 1;
   Ints sums[Tokens][Vectors][kChains] = {};
   for (long step = 0; step < steps; ++step, words += kPackedOutputs) {
-    __builtin_prefetch(words + 512), __builtin_prefetch(words + 528);
-    UNROLL for (long plane = 0; plane < 4; ++plane) {
+    if (Planes != kUnpackedPlanes) __builtin_prefetch(words + 512), __builtin_prefetch(words + 528);
+    Words packed[Vectors];
+    UNROLL for (long plane = 0; plane < Planes; ++plane) {
       Words codes[Vectors];
       UNROLL for (long v = 0; v < Vectors; ++v) {
-        const Words packed = load<Words>(words + v * kLanes);
-        codes[v] = kChains == 1 ? packed >> 2 * plane & 0x03030303 : packed & 0x03030303u << 2 * plane;
+        if (!kBase3 || plane == 0) packed[v] = load<Words>(words + v * kLanes);
+        const long chain = plane % kChains;
+        const uint32_t mask = Planes == kUnpackedPlanes ? ~0u : 0x03030303u << 2 * chain;
+        codes[v] = kBase3 ? next_digits(packed[v]) : packed[v] >> 2 * (plane - chain) & mask;
+        if (kBase3 && Tokens == kTileRows && unpacked)
+          store(unpacked + (step * Planes + plane) * kPackedOutputs + v * kLanes, codes[v]);
       }
       UNROLL for (long token = 0; token < Tokens; ++token) {
-        const Words activations = Words{} + tokens[token * stride + 4 * step + plane];
+        const Words activations = Words{} + tokens[token * stride + Planes * step + plane];
         UNROLL for (long v = 0; v < Vectors; ++v) {
           Ints& sum = sums[token][v][plane % kChains];
           sum = add_small_products(sum, codes[v], activations);
@@ -44,7 +70,7 @@ INLINE void packed_tile(const uint32_t* words, long steps, const uint32_t* token
   UNROLL for (long token = 0; token < Tokens; ++token) {
     UNROLL for (long v = 0; v < Vectors; ++v) {
       UNROLL for (long chain = 0; chain < kChains; ++chain) out[token][v] +=
-          widen_sums(sums[token][v][chain]) >> 2 * chain;
+          widen_sums(sums[token][v][chain]) >> (kBase3 ? 0 : 2 * chain);
     }
   }
 }
@@ -74,21 +100,23 @@ class PackedProjection {
     const uint32_t* words() const { return static_cast<uint32_t*>(values.first.data); }
   };
 
-  PackedProjection(const Prologue& prologue, const std::vector<Packed>& matrices, long parts)
+  PackedProjection(const Prologue& prologue, const std::vector<Packed>& matrices, long parts, long planes)
       : prologue_(prologue),
         matrices_(matrices),
-        steps_(ceil_div(prologue_.width(), kPackedInputs)),
+        planes_(planes),
+        steps_(ceil_div(prologue_.width(), 4 * planes)),
         groups_(matrices_[0].scales.rows),
         group_steps_(steps_ / groups_),
         parts_(parts),
         rows_(prologue_.tokens() * parts_),
         shared_(Workspace::of_call()),
-        codes_(shared_, rows_, steps_ * kPackedInputs),
+        codes_(shared_, rows_, steps_ * 4 * planes),
         scales_(shared_.take<float>(rows_)),
         code_sums_(shared_.take<int32_t>(rows_ * groups_)) {}
 
   void run() const {
-    parallel_ranges(prologue_.tokens(), 8, [this](long begin, long end) { quantize({begin, end}); });
+    parallel_ranges(prologue_.tokens(), piece_size(prologue_.tokens(), 8, 2),
+                    [this](long begin, long end) { quantize({begin, end}); });
     const long looked_up = multiply_by_look_ups();
     long panels = 0;
     for (const Packed& matrix : matrices_) panels += ceil_div(matrix.y.columns(), kPackedOutputs);
@@ -98,7 +126,10 @@ class PackedProjection {
       const Packed* matrix = matrices_.data();
       for (; output >= matrix->y.columns(); ++matrix) output -= round_up(matrix->y.columns(), kPackedOutputs);
       const Span own{first, std::min(first + kPromptTokens, rows_)};
-      groups_ > 1 ? panel<kTileRows, true>(*matrix, output, own) : panel<kTileRows, false>(*matrix, output, own);
+      const uint32_t* words = matrix->words() + output * steps_;
+      if (groups_ > 1) return panel<kTileRows, kTwoBitPlanes, true>(*matrix, words, output, own);
+      planes_ == kBase3Planes ? base_3_panel(*matrix, words, output, own)
+                              : panel<kTileRows, kTwoBitPlanes, false>(*matrix, words, output, own);
     });
   }
 
@@ -113,7 +144,7 @@ class PackedProjection {
         scales_[row] = scale;
         for (long group = 0, at = 0; group < groups_; ++group) {
           Ints sums{};
-          for (; at < (group + 1) * group_steps_ * kPackedInputs; at += kLanes) {
+          for (; at < (group + 1) * group_steps_ * 4 * planes_; at += kLanes) {
             const Floats scaled = at < width ? load<Floats>(values + at) * to_codes : Floats{};
             codes_.put(row, at, scaled);
             sums += round_to_ints(scaled);
@@ -131,7 +162,7 @@ class PackedProjection {
   // Returns how many rows it has done. A table must serve enough outputs to pay for filling it.
   long multiply_by_look_ups() const {
     const long blocks = rows_ / kLookupRows, inputs = steps_ * kPackedInputs;
-    if (!blocks || matrices_[0].y.columns() < kFewestLookups) return 0;
+    if (!blocks || planes_ != kTwoBitPlanes || matrices_[0].y.columns() < kFewestLookups) return 0;
     Column* columns = Workspace(shared_).take<Column>(blocks * inputs);
     parallel_for(blocks,
                  [&](long block) { to_columns(codes_, block * kLookupRows, inputs, columns + block * inputs); });
@@ -183,23 +214,41 @@ class PackedProjection {
   }
 #endif
 
+  // Taking digits apart needs the multipliers too, so the first tile does it for the others.
+  void base_3_panel(const Packed& matrix, const uint32_t* words, long output, Span tokens) const {
+    if (const long tiles = tokens.size() / kTileRows; tiles > 1) {
+      static thread_local Scratch scratch;
+      const long size = steps_ * kPackedOutputs, share = round_up(ceil_div(size, tiles - 1), 16);
+      uint32_t* unpacked = scratch.get<uint32_t>(size * kBase3Planes);
+      const auto next_tile = [&] { return Span{tokens.begin, tokens.begin += kTileRows}; };
+      panel<kTileRows, kBase3Planes, false>(matrix, words, output, next_tile(), unpacked);
+      for (long tile = 0; tile < tiles - 1; ++tile) {
+        for (long at = tile * share; at < (tile + 1) * share; at += 16) __builtin_prefetch(words + size + at, 0, 2);
+        panel<kTileRows, kUnpackedPlanes, false>(matrix, unpacked, output, next_tile());
+      }
+    }
+    panel<kTileRows, kBase3Planes, false>(matrix, words, output, tokens);
+  }
+
   // Takes the tokens `Tokens` at a time, and leaves the rest to smaller tiles.
-  template <long Tokens, bool Grouped>
-  void panel(const Packed& matrix, long output, Span tokens) const {
+  template <long Tokens, long Planes, bool Grouped>
+  void panel(const Packed& matrix, const uint32_t* panel_words, long output, Span tokens,
+             uint32_t* unpacked = nullptr) const {
     constexpr long kVectors = Tokens <= 2 ? kPackedOutputs / kLanes : kTileVectors;
     for (; tokens.size() >= Tokens; tokens.begin += Tokens) {
       for (long offset = 0; offset < kPackedOutputs; offset += kVectors * kLanes) {
-        const uint32_t* words = matrix.words() + output * steps_ + offset;
+        const uint32_t* words = panel_words + offset;
         const long first = output + offset;
         Floats totals[Tokens][kVectors];
         if constexpr (!Grouped) {
-          scaled_tile<kFloat32, false>(words, matrix.scales, first, tokens.begin, totals);
+          scaled_tile<Planes, kFloat32, false>(words, matrix.scales, first, tokens.begin, totals,
+                                               unpacked ? unpacked + offset : nullptr);
         } else if (matrix.scales.first.dtype == kBfloat16) {
-          scaled_tile<kBfloat16, true>(words, matrix.scales, first, tokens.begin, totals);
+          scaled_tile<Planes, kBfloat16, true>(words, matrix.scales, first, tokens.begin, totals);
         } else if (matrix.scales.first.dtype == kFloat16) {
-          scaled_tile<kFloat16, true>(words, matrix.scales, first, tokens.begin, totals);
+          scaled_tile<Planes, kFloat16, true>(words, matrix.scales, first, tokens.begin, totals);
         } else {
-          scaled_tile<kFloat32, true>(words, matrix.scales, first, tokens.begin, totals);
+          scaled_tile<Planes, kFloat32, true>(words, matrix.scales, first, tokens.begin, totals);
         }
         for (long index = 0; index < Tokens; index += parts_) {
           const Row y = matrix.y[(tokens.begin + index) >> __builtin_ctzl(parts_)];
@@ -211,17 +260,17 @@ class PackedProjection {
         }
       }
     }
-    if constexpr (Tokens > 1) {
-      if (tokens.size()) panel<Tokens / 2, Grouped>(matrix, output, tokens);
+    if constexpr (Tokens > 1 && Planes != kUnpackedPlanes) {
+      if (tokens.size()) panel<Tokens / 2, Planes, Grouped>(matrix, panel_words, output, tokens);
     }
   }
 
   // The results for the outputs from `output` on and the tokens from `token` on.
-  template <int ScaleType, bool Grouped, long Tokens, long Vectors>
+  template <long Planes, int ScaleType, bool Grouped, long Tokens, long Vectors>
   INLINE void scaled_tile(const uint32_t* words, const Matrix& scales, long output, long token,
-                          Floats (&out)[Tokens][Vectors]) const {
-    constexpr long kOutputs = Vectors * kLanes;
-    const long groups = Grouped ? groups_ : 1, steps = group_steps_, outputs = scales.columns();
+                          Floats (&out)[Tokens][Vectors], uint32_t* unpacked = nullptr) const {
+    constexpr long kOutputs = Vectors * kLanes, kRunSteps = kRunPlanes / Planes;
+    const long groups = Grouped ? groups_ : 1, steps = group_steps_ * planes_ / Planes, outputs = scales.columns();
     constexpr long kBytes = element_bytes(ScaleType);
     const char* row = static_cast<char*>(scales.first.data) + output * kBytes;
     long row_stride = outputs * kBytes;
@@ -239,8 +288,9 @@ class PackedProjection {
         __builtin_prefetch(row + 2 * kPackedOutputs * kBytes + at, 0, 2);
       Ints sums[Tokens][Vectors] = {};
       for (long step = group * steps, end = step + steps; step < end; step += kRunSteps) {
-        packed_tile(words + step * kPackedOutputs, std::min(kRunSteps, end - step), codes_.at(token, 4 * step),
-                    codes_.stride, sums);
+        packed_tile<Planes>(words + step * kPackedOutputs, std::min(kRunSteps, end - step),
+                            codes_.at(token, Planes * step), codes_.stride, sums,
+                            unpacked ? unpacked + step * Planes * kPackedOutputs : nullptr);
       }
       UNROLL for (long index = 0; index < Tokens; ++index) {
         const int32_t code_sum = code_sums_[(token + index) * groups + group];
@@ -260,7 +310,7 @@ class PackedProjection {
 
   const Prologue prologue_;
   const std::vector<Packed> matrices_;
-  const long steps_, groups_, group_steps_, parts_, rows_;
+  const long planes_, steps_, groups_, group_steps_, parts_, rows_;
   Workspace shared_;
   const Rows<IntegerKind<false>> codes_;
   float* const scales_;
@@ -274,10 +324,10 @@ inline void packed_projection(Call& call) {
   const Prologue prologue(call);
   std::vector<PackedProjection::Packed> stacks;
   while (call.has_output()) stacks.push_back({call.input(), call.input(), call.output()});
-  const long parts = call.attribute("parts");
+  const long parts = call.attribute("parts"), planes = call.attribute("base_3") ? kBase3Planes : kTwoBitPlanes;
   experts.each(prologue.tokens(), [&](const Expert& expert) {
     auto own = stacks;
     for (auto& each : own) each = {expert.share_of(each.values), expert.share_of(each.scales), expert.rows_of(each.y)};
-    PackedProjection(prologue.of(expert), own, parts).run();
+    PackedProjection(prologue.of(expert), own, parts, planes).run();
   });
 }

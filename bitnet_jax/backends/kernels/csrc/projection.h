@@ -147,13 +147,15 @@ INLINE float put_output_gradient(const Rows<Kind>& left, long row, Row d_y, Row 
   }
 }
 
-// The factors that turn each column of output gradients into codes, and back. `tokens` are whole words.
+// The factors that turn each column of output gradients into codes, and back. `tokens` are whole words,
+// and `largest` is each column's largest magnitude.
 template <class Kind, size_t Vectors>
-INLINE void column_scales(Block gradients, long tokens, Floats (&to_codes)[Vectors], Floats (&scales)[Vectors]) {
+INLINE void column_scales(Block gradients, long tokens, const Ints (&largest)[Vectors], Floats (&to_codes)[Vectors],
+                          Floats (&scales)[Vectors]) {
   constexpr long kRunTokens = 4 * Kind::kShortRun;
   constexpr float kTop = kRunTokens ? 120 : 127;  // Rounding adds up to a half to each of a sum's sixteen codes.
   for (size_t v = 0; v < Vectors; ++v) {
-    Ints peaks = (Ints)splat(kMinGradient);
+    Ints peaks = maximum((Ints)splat(kMinGradient), kRunTokens ? Ints{} : largest[v]);
     if constexpr (kRunTokens > 0) {
       for (long first = 0; first < tokens; first += kRunTokens) {
         Floats sums[2] = {}, magnitudes[2] = {};
@@ -168,10 +170,6 @@ INLINE void column_scales(Block gradients, long tokens, Floats (&to_codes)[Vecto
         UNROLL for (long half = 0; half < 2; ++half) {
           peaks = maximum(peaks, magnitude_bits((magnitudes[half] + (Floats)magnitude_bits(sums[half])) / 2));
         }
-      }
-    } else {
-      for (long token = 0; token < tokens; ++token) {
-        peaks = maximum(peaks, magnitude_bits(gradients.get(token, v * kLanes)));
       }
     }
     to_codes[v] = kTop / (Floats)peaks, scales[v] = (Floats)peaks / kTop;
@@ -227,7 +225,7 @@ class ProjectionBackward {
         }
       }
     }
-    parallel_for(patches.size(), [&](long index) {
+    parallel_in_order(patches.size(), [&](long index) {
       weight_gradient(patches[index].matrix, patches[index].rows, patches[index].columns);
     });
   }
@@ -253,6 +251,7 @@ class ProjectionBackward {
         prologue_.run_backward(token, stats, raw[0], d_normed[token - tokens.begin], d_gain, gradients_.d_x[token],
                                gradients_.d_up[token]);
       }
+      if (gradients_.d_weights.empty()) continue;
       const bool ternary = ternary_;
       const long width = width_;
       inputs_.template fill<true>(first, first + 1, width, [=, &factors](long token, long at) {
@@ -292,15 +291,17 @@ class ProjectionBackward {
         ceil_div(kScaleTokens, ceil_div(rows.size(), 6) * ceil_div(columns.size(), kTilePanels * kPanel));
     for (long first = 0; first < tokens_; first += kScaleTokens) {
       const long count = round_up(std::min(kScaleTokens, tokens_ - first), WeightKind::kGroup);
+      Ints largest[kVectors] = {};
       for (long token = 0; token < count; ++token) {
         const Row source = d_y[first + token];
         const float token_scale = token_scales_[first + token];
         UNROLL for (long v = 0; v < kVectors; ++v) {
-          scaled.set(token, v * kLanes, source.get(columns.begin + v * kLanes) * token_scale);
+          const Floats values = source.get(columns.begin + v * kLanes) * token_scale;
+          scaled.set(token, v * kLanes, values), largest[v] = maximum(largest[v], magnitude_bits(values));
         }
       }
       Floats to_codes[kVectors], scales[kVectors];
-      if (WeightKind::kInteger) column_scales<WeightKind>(scaled, count, to_codes, scales);
+      if (WeightKind::kInteger) column_scales<WeightKind>(scaled, count, largest, to_codes, scales);
       right.fill(0, count, columns.size(), [=, &to_codes](long token, long at) {
         return WeightKind::kInteger ? scaled.get(token, at) * to_codes[at / kLanes] : scaled.get(token, at);
       });
@@ -359,7 +360,8 @@ inline void projection_backward(Call& call) {
   experts.each(prologue.tokens(), [&](const Expert& expert) {
     const std::vector<Weights> weights = share_of(expert, stacks);
     const auto run = [&](auto input_kind, auto weight_kind) {
-      ProjectionBackward<decltype(input_kind), decltype(weight_kind)>(prologue.of(expert), weights, gradients.of(expert))
+      ProjectionBackward<decltype(input_kind), decltype(weight_kind)>(prologue.of(expert), weights,
+                                                                      gradients.of(expert))
           .run();
     };
     if (integer) return needs_int8(weights) ? run(Int8{}, SmallCodes{}) : run(Ternary{}, SmallCodes{});

@@ -27,6 +27,8 @@ constexpr long kLanes = 8;
 constexpr long kLanes = 4;
 #endif
 
+constexpr bool kIsX86 = kLanes > 4;
+
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
@@ -47,16 +49,43 @@ INLINE void store(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// On x86 a row's tail takes no call: that could overwrite every vector register, so a loop's sums would stay in memory.
+#if defined(__AVX512F__)
 template <class Vector>
-__attribute__((noinline)) Vector load_tail(const void* from, long count) {
+INLINE __mmask64 tail_mask(long count) {
+  return (uint64_t{1} << std::max(count, 0L) * (sizeof(Vector) / kLanes)) - 1;
+}
+template <class Vector>
+INLINE Vector load_tail(const void* from, long count) {
+  if constexpr (sizeof(Vector) == 64) return (Vector)_mm512_maskz_loadu_epi8(tail_mask<Vector>(count), from);
+  if constexpr (sizeof(Vector) == 32) return (Vector)_mm256_maskz_loadu_epi8(tail_mask<Vector>(count), from);
+  if constexpr (sizeof(Vector) == 16) return (Vector)_mm_maskz_loadu_epi8(tail_mask<Vector>(count), from);
+}
+template <class Vector>
+INLINE void store_tail(void* to, Vector vector, long count) {
+  if constexpr (sizeof(Vector) == 64) _mm512_mask_storeu_epi8(to, tail_mask<Vector>(count), (__m512i)vector);
+  if constexpr (sizeof(Vector) == 32) _mm256_mask_storeu_epi8(to, tail_mask<Vector>(count), (__m256i)vector);
+  if constexpr (sizeof(Vector) == 16) _mm_mask_storeu_epi8(to, tail_mask<Vector>(count), (__m128i)vector);
+}
+#else
+INLINE void copy_bytes(void* to, const void* from, long count) {
+#if defined(__AVX2__)
+  asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(count) : : "memory");
+#else
+  std::memcpy(to, from, count);
+#endif
+}
+template <class Vector>
+INLINE Vector load_tail(const void* from, long count) {
   Vector vector{};
-  if (count > 0) std::memcpy(&vector, from, count * sizeof vector / kLanes);
+  if (count > 0) copy_bytes(&vector, from, count * sizeof vector / kLanes);
   return vector;
 }
 template <class Vector>
-__attribute__((noinline)) void store_tail(void* to, Vector vector, long count) {
-  if (count > 0) std::memcpy(to, &vector, count * sizeof vector / kLanes);
+INLINE void store_tail(void* to, Vector vector, long count) {
+  if (count > 0) copy_bytes(to, &vector, count * sizeof vector / kLanes);
 }
+#endif
 
 // `count` is how many elements the row has left. Lanes past it load as zero, and are not stored.
 template <class Vector>
@@ -151,6 +180,15 @@ template <class Vector>
 INLINE auto max_of(Vector v) {
   return reduce(v, [](Vector a, Vector b) { return maximum(a, b); });
 }
+INLINE bool any_of(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return sum_of(mask);
+#endif
+}
 INLINE float peak_of(Ints magnitudes) { return ((Floats)(max_of(magnitudes) + Ints{}))[0]; }
 
 template <long First, long... Lane>
@@ -166,6 +204,18 @@ INLINE void transpose(Words (&rows)[kLanes]) {
     }
     UNROLL for (long row = 0; row < kLanes; ++row) rows[row] = next[row];
   }
+}
+
+// Lane l of the result is the sum of vectors[l]. It overwrites them.
+template <class Vector>
+INLINE Vector sums_of(Vector (&vectors)[kLanes]) {
+  UNROLL for (long count = kLanes / 2; count > 0; count /= 2) {
+    UNROLL for (long index = 0; index < count; ++index) {
+      const Words a = (Words)vectors[index], b = (Words)vectors[index + count];
+      vectors[index] = (Vector)zipped<0>(a, b, kEachLane) + (Vector)zipped<kLanes / 2>(a, b, kEachLane);
+    }
+  }
+  return vectors[0];
 }
 
 // e^x as 2^n e^r, with a Taylor series for r within ln(2) / 2: relative error about 2e-7. Zero below -87.

@@ -176,8 +176,8 @@ void parallel_for(long count, const Task& task) {
   Pool::instance().run(count, task);
 }
 
-// For small tasks that wait on memory, which suits long unbroken reads. Each thread takes a share of them in order, and
-// then helps with the others' shares, so that all end together.
+// Each thread takes a share of the tasks in order, and then helps with the others' shares, so that all end together.
+// That gives long unbroken reads, and two threads seldom clear the same fresh page.
 template <class Task>
 void parallel_in_order(long count, const Task& task) {
   struct alignas(64) Share {
@@ -203,7 +203,7 @@ inline long piece_size(long total, long largest, long unit) {
 // Calls task(begin, end) for consecutive pieces of [0, total).
 template <class Task>
 void parallel_ranges(long total, long piece, const Task& task) {
-  parallel_for(ceil_div(total, piece), [&](long index) {
+  parallel_in_order(ceil_div(total, piece), [&](long index) {
     const long begin = index * piece;
     task(begin, begin + piece < total ? begin + piece : total);
   });
