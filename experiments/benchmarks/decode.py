@@ -2,6 +2,8 @@
 
     python -m experiments.benchmarks.decode [--shape bonsai] [--layers 30] [--batch 8] [--prompt 2048] [--gpu] [--json]
     python -m experiments.benchmarks.decode --arms packed grouped --scale-group 128
+    python -m experiments.benchmarks.decode --arms packed top-p top-k --shape smollm2 --vocab-size 151936
+    python -m experiments.benchmarks.decode --llama-bench PROGRAM [--llama-bench-model FILE]
 
 For a fair peer, build llama-cpp-python on this machine: pip install --no-binary llama-cpp-python llama-cpp-python
 """
@@ -35,8 +37,10 @@ from bitnet_jax.weights.stored import Projection, StoredModel
 from experiments.benchmarks.printing import print_table
 from experiments.benchmarks.train import write_text
 
+WORKER = "experiments.benchmarks.decode_worker"
 VOCAB_SIZE = 32_000
 ARMS = ("packed", "llama.cpp", "llama.cpp with flash attention", "float32")
+LLAMA_BENCH_ARMS = ("llama-bench", "llama-bench with flash attention")
 
 
 class Shape(NamedTuple):
@@ -48,6 +52,7 @@ class Shape(NamedTuple):
 
 # SiLU is the only activation that llama.cpp runs. It costs no less than ReLU squared.
 _2B4T = ModelConfig(width=2560, layers=30, heads=20, kv_heads=5, ffn=6912, context=4096, rope_base=500_000.0)
+_SMOLLM2 = ModelConfig(width=576, layers=30, heads=9, kv_heads=3, ffn=1536, context=4096, sub_norms=False)
 _QWEN3 = ModelConfig(width=2048, layers=28, heads=16, kv_heads=8, ffn=6144, context=4096, sub_norms=False, qk_norm=True)
 _GROUPED = dataclasses.replace(_QWEN3, scale_group=128, activation_bits=None)
 _BONSAI_2 = dataclasses.replace(
@@ -68,6 +73,7 @@ _MIXTURE = dataclasses.replace(
 )
 SHAPES = {
     "2b4t": Shape(_2B4T, VOCAB_SIZE, {"embedding_type": "Q8_0"}),
+    "smollm2": Shape(_SMOLLM2, 49_152, {"embedding_type": "Q8_0"}),
     "bonsai": Shape(_GROUPED, 151_669, {"ternary_type": "Q2_0"}, 128),
     "bonsai2": Shape(_BONSAI_2, 248_320, {"ternary_type": "Q2_0"}, 128),
     "experts": Shape(_MIXTURE, 151_669, {"ternary_type": "Q2_0"}, 128),
@@ -129,16 +135,10 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
         workers = {}
         for arm in arguments.arms:
             python = arguments.peer_python if arm.startswith("llama.cpp") else sys.executable
-            command = [
-                python,
-                "-m",
-                "experiments.benchmarks.decode_worker",
-                arm,
-                str(path),
-                str(thread_count()),
-                "320" if arguments.gpu else "32",
-                *map(str, (arguments.scale_group, arguments.batch, arguments.prompt)),
-            ]
+            new_tokens = arguments.new_tokens or (320 if arguments.gpu else 32)
+            sizes = thread_count(), new_tokens, arguments.scale_group, arguments.batch, arguments.prompt
+            own = arguments.llama_bench_model or path if arm in LLAMA_BENCH_ARMS else path
+            command = [python, "-m", WORKER, arm, str(own), arguments.llama_bench, *map(str, sizes)]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             workers[arm] = running.enter_context(process)
             _ask(process, "warm-up")
@@ -161,7 +161,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
                 f"{phase}_first_arm_speed_up": round(statistics.median(ratios), 2),
             }
         row["peak_mib"] = int(runs[-1]["peak_bytes"]) >> 20
-        if arm not in ("float32", "grouped") and read_rates and reads_whole_file:
+        if arm not in ("float32", "grouped", *LLAMA_BENCH_ARMS) and read_rates and reads_whole_file:
             row["share_of_bandwidth"] = round(row["decoding_tokens_per_second"] * size / max(read_rates), 2)
         results[arm] = row
     if not variant:
@@ -173,7 +173,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
 def _ask(process: subprocess.Popen[str], line: str) -> dict[str, float]:
     assert process.stdin and process.stdout
     print(line, file=process.stdin, flush=True)
-    return json.loads(process.stdout.readline() or sys.exit("A contestant stopped. The peer needs llama-cpp-python."))
+    return json.loads(process.stdout.readline() or sys.exit("A contestant stopped. llama.cpp needs llama-cpp-python."))
 
 
 def main() -> None:
@@ -182,10 +182,16 @@ def main() -> None:
         "--shape",
         choices=SHAPES,
         default="2b4t",
-        help="2B4T's blocks, Ternary-Bonsai 1.7B, Bonsai 2 2B, or a Qwen3-MoE",
+        help="2B4T's blocks, SmolLM2 135M, Ternary-Bonsai 1.7B, Bonsai 2 2B, or a Qwen3-MoE",
     )
     parser.add_argument("--layers", type=int, help="fewer than the shape has; the float32 arm needs 280 MB for each")
-    parser.add_argument("--arms", nargs="+", choices=[*ARMS, "grouped"], default=list(ARMS))
+    parser.add_argument("--arms", nargs="+", choices=[*ARMS, "grouped", "top-p", "top-k"], default=list(ARMS))
+    parser.add_argument("--vocab-size", type=int, help="in place of the shape's own")
+    purpose = "of any llama.cpp, as a further peer; with --batch, the llama-batched-bench beside it runs"
+    parser.add_argument("--llama-bench", default="", metavar="PROGRAM", help=purpose)
+    purpose = "the same shape in the types that suit that program"
+    parser.add_argument("--llama-bench-model", type=Path, metavar="FILE", help=purpose)
+    parser.add_argument("--new-tokens", type=int, help="in each round; by default 32, or 320 on a GPU")
     parser.add_argument("--scale-group", type=int, default=128, help="inputs that share a scale in the grouped arm")
     parser.add_argument("--batch", type=int, default=1, help="how many prompts are read and continued together")
     parser.add_argument("--prompt", type=int, default=128, help="tokens in each, and so the context of decoding")
@@ -195,13 +201,19 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="on the first GPU; the peer then needs a CUDA build")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    if arguments.llama_bench_model and not arguments.llama_bench:
+        parser.error("--llama-bench-model needs --llama-bench.")
+    arguments.arms += LLAMA_BENCH_ARMS * bool(arguments.llama_bench)
     os.environ |= {"JAX_PLATFORMS": "cuda" if arguments.gpu else "cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     jax.config.update("jax_platforms", "cpu")
     variant = None if arguments.gpu else chosen_variant() or sys.exit(why_none())
     with tempfile.TemporaryDirectory() as scratch:
         path = arguments.keep or Path(scratch, "model.gguf")
         if not path.exists():
-            write_random_model(path, SHAPES[arguments.shape], arguments.layers)
+            shape = SHAPES[arguments.shape]
+            write_random_model(
+                path, shape._replace(vocab_size=arguments.vocab_size or shape.vocab_size), arguments.layers
+            )
         report = measure(path, arguments, variant)
     if arguments.json:
         print(json.dumps(report))

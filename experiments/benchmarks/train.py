@@ -1,4 +1,4 @@
-"""Training speed: the real loop, beside transformers' BitNet and both float models, on a CPU or one GPU.
+"""Training speed: the real loop, beside transformers' BitNet with the same recipe, on a CPU or one GPU.
 
     python -m experiments.benchmarks.train [--shapes reference quickstart 135m wide] [--json] [key=value ...]
 
@@ -40,11 +40,15 @@ SHAPES = {
 GPU_BATCH = "train.batch_size=16"
 COMMON = """optimizer.name=adamw optimizer.lr=1e-4 train.steps=1000000 train.log_every=1 eval.every=0 mesh.data=1
     checkpoint.every_minutes=0 run.compile_cache=false"""
+RECIPE = "optimizer.name=normuon model.quantizer=trust_mask"
+"""The presets' own."""
 # The ways to run each contestant, of which the fastest stays, and its settings.
 ARMS = {
+    "recipe": (["ours"], RECIPE),
+    "PyTorch recipe": (["eager", "compiled"], RECIPE),
     "ternary": (["ours"], ""),
-    "float twin": (["ours"], "model.weights=float"),
     "PyTorch BitNet": (["eager", "compiled"], ""),
+    "float twin": (["ours"], "model.weights=float"),
     "PyTorch float": (["eager", "compiled"], "model.weights=float"),
     "bfloat16 backward": (["ours"], "model.backward=float"),
     "XLA only": (["ours"], "BITNET_JAX_KERNELS=off"),
@@ -54,7 +58,6 @@ ARMS = {
     "hybrid": (["ours"], "model.layer_types=[linear_attention,linear_attention,linear_attention,full_attention]"),
     "rotation": (["ours"], "model.rotation=64"),
     "Muon": (["ours"], "optimizer.name=muon"),
-    "NorMuon and trust mask": (["ours"], "optimizer.name=normuon model.quantizer=trust_mask"),
     "PyTorch BitNet with Muon": (["eager", "compiled"], "optimizer.name=muon"),
     "float first": (["ours"], "train.float_steps=999999"),
     "ramp": (["ours"], "train.ramp_steps=999999"),
@@ -63,6 +66,7 @@ ARMS = {
     "LoRA, recomputed": (["ours"], "lora.rank=8 model.init_from={ternary} model.remat=full"),
     "fake": (["ours"], "model.matmul=fake train.precision=float32"),
 }
+PEERS = {"recipe": "PyTorch recipe", "ternary": "PyTorch BitNet", "Muon": "PyTorch BitNet with Muon"}
 
 
 class Contestant:
@@ -153,19 +157,21 @@ def race(settings: list[str], arguments: argparse.Namespace, rates: dict[str, fl
         projection_rate = float_rate if "model.weights=float" in ARMS[name][1] else int8_rate
         limit = 1 / (3 * (flops["projections"] / projection_rate + (flops["attention"] + flops["head"]) / float_rate))
         speeds = [tokens * speed for speed in contestant.speeds]
-        ratios = [
-            ours / theirs for ours, theirs in zip(field[arguments.arms[0]].speeds, contestant.speeds, strict=True)
-        ]
         results[name] = {
             "mode": contestant.kind,
             "tokens_per_second": round(statistics.median(speeds)),
             "range": [round(min(speeds)), round(max(speeds))],
-            "first_arm_speed_up": round(statistics.median(ratios), 2),
+            "first_arm_speed_up": _speed_up(field[arguments.arms[0]], contestant),
+            "speed_up_over_peer": _speed_up(contestant, field[PEERS[name]]) if PEERS.get(name) in field else None,
             "peak_mib": contestant.latest["peak_bytes"] >> 20,
             "start_and_compile_s": round(contestant.start_up_seconds, 1),
             "share_of_matmul_limit": round(statistics.median(speeds) / limit, 2),
         }
     return results
+
+
+def _speed_up(first: Contestant, second: Contestant) -> float:
+    return round(statistics.median(ours / theirs for ours, theirs in zip(first.speeds, second.speeds, strict=True)), 2)
 
 
 def _faster(first: Contestant, second: Contestant, seconds: float) -> Contestant:

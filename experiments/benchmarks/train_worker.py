@@ -22,7 +22,7 @@ def run_ours(config: Config) -> None:
 
 
 def run_transformers(config: Config, compiled: bool) -> None:
-    """transformers' BitNet with online AutoBitLinear, or unquantized, under bfloat16 autocast with fused AdamW or Muon.
+    """transformers' BitNet with online quantization or none, under bfloat16 autocast, with the config's optimizer.
 
     A CPU without bfloat16 instructions gets float32, as emulating them would make the peer unfairly slow.
     """
@@ -41,10 +41,12 @@ def run_transformers(config: Config, compiled: bool) -> None:
             w, x = self.weight, x.float()
             step, scale = x.abs().amax(-1, keepdim=True).clamp_min(1e-5) / 127, w.abs().mean().clamp_min(1e-5)
             rounded_x, rounded_w = (x / step).round() * step, (w / scale).round().clamp(-1, 1) * scale
+            w = torch.where((w - rounded_w).abs() <= scale / 2, w, w.detach()) if has_mask else w
             return torch.nn.functional.linear(x + (rounded_x - x).detach(), w + (rounded_w - w).detach())
 
-    # Compiled for a GPU by PyTorch 2.11, AutoBitLinear skips work.
-    make_ternary = StraightThrough if device == "cuda" else partial(AutoBitLinear, online_quant=True)
+    # AutoBitLinear has no trust mask, and compiled for a GPU by PyTorch 2.11 it skips work.
+    has_mask = shape.quantizer == "trust_mask"
+    make_ternary = StraightThrough if has_mask or device == "cuda" else partial(AutoBitLinear, online_quant=True)
     settings: dict[str, Any] = {
         "vocab_size": config.tokenizer.vocab_size,
         "hidden_size": shape.width,
@@ -67,13 +69,13 @@ def run_transformers(config: Config, compiled: bool) -> None:
                 ternary.weight = child.weight
                 setattr(parent, name, ternary)
     model.to(device).train()
-    matrices = [p for p in model.model.layers.parameters() if p.ndim == 2 and config.optimizer.name == "muon"]
+    matrices = [p for p in model.model.layers.parameters() if p.ndim == 2 and config.optimizer.name != "adamw"]
     others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     optimizer = torch.optim.AdamW(others, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     forward = torch.compile(model) if compiled else model
     rows = config.train.batch_size // config.train.accumulate
     has_bfloat16 = device == "cuda" or bool(cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"})
-    muon_step = torch_muon(matrices, torch.bfloat16 if has_bfloat16 else torch.float32)
+    muon_step = torch_muon(matrices, torch.bfloat16 if has_bfloat16 else torch.float32, config.optimizer.name, compiled)
 
     def add_gradients(forward: Any, tokens: Any) -> Any:
         with torch.autocast(device, torch.bfloat16, enabled=has_bfloat16):
@@ -97,22 +99,31 @@ def run_transformers(config: Config, compiled: bool) -> None:
         report(torch.cuda.max_memory_allocated() if device == "cuda" else peak_resident_bytes(), loss=loss.item())
 
 
-def torch_muon(matrices: list[Any], dtype: Any) -> Callable[[], None]:
+def torch_muon(matrices: list[Any], dtype: Any, name: str, compiled: bool) -> Callable[[], None]:
     """torch.optim.Muon always multiplies in bfloat16, which would be unfairly slow on a CPU that emulates it."""
     import torch
 
-    momenta = [torch.zeros_like(matrix) for matrix in matrices]
+    def update(matrix: Any, grad: Any, momentum: Any, running: Any) -> None:
+        is_tall = matrix.shape[0] > matrix.shape[1]
+        x = grad.lerp(momentum.lerp_(grad, 0.05), 0.95).to(dtype)
+        x = (x.T if is_tall else x) / (x.norm() + 1e-8)
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = (x.T if is_tall else x).float()
+        if name == "normuon":
+            now = x.square().mean(1, keepdim=True)
+            weight = 1 / (running.lerp_(now, 0.05) + 1e-20)
+            x = x * (weight * now.sum() / (now * weight).sum()).sqrt()
+        matrix.mul_(1 - 1e-5).add_(x, alpha=-1e-4)
+
+    run = torch.compile(update, dynamic=False) if compiled else update
+    states = [(torch.zeros_like(matrix), torch.zeros_like(matrix[:, :1])) for matrix in matrices]
 
     @torch.no_grad()
     def step() -> None:
-        for matrix, momentum in zip(matrices, momenta, strict=True):
-            is_tall = matrix.shape[0] > matrix.shape[1]
-            x = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95).to(dtype)
-            x = (x.T if is_tall else x) / (x.norm() + 1e-8)
-            for _ in range(5):
-                gram = x @ x.T
-                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-            matrix.mul_(1 - 1e-5).add_(x.T if is_tall else x, alpha=-1e-4)
+        for matrix, state in zip(matrices, states, strict=True):
+            run(matrix, matrix.grad, *state)
 
     return step
 
