@@ -165,8 +165,9 @@ def measure_step(plan: TrainingPlan) -> dict[str, Any]:
 
 
 def main(words: list[str], dumps: Path) -> None:
-    cudnn = "--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS" * IS_RECENT
-    os.environ |= {"XLA_FLAGS": f"--xla_dump_to={dumps} {cudnn}".strip(), "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+    cudnn = "--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS"
+    flag = cudnn if IS_RECENT else "--xla_gpu_autotune_level=0"
+    os.environ |= {"XLA_FLAGS": f"--xla_dump_to={dumps} {flag}", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
     jax.config.update("jax_platforms", "cpu")
     overrides, summary = [word for word in words if "=" in word], dict[str, float]()
     with ExitStack() as patches, console_logging():
