@@ -1,6 +1,7 @@
 """One contestant of the training benchmark. It trains until it is killed, and prints a JSON line after each step."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -74,7 +75,8 @@ def run_transformers(config: Config, compiled: bool) -> None:
     optimizer = torch.optim.AdamW(others, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     forward = torch.compile(model) if compiled else model
     rows = config.train.batch_size // config.train.accumulate
-    has_bfloat16 = device == "cuda" or bool(cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"})
+    is_held_back = os.environ.get("BITNET_JAX_KERNELS") in ("avx512_vnni", "avx_vnni", "avx2")
+    has_bfloat16 = device == "cuda" or bool(cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"} and not is_held_back)
     muon_step = torch_muon(matrices, torch.bfloat16 if has_bfloat16 else torch.float32, config.optimizer.name, compiled)
 
     def add_gradients(forward: Any, tokens: Any) -> Any:

@@ -46,7 +46,11 @@ INLINE void packed_tile(const uint32_t* words, long steps, const uint32_t* token
   constexpr long kChains = !kHasChains ? 1 : kLanes == 16 && Tokens <= 2 ? Planes : Tokens == 1 ? 2 : 1;
   Ints sums[Tokens][Vectors][kChains] = {};
   for (long step = 0; step < steps; ++step, words += kPackedOutputs) {
-    if (Planes != kUnpackedPlanes) __builtin_prefetch(words + 512), __builtin_prefetch(words + 528);
+    if (kBase3 && Tokens <= 2) {  // These are read once, and would only push all else out of the caches.
+      __builtin_prefetch(words + 1024, 0, 0), __builtin_prefetch(words + 1040, 0, 0);
+    } else if (Planes != kUnpackedPlanes) {
+      __builtin_prefetch(words + 512), __builtin_prefetch(words + 528);
+    }
     Words packed[Vectors];
     UNROLL for (long plane = 0; plane < Planes; ++plane) {
       Words codes[Vectors];

@@ -1,8 +1,9 @@
-// Choosing each row's next token. Top-k and top-p sort only the tokens in one bin of a histogram of the logits.
+// Choosing each row's next token. Top-k selects, and top-p sorts only the tokens in one bin of a histogram of the odds.
 #pragma once
 
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "simd.h"
@@ -30,46 +31,38 @@ class TokenChoice {
         size_(logits.length),
         chunks_(ceil_div(size_, kChunk)),
         tops_(space.take<float>(chunks_)),
-        weights_(space.take<float>(chunks_ * kChunk)),
-        live_(space.take<int32_t>(ceil_div(size_, kLanes))) {}
+        sums_(space.take<float>(chunks_)),
+        odds_(space.take<float>(chunks_ * kChunk)) {}
 
-  int32_t choose(SamplingOptions options, float draw) {
+  int32_t choose(SamplingOptions options, float draw) const {
     if (!find_tops()) return kNotFinite;
     const long best_chunk = std::max_element(tops_, tops_ + chunks_) - tops_;
-    top_ = tops_[best_chunk];
-    if (options.temperature == 0) return std::find(logits_ + best_chunk * kChunk, logits_ + size_, top_) - logits_;
-    FOR_VECTORS(at, size_) live_[live_count_++] = at;
-    Rank last{std::numeric_limits<float>::lowest(), INT32_MAX};
-    if (options.top_k < size_) last = last_of_top_k(options.top_k);
-    const float coldness = std::min(1 / options.temperature, 3e38f), top = top_;
-    double total = reweigh([=](long at, Floats logits) {
-      return is_within(last, at, logits) ? exponential((logits - top) * coldness) : Floats{};
+    const float top = tops_[best_chunk], coldness = std::min(1 / options.temperature, 3e38f);
+    if (options.temperature == 0) return std::find(logits_ + best_chunk * kChunk, logits_ + size_, top) - logits_;
+    const Rank last = options.top_k < size_ ? last_of_top_k(options.top_k) : Rank{kLowest, INT32_MAX};
+    for (long chunk = 0; chunk < chunks_; ++chunk) sums_[chunk] = tops_[chunk] >= last.logit;
+    set_odds([=](long at) {
+      const Floats logits = logits_at(at);
+      const Ints is_early = kLaneNumbers + static_cast<int>(at) <= last.token;
+      return (logits > last.logit) | ((logits == last.logit) & is_early) ? exponential((logits - top) * coldness)
+                                                                         : Floats{};
     });
-    if (options.top_p < 1) {
-      // All the tokens with smaller odds together have less than the nucleus leaves out.
-      const float least = (1 - options.top_p) * total / size_;
-      drop_vectors_below(weights_, least);
-      last = std::min(last, last_to_reach(std::max(options.top_p * total, 1.0)));
-    }
-    if (options.top_p < 1 || options.min_p > 0) {
-      total = reweigh([=, odds = weights_](long at, Floats logits) {
-        const Floats own = load<Floats>(odds + at);
-        return is_within(last, at, logits) & (own >= options.min_p) ? own : Floats{};
-      });
-    }
-    return drawn(draw * total);
+    if (options.top_p < 1) keep_nucleus(options.top_p);
+    if (options.min_p > 0) set_odds([=](long at) { return odds_at(at) >= options.min_p ? odds_at(at) : Floats{}; });
+    return drawn(draw * total());
   }
 
  private:
-  static constexpr long kChunk = 256, kBins = 2048;
+  static constexpr long kChunk = 256;
+  static constexpr int32_t kBins = 4096;
+  static constexpr float kLowest = std::numeric_limits<float>::lowest(), kStale = -1;
 
   INLINE Floats logits_at(long at) const {
     if (at + kLanes <= size_) return load<Floats>(logits_ + at);
     return kLaneNumbers < static_cast<int>(size_ - at) ? load<Floats>(logits_ + at, size_ - at) : splat(-INFINITY);
   }
-  static INLINE Ints is_within(Rank last, long at, Floats logits) {
-    return (logits > last.logit) | ((logits == last.logit) & (kLaneNumbers + static_cast<int>(at) <= last.token));
-  }
+  INLINE Floats odds_at(long at) const { return load<Floats>(odds_ + at); }
+  double total() const { return std::accumulate(sums_, sums_ + chunks_, 0.0); }
 
   // Each chunk's largest logit. Returns whether all are finite.
   bool find_tops() const {
@@ -85,95 +78,103 @@ class TokenChoice {
     return std::isfinite(peak_of(magnitudes));
   }
 
-  // Sets the live tokens' weights to weight_of(at, logits), and returns their sum.
-  template <class WeightOf>
-  FLATTEN double reweigh(WeightOf weight_of) const {
-    double total = 0;
-    for (long first = 0; first < live_count_; first += 16) {
+  // A chunk whose sum is 0 is out, and its odds are never read again.
+  template <class OddsOf>
+  FLATTEN void set_odds(OddsOf odds_of) const {
+    for (long chunk = 0; chunk < chunks_; ++chunk) {
+      if (sums_[chunk] == 0) continue;
       Floats sums{};
-      for (long index = first; index < std::min(first + 16, live_count_); ++index) {
-        const Floats weights = weight_of(live_[index], logits_at(live_[index]));
-        store(weights_ + live_[index], weights);
-        sums += weights;
+      FOR_VECTORS(offset, kChunk) {
+        const Floats odds = odds_of(chunk * kChunk + offset);
+        store(odds_ + chunk * kChunk + offset, odds), sums += odds;
       }
-      total += sum_of(sums);
+      sums_[chunk] = sum_of(sums);
     }
-    return total;
   }
 
-  void drop_vectors_below(const float* values, float least) {
-    const auto is_below = [=, size = size_](long at) { return !any_of(load<Floats>(values + at, size - at) >= least); };
-    live_count_ = std::remove_if(live_, live_ + live_count_, is_below) - live_;
-  }
-
-  Rank last_of_top_k(long k) {
-    float least = std::numeric_limits<float>::lowest();
+  Rank last_of_top_k(long k) const {
+    float least = kLowest;
     if (k <= chunks_) {  // The tops of k chunks reach this.
-      std::nth_element(tops_, tops_ + k - 1, tops_ + chunks_, std::greater<>());
-      drop_vectors_below(logits_, least = tops_[k - 1]);
+      std::vector<float> tops(tops_, tops_ + chunks_);
+      std::nth_element(tops.begin(), tops.begin() + k - 1, tops.end(), std::greater<>());
+      least = tops[k - 1];
     }
-    reweigh([=](long, Floats logits) { return logits >= least ? splat(1) : Floats{}; });
-    return last_to_reach(k);
+    std::vector<Rank> ranks;
+    FOR_VECTORS(at, size_) {
+      if (tops_[at / kChunk] >= least) collect(ranks, at, logits_at(at) >= least);
+    }
+    std::nth_element(ranks.begin(), ranks.begin() + k - 1, ranks.end());
+    return ranks[k - 1];
   }
 
-  // Going down the ranks, the token with which the weights add up to `goal`.
-  Rank last_to_reach(double goal) const {
-    Floats depths{};
-    const auto depth = [top = top_ / 2](Floats logits) { return top - logits / 2; };  // Halved, or it could overflow.
-    for (long index = 0; index < live_count_; ++index) {
-      const long at = live_[index];
-      depths = maximum(depths, load<Floats>(weights_ + at) > 0 ? depth(logits_at(at)) : Floats{});
+  INLINE void collect(std::vector<Rank>& ranks, int32_t at, Ints is_wanted) const {
+    if (!any_of(is_wanted)) return;
+    for (int32_t lane = 0; lane < kLanes; ++lane) {
+      if (is_wanted[lane]) ranks.push_back({logits_[at + lane], at + lane});
     }
-    const float deepest = std::max(max_of(depths), 1e-30f), to_bins = (kBins - 1) / deepest;
-    const auto bins_at = [&](long at) {
-      const Floats own = depth(logits_at(at));
-      return round_to_ints((own < deepest ? own : splat(deepest)) * to_bins);
+  }
+
+  void keep_nucleus(float share) const {
+    // Odds are at most 1, and there are 128 bins for each halving.
+    const auto bins_at = [this](long at) {
+      const Ints bins = ((Ints)splat(1) - (Ints)odds_at(at)) >> 16;
+      return maximum(bins < kBins - 1 ? bins : Ints{} + (kBins - 1), Ints{});
     };
-    double sums[kBins] = {};
-    for (long index = 0; index < live_count_; ++index) {
-      const Ints bins = bins_at(live_[index]);
-      const float* weights = weights_ + live_[index];
-      UNROLL for (long lane = 0; lane < kLanes; ++lane) sums[bins[lane]] += weights[lane];
-    }
-    int32_t bin = 0;
-    for (; bin < kBins - 1 && sums[bin] < goal; ++bin) goal -= sums[bin];
-    std::vector<Rank> ranks;
-    for (long index = 0; index < live_count_; ++index) {
-      const int32_t at = live_[index];
-      const Ints is_in_bin = (bins_at(at) == bin) & (load<Floats>(weights_ + at) > 0);
-      if (!any_of(is_in_bin)) continue;
-      for (int32_t lane = 0; lane < kLanes; ++lane) {
-        if (is_in_bin[lane]) ranks.push_back({logits_[at + lane], at + lane});
+    // All the tokens with smaller odds than this have less, together, than the nucleus leaves out.
+    const float least = (1 - share) * total() / size_;
+    double goal = std::max(share * total(), 1.0), by_bin[kBins] = {};
+    for (long chunk = 0; chunk < chunks_; ++chunk) {
+      if (sums_[chunk] < least) continue;
+      const float* odds = odds_ + chunk * kChunk;
+      int32_t bins[kChunk], starts[kChunk / kLanes], count = 0;
+      FOR_VECTORS(at, kChunk) {
+        store(bins + at, bins_at(chunk * kChunk + at));
+        starts[count] = at, count += any_of(load<Floats>(odds + at) >= least);
+      }
+      for (long index = 0; index < count; ++index) {
+        UNROLL for (long lane = 0; lane < kLanes; ++lane) by_bin[bins[starts[index] + lane]] +=
+            odds[starts[index] + lane];
       }
     }
+    int32_t last = 0;
+    for (; last < kBins - 1 && by_bin[last] < goal; ++last) goal -= by_bin[last];
+    std::vector<Rank> ranks;
+    set_odds([&](long at) {
+      collect(ranks, at, (bins_at(at) == last) & (odds_at(at) > 0));
+      return bins_at(at) <= last ? odds_at(at) : Floats{};
+    });
     std::sort(ranks.begin(), ranks.end());
     for (const Rank& rank : ranks) {
-      if ((goal -= weights_[rank.token]) <= 0) return rank;
+      const float odds = odds_[rank.token];
+      if (goal <= 0) odds_[rank.token] = 0, sums_[rank.token / kChunk] = kStale;
+      goal -= odds;
     }
-    return ranks.empty() ? Rank{top_, INT32_MAX} : ranks.back();
+    for (long chunk = 0; chunk < chunks_; ++chunk) {
+      if (sums_[chunk] != kStale) continue;
+      Floats sums{};
+      FOR_VECTORS(at, kChunk) sums += odds_at(chunk * kChunk + at);
+      sums_[chunk] = sum_of(sums);
+    }
   }
 
-  // The token at which the weights, in the order of the ids, pass `goal`. Rounding may leave that to the last one.
+  // The token at which the odds, in the order of the ids, pass `goal`.
   int32_t drawn(double goal) const {
-    long at = 0;
-    double left = 0;
-    for (long index = 0; index < live_count_ && goal >= 0; ++index) {
-      const float sum = sum_of(load<Floats>(weights_ + live_[index]));
-      if (sum > 0) at = live_[index], left = goal, goal -= sum;
-    }
-    int32_t token = at;
-    for (long lane = 0; lane < kLanes && left >= 0; ++lane) {
-      if (weights_[at + lane] > 0) token = at + lane, left -= weights_[token];
-    }
-    return token;
+    // Rounding may leave the goal to the last that has any odds.
+    const auto search = [&goal](const float* odds, long count) {
+      long found = 0;
+      double left = goal;
+      for (long index = 0; index < count && left >= 0; left -= odds[index++]) {
+        if (odds[index] > 0) found = index, goal = left;
+      }
+      return found;
+    };
+    const long first = search(sums_, chunks_) * kChunk;
+    return first + search(odds_ + first, kChunk);
   }
 
   const float* const logits_;
   const long size_, chunks_;
-  float *const tops_, *const weights_;
-  int32_t* const live_;  // The first tokens of the vectors that may still hold the choice.
-  long live_count_ = 0;
-  float top_ = 0;
+  float *const tops_, *const sums_, *const odds_;
 };
 
 // Inputs: float32 logits [B, V], uniform draws [B], and the options. Output: int32 tokens [B].
