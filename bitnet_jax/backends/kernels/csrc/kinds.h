@@ -131,7 +131,6 @@ struct Int16 : IntegerKind<false> {
 #endif
 
 #if defined(__AVX2__) && !defined(VNNI)
-#define HAS_SHORT_SUMS
 // AVX2 multiplies bytes into 16-bit sums. Products of two-bit codes are so small that widening those can wait.
 INLINE Ints add_small_products(Ints sums, Words unsigned_bytes, Words signed_bytes) {
   // Written out because GCC would reorder the additions, and run out of registers.

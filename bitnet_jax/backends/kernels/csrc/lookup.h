@@ -1,4 +1,4 @@
-// Ternary products of many tokens by table look-up, for AVX2, which has no int8 dot product.
+// Ternary products of many tokens by table look-up, which beats an int8 dot product of 256 bits.
 //
 // A packed byte picks one of the 81 signed sums of four inputs. Those are worked out once for many outputs, and side by
 // side for 32 tokens, so one 16-bit addition does the work of 64 multiplications.

@@ -5,7 +5,8 @@
 
 #include "gemm.h"
 #include "prologue.h"
-#ifdef HAS_SHORT_SUMS
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define HAS_LOOKUPS
 #include "lookup.h"
 #endif
 
@@ -160,7 +161,7 @@ class PackedProjection {
     }
   }
 
-#ifndef HAS_SHORT_SUMS
+#ifndef HAS_LOOKUPS
   long multiply_by_look_ups() const { return 0; }
 #else
   // Returns how many rows it has done. A table must serve enough outputs to pay for filling it.

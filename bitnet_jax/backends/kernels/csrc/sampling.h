@@ -1,6 +1,7 @@
-// Choosing each row's next token. Top-k selects, and top-p sorts only the tokens in one bin of a histogram of the odds.
+// Choosing each row's next token. Top-k selects, and top-p sorts only the tokens near the edge of the nucleus.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <limits>
 #include <numeric>
@@ -53,8 +54,7 @@ class TokenChoice {
   }
 
  private:
-  static constexpr long kChunk = 256;
-  static constexpr int32_t kBins = 4096;
+  static constexpr long kChunk = 256, kRounds = 6;
   static constexpr float kLowest = std::numeric_limits<float>::lowest(), kStale = -1;
 
   INLINE Floats logits_at(long at) const {
@@ -114,34 +114,43 @@ class TokenChoice {
     }
   }
 
-  void keep_nucleus(float share) const {
-    // Odds are at most 1, and there are 128 bins for each halving.
-    const auto bins_at = [this](long at) {
-      const Ints bins = ((Ints)splat(1) - (Ints)odds_at(at)) >> 16;
-      return maximum(bins < kBins - 1 ? bins : Ints{} + (kBins - 1), Ints{});
-    };
-    // All the tokens with smaller odds than this have less, together, than the nucleus leaves out.
-    const float least = (1 - share) * total() / size_;
-    double goal = std::max(share * total(), 1.0), by_bin[kBins] = {};
-    for (long chunk = 0; chunk < chunks_; ++chunk) {
-      if (sums_[chunk] < least) continue;
-      const float* odds = odds_ + chunk * kChunk;
-      int32_t bins[kChunk], starts[kChunk / kLanes], count = 0;
-      FOR_VECTORS(at, kChunk) {
-        store(bins + at, bins_at(chunk * kChunk + at));
-        starts[count] = at, count += any_of(load<Floats>(odds + at) >= least);
+  // The sum of the odds that reach each of three rising bounds.
+  std::array<double, 3> sums_from(const float (&bounds)[3]) const {
+    std::array<double, 3> totals{};
+    for (long first = 0; first < chunks_; first += 8) {
+      Floats sums[2][3] = {};
+      for (long chunk = first; chunk < std::min(first + 8, chunks_); ++chunk) {
+        if (sums_[chunk] < bounds[0]) continue;
+        UNROLL for (long v = 0; v < kChunk / kLanes; ++v) {
+          const Floats odds = odds_at(chunk * kChunk + v * kLanes);
+          UNROLL for (long index = 0; index < 3; ++index) {
+            Floats& sum = sums[v % 2][index];
+            sum = odds >= bounds[index] ? sum + odds : sum;
+          }
+        }
       }
-      for (long index = 0; index < count; ++index) {
-        UNROLL for (long lane = 0; lane < kLanes; ++lane) by_bin[bins[starts[index] + lane]] +=
-            odds[starts[index] + lane];
-      }
+      UNROLL for (long index = 0; index < 3; ++index) totals[index] += sum_of(sums[0][index] + sums[1][index]);
     }
-    int32_t last = 0;
-    for (; last < kBins - 1 && by_bin[last] < goal; ++last) goal -= by_bin[last];
+    return totals;
+  }
+
+  void keep_nucleus(float share) const {
+    const double whole = std::max(share * total(), 1.0);
+    // The last token's odds lie from `low` up to `high`. Those below this `low` add up to less than is left out.
+    float low = (1 - share) * total() / size_, high = 2;
+    double goal = whole;
+    for (int round = 0; round < kRounds; ++round) {
+      const float factor = std::sqrt(std::sqrt(high / low));
+      const float bounds[3] = {low * factor, low * factor * factor, high / factor};
+      const std::array<double, 3> sums = sums_from(bounds);
+      const long reached = std::count_if(sums.begin(), sums.end(), [=](double sum) { return sum >= whole; });
+      if (reached > 0) low = bounds[reached - 1];
+      if (reached < 3) high = bounds[reached], goal = whole - sums[reached];
+    }
     std::vector<Rank> ranks;
     set_odds([&](long at) {
-      collect(ranks, at, (bins_at(at) == last) & (odds_at(at) > 0));
-      return bins_at(at) <= last ? odds_at(at) : Floats{};
+      collect(ranks, at, (odds_at(at) >= low) & (odds_at(at) < high));
+      return odds_at(at) >= low ? odds_at(at) : Floats{};
     });
     std::sort(ranks.begin(), ranks.end());
     for (const Rank& rank : ranks) {
