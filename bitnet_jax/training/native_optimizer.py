@@ -42,17 +42,13 @@ class NativeOptimizer(Optimizer):
             def step(state: Any, own: Tree) -> Any:  # Clipped so hard that epsilon counts.
                 return apply(fixed, (jnp.bool(True), jnp.float32(1e-7), jnp.float32(0.3)), own, *state), None
 
-            fixed, stacked = (
-                dataclasses.replace(config, weight_decay=0.5),
-                jax.tree.map(lambda *each: jnp.stack(each), *grads),
-            )
-            state, _ = jax.lax.scan(step, (params, python.make(fixed, jnp.float32(0.3)).init(params)), stacked)
+            fixed = dataclasses.replace(config, weight_decay=0.5)
+            state = params, python.make(fixed, jnp.float32(0.3)).init(params)
+            state, _ = jax.lax.scan(step, state, jax.tree.map(lambda *each: jnp.stack(each), *grads))
             return jax.tree.map(jnp.ravel, state)
 
         if config.name in ("adamw", "muon", "normuon"):
-            name, kernel = (
-                ("AdamW", NativeOptimizer._adamw) if config.name == "adamw" else ("Muon", NativeOptimizer._muon)
-            )
+            name, kernel = ("AdamW", type(self)._adamw) if config.name == "adamw" else ("Muon", type(self)._muon)
             both = partial(two_steps, partial(kernel, self._exact)), partial(two_steps, python.apply)
             if agrees(self.variant, name, *both, *map(partial(_miniature, params), range(3))):
                 return kernel(self, config, scalars, grads, params, moments)
@@ -79,7 +75,7 @@ class NativeOptimizer(Optimizer):
             return native.muon(self.variant, self._newton_schulz, state, grad, *numbers)
 
         updated = jax.tree.map(of_stack, *_with_gaps_of(trace.trace, grads, params), trace.trace, running)
-        matrices, momenta, running = jax.tree.transpose(jax.tree.structure(trace.trace), None, updated)
+        matrices, momenta, running = _unzipped(trace.trace, updated)
         chain[1] = running if is_normuon else chain[1]
         rate = scalars[2] * ((config.adamw_lr or config.lr) / config.lr)
         grads, params = _with_gaps_of(adam[0].mu, grads, params)
@@ -101,8 +97,13 @@ class NativeOptimizer(Optimizer):
             return native.adamw(self.variant, state, grad, *scalars, config.weight_decay * decays, *constants)
 
         updated = jax.tree.map(of_leaf, grads, optimizers.decayed(params), params, adam.mu, adam.nu)
-        params, first, second = jax.tree.transpose(jax.tree.structure(params), None, updated)
+        params, first, second = _unzipped(params, updated)
         return params, (adam._replace(count=count, mu=first, nu=second), *others)
+
+
+def _unzipped(like: Tree, triples: Tree) -> list[Tree]:
+    """`like` may have no leaves: under LoRA, Muon leaves nothing to AdamW."""
+    return jax.tree.transpose(jax.tree.structure(like), jax.tree.structure([0, 0, 0]), triples)
 
 
 def _is_gap(node: Any) -> bool:
