@@ -103,7 +103,7 @@ class NativeOptimizer(Optimizer):
 
 def _unzipped(like: Tree, triples: Tree) -> list[Tree]:
     """`like` may have no leaves: under LoRA, Muon leaves nothing to AdamW."""
-    return jax.tree.transpose(jax.tree.structure(like), jax.tree.structure([0, 0, 0]), triples)
+    return [jax.tree.map(lambda _, triple, at=at: triple[at], like, triples) for at in range(3)]
 
 
 def _is_gap(node: Any) -> bool:
