@@ -12,7 +12,7 @@ import numpy as np
 from bitnet_jax.backends import routes
 from bitnet_jax.backends.attach import attach
 from bitnet_jax.backends.choosing import choose_for_inference
-from bitnet_jax.backends.grid import Grid
+from bitnet_jax.backends.grid import TERNARY, Grid
 from bitnet_jax.backends.kernels.library import AVX512_VARIANTS
 from bitnet_jax.backends.packed import (
     Dense,
@@ -162,7 +162,7 @@ def _opening_id(stored: StoredModel) -> int:
 
 def _ready(projection: Projection, config: ModelConfig, float_type: str, in_base_3: bool) -> Packed | Quantized | Dense:
     ternary = projection.ternary
-    if ternary is not None and in_base_3 and ternary.groups == 1 and Grid.of(ternary.codes).within(Grid(-1, 1)):
+    if ternary is not None and in_base_3 and ternary.groups == 1 and Grid.of(ternary.codes).within(TERNARY):
         return per_matrix(pack_base_3, ternary)
     if ternary is not None and fits_two_bits(Grid.of(ternary.codes)):
         words, scale = per_matrix(pack, ternary)
