@@ -62,6 +62,11 @@ def _each_expert(function: Any, sizes: Any) -> Any:
     return function if sizes is None else jax.vmap(function)
 
 
+def _as_vector(numbers: Sequence[Any]) -> jax.Array:
+    """Traced scalars can't be a kernel's attributes."""
+    return jnp.stack([*map(jnp.float32, numbers)])
+
+
 def no_gain() -> jax.Array:
     """Stands for the gain where there is no norm."""
     return jnp.zeros(0, jnp.float32)
@@ -220,7 +225,7 @@ def delta_rule(variant: str, q: Any, k: Any, v: Any, log_decay: Any, beta: Any, 
 
 def choose_tokens(variant: str, logits_BV: jax.Array, draws_B: jax.Array, *options: Any) -> jax.Array:
     """The `options` are in the order of csrc/sampling.h."""
-    inputs = [jnp.float32(logits_BV), jnp.float32(draws_B), jnp.stack([*map(jnp.float32, options)])]
+    inputs = [jnp.float32(logits_BV), jnp.float32(draws_B), _as_vector(options)]
     return call(variant, "choose_tokens", inputs, [like(draws_B.shape, jnp.int32)])[0]
 
 
@@ -271,8 +276,7 @@ def gradient_norm(variant: str, grads: Tree) -> jax.Array:
 
 def adamw(variant: str, state: Arrays, grad: jax.Array, *numbers: Any) -> list[jax.Array]:
     """Updates the weights and their two moments in place. The `numbers` are in the order of csrc/update.h."""
-    packed = jnp.stack([jnp.float32(number) for number in numbers])
-    return call(variant, "adamw", [*state, grad, packed], state, in_place={0: 0, 1: 1, 2: 2})
+    return call(variant, "adamw", [*state, grad, _as_vector(numbers)], state, in_place={0: 0, 1: 1, 2: 2})
 
 
 @dataclass(frozen=True)
@@ -295,5 +299,5 @@ def orthogonalize(variant: str, how: NewtonSchulz, x_LIO: jax.Array) -> jax.Arra
 
 def muon(variant: str, how: NewtonSchulz, state: Arrays, grad: jax.Array, *numbers: Any) -> list[jax.Array]:
     """Updates the weights, their momentum and NorMuon's mean squares in place. See csrc/muon.h for the `numbers`."""
-    packed = jnp.stack([jnp.float32(number) for number in numbers])
-    return call(variant, "muon", [*state, grad, packed], state, how.attributes, in_place={0: 0, 1: 1, 2: 2})
+    inputs = [*state, grad, _as_vector(numbers)]
+    return call(variant, "muon", inputs, state, how.attributes, in_place={0: 0, 1: 1, 2: 2})

@@ -1,5 +1,6 @@
 """Frozen weights: projections that are packed or a row for each output, and a compact embedding and head."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import itemgetter
@@ -54,22 +55,6 @@ class Base3(Packed):
         return Quantized(codes_IO[:inputs, : self.outputs], self.scale_O[None])
 
 
-def pack_base_3(weights: Quantized) -> Base3:
-    inputs, outputs = weights.codes.shape
-    padded = np.ones((inputs + -inputs % _BASE_3_PLACES.size, outputs + -outputs % PANEL_OUTPUTS), np.uint8)
-    np.add(weights.codes, 1, out=padded[:inputs, :outputs], casting="unsafe")
-    digits = padded.reshape(-1, 5, 2, 2, padded.shape[1])
-    pairs = 3 * digits[:, :, :, 0] + digits[:, :, :, 1]
-    numbers = reduce(lambda high, low: high * np.uint16(9) + low, pairs.swapaxes(0, 1))
-    fractions = ((numbers.astype(np.uint32) << 16) + (3**10 - 1)) // 3**10  # Rounded up, so that no digit falls short.
-    words = (fractions[:, 0] | fractions[:, 1] << 16).reshape(len(digits), -1, PANEL_OUTPUTS)
-    arrays: Any = (
-        np.ascontiguousarray(words.swapaxes(0, 1)),
-        np.float32(weights.scale).reshape(-1) + np.zeros(outputs, "f4"),
-    )
-    return Base3(*arrays)
-
-
 def words_shape(inputs: int, outputs: int) -> tuple[int, int, int]:
     return -(-outputs // PANEL_OUTPUTS), -(-inputs // WORD_INPUTS), PANEL_OUTPUTS
 
@@ -80,20 +65,35 @@ def fits_two_bits(grid: Grid) -> bool:
 
 def pack(weights: Quantized) -> Packed:
     """Runs in NumPy, so that loading a model compiles nothing."""
-    (inputs, outputs), grid = weights.codes.shape, Grid.of(weights.codes)
-    if not fits_two_bits(grid):
+    if not fits_two_bits(grid := Grid.of(weights.codes)):
         raise ValueError(f"Two bits can't hold {grid}.")
     if not grid.within(_FIELD):  # Codes from -2 to 1 are held as their negatives.
         weights = Quantized(-weights.codes, -weights.scale)
-    padded = np.ones((inputs + -inputs % WORD_INPUTS, outputs + -outputs % PANEL_OUTPUTS), np.uint8)
-    np.add(weights.codes, 1, out=padded[:inputs, :outputs], casting="unsafe")
-    planes = padded.reshape(-1, 4, 4, padded.shape[1])
+    planes = _fields(weights, 4, 4)
     joined = planes[:, 0] | planes[:, 1] << 2 | planes[:, 2] << 4 | planes[:, 3] << 6
-    words = sum(joined[:, byte].astype(np.uint32) << 8 * byte for byte in range(4))
-    panels: Any = np.ascontiguousarray(np.reshape(words, (len(planes), -1, PANEL_OUTPUTS)).swapaxes(0, 1))
-    scale: Any = np.asarray(weights.scale, np.float32)
-    scale = scale if weights.groups > 1 else np.broadcast_to(scale.reshape(-1), outputs)
-    return Packed(panels, scale.copy())
+    return Packed(*_in_panels(sum(joined[:, byte].astype(np.uint32) << 8 * byte for byte in range(4)), weights))
+
+
+def pack_base_3(weights: Quantized) -> Base3:
+    digits = _fields(weights, 5, 2, 2)
+    pairs = 3 * digits[:, :, :, 0] + digits[:, :, :, 1]
+    numbers = reduce(lambda high, low: high * np.uint16(9) + low, pairs.swapaxes(0, 1))
+    fractions = ((numbers.astype(np.uint32) << 16) + (3**10 - 1)) // 3**10  # Rounded up, so that no digit falls short.
+    return Base3(*_in_panels(fractions[:, 0] | fractions[:, 1] << 16, weights))
+
+
+def _fields(weights: Quantized, *word_shape: int) -> np.ndarray:
+    """Code + 1 as [words, *word_shape, outputs], padded with code 0 to whole words and panels."""
+    inputs, outputs = weights.codes.shape
+    padded = np.ones((inputs + -inputs % math.prod(word_shape), outputs + -outputs % PANEL_OUTPUTS), np.uint8)
+    np.add(weights.codes, 1, out=padded[:inputs, :outputs], casting="unsafe")
+    return padded.reshape(-1, *word_shape, padded.shape[1])
+
+
+def _in_panels(words_WO: Any, weights: Quantized) -> tuple[Any, Any]:
+    scale = np.asarray(weights.scale, np.float32)
+    scale = scale if weights.groups > 1 else np.broadcast_to(scale.reshape(-1), weights.codes.shape[1])
+    return np.ascontiguousarray(words_WO.reshape(len(words_WO), -1, PANEL_OUTPUTS).swapaxes(0, 1)), scale.copy()
 
 
 def per_matrix(convert: Callable[[Any], Any], weights: Any) -> Any:
