@@ -7,10 +7,14 @@ import sys
 import time
 from pathlib import Path
 
+import jax.export
 import pytest
 
 import bitnet_jax
+from bitnet_jax.backends import programs
 from bitnet_jax.system import recall
+from tests.architectures.kinds import EVERYTHING
+from tests.formats.models import random_model
 
 PACKAGE = Path(bitnet_jax.__file__).parent
 PATCH = "import bitnet_jax.core.model as m; m.FeedForward.gated = lambda self, gate, up: 50 * up"
@@ -48,6 +52,21 @@ def test_nothing_is_kept_if_tracing_imports_a_module_of_the_users(settled, tmp_p
     with recall.recalling():
         assert recall.recalled("a", lambda: __import__("my_layers").TRACE) == b"1"
     assert not [*tmp_path.glob("traces-*")]
+
+
+@pytest.mark.slow
+def test_a_hybrid_with_experts_writes_the_same_from_its_kept_traces(settled, tmp_path, monkeypatch):
+    model = bitnet_jax.load(bitnet_jax.export(random_model(**EVERYTHING), "gguf", tmp_path / "model.gguf"))
+
+    def written():
+        return [*model.complete(["a prompt"], max_new_tokens=5, temperature=0, logprobs=True)]
+
+    expected = written()
+    with recall.recalling():
+        assert written() == expected and any(tmp_path.glob("traces-*/*"))
+        programs._exported.cache_clear()
+        monkeypatch.delattr(jax.export, "export")
+        assert written() == expected
 
 
 @pytest.mark.slow
