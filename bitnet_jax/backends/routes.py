@@ -11,9 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitnet_jax.backends.checking import LONG_PROBE_TOKENS, TOLERANCE, difference, draw
-from bitnet_jax.backends.tensors import Outline, projection_weights
+from bitnet_jax.backends.tensors import Outline, block_tensors, projection_weights
 from bitnet_jax.config import Config, ModelConfig
-from bitnet_jax.core.model import Block, KVCache, Transformer, Tree, layer_at, locate, projections, with_entries
+from bitnet_jax.core.model import (
+    Block,
+    KVCache,
+    Transformer,
+    Tree,
+    entries,
+    layer_at,
+    locate,
+    projections,
+    with_entries,
+)
 from bitnet_jax.core.objectives import Batch, Objective
 from bitnet_jax.core.step import SOWN, Step, sown_values
 from bitnet_jax.errors import InputError, first_line
@@ -67,9 +77,19 @@ def probe(model: Transformer, seed: int = 0) -> tuple[Tree, Any]:
 
     params = jax.tree.map_with_path(values, shapes)
     if not isinstance(model, Outline):
-        params["blocks"] = with_entries(params["blocks"], "rounded", dict.fromkeys(projections(config)))
+        blocks = _fading_with_depth(config, params["blocks"])
+        params["blocks"] = with_entries(blocks, "rounded", dict.fromkeys(projections(config)))
     # No id is 0, which would end a document and hide a window.
     return params, rng.integers(1, VOCABULARY, (1, min(config.context, LONG_PROBE_TOKENS) // 2 * 2), np.int32)
+
+
+def _fading_with_depth(config: ModelConfig, blocks: Tree) -> Tree:
+    """Deeper layers add ever less to the residual stream. At full strength, each would amplify the rounding errors."""
+    writers = [tensor for tensor in block_tensors(config, "projection") if tensor.writes_residual]
+    kernels = {
+        each.name: (entries(blocks, each.name)["kernel"].T / (1 + np.float32(each.layers))).T for each in writers
+    }
+    return with_entries(blocks, "kernel", kernels)
 
 
 def _cached(check: Callable[[ModelConfig], None]) -> Callable[[ModelConfig], None]:

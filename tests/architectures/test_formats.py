@@ -4,6 +4,7 @@ import dataclasses
 import json
 from unittest import mock
 
+import flax.linen as nn
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -11,6 +12,7 @@ import safetensors.numpy
 from bitnet_jax import InputError
 from bitnet_jax.architectures import delta_net
 from bitnet_jax.backends import routes
+from bitnet_jax.core.model import Transformer
 from bitnet_jax.data.chat_templates import BUILT_IN
 from bitnet_jax.formats.exporting import reference
 from bitnet_jax.formats.exporting.export import export
@@ -208,3 +210,16 @@ def test_a_model_as_deep_as_the_largest_release_passes_the_checks_of_edits(setti
     routes.check_decoding(config)
     with pytest.raises(InputError, match="doesn't compute"), mock.patch.object(delta_net, "_L2_EPS", 0.01):
         check_exportable(dataclasses.replace(config, layers=4), None, "gguf")
+
+
+def test_a_small_edit_to_the_last_of_many_layers_is_seen(monkeypatch):
+    config, run_layer = dataclasses.replace(SMALL, layers=64, context=16), Transformer.run_layer
+
+    def weakened(self, params, layer, x_BTD, *inputs, **options):
+        y_BTD, *rest = run_layer(self, params, layer, x_BTD, *inputs, **options)
+        return y_BTD - 0.05 * (layer.index == 63) * (y_BTD - x_BTD), *rest
+
+    check_exportable(config, None, "gguf")
+    monkeypatch.setattr(Transformer, "run_layer", nn.nowrap(weakened))
+    with pytest.raises(InputError, match="doesn't compute"):
+        check_exportable(config, None, "gguf")
