@@ -81,7 +81,9 @@ def test_a_models_sampling_defaults_apply_unless_an_option_is_given(model):
     own = dataclasses.replace(model, conventions=dataclasses.replace(model.conventions, sampling=SAMPLING))
 
     def written(model, **options):
-        return model.generate("a dog", 12, seed=0, **options), "".join(Chat(model).reply("a", 6, seed=0, **options))
+        """The model is so sure of itself that one seed may give the same text under any options."""
+        texts = [model.generate("a dog", 12, seed=seed, **options) for seed in range(8)]
+        return texts, "".join(Chat(model).reply("a", 6, seed=0, **options))
 
     assert written(own) == written(model, **SAMPLING) != written(model)
     assert written(own, temperature=5, top_k=50) == written(model, **SAMPLING | {"temperature": 5, "top_k": 50})

@@ -30,7 +30,7 @@ def prepared(tmp_path, capsys):
         file = write_jsonl(tmp_path / "records.jsonl", records)
         settings = f"model.init_from={SOURCE.format(longest)}", f"data.train={file}", "data.validation=[]"
         words = ["prepare", "--config", "quickstart", "--json", "--show", "40", "data.validation_fraction=0"]
-        status = run_command([*words, "mesh.data=1", *settings, *overrides])
+        status = run_command([*words, f"run.dir={tmp_path}/run", "mesh.data=1", *settings, *overrides])
         printed = capsys.readouterr()
         return json.loads(printed.out) if status == 0 else printed.err
 
