@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from bitnet_jax.config.architecture import LINEAR_ATTENTION
 from bitnet_jax.config.data import TokenizerConfig
 from bitnet_jax.config.schema import Config, ModelConfig
 from bitnet_jax.errors import warn_once
@@ -25,8 +26,12 @@ def vocabulary(width: int) -> int:
 
 
 def projection_weights(model: ModelConfig) -> int:
-    attention = 2 * (model.attention_width + model.kv_head_count * model.head_size)
-    return model.layers * model.width * (attention + 3 * model.ffn * (model.experts_per_token if model.experts else 1))
+    """Those that a token is multiplied by. A formula, as a config is read without JAX."""
+    attention = (2 + model.attention_gate) * model.attention_width + 2 * model.kv_head_count * model.head_size
+    delta_net = model.linear_sizes.channels + 2 * model.linear_sizes.value_width
+    mixers = (delta_net if model.layer_type(layer) == LINEAR_ATTENTION else attention for layer in range(model.layers))
+    ffn = model.ffn * (model.experts_per_token if model.experts else 1) + (model.shared_ffn or 0)
+    return model.width * (sum(mixers) + 3 * ffn * model.layers)
 
 
 def multiplied_weights(model: ModelConfig) -> int:

@@ -1,7 +1,7 @@
 import pytest
 
 from bitnet_jax import InputError, load_config
-from bitnet_jax.backends.tensors import projection_weights
+from bitnet_jax.backends.tensors import active_weights
 from bitnet_jax.config import scaling
 from bitnet_jax.config.loading import as_begun, checked, dump_config, parse_config
 from bitnet_jax.formats.exporting.limits import check_exportable
@@ -26,10 +26,18 @@ def test_every_depth_gives_a_config_that_grows_with_it_and_is_stored_without_aut
     assert all(parse_config(dump_config(each), "dump") == each for each in configs[::8])
 
 
-@pytest.mark.parametrize("overrides", [["model.layers=3"], ["model.kv_heads=1", "model.ffn=100"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "layers=3",
+        "kv_heads=1 ffn=100 attention_gate=true",
+        "experts=4 shared_ffn=32",
+        "layers=3 layer_types=[linear_attention,full_attention] linear_heads=6 linear_key_heads=2 linear_value_dim=16",
+    ],
+)
 def test_the_rules_count_the_models_real_weights(overrides):
-    model = scaled(*overrides).model
-    assert scaling.projection_weights(model) == projection_weights(model)
+    model = scaled(*(f"model.{each}" for each in overrides.split())).model
+    assert scaling.projection_weights(model) == active_weights(model)
 
 
 @pytest.mark.parametrize("format", ["gguf", "ollama", "hf"])
