@@ -149,7 +149,7 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
             read_rates += [read_rate(variant, stream)] if variant else []
 
     size, results = path.stat().st_size, {}
-    reads_whole_file = arguments.batch == 1 and not SHAPES[arguments.shape].config.experts
+    reads_all_weights = arguments.batch == 1 and not SHAPES[arguments.shape].config.experts
     for arm, runs in samples.items():
         row: dict[str, Any] = {}
         for phase in ("prompt", "decoding"):
@@ -161,8 +161,9 @@ def measure(path: Path, arguments: argparse.Namespace, variant: str | None) -> d
                 f"{phase}_first_arm_speed_up": round(statistics.median(ratios), 2),
             }
         row["peak_mib"] = int(runs[-1]["peak_bytes"]) >> 20
-        if arm not in ("float32", "grouped", *LLAMA_BENCH_ARMS) and read_rates and reads_whole_file:
-            row["share_of_bandwidth"] = round(row["decoding_tokens_per_second"] * size / max(read_rates), 2)
+        if arm not in LLAMA_BENCH_ARMS and read_rates and reads_all_weights:
+            shares = (run["decoding"] * run["weight_bytes"] / rate for run, rate in zip(runs, read_rates, strict=False))
+            row["share_of_bandwidth"] = round(statistics.median(shares), 2)
         results[arm] = row
     if not variant:
         return {"device": "the first GPU", "file_mib": size >> 20, "arms": results}

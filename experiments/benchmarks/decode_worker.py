@@ -23,7 +23,8 @@ Write = Callable[[list[list[int]]], Iterator[Any]]
 SAMPLING = {"top-p": {"temperature": 1.0, "top_p": 0.9}, "top-k": {"temperature": 1.0, "top_k": 40}}
 
 
-def ours(path: str, kind: str, scale_group: int, new_tokens: int) -> Write:
+def ours(path: str, kind: str, scale_group: int, new_tokens: int) -> tuple[Write, int]:
+    """Also gives the bytes of the loaded weights, which may be packed more tightly than the file's."""
     import jax
     import numpy as np
 
@@ -65,7 +66,7 @@ def ours(path: str, kind: str, scale_group: int, new_tokens: int) -> Write:
         tokens = model.write(prompts, (), new_tokens + 1, stop_at_eos=False, batch_size=len(prompts), **sampling)
         return itertools.islice(tokens, len(prompts) - 1, None, len(prompts))
 
-    return write
+    return write, sum(leaf.nbytes for leaf in jax.tree.leaves(model.weights))
 
 
 def llama_cpp(path: str, threads: int, flash_attention: bool, on_gpu: bool, rows: int, longest: int) -> Write:
@@ -159,10 +160,11 @@ def main(kind: str, path: str, program: str, *numbers: str) -> None:
     if kind.startswith("llama.cpp"):
         on_gpu = os.environ["JAX_PLATFORMS"] != "cpu"
         write = llama_cpp(path, threads, "flash" in kind, on_gpu, rows, prompt_tokens + new_tokens + 1)
+        weight_bytes = Path(path).stat().st_size
     else:
-        write = ours(path, kind, scale_group, new_tokens)
+        write, weight_bytes = ours(path, kind, scale_group, new_tokens)
     for line in sys.stdin:
-        print(json.dumps(timed(write, *sizes, line)), flush=True)
+        print(json.dumps(timed(write, *sizes, line) | {"weight_bytes": weight_bytes}), flush=True)
 
 
 if __name__ == "__main__":
