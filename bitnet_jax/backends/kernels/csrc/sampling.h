@@ -1,7 +1,6 @@
 // Choosing each row's next token. Top-k selects, and top-p sorts only the tokens near the edge of the nucleus.
 #pragma once
 
-#include <array>
 #include <functional>
 #include <limits>
 #include <numeric>
@@ -54,7 +53,7 @@ class TokenChoice {
   }
 
  private:
-  static constexpr long kChunk = 256, kRounds = 6;
+  static constexpr long kChunk = 256, kRounds = 16, kFewToSort = 128;
   static constexpr float kLowest = std::numeric_limits<float>::lowest(), kStale = -1;
 
   INLINE Floats logits_at(long at) const {
@@ -114,38 +113,37 @@ class TokenChoice {
     }
   }
 
-  // The sum of the odds that reach each of three rising bounds.
-  std::array<double, 3> sums_from(const float (&bounds)[3]) const {
-    std::array<double, 3> totals{};
+  // The sum of the odds that reach `bound`.
+  double sum_from(float bound) const {
+    double total = 0;
     for (long first = 0; first < chunks_; first += 8) {
-      Floats sums[2][3] = {};
+      Floats sums[4] = {};
       for (long chunk = first; chunk < std::min(first + 8, chunks_); ++chunk) {
-        if (sums_[chunk] < bounds[0]) continue;
+        if (sums_[chunk] < bound) continue;
         UNROLL for (long v = 0; v < kChunk / kLanes; ++v) {
           const Floats odds = odds_at(chunk * kChunk + v * kLanes);
-          UNROLL for (long index = 0; index < 3; ++index) {
-            Floats& sum = sums[v % 2][index];
-            sum = odds >= bounds[index] ? sum + odds : sum;
-          }
+          sums[v % 4] += odds >= bound ? odds : Floats{};
         }
       }
-      UNROLL for (long index = 0; index < 3; ++index) totals[index] += sum_of(sums[0][index] + sums[1][index]);
+      total += sum_of(sums[0] + sums[1] + sums[2] + sums[3]);
     }
-    return totals;
+    return total;
   }
 
   void keep_nucleus(float share) const {
     const double whole = std::max(share * total(), 1.0);
     // The last token's odds lie from `low` up to `high`. Those below this `low` add up to less than is left out.
     float low = (1 - share) * total() / size_, high = 2;
-    double goal = whole;
-    for (int round = 0; round < kRounds; ++round) {
-      const float factor = std::sqrt(std::sqrt(high / low));
-      const float bounds[3] = {low * factor, low * factor * factor, high / factor};
-      const std::array<double, 3> sums = sums_from(bounds);
-      const long reached = std::count_if(sums.begin(), sums.end(), [=](double sum) { return sum >= whole; });
-      if (reached > 0) low = bounds[reached - 1];
-      if (reached < 3) high = bounds[reached], goal = whole - sums[reached];
+    // The odds between the two add up to at most goal + excess, of which the nucleus takes `goal`.
+    double goal = whole, excess = total() - whole;
+    for (int round = 0; round < kRounds && goal + excess > kFewToSort * low; ++round) {
+      // False position on a log scale, kept off the ends so that both of them move.
+      const float middle = low * std::pow(high / low, 0.1 + 0.8 * excess / (goal + excess));
+      if (const double sum = sum_from(middle); sum >= whole) {
+        low = middle, excess = sum - whole;
+      } else {
+        high = middle, goal = whole - sum;
+      }
     }
     std::vector<Rank> ranks;
     set_odds([&](long at) {
