@@ -67,6 +67,8 @@ def test_a_prompt_can_be_a_users_message(generate, model):
         ("--input -", b"\n", "Standard input holds no prompt"),
         ("--input -", b'{"asked": "a"}', "line 1: there is no field 'prompt'"),
         ("--input -", b'{"prompt": "a"}\n{"title": "b"}', "line 2: there is no field 'prompt'"),
+        ("--input -", b'{"text": "a"}\n{"text": ""}', "line 2: the field 'text' is empty"),
+        ("--input -", b'{"prompt": null}', "line 1: the field 'prompt' is empty"),
         ("--input -", b'{"asked": "a", "answer": "b"}', "'answer'. Name the prompt's field"),
         ("--input -", b'{"prompt": "a", "history": [["b", "c"]]}', "several turns. Add --apply-chat-template"),
         ("--input - --set data.prompt_key=question", b"a", "data.prompt_key and data.packing are for"),

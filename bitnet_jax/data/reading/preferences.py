@@ -59,6 +59,8 @@ class PromptDocuments(Documents):
         """For `generate --input`, which frames it once the model is loaded."""
         asked, _ = self._asked(record)
         if asked is None:
+            if empty := [key for key, _ in keys_to_look_for(self._options, True) if record.get(key, 0) in ("", None)]:
+                raise BadRecord(f"the field {empty[0]!r} is empty. Write the prompt there, or remove the record.")
             raise BadRecord(explain_missing(QUESTION_KEYS[0], record))
         return json.dumps(self._reader.finished(_without_last_answers(asked)), ensure_ascii=False, default=str).encode()
 
