@@ -3,6 +3,7 @@
 from functools import cache, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -29,8 +30,10 @@ def hadamard(x: Any, block: int) -> Any:
     blocks, options = x.reshape(-1, block // inner, inner), {"precision": "highest"}
     if isinstance(x, np.ndarray):
         return (_sylvester(block // inner) @ (blocks @ _sylvester(inner))).reshape(x.shape)
-    blocks = jnp.matmul(blocks, _sylvester(inner), **options)  # type: ignore[arg-type]
-    return jnp.einsum("ij,bjk->bik", _sylvester(block // inner), blocks, **options).reshape(x.shape)  # type: ignore[call-overload]
+    # XLA sums in another order if it sees a constant, as it would only in a kept trace.
+    left, right = jax.lax.optimization_barrier((_sylvester(block // inner), _sylvester(inner)))
+    blocks = jnp.matmul(blocks, right, **options)  # type: ignore[arg-type]
+    return jnp.einsum("ij,bjk->bik", left, blocks, **options).reshape(x.shape)  # type: ignore[call-overload]
 
 
 @cache
