@@ -18,15 +18,15 @@ LARGEST_BATCH_TOKENS = 2**20
 LONGEST_TUNED_STEPS = 3600
 """The learning rates stop falling with the length here, where our sweeps end."""
 LARGEST_RAMPED_MODEL = 100e6
-"""In projection weights. The phases are untested at that size, and FSDP would gather floats during them."""
+"""In active projection weights. The phases are untested at that size, and FSDP would gather floats during them."""
 
 
 def vocabulary(width: int) -> int:
     return min(max(16 * width, 512), 2**16)
 
 
-def projection_weights(model: ModelConfig) -> int:
-    """Those that a token is multiplied by. A formula, as a config is read without JAX."""
+def active_weights(model: ModelConfig) -> int:
+    """The projection weights that a token is multiplied by. A formula, as a config is read without JAX."""
     attention = (2 + model.attention_gate) * model.attention_width + 2 * model.kv_head_count * model.head_size
     delta_net = model.linear_sizes.channels + 2 * model.linear_sizes.value_width
     mixers = (delta_net if model.layer_type(layer) == LINEAR_ATTENTION else attention for layer in range(model.layers))
@@ -36,7 +36,7 @@ def projection_weights(model: ModelConfig) -> int:
 
 def multiplied_weights(model: ModelConfig) -> int:
     """The projections' and the head's. The embedding is only looked up."""
-    return projection_weights(model) + model.width * vocabulary(model.width)
+    return active_weights(model) + model.width * vocabulary(model.width)
 
 
 def batch_size_for(config: Config, tokens: float) -> int:
@@ -77,7 +77,7 @@ def _adamw_rate(config: Config) -> float | None:
 def _phase(config: Config, share: float) -> int:
     """A model that is already trained has no use for the phases."""
     model = config.model
-    if model.weights == "float" or model.init_from or projection_weights(model) > LARGEST_RAMPED_MODEL:
+    if model.weights == "float" or model.init_from or active_weights(model) > LARGEST_RAMPED_MODEL:
         return 0
     if config.train.epochs:
         warn_once(

@@ -228,5 +228,5 @@ _vocab_size = functools.cache(planned_vocab_size)  # It may load a tokenizer.
 
 
 def _step_work(config: Config) -> int:
-    weights = scaling.projection_weights(config.model) + config.model.width * _vocab_size(config.tokenizer)
+    weights = scaling.active_weights(config.model) + config.model.width * _vocab_size(config.tokenizer)
     return weights * config.train.batch_size * config.model.context

@@ -37,7 +37,7 @@ def test_every_depth_gives_a_config_that_grows_with_it_and_is_stored_without_aut
 )
 def test_the_rules_count_the_models_real_weights(overrides):
     model = scaled(*(f"model.{each}" for each in overrides.split())).model
-    assert scaling.projection_weights(model) == active_weights(model)
+    assert scaling.active_weights(model) == active_weights(model)
 
 
 @pytest.mark.parametrize("format", ["gguf", "ollama", "hf"])
